@@ -1,0 +1,30 @@
+"""How far a result is from its reference, and how far it may be."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jitdnn.reference.values import widen
+
+TOLERANCE = {"f32": 2e-5, "f64": 1e-12}
+
+
+def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
+    """The largest difference, as a share of the largest finite expected value.
+
+    NaNs and infinities must be exactly where they are expected, or the error is infinite.
+    """
+    actual, expected = widen(actual), widen(expected)
+    if actual.shape != expected.shape:
+        raise ValueError(f"got shape {actual.shape}, but expected {expected.shape}")
+    finite = np.isfinite(expected)
+    if not finite.all():
+        if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+            return math.inf
+        actual, expected = actual[finite], expected[finite]
+    difference = float(np.abs(actual - expected).max(initial=0))
+    if difference == 0:
+        return 0.0
+    largest = float(np.abs(expected).max())
+    return difference / largest if largest and math.isfinite(difference) else math.inf
