@@ -1,0 +1,211 @@
+"""The checks between a caller's argument map and generated code, which trusts its pointers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitdnn.core.buffers import address_of, as_array
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.keys import key_name
+from jitdnn.core.layout import Ints, flat_factors, reach
+from jitdnn.core.memory import memory
+from jitdnn.core.overlap import may_overlap, may_overlap_itself
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A tensor that a primitive reads or writes."""
+
+    key: int
+    name: str
+    desc: MemoryDesc
+    is_output: bool
+
+
+def check_writable_layout(operation: str, name: str, desc: MemoryDesc) -> None:
+    """Refuse a layout for an output unless each element has an address of its own."""
+    if not desc.strides or 0 in desc.dims:
+        return
+    subject = f"{operation}: {name} has dims {desc.dims} and strides {desc.strides}"
+    if any(size > 1 and stride <= 0 for size, stride in flat_factors(desc)):
+        raise InvalidArgumentsError(f"{subject}, but zero and negative strides are for inputs only")
+    if may_overlap_itself(desc):
+        raise InvalidArgumentsError(f"{subject}, but the elements of an output must not overlap")
+
+
+class Signature:
+    """The parameters of one primitive, prepared for checking call after call."""
+
+    def __init__(self, operation: str, parameters: Sequence[Parameter]) -> None:
+        self.operation = operation
+        self.parameters = tuple(parameters)
+        self._slots = [_Slot(operation, parameter) for parameter in parameters]
+        # Two byte ranges meet when the distance between their addresses lies within these bounds.
+        self._hazards = [
+            (i, j, b.first - a.end, b.end - a.first)
+            for (i, a), (j, b) in combinations(enumerate(self._slots), 2)
+            if (a.is_output or b.is_output) and not (a.is_empty or b.is_empty)
+        ]
+
+    def bind(self, args: Mapping[int, object]) -> tuple[list[int], list[object]]:
+        """The address of each parameter's element 0, and the objects that keep them valid."""
+        if type(args) is not dict and not isinstance(args, Mapping):
+            raise InvalidArgumentsError(
+                f"{self.operation}: expected a dict of arguments with the keys {self._keys()}, "
+                f"but got {type(args).__name__}"
+            )
+        addresses: list[int] = []
+        owners: list[object] = []
+        for slot in self._slots:
+            value = args.get(slot.key)
+            if type(value) is np.ndarray:
+                address = slot.bind_array(value)
+            elif isinstance(value, memory):
+                address, value = slot.bind_memory(value)
+            elif value is None:
+                raise slot.refusal(f"is missing; a call needs the keys {self._keys()}")
+            else:
+                value = as_array(value, slot.subject)
+                address = slot.bind_array(value)
+            addresses.append(address)
+            owners.append(value)
+        if len(args) != len(addresses):
+            self._check_other_keys(args)
+        for i, j, low, high in self._hazards:
+            if low < addresses[i] - addresses[j] < high:
+                self._check_disjoint(i, j, addresses)
+        return addresses, owners
+
+    def _keys(self) -> str:
+        return ", ".join(key_name(parameter.key) for parameter in self.parameters)
+
+    def _check_other_keys(self, args: Mapping[int, object]) -> None:
+        for key in args.keys() - {parameter.key for parameter in self.parameters}:
+            value = args[key]
+            desc = value.get_desc() if isinstance(value, memory) else value
+            if not (value is None or (isinstance(desc, MemoryDesc) and desc.is_zero())):
+                raise InvalidArgumentsError(
+                    f"{self.operation}: the argument {key_name(key)} is not used; "
+                    f"this primitive was created to take {self._keys()}"
+                )
+
+    def _check_disjoint(self, i: int, j: int, addresses: list[int]) -> None:
+        a, b = self.parameters[i], self.parameters[j]
+        if may_overlap(a.desc, addresses[i], b.desc, addresses[j]):
+            output, other = (b, a) if b.is_output else (a, b)
+            raise InvalidArgumentsError(
+                f"{self.operation}: {output.name} overlaps {other.name} in memory; "
+                "give the output a buffer of its own"
+            )
+
+
+class _Slot:
+    """Checks the values given for one parameter."""
+
+    def __init__(self, operation: str, parameter: Parameter) -> None:
+        desc = self.desc = parameter.desc
+        if parameter.is_output:
+            check_writable_layout(operation, parameter.name, desc)
+        self.subject = f"{operation}: {parameter.name}"
+        self.key, self.is_output = parameter.key, parameter.is_output
+        self.dtype, self.itemsize = desc.data_type.numpy_dtype, desc.data_type.itemsize
+        self.is_empty = 0 in desc.dims
+        self.first, self.end = (offset * self.itemsize for offset in reach(desc))
+        # No array has the strides of a blocked layout.
+        self.byte_strides = () if desc.inner_blocks else self._in_bytes(desc.strides)
+
+    def refusal(self, complaint: str) -> InvalidArgumentsError:
+        return InvalidArgumentsError(f"{self.subject} {complaint}")
+
+    def bind_array(self, array: NDArray[Any]) -> int:
+        if array.dtype != self.dtype:
+            raise self._wrong_dtype(array.dtype)
+        if array.shape != self.desc.dims:
+            raise self._wrong_dims(array.shape)
+        if self.is_empty:
+            return 0
+        if array.strides != self.byte_strides:
+            self._check_array_strides(array.strides)
+        if self.is_output and not array.flags.writeable:
+            raise self._read_only()
+        address = address_of(array)
+        if address % self.itemsize:
+            raise self.refusal(f"is not aligned to {self.itemsize} bytes; pass a copy")
+        return address
+
+    def bind_memory(self, value: memory) -> tuple[int, object]:
+        given = value._desc
+        raw, address, writable = value._storage
+        if given is not self.desc and given != self.desc:
+            address += self._offset_in(given) * self.itemsize
+        if self.is_output and not writable:
+            raise self._read_only()
+        return address, raw
+
+    def _check_array_strides(self, strides: Ints) -> None:
+        if self.desc.inner_blocks:
+            raise self.refusal(
+                f"is an array, but the primitive expects the blocked layout {self.desc.tag}; "
+                "create a memory from the primitive descriptor's layout and write() to it"
+            )
+        if not self._steps_alike(strides, self.byte_strides):
+            raise self.refusal(
+                f"has strides {strides} in bytes, but the primitive expects {self.byte_strides} "
+                f"for {self.desc}; copy the array to that layout, or describe it as it lies"
+            )
+
+    def _offset_in(self, given: MemoryDesc) -> int:
+        """Where the tensor starts in a memory with another descriptor, such as its parent's."""
+        desc = self.desc
+        if given.is_zero():
+            raise self.refusal(f"has the zero descriptor, but the primitive expects {desc}")
+        if given.data_type is not desc.data_type:
+            raise self._wrong_dtype(given.data_type.numpy_dtype)
+        is_parent = given.dims != desc.dims
+        if is_parent and not (
+            desc._is_submemory
+            and given.ndims == desc.ndims
+            and all(outer >= inner for outer, inner in zip(given.dims, desc.dims, strict=True))
+        ):
+            raise self._wrong_dims(given.dims)
+        if self.is_empty:
+            return 0
+        if (
+            given.inner_blocks != desc.inner_blocks
+            or not self._steps_alike(given.strides, desc.strides)
+            or (not is_parent and given.padded_dims != desc.padded_dims)
+            or (not is_parent and given._is_submemory and given.offset0 != desc.offset0)
+        ):
+            raise self.refusal(
+                f"has the layout {given}, but the primitive expects {desc}; reorder it first"
+            )
+        offset = desc.offset0 - given.offset0 if is_parent else 0
+        (first, end), (given_first, given_end) = reach(desc), reach(given)
+        if offset + first < given_first or offset + end > given_end:
+            raise self.refusal(f"is {given}, which does not contain the submemory {desc}")
+        return offset
+
+    def _steps_alike(self, strides: Ints, expected: Ints) -> bool:
+        axes = zip(self.desc.padded_dims, strides, expected, strict=True)
+        return all(size == 1 or a == b for size, a, b in axes)
+
+    def _in_bytes(self, strides: Ints) -> Ints:
+        return tuple(stride * self.itemsize for stride in strides)
+
+    def _wrong_dtype(self, dtype: np.dtype[Any]) -> InvalidArgumentsError:
+        byte_order = "" if dtype.isnative else " in swapped byte order"
+        return self.refusal(
+            f"has type {dtype.name}{byte_order}, but the primitive expects "
+            f"{self.desc.data_type.name} ({self.dtype.name}); convert it first"
+        )
+
+    def _wrong_dims(self, dims: Ints) -> InvalidArgumentsError:
+        return self.refusal(f"has dims {dims}, but the primitive expects {self.desc.dims}")
+
+    def _read_only(self) -> InvalidArgumentsError:
+        return self.refusal("is read-only, but it is an output; pass a writable buffer")

@@ -1,0 +1,136 @@
+"""Raw access to other libraries' tensors, never through a copy."""
+
+import ctypes
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitdnn.core.data_types import data_type
+from jitdnn.core.errors import InvalidArgumentsError, OutOfMemoryError
+
+ALIGNMENT = 64
+
+_read_pointer = ctypes.c_size_t.from_address
+_OBJECT_HEADER = object.__basicsize__
+
+
+def address_of(array: NDArray[Any]) -> int:
+    """The address of element 0."""
+    # NumPy's ABI puts it right after the object header; `array.ctypes.data` is ten times slower.
+    return _read_pointer(id(array) + _OBJECT_HEADER).value
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    """`size` zero bytes that start on a cache line."""
+    try:
+        spacious = np.zeros(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise OutOfMemoryError(f"could not allocate {size:,} bytes") from None
+    start = -address_of(spacious) % ALIGNMENT
+    return spacious[start : start + size]
+
+
+def array_at(
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    itemsize: int = 1,
+    owner: NDArray[Any] | None = None,
+) -> NDArray[Any]:
+    """Unsigned integers at `address`, which keep `owner` alive and are writable if it is."""
+    interface = {
+        "version": 3,
+        "data": (address, owner is None or not owner.flags.writeable),
+        "shape": tuple(shape),
+        "strides": tuple(strides),
+        "typestr": f"=u{itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def as_array(value: object, name: str) -> NDArray[Any]:
+    """A plain ndarray that shares the memory of an ndarray or a CPU DLPack tensor."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise InvalidArgumentsError(
+            f"{name} is of type {type(value).__name__}, "
+            "but must be a memory, a NumPy array or a CPU DLPack tensor"
+        )
+    try:
+        return _from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as refusal:
+        raise InvalidArgumentsError(
+            f"{name} could not be shared as a CPU DLPack tensor: {refusal}"
+        ) from refusal
+
+
+def as_bytes(buffer: Any, name: str) -> NDArray[np.uint8]:
+    """The bytes of a contiguous array, tensor or Python buffer."""
+    if hasattr(buffer, "__dlpack__"):
+        array = as_array(buffer, name)
+    else:
+        try:
+            array = np.asarray(memoryview(buffer))
+        except (TypeError, ValueError):
+            raise InvalidArgumentsError(
+                f"{name} is of type {type(buffer).__name__}, "
+                "but must be an array, a CPU DLPack tensor or an object with the buffer protocol"
+            ) from None
+    if array.dtype.hasobject:
+        raise InvalidArgumentsError(f"{name} holds Python objects, not numbers")
+    if not array.flags.forc:
+        raise InvalidArgumentsError(
+            f"{name} is not contiguous; memory.from_numpy wraps an array as it lies"
+        )
+    return array_at(address_of(array), [array.nbytes], [1], owner=array)
+
+
+# NumPy's DLPack support lacks bf16, so such tensors cross it labelled as uint16.
+_DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
+_TYPE_CODE_OFFSET = {b"dltensor": 20, b"dltensor_versioned": 52}
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def to_dlpack(array: NDArray[Any], **options: Any) -> object:
+    """`array.__dlpack__(**options)`, for bf16 too."""
+    if array.dtype != data_type.bf16.numpy_dtype:
+        return array.__dlpack__(**options)
+    capsule = array.view(np.uint16).__dlpack__(**options)
+    _relabel(capsule, _DLPACK_UINT, _DLPACK_BFLOAT)
+    return capsule
+
+
+def _from_dlpack(tensor: Any) -> NDArray[Any]:
+    is_bf16 = False
+
+    def export(**options: Any) -> object:
+        nonlocal is_bf16
+        capsule = tensor.__dlpack__(**options)
+        is_bf16 = _relabel(capsule, _DLPACK_BFLOAT, _DLPACK_UINT)
+        return capsule
+
+    array = np.from_dlpack(SimpleNamespace(__dlpack__=export))
+    if array.size and array.flags.owndata:  # NumPy allocates in place of a null pointer
+        raise BufferError("it has no storage")
+    return array.view(data_type.bf16.numpy_dtype) if is_bf16 else array
+
+
+def _relabel(capsule: object, old: int, new: int) -> bool:
+    """Change the type code in a DLPack capsule if it is `old`, and say whether it was."""
+    name = _capsule_name(capsule)
+    if name not in _TYPE_CODE_OFFSET:
+        raise BufferError("its capsule is not a fresh DLPack tensor")
+    code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TYPE_CODE_OFFSET[name])
+    if code.value != old:
+        return False
+    code.value = new
+    return True

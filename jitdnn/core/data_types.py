@@ -1,0 +1,65 @@
+"""Element types, and their NumPy counterparts."""
+
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jitdnn.core.enums import NamedEnum
+from jitdnn.core.errors import InvalidArgumentsError
+
+
+class data_type(NamedEnum):
+    """The type of a tensor's elements; known to users as `memory.data_type`."""
+
+    undef = 0
+    f16 = 1
+    bf16 = 2
+    f32 = 3
+    s32 = 4
+    s8 = 5
+    u8 = 6
+    f64 = 7
+
+    @cached_property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        """NumPy's type for the same bits."""
+        if self is data_type.undef:
+            raise InvalidArgumentsError("data_type.undef has no NumPy counterpart")
+        return _NUMPY_DTYPES[self]
+
+    @cached_property
+    def itemsize(self) -> int:
+        """The bytes in one element; 0 for `undef`."""
+        return 0 if self is data_type.undef else self.numpy_dtype.itemsize
+
+
+_NUMPY_DTYPES: dict[data_type, np.dtype[Any]] = {
+    data_type.f16: np.dtype(np.float16),
+    data_type.bf16: np.dtype(ml_dtypes.bfloat16),
+    data_type.f32: np.dtype(np.float32),
+    data_type.f64: np.dtype(np.float64),
+    data_type.s32: np.dtype(np.int32),
+    data_type.s8: np.dtype(np.int8),
+    data_type.u8: np.dtype(np.uint8),
+}
+_BY_NUMPY_DTYPE = {dtype: member for member, dtype in _NUMPY_DTYPES.items()}
+
+
+def as_data_type(value: data_type | DTypeLike) -> data_type:
+    """The member meant by a member, a string in DNNL's spelling or a NumPy dtype."""
+    if isinstance(value, data_type):
+        return value
+    # DNNL's spelling comes first: to NumPy, "u8" is uint64 and "f16" is a long double.
+    if isinstance(value, str) and value in data_type.__members__:
+        return data_type[value]
+    if value is not None:  # NumPy reads None as float64
+        with suppress(TypeError, ValueError, SyntaxError, KeyError):
+            return _BY_NUMPY_DTYPE[np.dtype(value)]
+    known = ", ".join(member.name for member in _NUMPY_DTYPES)
+    raise InvalidArgumentsError(
+        f"unsupported data type {value!r}; expected one of {known}, in native byte order"
+    )

@@ -1,0 +1,281 @@
+"""The memory descriptor: a tensor's dims, element type and layout."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from jitdnn.core.data_types import as_data_type
+from jitdnn.core.data_types import data_type as DataType
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
+from jitdnn.core.layout import Ints, block_sizes, dense_layout, reach, reshaped_layout
+from jitdnn.core.tags import MAX_RANK, Blocks, format_tag, parse_tag, spell_tag
+
+# Leaves generated code room to scale and add offsets in 64 bits.
+SIZE_LIMIT = 2**56
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class MemoryDesc:
+    """A tensor's dims, element type and layout; known to users as `memory.desc`.
+
+        memory.desc((8, 3, 32, 32), "f32", "nhwc")     # by tag
+        memory.desc((8, 100), np.float32, (128, 1))    # by strides, in elements
+        memory.desc((8, 100), "f32", "any")            # the primitive chooses
+        memory.desc()                                  # the zero descriptor: an absent tensor
+
+    Without a tag or strides the layout is row-major. Equality ignores the strides of unpadded
+    size-1 axes, which address nothing.
+
+    Attributes:
+        dims: The logical sizes, in an order that does not depend on the layout.
+        data_type: The type of the elements.
+        strides: For each dim, the elements between its outer blocks. Empty for `any`.
+        padded_dims: The dims, rounded up to whole blocks. The padding holds zeros.
+        inner_blocks: The dense innermost tile as (dim, size) pairs, outermost first.
+        offset0: Where a submemory starts in its parent, in elements.
+    """
+
+    dims: Ints
+    data_type: DataType
+    strides: Ints
+    padded_dims: Ints
+    inner_blocks: Blocks
+    offset0: int
+    # Only a submemory takes a larger memory as its argument, even when it starts at offset 0.
+    _is_submemory: bool
+    _identity: tuple[object, ...]
+
+    def __init__(
+        self,
+        dims: Sequence[int] = (),
+        dtype: DataType | DTypeLike = DataType.undef,
+        tag_or_strides: format_tag | str | Sequence[int] = (),
+    ) -> None:
+        dims, dtype = _checked_dims(dims), as_data_type(dtype)
+        layout = tag_or_strides.name if isinstance(tag_or_strides, format_tag) else tag_or_strides
+        if not isinstance(layout, str):
+            layout = _integers("strides", layout)
+
+        padded = dims
+        strides: Ints = ()
+        blocks: Blocks = ()
+        if not dims or layout == "undef":
+            dims, padded, dtype = (), (), DataType.undef
+        elif dtype is DataType.undef:
+            raise InvalidArgumentsError(f"memory.desc: dims {dims} need a data type, such as f32")
+        elif layout == ():
+            padded, strides = dense_layout(dims, range(len(dims)), blocks)
+        elif not isinstance(layout, str):
+            strides = _one_per_dim("strides", layout, dims)
+        elif layout != "any":
+            order, blocks = parse_tag(layout)
+            if len(order) != len(dims):
+                raise InvalidArgumentsError(
+                    f"memory.desc: tag {layout!r} has rank {len(order)}, "
+                    f"but dims {dims} have rank {len(dims)}"
+                )
+            padded, strides = dense_layout(dims, order, blocks)
+        self._assign(
+            dims=dims,
+            data_type=dtype,
+            strides=strides,
+            padded_dims=padded,
+            inner_blocks=blocks,
+            offset0=0,
+            _is_submemory=False,
+        )
+
+    @property
+    def ndims(self) -> int:
+        """The number of dims."""
+        return len(self.dims)
+
+    @property
+    def is_any(self) -> bool:
+        """Whether the layout is left for a primitive to choose."""
+        return bool(self.dims) and not self.strides
+
+    @property
+    def tag(self) -> str:
+        """The axis order and blocks as a letter tag, such as "aBcd16b"; or "any" or "undef"."""
+        if not self.strides:
+            return "any" if self.dims else "undef"
+        blocks = block_sizes(self.ndims, self.inner_blocks)
+
+        def depth(dim: int) -> tuple[bool, int, bool]:
+            # An empty axis has no telling stride, and one of a single step ties with the next out.
+            size = self.padded_dims[dim]
+            return size > 0, -abs(self.strides[dim]), size <= blocks[dim]
+
+        return spell_tag(tuple(sorted(range(self.ndims), key=depth)), self.inner_blocks)
+
+    def is_zero(self) -> bool:
+        """Whether this is the zero descriptor, which marks an absent tensor."""
+        return not self.dims
+
+    def get_size(self) -> int:
+        """The bytes that a buffer needs. As in DNNL, 0 for `any` and when `offset0` is set."""
+        if not self.strides or 0 in self.dims or self.offset0:
+            return 0
+        first, end = reach(self)
+        blocks = block_sizes(self.ndims, self.inner_blocks)
+        whole_steps = (
+            size // block * stride
+            for size, block, stride in zip(self.padded_dims, blocks, self.strides, strict=True)
+            if size > block
+        )
+        return max([end - first, *whole_steps]) * self.data_type.itemsize
+
+    def identity(self) -> tuple[object, ...]:
+        """Plain values that are equal exactly when descriptors are, in any process."""
+        return self._identity
+
+    def reshape(self, dims: Sequence[int]) -> MemoryDesc:
+        """The same elements under other dims, where that needs no data to move."""
+        dims = _checked_dims(dims)
+        if prod(dims) != prod(self.dims) or bool(dims) != bool(self.dims):
+            raise InvalidArgumentsError(
+                f"reshape: dims {dims} do not hold as many elements as {self.dims}"
+            )
+        if not self.strides or 0 in dims:
+            return MemoryDesc(dims, self.data_type, "any" if self.is_any else ())
+        if (layout := reshaped_layout(self, dims)) is None:
+            raise InvalidArgumentsError(
+                f"reshape: {self} cannot be seen as {dims} without moving data; "
+                "reorder it to a row-major layout first"
+            )
+        padded, strides, blocks = layout
+        return self._replace(dims=dims, padded_dims=padded, strides=strides, inner_blocks=blocks)
+
+    def permute_axes(self, permutation: Sequence[int]) -> MemoryDesc:
+        """The same elements with dim `i` moved to `permutation[i]`: the inverse of NumPy's rule."""
+        target = _integers("permutation", permutation)
+        if sorted(target) != list(range(self.ndims)):
+            raise InvalidArgumentsError(
+                f"permute_axes: {target} is not a permutation of {tuple(range(self.ndims))}"
+            )
+
+        def moved(values: Ints) -> Ints:
+            return tuple(values[target.index(dim)] for dim in range(len(values)))
+
+        return self._replace(
+            dims=moved(self.dims),
+            padded_dims=moved(self.padded_dims),
+            strides=moved(self.strides),
+            inner_blocks=tuple((target[dim], size) for dim, size in self.inner_blocks),
+        )
+
+    def submemory_desc(self, dims: Sequence[int], offsets: Sequence[int]) -> MemoryDesc:
+        """The region of size `dims` that starts at `offsets`, laid out as it is in this tensor."""
+        if not self.strides:
+            raise InvalidArgumentsError(f"submemory_desc: {self} has no layout to take a region of")
+        dims = _one_per_dim("sizes", _checked_dims(dims), self.dims)
+        offsets = _one_per_dim("offsets", _integers("offsets", offsets), self.dims)
+        padded, offset0 = [], self.offset0
+        for dim, block in enumerate(block_sizes(self.ndims, self.inner_blocks)):
+            size, start = dims[dim], offsets[dim]
+            region = f"submemory_desc: the range {start}:{start + size} of dim {dim}"
+            if start < 0 or start + size > self.dims[dim]:
+                raise InvalidArgumentsError(f"{region} is not within its size {self.dims[dim]}")
+            at_far_edge = size > 0 and start + size == self.dims[dim]
+            if start % block or (size % block and size > block and not at_far_edge):
+                raise UnimplementedError(f"{region} cuts through its blocks of {block}")
+            padded.append(self.padded_dims[dim] - start if at_far_edge else size)
+            offset0 += start // block * self.strides[dim]
+        if dims == self.dims:
+            return self
+        return self._replace(
+            dims=dims, padded_dims=tuple(padded), offset0=offset0, _is_submemory=True
+        )
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, MemoryDesc):
+            return NotImplemented
+        return self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        if self.is_zero():
+            return "memory.desc()"
+        layout = repr(self.tag)
+        if self.strides:
+            padded, dense = dense_layout(self.dims, *parse_tag(self.tag))
+            if live_strides(self) != _without_idle_axes(dense, padded):
+                layout = f"{layout}, strides={self.strides}"
+                layout = layout if self.inner_blocks else str(self.strides)
+        offset = f", offset0={self.offset0}" if self._is_submemory else ""
+        return f"memory.desc({self.dims}, {self.data_type.name!r}, {layout}{offset})"
+
+    def _replace(self, **changes: Any) -> MemoryDesc:
+        changed = object.__new__(MemoryDesc)
+        changed._assign(**vars(self) | changes)
+        return changed
+
+    def _assign(self, **fields: Any) -> None:
+        vars(self).update(fields)
+        self._check_size()
+        vars(self)["_identity"] = (
+            self.dims,
+            self.data_type.name,
+            live_strides(self),
+            self.padded_dims,
+            self.inner_blocks,
+            self.offset0,
+            int(self._is_submemory),
+        )
+
+    def _check_size(self) -> None:
+        count = prod(filter(None, self.padded_dims))
+        first, end = reach(self)
+        extent = max(count if self.is_any else end - first, 0, *map(abs, self.strides))
+        if count >= SIZE_LIMIT or extent * self.data_type.itemsize >= SIZE_LIMIT:
+            strides = f" with strides {self.strides}" if self.strides else ""
+            raise InvalidArgumentsError(
+                f"memory.desc: the size of dims {self.dims}{strides} overflows; "
+                "the element count and the extent in bytes must stay below 2**56"
+            )
+
+
+def live_strides(desc: MemoryDesc) -> Ints:
+    """The strides, with 0 for those that address nothing."""
+    return _without_idle_axes(desc.strides, desc.padded_dims)
+
+
+def _without_idle_axes(strides: Ints, padded_dims: Ints) -> Ints:
+    if 1 not in padded_dims:
+        return strides
+    return tuple([0 if padded_dims[dim] == 1 else stride for dim, stride in enumerate(strides)])
+
+
+def _integers(name: str, values: Iterable[int]) -> Ints:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise InvalidArgumentsError(
+            f"memory.desc: {name} must be a sequence of integers, but got {values!r}"
+        ) from None
+
+
+def _checked_dims(values: Iterable[int]) -> Ints:
+    dims = _integers("dims", values)
+    if len(dims) > MAX_RANK:
+        raise InvalidArgumentsError(f"memory.desc: rank {len(dims)} is above the limit, {MAX_RANK}")
+    if dims and min(dims) < 0:
+        raise InvalidArgumentsError(f"memory.desc: dims {dims} must not be negative")
+    return dims
+
+
+def _one_per_dim(name: str, values: Ints, dims: Ints) -> Ints:
+    if len(values) != len(dims):
+        raise InvalidArgumentsError(
+            f"memory.desc: got {len(values)} {name} {values} for the {len(dims)} dims {dims}"
+        )
+    return values

@@ -1,0 +1,55 @@
+"""The exceptions that jitdnn raises."""
+
+from typing import Any
+
+from jitdnn.core.enums import NamedEnum
+
+
+class status(NamedEnum):
+    """DNNL's status codes."""
+
+    success = 0
+    out_of_memory = 1
+    invalid_arguments = 2
+    unimplemented = 3
+    iterator_ends = 4
+    runtime_error = 5
+    not_required = 6
+
+
+class error(Exception):
+    """The base of jitdnn's exceptions: a `status` and a `message`."""
+
+    def __init__(self, status: status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses take other arguments, so unpickling goes round the constructor.
+        return _blank, (type(self),), {**vars(self), "args": self.args}
+
+
+class InvalidArgumentsError(error, ValueError):
+    """A descriptor, argument or setting is wrong."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(status.invalid_arguments, message)
+
+
+class UnimplementedError(error, NotImplementedError):
+    """The request is valid, but jitdnn cannot carry it out."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(status.unimplemented, message)
+
+
+class OutOfMemoryError(error, MemoryError):
+    """A buffer could not be allocated."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(status.out_of_memory, message)
+
+
+def _blank(kind: type[error]) -> error:
+    return Exception.__new__(kind)

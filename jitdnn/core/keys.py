@@ -1,0 +1,93 @@
+"""The keys of an argument map: DNNL's `DNNL_ARG_*` integers, without the prefix."""
+
+__all__ = [
+    "ATTR_MULTIPLE_POST_OP",
+    "BIAS",
+    "DIFF_BIAS",
+    "DIFF_DST",
+    "DIFF_DST_0",
+    "DIFF_DST_1",
+    "DIFF_DST_2",
+    "DIFF_DST_ITER",
+    "DIFF_DST_ITER_C",
+    "DIFF_DST_LAYER",
+    "DIFF_SCALE_SHIFT",
+    "DIFF_SRC",
+    "DIFF_SRC_0",
+    "DIFF_SRC_1",
+    "DIFF_SRC_2",
+    "DIFF_SRC_ITER",
+    "DIFF_SRC_ITER_C",
+    "DIFF_SRC_LAYER",
+    "DIFF_WEIGHTS",
+    "DIFF_WEIGHTS_0",
+    "DIFF_WEIGHTS_1",
+    "DIFF_WEIGHTS_ITER",
+    "DIFF_WEIGHTS_LAYER",
+    "DST",
+    "DST_0",
+    "DST_1",
+    "DST_2",
+    "DST_ITER",
+    "DST_ITER_C",
+    "DST_LAYER",
+    "FROM",
+    "MEAN",
+    "MULTIPLE_DST",
+    "MULTIPLE_SRC",
+    "SCALE_SHIFT",
+    "SCRATCHPAD",
+    "SRC",
+    "SRC_0",
+    "SRC_1",
+    "SRC_2",
+    "SRC_ITER",
+    "SRC_ITER_C",
+    "SRC_LAYER",
+    "TO",
+    "VARIANCE",
+    "WEIGHTS",
+    "WEIGHTS_0",
+    "WEIGHTS_1",
+    "WEIGHTS_ITER",
+    "WEIGHTS_LAYER",
+    "WORKSPACE",
+]
+
+SRC = SRC_0 = SRC_LAYER = FROM = 1
+SRC_1 = SRC_ITER = 2
+SRC_2 = SRC_ITER_C = 3
+DST = DST_0 = DST_LAYER = TO = 17
+DST_1 = DST_ITER = 18
+DST_2 = DST_ITER_C = 19
+WEIGHTS = WEIGHTS_0 = WEIGHTS_LAYER = SCALE_SHIFT = 33
+WEIGHTS_1 = WEIGHTS_ITER = 34
+BIAS = 41
+MEAN = 49
+VARIANCE = 50
+WORKSPACE = 64
+SCRATCHPAD = 80
+
+DIFF_SRC = DIFF_SRC_0 = DIFF_SRC_LAYER = 129
+DIFF_SRC_1 = DIFF_SRC_ITER = 130
+DIFF_SRC_2 = DIFF_SRC_ITER_C = 131
+DIFF_DST = DIFF_DST_0 = DIFF_DST_LAYER = 145
+DIFF_DST_1 = DIFF_DST_ITER = 146
+DIFF_DST_2 = DIFF_DST_ITER_C = 147
+DIFF_WEIGHTS = DIFF_WEIGHTS_0 = DIFF_WEIGHTS_LAYER = DIFF_SCALE_SHIFT = 161
+DIFF_WEIGHTS_1 = DIFF_WEIGHTS_ITER = 162
+DIFF_BIAS = 169
+
+MULTIPLE_SRC = 1024
+MULTIPLE_DST = 2048
+
+
+def ATTR_MULTIPLE_POST_OP(index: int) -> int:
+    """The key of the post-op at `index` in its chain, to be combined with `| SRC_1`."""
+    return 16384 * (index + 1)
+
+
+def key_name(key: object) -> str:
+    """The first name that `key` has above, for messages."""
+    names = (name for name, value in globals().items() if name in __all__ and value == key)
+    return next(names, repr(key))

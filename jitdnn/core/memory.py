@@ -1,0 +1,232 @@
+"""The memory object: a descriptor and the buffer that it describes."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from jitdnn.core import buffers, data_types, tags
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.engine import Engine, checked_engine
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.layout import factors, flat_factors, reach
+
+
+class Storage(NamedTuple):
+    """A buffer and what calls need to know of it, as one value so that it is replaced at once."""
+
+    raw: NDArray[np.uint8]
+    address: int  # of logical element 0
+    writable: bool
+
+
+class memory:
+    """A tensor: a `memory.desc` and a buffer.
+
+    `memory(md, engine)` allocates a zeroed buffer, aligned to 64 bytes.
+    `memory(md, engine, buffer)` wraps a contiguous buffer without copying, keeps it alive, and
+    writes zeros into its padding. `memory.from_numpy(array)` wraps an array as it lies.
+    """
+
+    desc: TypeAlias = MemoryDesc
+    data_type: TypeAlias = data_types.data_type
+    format_tag: TypeAlias = tags.format_tag
+
+    def __init__(self, md: MemoryDesc, engine: Engine, buffer: object = None) -> None:
+        if not isinstance(md, MemoryDesc):
+            raise InvalidArgumentsError(
+                f"memory: expected a memory.desc, but got {type(md).__name__}; "
+                "memory.from_numpy wraps an array"
+            )
+        if md.is_any:
+            raise InvalidArgumentsError(
+                f"memory: {md} has no layout yet; ask the primitive descriptor for the one "
+                "that it chose, as in pd.weights_desc()"
+            )
+        self._desc, self._engine = md, checked_engine("memory", engine)
+        if buffer is None:
+            self._storage = _storage(md, buffers.allocate(max(md.get_size(), _placement(md)[1])))
+        else:
+            self.set_data_handle(buffer)
+
+    @staticmethod
+    def from_numpy(array: NDArray[Any]) -> memory:
+        """Wrap an array with whatever strides it has, without copying."""
+        array = buffers.as_array(array, "memory.from_numpy: the array")
+        dtype = data_types.as_data_type(array.dtype)
+        if array.ndim == 0:
+            raise InvalidArgumentsError("memory.from_numpy: the array has no dims; reshape it to 1")
+        if array.size == 0:
+            return memory(MemoryDesc(array.shape, dtype), Engine())
+        if not array.flags.aligned:
+            raise InvalidArgumentsError(
+                f"memory.from_numpy: the elements are not aligned to {dtype.itemsize} bytes; "
+                "pass a copy"
+            )
+        md = MemoryDesc(array.shape, dtype, [step // dtype.itemsize for step in array.strides])
+        start, size = _placement(md)
+        raw = buffers.array_at(buffers.address_of(array) - start, [size], [1], owner=array)
+        return memory(md, Engine(), raw)
+
+    def get_desc(self) -> MemoryDesc:
+        """The descriptor."""
+        return self._desc
+
+    def get_engine(self) -> Engine:
+        """The engine that the memory was made for."""
+        return self._engine
+
+    def get_data_handle(self) -> NDArray[np.uint8]:
+        """The raw storage as bytes, writable unless a read-only buffer was wrapped."""
+        return self._storage.raw.view()
+
+    def set_data_handle(self, buffer: object) -> None:
+        """Use another contiguous buffer from now on, and write zeros into its padding."""
+        storage = _storage(self._desc, buffers.as_bytes(buffer, "memory: the buffer"))
+        _zero_padding(self._desc, storage)
+        self._storage = storage
+
+    def map_data(self) -> NDArray[np.uint8]:
+        """The same as `get_data_handle`: CPU memory is always mapped."""
+        return self.get_data_handle()
+
+    def unmap_data(self, mapped: object) -> None:
+        """Do nothing: CPU memory is always mapped."""
+
+    def numpy(self) -> NDArray[Any]:
+        """The values in logical order: a view of a strided layout, or a read-only copy of a
+        blocked one."""
+        view = _factored_view(self._desc, self._storage)
+        if not self._desc.inner_blocks:
+            return view
+        values = _unblocked(self._desc, view)[tuple(map(slice, self._desc.dims))]
+        values = np.ascontiguousarray(values)
+        values.flags.writeable = False
+        return values
+
+    def write(self, array: ArrayLike) -> None:
+        """Copy in values that are in logical order, whatever the layout."""
+        md, storage = self._desc, self._storage
+        view = _factored_view(md, storage)
+        if not storage.writable:
+            raise InvalidArgumentsError("memory.write: the buffer is read-only")
+        values = _checked_values(md, array)
+        if md.inner_blocks:
+            padded = _unblocked(md, view)
+            padded[tuple(map(slice, md.dims))] = values
+            values = padded.reshape(view.shape)
+        view[...] = values
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False and self._desc.inner_blocks:
+            raise InvalidArgumentsError(f"memory: {self._desc} is blocked, so it has no NumPy view")
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if self._desc.inner_blocks:
+            raise _NotExportableError(
+                f"memory: DLPack cannot describe the blocked layout of {self._desc}; "
+                "reorder it to a strided one, or copy it with numpy()"
+            )
+        return buffers.to_dlpack(self.numpy(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._storage.raw.__dlpack_device__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy needs an aligned buffer and an address of its own.
+        return _restored, (self._desc, self._engine, self._storage.raw[: _placement(self._desc)[1]])
+
+    def __repr__(self) -> str:
+        return f"memory({self._desc})"
+
+
+class _NotExportableError(InvalidArgumentsError, BufferError):
+    """DLPack's consumers expect a BufferError."""
+
+
+def _restored(md: MemoryDesc, engine: Engine, raw: NDArray[np.uint8]) -> memory:
+    restored = memory(md, engine)
+    restored.get_data_handle()[: raw.size] = raw
+    return restored
+
+
+def _placement(md: MemoryDesc) -> tuple[int, int]:
+    """The byte of a buffer at which element 0 lies, and the least size of that buffer."""
+    first, end = reach(md)
+    if first == end:
+        return 0, 0
+    start = max(md.offset0, -first)  # negative strides reach back from element 0
+    return start * md.data_type.itemsize, (start + end) * md.data_type.itemsize
+
+
+def _storage(md: MemoryDesc, raw: NDArray[np.uint8]) -> Storage:
+    start, size = _placement(md)
+    address = buffers.address_of(raw) + start
+    if raw.size < size:
+        raise InvalidArgumentsError(
+            f"memory: the buffer has {raw.size} bytes, but {md} needs {size}"
+        )
+    if size and address % md.data_type.itemsize:
+        raise InvalidArgumentsError(
+            f"memory: the buffer is not aligned to the {md.data_type.itemsize} bytes "
+            f"of one {md.data_type.name}"
+        )
+    return Storage(raw, address, raw.flags.writeable)
+
+
+def _factored_view(md: MemoryDesc, storage: Storage) -> NDArray[Any]:
+    """A view with an axis for each dim, followed by one for each of that dim's blocks."""
+    if md.is_zero():
+        raise InvalidArgumentsError("memory: the zero descriptor marks a tensor with no values")
+    dtype = md.data_type.numpy_dtype
+    shape, strides = zip(*flat_factors(md), strict=True)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    byte_strides = [stride * dtype.itemsize for stride in strides]
+    return np.ndarray(shape, dtype, storage.raw.data, _placement(md)[0], byte_strides)
+
+
+def _unblocked(md: MemoryDesc, view: NDArray[Any]) -> NDArray[Any]:
+    """A row-major copy of a factored view, with one axis for each dim and its padding."""
+    return view.copy().reshape([prod(size for size, _ in of_dim) for of_dim in factors(md)])
+
+
+def _zero_padding(md: MemoryDesc, storage: Storage) -> None:
+    if md.padded_dims == md.dims or 0 in md.dims:
+        return
+    view = _factored_view(md, storage)
+    outer_axes: tuple[slice, ...] = ()
+    for dim, of_dim in enumerate(factors(md)):
+        sizes = [size for size, _ in of_dim]
+        indices = np.unravel_index(np.arange(md.dims[dim], md.padded_dims[dim]), sizes)
+        padding: tuple[Any, ...] = (*outer_axes, *indices)
+        if storage.writable:
+            view[padding] = 0
+        elif view[padding].any():
+            raise InvalidArgumentsError(
+                f"memory: the buffer is read-only, and its padding for {md} is not zero"
+            )
+        outer_axes += (slice(None),) * len(sizes)
+
+
+def _checked_values(md: MemoryDesc, array: ArrayLike) -> NDArray[Any]:
+    values, dtype = np.asarray(array), md.data_type.numpy_dtype
+    if values.shape != md.dims:
+        raise InvalidArgumentsError(
+            f"memory.write: the array has shape {values.shape}, but the dims are {md.dims}"
+        )
+    if not np.can_cast(values.dtype, np.float64, "same_kind"):
+        raise InvalidArgumentsError(f"memory.write: expected real numbers, but got {values.dtype}")
+    if dtype.kind in "iu" and values.dtype != dtype:
+        with np.errstate(invalid="ignore"):
+            exact = np.array_equal(values.astype(dtype), values)
+        if not exact:
+            raise InvalidArgumentsError(
+                f"memory.write: {md.data_type.name} cannot hold these {values.dtype} values; "
+                "a reorder rounds and saturates"
+            )
+    return values
