@@ -1,0 +1,138 @@
+"""The in-memory caches: primitives by descriptor, and the machine code that they share."""
+
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar, cast
+from weakref import WeakValueDictionary
+
+from jitdnn.runtime.settings import checked_integer
+from jitdnn.runtime.system import after_fork
+
+DEFAULT_CAPACITY = 1024
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Creation:
+    """Where the threads that want one missing value take turns, so that only the first makes it."""
+
+    turn: threading.Lock = field(default_factory=threading.Lock)
+    value: Any = None
+    done: bool = False
+
+
+class LruCache:
+    """A bounded map that drops what was used least recently, and is safe under threads and fork."""
+
+    def __init__(self, capacity: int = DEFAULT_CAPACITY) -> None:
+        self.capacity = capacity
+        self.counts: Counter[str] = Counter()
+        self._entries: OrderedDict[Hashable, Any] = OrderedDict()
+        self._forget_other_threads()
+        after_fork(self._forget_other_threads)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get_or_create(self, key: Hashable, create: Callable[[], T]) -> T:
+        """The value for `key`, from `create()` if it is missing. Other keys do not wait for it."""
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+                self.counts["hits"] += 1
+                return cast(T, self._entries[key])
+            creation = self._creations.setdefault(key, _Creation())
+        with creation.turn:
+            self.count("hits" if creation.done else "misses")
+            if not creation.done:
+                creation.value, creation.done = create(), True
+                with self._lock:
+                    self._entries[key] = creation.value
+                    self._creations.pop(key, None)
+                self._shrink_to(self.capacity)
+            return cast(T, creation.value)
+
+    def count(self, event: str) -> None:
+        """Add one to a counter."""
+        with self._lock:
+            self.counts[event] += 1
+
+    def resize(self, capacity: int) -> None:
+        """Keep at most `capacity` entries from now on."""
+        self.capacity = capacity
+        self._shrink_to(capacity)
+
+    def clear(self) -> None:
+        """Drop every entry and reset the counters."""
+        self._shrink_to(0)
+        with self._lock:
+            self.counts.clear()
+
+    def _shrink_to(self, size: int) -> None:
+        with self._lock:
+            dropped = [self._entries.popitem(last=False) for _ in range(len(self) - size)]
+        # Freeing code takes LLVM's lock, so it must happen outside ours.
+        dropped.clear()
+
+    def _forget_other_threads(self) -> None:
+        # A forked child has none of the threads that held these locks.
+        self._lock = threading.Lock()
+        self._creations: WeakValueDictionary[Hashable, _Creation] = WeakValueDictionary()
+
+
+primitives = LruCache()
+kernels = LruCache()
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    """What the caches have done since the start, or since `cache_clear()`.
+
+    Attributes:
+        hits: Primitives that were found in memory.
+        misses: Primitives that had to be made, though perhaps from code that was at hand.
+        disk_hits: Code objects that were loaded from disk.
+        compiles: Code objects that LLVM compiled.
+        size: Primitives that are in memory now.
+        capacity: The most primitives, and the most code objects, that are kept.
+    """
+
+    hits: int
+    misses: int
+    disk_hits: int
+    compiles: int
+    size: int
+    capacity: int
+
+
+def count(event: Literal["compiles", "disk_hits"]) -> None:
+    """Record where a code object came from."""
+    kernels.count(event)
+
+
+def cache_info() -> CacheInfo:
+    """The hits, misses, disk hits, compiles and size of the caches."""
+    return CacheInfo(
+        hits=primitives.counts["hits"],
+        misses=primitives.counts["misses"],
+        disk_hits=kernels.counts["disk_hits"],
+        compiles=kernels.counts["compiles"],
+        size=len(primitives),
+        capacity=primitives.capacity,
+    )
+
+
+def cache_clear() -> None:
+    """Empty the in-memory caches and reset their counters. Existing primitives keep working."""
+    primitives.clear()
+    kernels.clear()
+
+
+def set_primitive_cache_capacity(n: int) -> None:
+    """Keep at most `n` primitives and `n` code objects in memory. The default is 1024."""
+    capacity = checked_integer("set_primitive_cache_capacity: n", n, range(2**63))
+    primitives.resize(capacity)
+    kernels.resize(capacity)

@@ -1,0 +1,106 @@
+"""Compiled code, kept between processes.
+
+An entry is one file: a checksum, then the payload. Entries get executed, so only those that no
+other user could have written are read. Whatever goes wrong here costs a compile and no more.
+"""
+
+import hashlib
+import os
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import llvmlite
+from llvmlite.binding import llvm_version_info
+
+from jitdnn.runtime.settings import cache_directory
+from jitdnn.runtime.system import others_can_write
+
+_CHECKSUM_SIZE = hashlib.sha256().digest_size
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+\.partial)?")
+
+
+def _fingerprint(package: Path) -> bytes | None:
+    """A hash of all that turns a key into code, or None if the source cannot be read."""
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm_version_info}".encode())
+    sources = sorted(package.rglob("*.py"))
+    try:
+        for path in sources:
+            digest.update(os.fsencode(path.relative_to(package)) + b"\0" + path.read_bytes())
+    except OSError:
+        return None
+    return digest.digest() if sources else None
+
+
+# Taken at import: after an upgrade, the files no longer describe the code that is running.
+_FINGERPRINT = _fingerprint(Path(__file__).parents[1])
+
+
+def load(key: str) -> bytes | None:
+    """What was stored under `key`, if it is still there and intact."""
+    if (path := _entry_path(key)) is None:
+        return None
+    try:
+        if others_can_write(path.parent.stat()):
+            return None
+        with path.open("rb") as file:
+            if others_can_write(os.fstat(file.fileno())):
+                return None
+            checksum, payload = file.read(_CHECKSUM_SIZE), file.read()
+    except OSError:
+        return None
+    return payload if checksum == _checksum(path, payload) else None
+
+
+def store(key: str, payload: bytes) -> None:
+    """Keep `payload` under `key`, if the folder allows it."""
+    if (path := _entry_path(key)) is None:
+        return
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if others_can_write(path.parent.stat()):
+            return
+        handle, partial = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
+        try:
+            with open(handle, "wb") as file:
+                file.write(_checksum(path, payload) + payload)
+            os.replace(partial, path)  # so that a reader sees all of an entry or none of it
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+
+def usage() -> tuple[int, int]:
+    """The number of entries, and the bytes that they take."""
+    sizes = []
+    for path in _our_files():
+        with suppress(OSError):  # another process may be clearing the cache
+            if path.suffix == ".kernel":
+                sizes.append(path.stat().st_size)
+    return len(sizes), sum(sizes)
+
+
+def clear() -> None:
+    """Remove the entries, and what killed writers left behind. Other files stay."""
+    for path in _our_files():
+        with suppress(OSError):
+            path.unlink()
+
+
+def _entry_path(key: str) -> Path | None:
+    folder = cache_directory()
+    if folder is None or _FINGERPRINT is None:
+        return None
+    return folder / f"{hashlib.sha256(_FINGERPRINT + key.encode()).hexdigest()}.kernel"
+
+
+def _checksum(path: Path, payload: bytes) -> bytes:
+    # The name stands for the key, so an entry under another's name counts as damaged.
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+def _our_files() -> list[Path]:
+    if (folder := cache_directory()) is not None:
+        with suppress(OSError):
+            return [path for path in folder.iterdir() if _OUR_FILE.fullmatch(path.name)]
+    return []

@@ -1,0 +1,106 @@
+"""What jitdnn asks of the operating system, with a fallback wherever one cannot say."""
+
+import ctypes
+import math
+import os
+import platform
+import re
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+_PROC = Path("/proc")
+_CGROUPS = Path("/sys/fs/cgroup")
+_CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+
+
+def usable_cpus() -> int:
+    """How many CPUs this process can keep busy, given its affinity and cgroup quotas."""
+    if hasattr(os, "sched_getaffinity"):
+        allowed = len(os.sched_getaffinity(0))
+    else:
+        allowed = os.cpu_count() or 1
+    return min([allowed, *_cgroup_quotas()])
+
+
+@cache
+def cpu_model() -> str:
+    """The CPU's name, for people to read."""
+    if match := re.search(r"^model name\s*: (.+)$", _read(_PROC / "cpuinfo"), re.MULTILINE):
+        return match[1]
+    name = _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
+    return name or platform.processor() or platform.machine() or "unknown"
+
+
+@cache
+def cache_sizes() -> tuple[int | None, int | None]:
+    """The bytes in one core's L1 data cache and L2 cache, where they are known."""
+    sizes = {
+        level: int.from_bytes(_sysctl(name), sys.byteorder)
+        for level, name in (("1", "hw.l1dcachesize"), ("2", "hw.l2cachesize"))
+    }
+    for folder in _CPU_CACHES.glob("index*"):
+        size = re.fullmatch(r"(\d+)([KM])", _read(folder / "size"))
+        if size and _read(folder / "type") != "Instruction":
+            sizes[_read(folder / "level")] = int(size[1]) << (10 if size[2] == "K" else 20)
+    return sizes["1"] or None, sizes["2"] or None
+
+
+def yield_address() -> int:
+    """The address of the C function with which a thread gives up its time slice."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.c_size_t.from_buffer(function).value
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Have each forked child call `reset`, on systems that can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+def others_can_write(status: os.stat_result) -> bool:
+    """Whether anyone but this user and the administrator can change a file or folder."""
+    if sys.platform == "win32":
+        return False  # access lists decide there, and the mode bits say nothing
+    shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return bool(shared) or status.st_uid not in (0, os.geteuid())
+
+
+def _cgroup_quotas() -> Iterator[int]:
+    """The quota, in CPUs rounded up, of each cgroup that holds this process."""
+    for line in _read(_PROC / "self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers:  # version 2
+            mount, files = _CGROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = _CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # A parent's quota binds too, and a container sees its own group as the root.
+        group = PurePosixPath(path.lstrip("/"))
+        for ancestor in (group, *group.parents):
+            text = " ".join(_read(mount / ancestor / file) for file in files)
+            if limit := re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", text):
+                yield math.ceil(int(limit[1]) / int(limit[2]))
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text(errors="replace").strip()
+    return ""
+
+
+def _sysctl(name: str) -> bytes:
+    """A value from the macOS kernel; empty elsewhere."""
+    if sys.platform == "darwin":
+        value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+        sysctl = ctypes.CDLL(None).sysctlbyname
+        if sysctl(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)) == 0:
+            return value.raw[: size.value]
+    return b""
