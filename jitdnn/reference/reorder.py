@@ -24,7 +24,7 @@ def _round_to_integer(values: Values, dtype: np.dtype[Any]) -> Values:
 
 def _round_to_float(values: Values, dtype: np.dtype[Any]) -> Values:
     # A plain cast to bfloat16 goes through float32, and so rounds twice.
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
     exponent = np.maximum(np.frexp(values)[1] - 1, limits.minexp)
     last_place = exponent - limits.nmant
     return widen(np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place))
