@@ -1,0 +1,33 @@
+# Each target installs what it needs into .venv. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test demo bench lint venv
+
+test: .venv/extra-dev .venv/extra-plot .venv/extra-examples
+	$(BIN)/pytest -n 2
+
+demo: .venv/extra-examples
+	$(BIN)/python examples/mnist_mlp.py
+
+bench: .venv/extra-dev
+	$(BIN)/pytest bench/
+
+lint: .venv/extra-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+venv: $(BIN)/python
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# An empty file records that an extra is installed.
+.venv/extra-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
+
+# Two pips must not write to one environment at once.
+.NOTPARALLEL:
