@@ -114,8 +114,8 @@ def main() -> None:
             console.print(f"epoch {epoch:2}   loss {loss:.3f}   accuracy {accuracy:.1%}")
 
     console.print(
-        f"[bold]{accuracy:.1%}[/] of {len(test.labels):,} held-out digits are right after "
-        f"{seconds:.2f} s of training: {EPOCHS * len(train.labels) / seconds:,.0f} images/s"
+        f"[bold]{accuracy:.1%}[/] of {len(test.labels):,} held-out digits are right.\n"
+        f"Trained in {seconds:.2f} s, at {EPOCHS * len(train.labels) / seconds:,.0f} images/s."
     )
 
 
