@@ -1,0 +1,5 @@
+import sys
+
+from jitdnn.cli import main
+
+sys.exit(main())

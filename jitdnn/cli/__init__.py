@@ -1,0 +1,44 @@
+"""The `jitdnn` command."""
+
+from collections.abc import Sequence
+
+import click
+
+import jitdnn
+from jitdnn.cli.bench import bench
+from jitdnn.cli.cache import cache
+from jitdnn.cli.dump import dump
+from jitdnn.cli.errors import BadInputError
+from jitdnn.cli.info import info
+from jitdnn.cli.peers.onednn_library import NeedsPreloadError
+from jitdnn.runtime.settings import check_environment
+
+
+@click.group(
+    commands=[info, bench, dump, cache], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(jitdnn.__version__, prog_name="jitdnn")
+def commands() -> None:
+    """DNNL's primitives, compiled just in time for this CPU."""
+    check_environment()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. The status is 1 for a failed check and 2 for bad input."""
+    try:
+        return commands.main(arguments, "jitdnn", standalone_mode=False) or 0
+    except NeedsPreloadError as need:
+        if arguments is None:  # Only a process that is this command may be replaced.
+            need.restart()
+        message = str(need)
+    except click.Abort:
+        return 130
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.ClickException as error:
+        message = error.format_message()
+    except (BadInputError, jitdnn.error, MemoryError, OSError) as error:
+        message = str(error)
+    click.echo(f"jitdnn: {' '.join(message.split())}", err=True)
+    return 2

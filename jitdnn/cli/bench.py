@@ -1,0 +1,127 @@
+"""`jitdnn bench`"""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+import jitdnn
+from jitdnn.cli.errors import BadInputError, PeerError, blaming
+from jitdnn.cli.measure import plot, tables
+from jitdnn.cli.measure.results import Report, Result
+from jitdnn.cli.measure.run import measure
+from jitdnn.cli.peers.array_libraries import NumPy, Torch
+from jitdnn.cli.peers.onednn import OneDNN
+from jitdnn.cli.peers.peer import Peer
+from jitdnn.cli.problems.options import one_of
+from jitdnn.cli.problems.problem import Problem
+from jitdnn.cli.problems.selection import Selection, comma_list, selects_problems
+from jitdnn.cli.terminal import console
+
+# They load in this order, so that oneDNN runs on the OpenMP runtime that it was built for.
+PEERS: dict[str, Callable[[], Peer]] = {peer.name: peer for peer in (OneDNN, Torch, NumPy)}
+
+
+@click.command()
+@selects_problems
+@comma_list("--vs", parse=one_of(*PEERS), help=f"Peers to compare with: {', '.join(PEERS)}.")
+@click.option("--check", is_flag=True, help="Compare every side with the float64 reference.")
+@click.option(
+    "--time",
+    "seconds",
+    type=click.FloatRange(min=0),
+    default=1.0,
+    metavar="SECONDS",
+    help="Time to spend measuring each row; 0 measures nothing.  [default: 1]",
+)
+@click.option("--list", "only_list", is_flag=True, help="Only parse and print the problems.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+@click.option(
+    "--plot",
+    "plot_file",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also draw the speeds in a .png, .svg or .pdf file.",
+)
+def bench(
+    selection: Selection,
+    vs: tuple[str, ...],
+    check: bool,
+    seconds: float,
+    only_list: bool,
+    as_json: bool,
+    plot_file: Path | None,
+) -> int:
+    """Time and check problems, side by side with other libraries.
+
+    \b
+    jitdnn bench ip mb512ic768oc3072 --dir fwd,bwd_d,bwd_w --vs onednn,torch --check
+    jitdnn bench matmul 8x128x64:8x64x128 --threads 1,2
+    jitdnn bench reorder 32x64x56x56 --stag nchw --dtag nChw16c
+    """
+    if only_list:
+        listed = [str(problem) for problem in selection.read()]
+        print(json.dumps(listed, indent=2) if as_json else "\n".join(listed))
+        return 0
+    if not math.isfinite(seconds):
+        raise BadInputError(f"--time: expected a number of seconds, got {seconds}")
+    if plot_file and not seconds:
+        raise BadInputError("--plot has nothing to draw with --time 0")
+    if plot_file:
+        plot.check_possible(plot_file)
+    if as_json:
+        jitdnn.set_verbose(0)  # Its lines would go into the same stream.
+
+    peers = _load_peers(vs)  # First, since a restart could not read a pipe again.
+    results = _measure_all(selection.read(), selection.threads, peers, seconds, check)
+    report = Report({peer.name: peer.version for peer in peers}, results)
+    if as_json:
+        print(report.to_json())
+    else:
+        tables.show(report)
+    if plot_file:
+        plot.draw(report, plot_file)
+    return 1 if any(result.failures for result in results) else 0
+
+
+def _load_peers(names: tuple[str, ...]) -> list[Peer]:
+    peers = []
+    for name in filter(names.__contains__, PEERS):
+        try:
+            peers.append(PEERS[name]())
+        except PeerError as error:
+            click.echo(f"jitdnn: going on without {name}: {error}", err=True)
+    return peers
+
+
+def _measure_all(
+    problems: list[Problem],
+    threads: tuple[int, ...],
+    peers: list[Peer],
+    seconds: float,
+    check: bool,
+) -> list[Result]:
+    stderr = console(stderr=True)
+    progress = Progress(
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=stderr,
+        auto_refresh=False,  # A drawing thread would disturb the timing.
+        transient=True,
+        redirect_stdout=False,
+        disable=not stderr.is_terminal,
+    )
+    task = progress.add_task("", total=len(problems))
+    results: list[Result] = []
+    with progress:
+        for done, problem in enumerate(problems):
+            progress.update(task, completed=done, description=str(problem), refresh=True)
+            if progress.disable and len(problems) > 1:
+                stderr.print(f"{done + 1}/{len(problems)} {problem}")
+            with blaming(problem):
+                results += measure(problem, threads, peers, seconds, check)
+    return results

@@ -1,0 +1,112 @@
+"""`matmul`: problems such as `mb4m8n16k32`, or `4x8x32:1x32x16` with each tensor's dims."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import jitdnn
+from jitdnn.cli.drivers.weighted import DIRECTIONS
+from jitdnn.cli.errors import BadInputError
+from jitdnn.cli.peers.onednn_library import Handle, Library
+from jitdnn.cli.problems.notation import Dims, format_dims, parse_dims, parse_pairs
+from jitdnn.cli.problems.problem import Call, Problem
+from jitdnn.cli.problems.tensor import Arrays, Tensor
+from jitdnn.reference import matmul
+
+ARGUMENTS = ("src", "weights", "bias", "dst")
+
+
+class Matmul(Problem):
+    driver = "matmul"
+    options = frozenset({"dir", "mb", "layout", "stag", "wtag", "dtag", "dtype"})
+    primitive = jitdnn.matmul
+
+    def parse(self, sizes: str) -> None:
+        settings = self.settings
+        direction = DIRECTIONS[settings.dir]
+        if direction.name != "forward":
+            raise BadInputError(f"matmul has no --dir={settings.dir}; it only runs forward")
+        src, weights = _from_dims(sizes) if sizes[:1].isdigit() else _from_pairs(sizes)
+        if settings.mb:
+            src, weights = _with_batch(src, weights, settings.mb)
+        dst = _product_dims(src, weights)
+        self.text = f"{format_dims(src)}:{format_dims(weights)}"
+        self.flops = 2 * math.prod(dst) * src[-1]
+
+        layout = "any" if settings.layout == "any" else "plain"  # A matrix has no channels.
+        self.inputs = {
+            "src": Tensor(src, settings.dtype, settings.stag or layout),
+            "weights": Tensor(weights, settings.dtype, settings.wtag or layout),
+        }
+        if direction.has_bias:
+            self.inputs["bias"] = Tensor((1,) * (len(dst) - 1) + dst[-1:], settings.dtype, "plain")
+        self.outputs = {"dst": Tensor(dst, settings.dtype, settings.dtag or layout)}
+
+    def primitive_desc(self, engine: jitdnn.engine) -> Any:
+        desc = self.primitive.desc(*map(self.descs.get, ARGUMENTS))
+        return self.primitive.primitive_desc(desc, engine)
+
+    def reference(self, inputs: Arrays) -> Arrays:
+        return {"dst": matmul.forward(**inputs)}
+
+    def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
+        return library.primitive_desc("matmul", *map(descs.get, ARGUMENTS))
+
+    def torch(self, torch: Any, arrays: Arrays) -> Call:
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        x, w, b, y = (tensors.get(name) for name in ARGUMENTS)
+        src, weights = arrays["src"].shape, arrays["weights"].shape
+        if b is not None and len(src) <= 3 and src[:-2] == weights[:-2]:
+            fused = torch.addmm if len(src) == 2 else torch.baddbmm
+            return lambda: fused(b, x, w, out=y)
+        return _product(torch, x, w, b, y)
+
+    def numpy(self, arrays: Arrays) -> Call:
+        return _product(np, *map(arrays.get, ARGUMENTS))
+
+
+def _product(library: Any, *tensors: Any) -> Call:
+    """NumPy and PyTorch spell this alike."""
+    x, w, b, y = tensors
+    if b is None:
+        return lambda: library.matmul(x, w, out=y)
+    return lambda: library.add(library.matmul(x, w, out=y), b, out=y)
+
+
+def _from_pairs(text: str) -> tuple[Dims, Dims]:
+    given = parse_pairs(text, required=("m", "n", "k"), optional=("mb",))
+    batch = (given["mb"],) if given.get("mb") else ()
+    return (*batch, given["m"], given["k"]), (*batch, given["k"], given["n"])
+
+
+def _from_dims(text: str) -> tuple[Dims, Dims]:
+    if text.count(":") not in (1, 2):
+        raise BadInputError("expected MxK:KxN or MxK:KxN:MxN, with any batch dims in front")
+    src, weights, *stated = map(parse_dims, text.split(":"))
+    dst = _product_dims(src, weights)
+    if stated not in ([], [dst]):
+        raise BadInputError(f"dst is {format_dims(*stated)}, but the product is {format_dims(dst)}")
+    return src, weights
+
+
+def _product_dims(src: Dims, weights: Dims) -> Dims:
+    if len(src) != len(weights) or len(src) < 2:
+        raise BadInputError("src and weights need the same number of dims, 2 or more")
+    if src[-1] != weights[-2]:
+        raise BadInputError(f"src has {src[-1]} columns, but weights has {weights[-2]} rows")
+    batch = []
+    for left, right in zip(src[:-2], weights[:-2], strict=True):
+        if left != right and 1 not in (left, right):
+            raise BadInputError(f"batch dims {left} and {right} do not broadcast")
+        batch.append(right if left == 1 else left)
+    return (*batch, src[-2], weights[-1])
+
+
+def _with_batch(src: Dims, weights: Dims, mb: int) -> tuple[Dims, Dims]:
+    """Add a first batch dim, or resize it where it is not broadcast."""
+    if len(src) == 2:
+        return (mb, *src), (mb, *weights)
+    batch = _product_dims(src, weights)[0]
+    src, weights = ((mb if dims[0] == batch else 1, *dims[1:]) for dims in (src, weights))
+    return src, weights

@@ -1,0 +1,98 @@
+"""What inner product, convolution and deconvolution share: weights, bias and three directions."""
+
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple
+
+import jitdnn
+from jitdnn import prop_kind
+from jitdnn.cli.peers.onednn_library import Handle, Library
+from jitdnn.cli.problems.notation import Dims
+from jitdnn.cli.problems.problem import Problem
+from jitdnn.cli.problems.tensor import Arrays, Tensor
+
+
+class Direction(NamedTuple):
+    name: str
+    has_bias: bool
+    prop: prop_kind | None = None
+
+
+DIRECTIONS = {
+    "fwd": Direction("forward", True, prop_kind.forward_training),
+    "bwd_d": Direction("backward_data", False),
+    "bwd_w": Direction("backward_weights", True),
+    "FWD_B": Direction("forward", True, prop_kind.forward_training),
+    "FWD_D": Direction("forward", False, prop_kind.forward_training),
+    "FWD_I": Direction("forward", False, prop_kind.forward_inference),
+    "BWD_D": Direction("backward_data", False),
+    "BWD_W": Direction("backward_weights", False),
+    "BWD_WB": Direction("backward_weights", True),
+}
+
+# Each direction's tensors in the order of its descriptor, and which of them it writes.
+SIGNATURES = {
+    "forward": (("src", "weights", "bias", "dst"), ("dst",)),
+    "backward_data": (("diff_src", "weights", "diff_dst"), ("diff_src",)),
+    "backward_weights": (
+        ("src", "diff_weights", "diff_bias", "diff_dst"),
+        ("diff_weights", "diff_bias"),
+    ),
+}
+
+
+class Weighted(Problem):
+    options = frozenset({"dir", "mb", "layout", "stag", "wtag", "dtag", "dtype"})
+    kind: ClassVar[str]
+    """How the primitives' names begin, in jitdnn and in oneDNN."""
+    references: ClassVar[ModuleType]
+
+    @property
+    def direction(self) -> Direction:
+        return DIRECTIONS[self.settings.dir]
+
+    def set_tensors(self, src: Dims, weights: Dims, dst: Dims) -> None:
+        settings = self.settings
+        roles = {
+            "src": Tensor(src, settings.dtype, settings.stag or settings.layout),
+            "weights": Tensor(weights, settings.dtype, settings.wtag or settings.layout),
+            "dst": Tensor(dst, settings.dtype, settings.dtag or settings.layout),
+        }
+        if self.direction.has_bias:
+            roles["bias"] = Tensor(dst[1:2], settings.dtype, "plain")
+        names, written = SIGNATURES[self.direction.name]
+        self.inputs, self.outputs = {}, {}
+        for name in names:
+            if tensor := roles.get(name.removeprefix("diff_")):
+                (self.outputs if name in written else self.inputs)[name] = tensor
+
+    def desc_arguments(self, direction: str, descs: dict[str, Any]) -> list[Any]:
+        """What follows the prop kind in a descriptor, in jitdnn and in oneDNN."""
+        names, _ = SIGNATURES[direction]
+        return [descs.get(name) for name in names]
+
+    @property
+    def primitive(self) -> Any:
+        return getattr(jitdnn, f"{self.kind}_{self.direction.name}")
+
+    def primitive_desc(self, engine: jitdnn.engine) -> Any:
+        arguments = self.desc_arguments(self.direction.name, self.descs)
+        prop = [self.direction.prop] if self.direction.prop else []
+        return self.primitive.primitive_desc(self.primitive.desc(*prop, *arguments), engine)
+
+    def reference(self, inputs: Arrays) -> Arrays:
+        results = getattr(self.references, self.direction.name)(**inputs)
+        results = results if isinstance(results, tuple) else (results,)
+        return dict(zip(self.outputs, results, strict=False))  # diff_bias may be unwanted.
+
+    def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
+        name, _, prop = self.direction
+        roles = {tensor.removeprefix("diff_"): desc for tensor, desc in descs.items()}
+        forward = library.primitive_desc(
+            f"{self.kind}_forward",
+            (prop or prop_kind.forward_training).value,
+            *self.desc_arguments("forward", roles),
+        )
+        if name == "forward":
+            return forward
+        arguments = self.desc_arguments(name, descs)
+        return library.primitive_desc(f"{self.kind}_{name}", *arguments, forward)

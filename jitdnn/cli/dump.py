@@ -1,0 +1,48 @@
+"""`jitdnn dump`"""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+import jitdnn
+from jitdnn.cli.errors import blaming
+from jitdnn.cli.problems.selection import Selection, selects_problems
+
+
+def _hot_loops(pd: Any) -> str:
+    lines = []
+    for loop in pd.hot_loops():
+        counts = asdict(loop)
+        place = f"{counts.pop('function')} {counts.pop('label')}"
+        lines.append(f"{place}: " + ", ".join(f"{n} {name}" for name, n in counts.items()))
+    return "\n".join(lines)
+
+
+EMITTERS: dict[str, Callable[[Any], str]] = {
+    "plan": lambda pd: pd.explain(),
+    "ir": lambda pd: pd.llvm_ir(),
+    "opt-ir": lambda pd: pd.llvm_ir(optimized=True),
+    "asm": lambda pd: pd.assembly(),
+    "loops": _hot_loops,
+}
+
+
+@click.command()
+@selects_problems
+@click.option(
+    "--emit", type=click.Choice(EMITTERS), default="plan", help="What to print.  [default: plan]"
+)
+@click.option("--isa", metavar="ISA", help="Emit for sse2, avx2, avx512 or neon, on any host.")
+def dump(selection: Selection, emit: str, isa: str | None) -> None:
+    """Print the plan or the code of each problem's kernel."""
+    engine = jitdnn.engine(isa=isa) if isa else jitdnn.engine()
+    problems = selection.read()
+    for problem in problems:
+        for threads in selection.threads:
+            jitdnn.set_num_threads(threads)
+            if len(problems) * len(selection.threads) > 1:
+                print(f"==> --threads={threads} {problem} <==")
+            with blaming(problem):
+                print(EMITTERS[emit](problem.primitive_desc(engine)))

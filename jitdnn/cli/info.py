@@ -1,0 +1,34 @@
+"""`jitdnn info`"""
+
+import platform
+
+import click
+import llvmlite.binding
+import numpy as np
+
+import jitdnn
+from jitdnn.cli.terminal import print_facts
+from jitdnn.runtime.host import host_target, runnable_isas
+from jitdnn.runtime.settings import cache_directory
+from jitdnn.runtime.system import cpu_model
+
+
+@click.command()
+def info() -> None:
+    """Show versions, and what jitdnn knows about this CPU."""
+    target = host_target()
+    llvm = ".".join(map(str, llvmlite.binding.llvm_version_info))
+    print_facts(
+        {
+            "jitdnn": jitdnn.__version__,
+            "Python": platform.python_version(),
+            "NumPy": np.__version__,
+            "llvmlite": f"{llvmlite.__version__} (LLVM {llvm})",
+            "CPU": f"{cpu_model()} ({target.cpu})",
+            "Instruction set": f"{target.isa} (can run {', '.join(runnable_isas())})",
+            "Vector registers": f"{target.registers} of {target.vector_bytes * 8} bits",
+            "Data caches": f"L1 {target.l1_bytes // 1024} KiB, L2 {target.l2_bytes // 1024} KiB",
+            "Threads": jitdnn.get_num_threads(),
+            "Disk cache": cache_directory() or "off",
+        }
+    )

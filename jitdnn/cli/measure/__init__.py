@@ -1,0 +1,1 @@
+"""Checking and timing problems, and reporting what was found."""

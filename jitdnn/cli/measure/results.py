@@ -1,0 +1,217 @@
+"""What a benchmark found, and its JSON form."""
+
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import jitdnn
+from jitdnn.cli.problems.problem import Problem
+from jitdnn.runtime.host import host_target
+from jitdnn.runtime.system import cpu_model
+
+JSON_VERSION = 1
+"""Fields may be added under one version, but never removed or changed."""
+
+FASTEST = "fastest"
+"""Stands for whichever peer is the fastest on each problem."""
+
+
+@dataclass(frozen=True)
+class Creation:
+    seconds: float
+    source: str
+    """`compiled`, `disk` or `memory`."""
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Quartiles of a peer's time over jitdnn's, round by round. Above 1, jitdnn is faster."""
+
+    low: float
+    median: float
+    high: float
+
+    @classmethod
+    def of(cls, theirs: Sequence[float], ours: Sequence[float]) -> Self:
+        paired = [their / our for their, our in zip(theirs, ours, strict=True)]
+        return cls(*statistics.quantiles(paired, method="inclusive"))
+
+    @property
+    def spread(self) -> float:
+        return (self.high - self.low) / 2 / self.median
+
+
+@dataclass
+class Outcome:
+    """How one library did. What was not checked or not timed is None."""
+
+    implementation: str
+    error: float | None = None
+    passed: bool | None = None
+    seconds: float | None = None
+    ratio: Ratio | None = None
+
+
+@dataclass
+class Result:
+    problem: Problem
+    threads: int
+    creation: Creation
+    peak_share: float | None = None
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Why a peer could not run the problem."""
+    interference: float | None = None
+    """The share of the machine that others took during the timing."""
+
+    @property
+    def disturbed(self) -> bool:
+        return (self.interference or 0) > 0.1
+
+    @property
+    def failures(self) -> dict[str, Outcome]:
+        return {name: each for name, each in self.outcomes.items() if each.passed is False}
+
+    @property
+    def ratios(self) -> dict[str, float]:
+        ratios = {name: each.ratio.median for name, each in self.outcomes.items() if each.ratio}
+        return ratios | {FASTEST: min(ratios.values())} if ratios else {}
+
+    def speed(self, library: str) -> float | None:
+        """In the unit of the result's suite."""
+        outcome = self.outcomes.get(library)
+        if not outcome or not outcome.seconds:
+            return None
+        return (self.problem.flops or self.problem.nbytes) / outcome.seconds / 1e9
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A suite's ratio to one peer."""
+
+    geometric_mean: float
+    count: int
+    worst: Result
+
+
+@dataclass
+class Suite:
+    """The results that may be averaged together."""
+
+    threads: int
+    layout: str
+    dtype: str
+    results: list[Result]
+
+    @property
+    def title(self) -> str:
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        return f"{self.results[0].problem.driver}, {self.dtype}, layout {self.layout}, {threads}"
+
+    @property
+    def unit(self) -> str:
+        return "GFLOP/s" if any(result.problem.flops for result in self.results) else "GB/s"
+
+    def label(self, result: Result) -> str:
+        """A short name that tells the result from the others in the suite."""
+        problem = result.problem
+        words = [problem.name or problem.text]
+        for name, value in vars(problem.settings).items():
+            varies = any(getattr(each.problem.settings, name) != value for each in self.results)
+            if name == "dir" and name in problem.options:
+                words.append(value)
+            elif name == "mb" and value and problem.name:
+                words.append(f"mb{value}")
+            elif name != "mb" and value and varies:
+                words.append(f"{name}={value}")
+        return " ".join(words)
+
+    def figures(self) -> dict[str, Figure]:
+        figures = {}
+        names = dict.fromkeys(name for result in self.results for name in result.ratios)
+        for name in sorted(names, key=FASTEST.__eq__):
+            compared = [result for result in self.results if name in result.ratios]
+            ratios = [result.ratios[name] for result in compared]
+            worst = compared[ratios.index(min(ratios))]
+            figures[name] = Figure(statistics.geometric_mean(ratios), len(ratios), worst)
+        return figures
+
+
+@dataclass
+class Report:
+    peers: dict[str, str]
+    """Each peer's version."""
+    results: list[Result]
+    cpu: str = field(default_factory=cpu_model)
+    isa: str = field(default_factory=lambda: host_target().isa)
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {"jitdnn": jitdnn.__version__} | self.peers
+
+    @property
+    def title(self) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return f"{self.cpu} ({self.isa}); {versions}"
+
+    def suites(self) -> list[Suite]:
+        groups: dict[tuple[int, str, str], list[Result]] = {}
+        for result in self.results:
+            settings = result.problem.settings
+            groups.setdefault((result.threads, settings.layout, settings.dtype), []).append(result)
+        return [Suite(*key, results) for key, results in groups.items()]
+
+    def to_json(self) -> str:
+        document = {
+            "version": JSON_VERSION,
+            "cpu": self.cpu,
+            "isa": self.isa,
+            "libraries": self.versions,
+            "results": [_result_json(result) for result in self.results],
+            "suites": [_suite_json(suite) for suite in self.suites()],
+        }
+        return json.dumps(document, indent=2, allow_nan=False)
+
+
+def _result_json(result: Result) -> dict[str, Any]:
+    problem = result.problem
+    outcomes = {name: asdict(outcome) for name, outcome in result.outcomes.items()}
+    for outcome in outcomes.values():
+        if outcome["error"] == math.inf:  # JSON has no infinity; `passed` tells the story.
+            outcome["error"] = None
+    return {
+        "driver": problem.driver,
+        "problem": problem.text,
+        "name": problem.name,
+        "arguments": str(problem),
+        "options": {k: v for k, v in vars(problem.settings).items() if v and k in problem.options},
+        "threads": result.threads,
+        "flops": problem.flops,
+        "bytes": problem.nbytes,
+        "creation": asdict(result.creation),
+        "peak_share": result.peak_share,
+        "interference": result.interference,
+        "libraries": outcomes,
+        "skipped": result.skipped,
+    }
+
+
+def _suite_json(suite: Suite) -> dict[str, Any]:
+    ratios = {
+        name: {
+            "geometric_mean": figure.geometric_mean,
+            "count": figure.count,
+            "worst": figure.worst.ratios[name],
+            "worst_problem": str(figure.worst.problem),
+        }
+        for name, figure in suite.figures().items()
+    }
+    return {
+        "threads": suite.threads,
+        "layout": suite.layout,
+        "dtype": suite.dtype,
+        "ratios": ratios,
+    }

@@ -1,0 +1,107 @@
+"""A report as tables."""
+
+from collections.abc import Iterator
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from jitdnn.cli.measure.results import FASTEST, Outcome, Report, Result, Suite
+from jitdnn.cli.terminal import console
+
+CREATIONS = {"compiled": "jit", "disk": "disk", "memory": "mem"}
+
+
+def show(report: Report) -> None:
+    out = console()
+    out.print(report.title)
+    for suite in report.suites():
+        out.print(f"\n{suite.title}", style="bold")
+        out.print(_table(suite, list(report.peers)))
+        for line in _figures(suite, len(report.peers)):
+            out.print(line)
+    out.print()
+    for line in dict.fromkeys(_notes(report)):
+        out.print(line)
+
+
+def _table(suite: Suite, peers: list[str]) -> Table:
+    timed = any(result.speed("jitdnn") is not None for result in suite.results)
+    if timed:
+        headers = ["time", suite.unit, "peak", "create", *peers]
+    else:
+        headers = ["create", *(f"{name} error" for name in ("jitdnn", *peers))]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    table.add_column("problem", overflow="fold")
+    for header in headers:
+        table.add_column(f" {header}", justify="right", no_wrap=True)
+    for result in suite.results:
+        own, *others = (result.outcomes.get(name) for name in ("jitdnn", *peers))
+        create = f"{_duration(result.creation.seconds)} {CREATIONS[result.creation.source]:4}"
+        if timed:
+            cells = [*_speeds(result), create, *map(_ratio, others)]
+        else:
+            cells = [create, *map(_error, (own, *others))]
+        table.add_row(suite.label(result) + "*" * result.disturbed, *cells)
+    return table
+
+
+def _speeds(result: Result) -> list[str | Text]:
+    seconds = result.outcomes["jitdnn"].seconds
+    if seconds is None:
+        return [Text("FAILED", "red"), "-", "-"]
+    peak = "-" if result.peak_share is None else f"{result.peak_share:.0%}"
+    return [_duration(seconds), f"{result.speed('jitdnn'):.1f}", peak]
+
+
+def _ratio(outcome: Outcome | None) -> Text:
+    if not outcome or not (ratio := outcome.ratio):
+        return Text("-")
+    colour = "green" if ratio.low > 1 else "red" if ratio.high < 1 else ""
+    return Text.assemble((f"{ratio.median:.2f}", colour), (f"±{ratio.spread:.0%}".ljust(4), "dim"))
+
+
+def _error(outcome: Outcome | None) -> Text:
+    if not outcome or outcome.error is None:
+        return Text("-")
+    return Text(f"{outcome.error:.1e}") if outcome.passed else Text("FAILED", "red")
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in ("us", 1e-6), ("ms", 1e-3):
+        if seconds < 999.5 * size:
+            return f"{seconds / size:#.3g}".rstrip(".") + unit
+    return f"{seconds:.2f}s"
+
+
+def _figures(suite: Suite, peer_count: int) -> Iterator[str]:
+    for name, figure in suite.figures().items():
+        if name != FASTEST or peer_count > 1:
+            yield (
+                f"vs {name + ':':8} {figure.geometric_mean:.2f} (geometric mean of {figure.count}),"
+                f" worst {figure.worst.ratios[name]:.2f} on {suite.label(figure.worst)}"
+            )
+
+
+def _notes(report: Report) -> Iterator[str]:
+    results = report.results
+    for name in report.versions:
+        used = {r.outcomes[name].implementation for r in results if name in r.outcomes}
+        if used:
+            yield f"{name} ran {'; '.join(sorted(used))}"
+    for result in results:
+        for name, reason in result.skipped.items():
+            yield f"{name} left out some problems: {reason}"
+    if any(result.ratios for result in results):
+        yield "A ratio is the peer's time over jitdnn's: above 1, jitdnn is faster."
+    if any(result.disturbed for result in results):
+        yield "* Other processes or the hypervisor took over 10% of the CPUs. Run these again."
+    errors = [e for result in results if (e := result.outcomes["jitdnn"].error) is not None]
+    if errors and not any(result.failures for result in results):
+        yield f"Every check passed. jitdnn's largest error was {max(errors):.1e}."
+    for result in results:
+        for name, outcome in result.failures.items():
+            yield (
+                f"FAILED: {name} is off by {outcome.error:.1e} (limit {result.problem.tolerance:g})"
+                f" on --threads={result.threads} {result.problem}"
+            )

@@ -1,0 +1,1 @@
+"""The libraries that jitdnn is measured against."""

@@ -1,0 +1,103 @@
+"""oneDNN, given its best."""
+
+import contextlib
+from typing import NamedTuple
+
+from jitdnn import DST, SRC
+from jitdnn.cli.errors import PeerError
+from jitdnn.cli.peers.onednn_library import Handle, Library
+from jitdnn.cli.peers.peer import Peer, Side
+from jitdnn.cli.problems.problem import Call, Problem
+from jitdnn.cli.problems.tensor import Array, Arrays, Tensor, allocate, argument_key
+from jitdnn.core.tags import parse_tag, spell_tag
+
+
+class Buffer(NamedTuple):
+    desc: Handle
+    memory: Handle
+
+
+class OneDNN(Peer):
+    name = "onednn"
+
+    def __init__(self) -> None:
+        self._library = Library()
+        self.version = self._library.version
+
+    def set_threads(self, count: int) -> None:
+        self._library.set_threads(count)
+
+    def sides(self, problem: Problem, inputs: Arrays) -> list[Side]:
+        """It can work on the layouts asked for, or reorder them to and from its own."""
+        library, tensors = self._library, problem.tensors
+        asked = {name: self._desc(tensor) for name, tensor in tensors.items()}
+        free = {name: library.memory_desc(t.dims, t.dtype, "any") for name, t in tensors.items()}
+        pds = [problem.onednn(library, asked)]
+        with contextlib.suppress(PeerError):  # Not every primitive takes `any`.
+            own = problem.onednn(library, free)
+            if "ref" in library.implementation(pds[0]):  # Its scalar loops can take minutes.
+                pds = [own]
+            elif not self._same_layouts(problem, own, pds[0]):
+                pds.append(own)
+        return [self._side(problem, inputs, pd) for pd in pds]
+
+    def _side(self, problem: Problem, inputs: Arrays, pd: Handle) -> Side:
+        library = self._library
+        arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
+        memories: dict[int, Handle] = {}
+        before: list[Call] = []
+        after: list[Call] = []
+        read: list[Call] = []
+        for name, tensor in problem.tensors.items():
+            # Between the array and the layout asked for, reorders are free. From there to the
+            # primitive's own layout, they are timed.
+            own = library.argument_desc(pd, argument_key(name))
+            asked = own if tensor.layout == "any" else self._desc(tensor)
+            buffer = self._wrap(tensor, arrays[name])
+            for desc, timed in (asked, False), (own, True):
+                if library.equal(buffer.desc, desc):
+                    continue
+                outer, buffer = buffer, self._allocate(desc)
+                fill = self._reorder(outer, buffer)
+                if name in problem.outputs:
+                    (after if timed else read).append(self._reorder(buffer, outer))
+                elif timed:
+                    before.append(fill)
+            memories[argument_key(name)] = buffer.memory
+        steps = [*before, library.bind(pd, memories), *after]
+
+        def run_steps() -> None:
+            for step in steps:
+                step()
+
+        def outputs() -> Arrays:
+            for step in steps + read:
+                step()
+            return {name: arrays[name] for name in problem.outputs}
+
+        implementation = library.implementation(pd)
+        if len(steps) == 1:
+            return Side(self.name, implementation, steps[0], outputs)
+        return Side(self.name, f"{implementation} with reorders", run_steps, outputs)
+
+    def _same_layouts(self, problem: Problem, *pds: Handle) -> bool:
+        library = self._library
+        keys = map(argument_key, problem.tensors)
+        return all(library.equal(*(library.argument_desc(pd, key) for pd in pds)) for key in keys)
+
+    def _desc(self, tensor: Tensor) -> Handle:
+        tag = spell_tag(*parse_tag(tensor.tag)) if tensor.is_blocked else tensor.tag
+        layout = tensor.desc.strides if tensor.is_strided else tag
+        return self._library.memory_desc(tensor.dims, tensor.dtype, layout)
+
+    def _wrap(self, tensor: Tensor, array: Array) -> Buffer:
+        desc = self._desc(tensor.as_array)
+        return Buffer(desc, self._library.memory(desc, array))
+
+    def _allocate(self, desc: Handle) -> Buffer:
+        return Buffer(desc, self._library.memory(desc, allocate(self._library.size(desc))))
+
+    def _reorder(self, src: Buffer, dst: Buffer) -> Call:
+        """Copy now, and return a call that copies again."""
+        pd = self._library.reorder_desc(src.desc, dst.desc)
+        return self._library.bind(pd, {SRC: src.memory, DST: dst.memory})

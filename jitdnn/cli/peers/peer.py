@@ -1,0 +1,34 @@
+"""What the benchmark needs from a library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jitdnn.cli.problems.problem import Call, Problem
+from jitdnn.cli.problems.tensor import Arrays
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """One library's way to run one problem, with everything prepared."""
+
+    library: str
+    implementation: str
+    call: Call
+    outputs: Callable[[], Arrays]
+    """Runs the call and reads what it gave."""
+
+
+class Peer(ABC):
+    """Making one loads its library, or raises a `PeerError` that says how to install it."""
+
+    name: ClassVar[str]
+    version: str
+
+    @abstractmethod
+    def set_threads(self, count: int) -> None: ...
+
+    @abstractmethod
+    def sides(self, problem: Problem, inputs: Arrays) -> list[Side]:
+        """Each way to run the problem that might be the library's fastest."""

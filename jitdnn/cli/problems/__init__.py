@@ -1,0 +1,1 @@
+"""What a problem is, and how command lines and batch files state problems."""

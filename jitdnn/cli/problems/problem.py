@@ -1,0 +1,100 @@
+"""What a driver must state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+import jitdnn
+from jitdnn.cli.errors import BadInputError, PeerError
+from jitdnn.cli.peers.onednn_library import Handle, Library
+from jitdnn.cli.problems.notation import split_name
+from jitdnn.cli.problems.options import Settings
+from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
+from jitdnn.reference.compare import TOLERANCE
+
+Call = Callable[[], object]
+"""The work that is timed. It fills the output arrays, or returns new outputs in a dict by name."""
+
+
+class Problem(ABC):
+    """One primitive with its sizes, direction, types and layouts. A subclass is a driver."""
+
+    driver: ClassVar[str]
+    options: ClassVar[frozenset[str]]
+    """The fields of `Settings` that apply."""
+
+    # `parse` sets these.
+    text: str
+    """The sizes, in the driver's notation."""
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    """By the argument key's name in lower case, such as `diff_dst`."""
+    flops: int = 0
+    """Zero for a primitive that memory bounds, whose speed is given in bytes."""
+
+    def __init__(self, token: str, settings: Settings) -> None:
+        if unused := sorted(settings.changed().keys() - self.options):
+            raise BadInputError(f"--{unused[0]} does not apply to {self.driver}")
+        self.settings = settings
+        sizes, self.name = split_name(token)
+        self.parse(sizes)
+
+    def __str__(self) -> str:
+        """Arguments that state this problem again."""
+        flags = [f"--{name}={value}" for name, value in self.flags.items()]
+        return " ".join([*flags, self.text + (f'_n"{self.name}"' if self.name else "")])
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """The settings that `text` does not already hold."""
+        return {name: value for name, value in self.settings.changed().items() if name != "mb"}
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.inputs | self.outputs
+
+    @property
+    def descs(self) -> dict[str, jitdnn.memory.desc]:
+        return {name: tensor.desc for name, tensor in self.tensors.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCE[self.settings.dtype]
+
+    def random_values(self, name: str, rng: np.random.Generator) -> Array:
+        """What the input called `name` holds."""
+        tensor = self.inputs[name]
+        values = rng.random(tensor.dims, np.float64 if tensor.dtype == "f64" else np.float32)
+        values -= 0.5
+        return values
+
+    @abstractmethod
+    def parse(self, sizes: str) -> None: ...
+
+    @property
+    @abstractmethod
+    def primitive(self) -> Any:
+        """jitdnn's primitive class."""
+
+    @abstractmethod
+    def primitive_desc(self, engine: jitdnn.engine) -> Any: ...
+
+    @abstractmethod
+    def reference(self, inputs: Arrays) -> Arrays:
+        """The right outputs."""
+
+    @abstractmethod
+    def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
+        """oneDNN's primitive descriptor, given its memory descriptor for each tensor."""
+
+    @abstractmethod
+    def torch(self, torch: Any, arrays: Arrays) -> Call: ...
+
+    def numpy(self, arrays: Arrays) -> Call:
+        raise PeerError("it has no such operation")

@@ -1,0 +1,90 @@
+"""The arguments that `bench` and `dump` share, which select problems."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+import jitdnn
+from jitdnn.cli.drivers import DRIVERS
+from jitdnn.cli.errors import BadInputError, blaming
+from jitdnn.cli.problems.batch import Reader
+from jitdnn.cli.problems.notation import parse_count, parse_list
+from jitdnn.cli.problems.options import OPTIONS
+from jitdnn.cli.problems.problem import Problem
+
+Command = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Selection:
+    driver: str
+    tokens: tuple[str, ...]
+    files: tuple[str, ...]
+    match: str
+    threads: tuple[int, ...]
+    options: dict[str, tuple[Any, ...]]
+
+    def read(self) -> list[Problem]:
+        reader = Reader(DRIVERS[self.driver], self.options)
+        reader.match(self.match)
+        for token in self.tokens:
+            reader.add_problem(token)
+        for file in self.files:
+            reader.add_file(file)
+        if self.match and not reader.problems:
+            raise BadInputError(f"no problem matches {self.match!r}")
+        if not reader.problems:
+            raise BadInputError("no problems: write one, or name a file of them with --batch")
+        return reader.problems
+
+
+def comma_list(*flags: str, parse: Callable[[str], Any], help: str) -> Callable[[Command], Command]:
+    """An option that takes `a,b`. Given twice, it takes both lists."""
+
+    def split(context: click.Context, parameter: click.Parameter, lists: tuple[str, ...]) -> Any:
+        with blaming(flags[0]):
+            return parse_list(",".join(lists), parse) if lists else ()
+
+    return click.option(*flags, multiple=True, callback=split, metavar="LIST", help=help)
+
+
+def _thread_count(text: str) -> int:
+    if (count := parse_count(text)) == 0:
+        raise BadInputError("got 0, expected 1 or more")
+    return count
+
+
+def selects_problems(command: Command) -> Command:
+    """Add the shared arguments to a command, which receives them as one `Selection`."""
+
+    @functools.wraps(command)
+    def with_selection(
+        driver: str,
+        problems: tuple[str, ...],
+        batch: tuple[str, ...],
+        match: str,
+        threads: tuple[int, ...],
+        **others: Any,
+    ) -> Any:
+        options = {name: values for name in OPTIONS if (values := others.pop(name))}
+        threads = threads or (jitdnn.get_num_threads(),)
+        return command(Selection(driver, problems, batch, match, threads, options), **others)
+
+    parameters = [
+        click.argument("driver", type=click.Choice(DRIVERS)),
+        click.argument("problems", nargs=-1),
+        click.option("--batch", multiple=True, metavar="FILE", help="Read problems from a file."),
+        click.option("--match", default="", metavar="REGEX", help="Keep only matching problems."),
+        *(
+            comma_list(*(f"--{s}" for s in (name, *each.aliases)), parse=each.parse, help=each.help)
+            for name, each in OPTIONS.items()
+        ),
+        comma_list("--threads", parse=_thread_count, help="Thread counts."),
+    ]
+    decorated: Command = with_selection
+    for parameter in reversed(parameters):
+        decorated = parameter(decorated)
+    return decorated

@@ -1,0 +1,83 @@
+"""One argument of a problem."""
+
+import math
+import string
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import jitdnn
+from jitdnn import memory
+from jitdnn.cli.problems.notation import Dims
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+"""Values in logical order, by tensor name."""
+
+PAGE_BYTES = 4096
+
+
+def argument_key(name: str) -> int:
+    """The key of the tensor called `name`, in jitdnn and in oneDNN."""
+    return int(getattr(jitdnn, name.upper()))
+
+
+def allocate(size: int) -> Array:
+    """Every side's bytes come from here, so that none has better alignment or larger pages."""
+    raw = np.zeros(size + PAGE_BYTES, np.uint8)
+    start = -raw.ctypes.data % PAGE_BYTES
+    return raw[start : start + size]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dims: Dims
+    dtype: str
+    layout: str
+    """`any`, `plain`, `last` or a format tag."""
+
+    @property
+    def tag(self) -> str:
+        axes = string.ascii_lowercase[: len(self.dims)]
+        channels_last = axes[:1] + axes[2:] + axes[1:2]
+        tags = {"plain": axes, "abx": axes, "last": channels_last, "axb": channels_last}
+        return tags.get(self.layout, self.layout)
+
+    @property
+    def desc(self) -> memory.desc:
+        return memory.desc(self.dims, self.dtype, self.tag)
+
+    @property
+    def is_blocked(self) -> bool:
+        return any(map(str.isdigit, self.layout))
+
+    @property
+    def is_strided(self) -> bool:
+        return self.layout != "any" and not self.is_blocked
+
+    @property
+    def as_array(self) -> "Tensor":
+        """The tensor as an array holds it: in C order, unless its layout is strided."""
+        return self if self.is_strided else replace(self, layout="plain")
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return self.desc.data_type.numpy_dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.dims) * self.numpy_dtype.itemsize
+
+    def array(self, values: Array | None = None) -> Array:
+        """A new array of `values`, or of poison that shows what a primitive left unwritten."""
+        dtype = self.numpy_dtype
+        strides = [step * dtype.itemsize for step in self.as_array.desc.strides]
+        storage = allocate(self.nbytes)
+        array: Array = np.ndarray(self.dims, dtype, storage, strides=strides)
+        if values is None:
+            storage.fill(0xFF)  # NaN in every floating-point type.
+        else:
+            array[...] = values
+        return array

@@ -1,0 +1,53 @@
+import pytest
+
+import jitdnn
+
+
+def test_info_needs_no_optional_package(cli_process):
+    run = cli_process("info", PYTHONPROFILEIMPORTTIME="1")
+    assert run.lines[0].split() == ["jitdnn", jitdnn.__version__]
+    imported = {line.split()[-1] for line in run.err.splitlines()}
+    assert imported & {"numpy", "torch", "matplotlib"} == {"numpy"}
+
+
+def test_a_malformed_environment_value_is_bad_input(cli_process):
+    assert "JITDNN_NUM_THREADS" in cli_process("info", JITDNN_NUM_THREADS="many").complaint
+
+
+def test_the_cache_fills_serves_and_empties(cli_process, tmp_path):
+    def run(line):
+        return cli_process(line, JITDNN_CACHE_DIR=str(tmp_path))
+
+    def creation():
+        return run("bench ip ic3oc4 --time=0 --json").json["results"][0]["creation"]["source"]
+
+    assert [creation(), creation()] == ["compiled", "disk"]
+    assert "Entries  0" not in run("cache info").lines
+    assert run("cache clear").status == 0
+    assert "Entries  0" in run("cache info").lines
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--emit=plan", "tile"),
+        ("--emit=ir", "define "),
+        ("--emit=opt-ir", "define "),
+        ("--emit=loops", "spills"),
+        ("--emit=asm --isa=avx512", "zmm"),
+        ("--emit=asm --isa=neon --dir=bwd_w", "fmla"),
+        ("--dir=fwd,bwd_d --threads=1", "==> --threads=1 --dir=bwd_d mb32ic64oc64 <=="),
+    ],
+)
+def test_dump(cli, options, expected):
+    assert any(expected in line for line in cli(f"dump ip mb32ic64oc64 {options}").lines)
+
+
+def test_dump_refuses_an_unknown_instruction_set(cli):
+    assert "mmx" in cli("dump ip ic3oc4 --isa=mmx").complaint
+
+
+@pytest.mark.parametrize("problem", ["ip mb2ic3iw5oc4", "matmul 2x8x3:1x3x4", "reorder 2x16x7"])
+def test_verbose_lines_hold_the_problem_as_bench_takes_it(cli_process, problem):
+    run = cli_process(f"bench {problem} --check --time=0", JITDNN_VERBOSE="1")
+    assert f",{problem.split()[1]}," in run.out
