@@ -1,0 +1,43 @@
+"""jitdnn alone on every listed shape, to compare one commit with another."""
+
+from pathlib import Path
+
+import pytest
+
+from jitdnn.cli.drivers import DRIVERS
+from jitdnn.cli.measure.own_side import create, own_side
+from jitdnn.cli.measure.run import random_inputs, worst_error
+from jitdnn.cli.measure.timing import wait_for_idle_workers
+from jitdnn.cli.problems.batch import Reader
+
+VARIANTS = {"dir": ("fwd", "bwd_d", "bwd_w"), "layout": ("any", "plain")}
+
+
+def listed_problems():
+    """Each file in shapes/ is named after its driver."""
+    for path in sorted(Path(__file__).with_name("shapes").glob("*.txt")):
+        driver = DRIVERS[path.stem]
+        reader = Reader(driver, {k: v for k, v in VARIANTS.items() if k in driver.options})
+        reader.add_file(str(path))
+        yield from reader.problems
+
+
+def label(problem):
+    settings = problem.settings
+    return f"{problem.driver}-{problem.name or problem.text}-{settings.dir}-{settings.layout}"
+
+
+@pytest.mark.benchmark(max_time=0.3)
+@pytest.mark.parametrize("problem", list(listed_problems()), ids=label)
+def test_speed(benchmark, problem):
+    primitive, creation = create(problem)
+    inputs = random_inputs(problem)
+    side = own_side(problem, primitive, inputs)
+    assert worst_error(side.outputs(), problem.reference(inputs)) <= problem.tolerance
+
+    wait_for_idle_workers()
+    benchmark.group = f"{problem.driver}, layout {problem.settings.layout}"
+    benchmark.extra_info.update(
+        flops=problem.flops, implementation=side.implementation, creation=creation.seconds
+    )
+    benchmark(side.call)
