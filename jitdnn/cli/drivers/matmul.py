@@ -44,7 +44,7 @@ class Matmul(Problem):
         self.outputs = {"dst": Tensor(dst, settings.dtype, settings.dtag or layout)}
 
     def primitive_desc(self, engine: jitdnn.engine) -> Any:
-        desc = self.primitive.desc(*map(self.descs.get, ARGUMENTS))
+        desc = self.primitive.desc(**{f"{name}_desc": md for name, md in self.descs.items()})
         return self.primitive.primitive_desc(desc, engine)
 
     def reference(self, inputs: Arrays) -> Arrays:
