@@ -1,0 +1,67 @@
+"""DNNL's deep-learning primitives, compiled just in time for this CPU."""
+
+from jitdnn.core import keys as _keys
+from jitdnn.core.attributes import primitive_attr
+from jitdnn.core.engine import engine, stream
+from jitdnn.core.enums import (
+    algorithm,
+    normalization_flags,
+    prop_kind,
+    query,
+    rnn_direction,
+    rnn_flags,
+    scratchpad_mode,
+)
+from jitdnn.core.errors import (
+    InvalidArgumentsError,
+    OutOfMemoryError,
+    UnimplementedError,
+    error,
+    status,
+)
+from jitdnn.core.keys import *  # noqa: F403
+from jitdnn.core.memory import memory
+from jitdnn.primitives.inner_product import (
+    inner_product_backward_data,
+    inner_product_backward_weights,
+    inner_product_forward,
+)
+from jitdnn.primitives.matmul import matmul
+from jitdnn.primitives.primitive import primitive
+from jitdnn.primitives.reorder import reorder
+from jitdnn.runtime.cache import cache_clear, cache_info, set_primitive_cache_capacity
+from jitdnn.runtime.settings import get_num_threads, set_num_threads, set_verbose
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InvalidArgumentsError",
+    "OutOfMemoryError",
+    "UnimplementedError",
+    "algorithm",
+    "cache_clear",
+    "cache_info",
+    "engine",
+    "error",
+    "get_num_threads",
+    "inner_product_backward_data",
+    "inner_product_backward_weights",
+    "inner_product_forward",
+    "matmul",
+    "memory",
+    "normalization_flags",
+    "primitive",
+    "primitive_attr",
+    "prop_kind",
+    "query",
+    "reorder",
+    "rnn_direction",
+    "rnn_flags",
+    "scratchpad_mode",
+    "set_num_threads",
+    "set_primitive_cache_capacity",
+    "set_verbose",
+    "status",
+    "stream",
+]
+__all__ += _keys.__all__

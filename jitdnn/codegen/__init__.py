@@ -1,0 +1,1 @@
+"""Turns views and loops into LLVM IR. Nothing here knows a primitive or runs any code."""

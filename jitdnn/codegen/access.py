@@ -1,0 +1,89 @@
+"""One vector to or from a view, whatever its stride, its type and the room that is left."""
+
+from __future__ import annotations
+
+from jitdnn.codegen.conversion import element_type, narrow, widen
+from jitdnn.codegen.index import Index, minimum
+from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.value import I32, Type, Value
+from jitdnn.codegen.view import View
+from jitdnn.core.data_types import data_type
+
+
+def is_contiguous(view: View, axis: str, position: int, count: int) -> bool:
+    return view[axis].step == 1 and view[axis].run(position) >= count
+
+
+def load(
+    k: KernelBuilder, view: View, axis: str, position: int, count: Index, width: int, to: data_type
+) -> Value:
+    """`count` elements along `axis` from `position` on. The other lanes are zero."""
+    type = Type(element_type(view.dtype), width)
+    most = min(count, width) if isinstance(count, int) else width
+    if most > 1 and is_contiguous(view, axis, position, most):
+        return widen(_load_run(k, view.at(**{axis: position}), count, type), view.dtype, to)
+    vector = k.constant(type, 0)
+    for lane in range(most):
+        last = position + (lane if isinstance(count, int) else minimum(lane, count - 1))
+        vector = vector.with_lane(lane, _load(k, view.at(**{axis: last}), Type(type.element)))
+    if not isinstance(count, int):
+        vector = vector.where(_mask(k, count, width), 0)
+    return widen(vector, view.dtype, to)
+
+
+def load_broadcast(k: KernelBuilder, view: View, width: int, to: data_type) -> Value:
+    return widen(_load(k, view, Type(element_type(view.dtype))), view.dtype, to).broadcast(width)
+
+
+def store(
+    k: KernelBuilder, view: View, axis: str, position: int, count: Index, vector: Value
+) -> None:
+    """The first `count` lanes, along `axis` from `position` on."""
+    vector, width = narrow(vector, view.dtype), vector.type.lanes
+    most = min(count, width) if isinstance(count, int) else width
+    if most > 1 and is_contiguous(view, axis, position, most):
+        _store_run(k, view.at(**{axis: position}), count, vector)
+        return
+    for lane in range(most):
+        with k.when(lane < count):
+            _store(k, view.at(**{axis: position + lane}), vector.lane(lane))
+
+
+def _load_run(k: KernelBuilder, view: View, count: Index, type: Type) -> Value:
+    if isinstance(count, int) and count >= type.lanes:
+        return _load(k, view, type)
+    if isinstance(count, int) and count.bit_count() == 1:
+        part = _load(k, view, Type(type.element, count))
+        return part.shuffle([min(lane, count) for lane in range(type.lanes)], part.like(0))
+    operands = k.locate(view)[0], _mask(k, count, type.lanes), k.constant(type, 0)
+    return k.call(f"llvm.masked.load.{type.suffix}.p0", *operands, returns=type)
+
+
+def _store_run(k: KernelBuilder, view: View, count: Index, vector: Value) -> None:
+    width = vector.type.lanes
+    if isinstance(count, int) and count >= width:
+        _store(k, view, vector)
+    elif isinstance(count, int) and (count.bit_count() == 1 or not k.target.mask_registers):
+        _store(k, view, vector.shuffle(range(count)))
+    else:
+        operands = vector, k.locate(view)[0], _mask(k, count, width)
+        k.call(f"llvm.masked.store.{vector.type.suffix}.p0", *operands)
+
+
+def _load(k: KernelBuilder, view: View, type: Type) -> Value:
+    address, aligned = k.locate(view)
+    return k.define(type, f"load {type}, {address}, align {aligned}", view.buffer.name)
+
+
+def _store(k: KernelBuilder, view: View, value: Value) -> None:
+    address, aligned = k.locate(view)
+    k.emit(f"store {value}, {address}, align {aligned}")
+
+
+def _mask(k: KernelBuilder, count: Index, width: int) -> Value:
+    if isinstance(count, int):
+        bits = ", ".join(f"i1 {int(lane < count)}" for lane in range(width))
+        return Value(k, Type("i1", width), f"<{bits}>")
+    numbers = ", ".join(f"i32 {lane}" for lane in range(width))
+    lanes = Value(k, Type(I32.element, width), f"<{numbers}>")
+    return lanes < k.integer(count).cast("trunc", I32.element).broadcast(width)

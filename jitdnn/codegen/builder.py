@@ -1,0 +1,292 @@
+"""Writes an LLVM module as text, so that Python's indentation mirrors the emitted loops."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from jitdnn.codegen.index import Atom, Index, Monomial, symbol, terms_of
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles
+from jitdnn.codegen.value import I64, POINTER, VOID, Type, Value, Variable
+
+
+@dataclass
+class Scope:
+    """The body of a function, loop or branch. It joins its parent's lines when it closes."""
+
+    lines: list[str] = field(default_factory=list)
+    symbols: dict[str, Value] = field(default_factory=dict)
+    computed: dict[Hashable, str] = field(default_factory=dict)
+
+
+@dataclass
+class Function:
+    """`parameters` grows by each symbol that the body uses without defining it."""
+
+    name: str
+    parameters: dict[str, Value]
+    scopes: list[Scope] = field(default_factory=lambda: [Scope()])
+
+
+# An operand, and the depth of the scope from which on it is available.
+Placed = tuple[str, int]
+
+
+class Builder:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._serial = itertools.count()
+        self._open: list[Function] = []
+        self._definitions: list[str] = []
+        self._declarations: dict[str, str] = {}
+        self._loop_hints: list[str] = []
+
+    def module(self) -> str:
+        target, bits = self.target, 8 * self.target.vector_bytes
+        attributes = (
+            f'nounwind "target-cpu"="{target.family.baseline_cpu}" "tune-cpu"="{target.cpu}" '
+            f'"target-features"="{",".join("+" + name for name in target.features)}" '
+            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        )
+        hints = ['!0 = !{!"llvm.loop.mustprogress"}', '!1 = !{!"llvm.loop.unroll.disable"}']
+        sections = [
+            f'target triple = "{target.triple}"',
+            *self._definitions,
+            "\n".join(self._declarations.values()),
+            f"attributes #0 = {{ {attributes} }}",
+            "\n".join(hints + self._loop_hints),
+        ]
+        return "\n\n".join(sections) + "\n"
+
+    # Instructions
+
+    def emit(self, instruction: str) -> None:
+        self._scopes[-1].lines.append("  " + instruction)
+
+    def define(self, type: Type, instruction: str, hint: str = "v") -> Value:
+        name = "%" + self.fresh(hint)
+        self.emit(f"{name} = {instruction}")
+        return Value(self, type, name)
+
+    def fresh(self, hint: str) -> str:
+        return f"{hint}.{next(self._serial)}"
+
+    def constant(self, type: Type, number: float) -> Value:
+        return Value(self, type, type.literal(number))
+
+    def variable(self, initial: Value, hint: str = "variable") -> Variable:
+        variable = Variable(self.stack(str(initial.type), hint), initial.type)
+        variable.set(initial)
+        return variable
+
+    def stack(self, type: str, hint: str) -> Value:
+        name = "%" + self.fresh(hint)
+        self._scopes[0].lines.insert(0, f"  {name} = alloca {type}")
+        return Value(self, POINTER, name)
+
+    def call(self, callee: str | Value, *arguments: Value, returns: Type = VOID) -> Value:
+        """Calls a function of this module or an intrinsic by name, or any other by address."""
+        if isinstance(callee, str) and callee.startswith("llvm."):
+            self._declare(callee, returns, [argument.type for argument in arguments])
+        name = f"@{callee}" if isinstance(callee, str) else callee.name
+        instruction = f"call {returns} {name}({', '.join(map(str, arguments))})"
+        if returns != VOID:
+            return self.define(returns, instruction)
+        self.emit(instruction)
+        return Value(self, VOID, "")
+
+    def _declare(self, name: str, returns: Type, parameters: list[Type]) -> None:
+        self._declarations[name] = f"declare {returns} @{name}({', '.join(map(str, parameters))})"
+
+    # Functions and control flow
+
+    @contextmanager
+    def function(
+        self,
+        name: str,
+        parameters: Mapping[str, Type],
+        result: Index | None = None,
+        exported: bool = False,
+        pointer_attributes: Callable[[str], str] = lambda name: "",
+    ) -> Iterator[Function]:
+        named = {name: Value(self, type, f"%{name}") for name, type in parameters.items()}
+        function = Function(name, named)
+        self._open.append(function)
+        yield function
+        self.emit("ret void" if result is None else f"ret {self.integer(result)}")
+        self._open.pop()
+        listed = ", ".join(
+            f"ptr {pointer_attributes(name)}{value.name}" if value.type == POINTER else str(value)
+            for name, value in function.parameters.items()
+        )
+        head = f"{'' if exported else 'internal '}{VOID if result is None else I64} @{name}"
+        lines = [f"define {head}({listed}) #0 {{", "entry:", *function.scopes[0].lines, "}"]
+        self._definitions.append("\n".join(lines))
+
+    def range(self, name: str, count: Index, unroll: int = 1) -> Iterator[Index]:
+        """A counted loop, whose body is traced `unroll` times and once more for the remainder."""
+        if unroll > 1:
+            for group in self.range(name, count // unroll):
+                yield from (group * unroll + step for step in range(unroll))
+            for step in self.range(name, count % unroll):
+                yield count - count % unroll + step
+        elif isinstance(count, int) and count <= 1:
+            yield from range(count)
+        else:
+            yield from self._counted_loop(self.fresh(name), self.integer(count).name)
+
+    def tiles(self, name: str, tiles: Tiles) -> Iterator[Span]:
+        """A loop over register tiles, whose body is traced once for each size of tile."""
+        full = tiles.full_count
+        for tile in self.range(name, full):
+            yield Span(tile * tiles.size, tiles.size)
+        if tiles.tail != 0 and tiles.even:
+            for tile in self.range(f"{name}.short", tiles.count - full):
+                yield Span(full * tiles.size + tile * tiles.tail, tiles.tail)
+        elif tiles.tail != 0:
+            with self.when(tiles.count > full):
+                yield Span(full * tiles.size, tiles.tail)
+
+    def blocks(self, name: str, blocks: Blocks) -> Iterator[Block]:
+        return (blocks[block] for block in self.range(name, blocks.count))
+
+    @contextmanager
+    def when(self, condition: Index | Value) -> Iterator[None]:
+        if isinstance(condition, int):
+            with self._scope() as lines:
+                yield
+            self._scopes[-1].lines += lines if condition else []
+            return
+        if not isinstance(condition, Value):
+            condition = self.integer(condition) > 0
+        label = self.fresh("when")
+        with self._scope() as lines:
+            yield
+        self.emit(f"br {condition}, label %{label}, label %{label}.end")
+        self._scopes[-1].lines += [f"{label}:", *lines, f"  br label %{label}.end", f"{label}.end:"]
+
+    @contextmanager
+    def forever(self, name: str) -> Iterator[Callable[[Value], None]]:
+        """An endless loop. Gives a function that leaves it if a condition holds."""
+        label = self.fresh(name)
+
+        def leave_if(condition: Value) -> None:
+            onward = self.fresh(name)
+            self.emit(f"br {condition}, label %{label}.end, label %{onward}")
+            self._scopes[-1].lines.append(f"{onward}:")
+
+        with self._scope() as lines:
+            yield leave_if
+        jump = f"  br label %{label}"
+        self._scopes[-1].lines += [jump, f"{label}:", *lines, jump, f"{label}.end:"]
+
+    def _counted_loop(self, name: str, count: str) -> Iterator[Index]:
+        with self._scope() as lines:
+            self._scopes[-1].symbols[name] = Value(self, I64, f"%{name}")
+            yield symbol(name)
+        hint = f"!{len(self._loop_hints) + 2}"
+        self._loop_hints.append(f"{hint} = distinct !{{{hint}, !0, !1}}")
+        self._scopes[-1].lines += [
+            f"  %{name}.any = icmp sgt i64 {count}, 0",
+            f"  br i1 %{name}.any, label %{name}.begin, label %{name}.end",
+            f"{name}.begin:",
+            f"  br label %{name}.loop",
+            f"{name}.loop:",
+            f"  %{name} = phi i64 [0, %{name}.begin], [%{name}.next, %{name}.repeat]",
+            *lines,
+            f"  br label %{name}.repeat",
+            f"{name}.repeat:",
+            f"  %{name}.next = add nuw nsw i64 %{name}, 1",
+            f"  %{name}.done = icmp eq i64 %{name}.next, {count}",
+            f"  br i1 %{name}.done, label %{name}.end, label %{name}.loop, !llvm.loop {hint}",
+            f"{name}.end:",
+        ]
+
+    @contextmanager
+    def _scope(self) -> Iterator[list[str]]:
+        self._scopes.append(Scope())
+        yield self._scopes[-1].lines
+        self._scopes.pop()
+
+    @property
+    def _scopes(self) -> list[Scope]:
+        return self._open[-1].scopes
+
+    # Indices. Each part of one is computed once, in the outermost scope that has its operands.
+
+    def bind(self, name: str, value: Value) -> None:
+        """Gives the symbol or pointer of this name its value, for the rest of the scope."""
+        self._scopes[-1].symbols[name] = value
+
+    def index(self, hint: str, value: Value) -> Index:
+        """An integer value as an index."""
+        name = self.fresh(hint)
+        self.bind(name, value)
+        return symbol(name)
+
+    def lookup(self, name: str, type: Type) -> Value:
+        return Value(self, type, self._symbol(name, type)[0])
+
+    def integer(self, index: Index) -> Value:
+        return Value(self, I64, self._index(index)[0])
+
+    def address(self, base: str, byte_offset: Index) -> Value:
+        """Adds the outer loops' terms first and the constant last, as addressing modes want."""
+        pointer = self._symbol(base, POINTER)
+        for term in self._terms(byte_offset):
+            pointer = self._compute("getelementptr i8, ptr {}, i64 {}", pointer, term, hint=base)
+        return Value(self, POINTER, pointer[0])
+
+    def _index(self, index: Index) -> Placed:
+        total, *rest = self._terms(index) or [("0", 0)]
+        for term in rest:
+            total = self._compute("add i64 {}, {}", total, term)
+        return total
+
+    def _terms(self, index: Index) -> list[Placed]:
+        terms = sorted(terms_of(index).items())
+        varying = [self._term(monomial, factor) for monomial, factor in terms if monomial]
+        constant = [(str(int(factor)), 0) for monomial, factor in terms if factor and not monomial]
+        return sorted(varying, key=lambda term: term[1]) + constant
+
+    def _term(self, monomial: Monomial, factor: int) -> Placed:
+        total, *rest = sorted(map(self._atom, monomial), key=lambda atom: atom[1])
+        for operand in [(str(factor), 0)] * (factor != 1) + rest:
+            total = self._compute("mul i64 {}, {}", total, operand)
+        return total
+
+    def _atom(self, atom: Atom) -> Placed:
+        if not atom.operation:
+            return self._symbol(atom, I64)
+        for depth, scope in enumerate(self._scopes):
+            if atom in scope.computed:
+                return scope.computed[atom], depth
+        a, b = map(self._index, atom.operands)
+        if atom.operation == "quotient":
+            placed = self._compute("udiv i64 {}, {}", a, b)
+        elif atom.operation == "less":
+            placed = self._compute("zext i1 {} to i64", self._compute("icmp slt i64 {}, {}", a, b))
+        else:
+            intrinsic = f"llvm.s{atom.operation}.i64"
+            self._declare(intrinsic, I64, [I64, I64])
+            placed = self._compute(f"call i64 @{intrinsic}(i64 {{}}, i64 {{}})", a, b)
+        self._scopes[placed[1]].computed[atom] = placed[0]
+        return placed
+
+    def _symbol(self, name: str, type: Type) -> Placed:
+        for depth, scope in enumerate(self._scopes):
+            if name in scope.symbols:
+                return scope.symbols[name].name, depth
+        return self._open[-1].parameters.setdefault(name, Value(self, type, f"%{name}")).name, 0
+
+    def _compute(self, template: str, *operands: Placed, hint: str = "i") -> Placed:
+        instruction = template.format(*(name for name, _ in operands))
+        depth = max(depth for _, depth in operands)
+        scope, key = self._scopes[depth], (instruction,)
+        if key not in scope.computed:
+            scope.computed[key] = "%" + self.fresh(hint)
+            scope.lines.append(f"  {scope.computed[key]} = {instruction}")
+        return scope.computed[key], depth

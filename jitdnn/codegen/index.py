@@ -1,0 +1,209 @@
+"""Integers that are known either now or only when the kernel runs.
+
+An `Index` is a plain `int`, or a polynomial over named run-time values. Both take the same
+operators, so code that computes sizes and offsets never asks which it has, and whatever is constant
+folds away. Division is defined for a non-negative dividend and a positive divisor.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+
+Index: TypeAlias = "int | Expr"
+
+
+class Atom(str):
+    """A symbol, or an operation that a polynomial cannot express. Its text is its identity."""
+
+    operation: str = ""
+    operands: tuple[Index, ...] = ()
+
+
+Monomial = tuple[Atom, ...]
+
+
+class Expr:
+    """A sum of products of atoms, with integer coefficients. Never a constant."""
+
+    __slots__ = ("terms",)
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+
+    def __add__(self, other: Index) -> Index:
+        terms = dict(self.terms)
+        for monomial, coefficient in terms_of(other).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+        return from_terms(terms)
+
+    def __mul__(self, other: Index) -> Index:
+        terms: dict[Monomial, int] = {}
+        for left, a in self.terms.items():
+            for right, b in terms_of(other).items():
+                monomial = tuple(sorted(left + right))
+                terms[monomial] = terms.get(monomial, 0) + a * b
+        return from_terms(terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: Index) -> Index:
+        return self + -other
+
+    def __rsub__(self, other: Index) -> Index:
+        return -self + other
+
+    def __floordiv__(self, divisor: Index) -> Index:
+        if isinstance(divisor, Expr):
+            return _apply("quotient", self, divisor)
+        # Cancelling the common factor gives neighbours in one block the very same quotient.
+        common = alignment(self, divisor)
+        dividend = _scaled_down(self, common)
+        return dividend if common == divisor else _apply("quotient", dividend, divisor // common)
+
+    def __rfloordiv__(self, dividend: int) -> Index:
+        return dividend and _apply("quotient", dividend, self)
+
+    def __mod__(self, divisor: Index) -> Index:
+        return self - self // divisor * divisor
+
+    def __rmod__(self, dividend: int) -> Index:
+        return dividend - dividend // self * self
+
+    def __lt__(self, other: Index) -> Index:
+        return _less(self, other)
+
+    def __gt__(self, other: Index) -> Index:
+        return _less(other, self)
+
+    def __le__(self, other: Index) -> Index:
+        return _less(self, other + 1)
+
+    def __ge__(self, other: Index) -> Index:
+        return _less(other, self + 1)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the two are the same expression, whatever their values turn out to be."""
+        return isinstance(other, Expr) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} is known only at run time; branch on it with Builder.when")
+
+    def __repr__(self) -> str:
+        return " + ".join(
+            "*".join(monomial if factor == 1 and monomial else (str(factor), *monomial))
+            for monomial, factor in sorted(self.terms.items(), reverse=True)
+        )
+
+
+OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "quotient": operator.floordiv,
+    "less": operator.lt,
+    "min": min,
+    "max": max,
+}
+
+
+def symbol(name: str) -> Expr:
+    return Expr({(Atom(name),): 1})
+
+
+def terms_of(index: Index) -> dict[Monomial, int]:
+    return index.terms if isinstance(index, Expr) else {(): index}
+
+
+def from_terms(terms: dict[Monomial, int]) -> Index:
+    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    return Expr(terms) if any(terms) else terms.get((), 0)
+
+
+def constant_part(index: Index) -> int:
+    return terms_of(index).get((), 0)
+
+
+def alignment(index: Index, modulus: int) -> int:
+    """The largest divisor of `modulus` by which the run-time part of `index` always divides."""
+    return math.gcd(modulus, *(factor for monomial, factor in terms_of(index).items() if monomial))
+
+
+def minimum(a: Index, b: Index) -> Index:
+    return _extreme("min", a, b)
+
+
+def maximum(a: Index, b: Index) -> Index:
+    return _extreme("max", a, b)
+
+
+def clamp(index: Index, low: Index, high: Index) -> Index:
+    return minimum(maximum(index, low), high)
+
+
+def ceil_div(dividend: Index, divisor: Index) -> Index:
+    return (dividend + divisor - 1) // divisor
+
+
+def round_up(index: Index, multiple: int) -> Index:
+    return ceil_div(index, multiple) * multiple
+
+
+def product(indices: Iterable[Index]) -> Index:
+    result: Index = 1
+    for index in indices:
+        result *= index
+    return result
+
+
+def evaluate(index: Index, values: Mapping[str, int]) -> int:
+    def value_of(atom: Atom) -> int:
+        if not atom.operation:
+            return values[atom]
+        return OPERATIONS[atom.operation](*(evaluate(part, values) for part in atom.operands))
+
+    terms = terms_of(index).items()
+    return sum(factor * math.prod(map(value_of, monomial)) for monomial, factor in terms)
+
+
+def magnitude(index: Index) -> int:
+    """A size to sort by, in which each run-time value counts as huge."""
+    return sum(abs(factor) << 32 * len(monomial) for monomial, factor in terms_of(index).items())
+
+
+def upper_bound(index: Index) -> int:
+    """The constant that limits `index`, which is one itself or came from `minimum` with one."""
+    if isinstance(index, int):
+        return index
+    [([atom], factor)] = index.terms.items()
+    assert atom.operation == "min", f"{index} has no constant bound"
+    return factor * next(part for part in atom.operands if isinstance(part, int))
+
+
+def _apply(operation: str, a: Index, b: Index) -> Expr:
+    atom = Atom(f"{operation}({a}, {b})")
+    atom.operation, atom.operands = operation, (a, b)
+    return Expr({(atom,): 1})
+
+
+def _scaled_down(index: Index, divisor: int) -> Index:
+    return from_terms({monomial: factor // divisor for monomial, factor in terms_of(index).items()})
+
+
+def _less(a: Index, b: Index) -> Index:
+    gap = b - a
+    return gap > 0 if isinstance(gap, int) else _apply("less", a, b)
+
+
+def _extreme(operation: str, a: Index, b: Index) -> Index:
+    gap = b - a
+    if isinstance(gap, int):
+        return a + OPERATIONS[operation](0, gap)
+    # A common factor stays outside, where later divisions can cancel it.
+    common = math.gcd(*terms_of(a).values(), *terms_of(b).values())
+    return common * _apply(operation, _scaled_down(a, common), _scaled_down(b, common))

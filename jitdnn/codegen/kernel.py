@@ -1,0 +1,170 @@
+"""A kernel: one native function that runs phases of independent tasks.
+
+It exports two functions, which both take a table of 64-bit words: the `HEADER`, then the kernel's
+run-time sizes, then the addresses of its tensors.
+
+    scratch_bytes(table) -> i64     needs only `workers` and the sizes
+    run(table)
+
+With more than one worker, a phase calls `parallel(pool, tasks, frame, count, workers)`. That must
+call `tasks(frame, first, last, worker)` so as to cover `range(count)` once, never with the same
+`worker` on two threads at a time, and return when all is done.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from jitdnn.codegen.builder import Builder, Function
+from jitdnn.codegen.index import Index, alignment, constant_part, product, round_up, symbol
+from jitdnn.codegen.target import CACHE_LINE, Target
+from jitdnn.codegen.tiling import Blocks
+from jitdnn.codegen.value import I32, I64, POINTER, Type, Value
+from jitdnn.codegen.view import Buffer, View
+
+HEADER = {"parallel": POINTER, "pool": POINTER, "scratch": POINTER, "workers": I64}
+WORKERS = symbol("workers")
+# A register tile may read this far past the end of scratch, which spares it a mask.
+_SLACK_BYTES = 1024
+
+
+class Step(Protocol):
+    """Part of a kernel, as frozen data whose `repr` determines the code that it emits."""
+
+    def emit(self, k: KernelBuilder) -> None: ...
+
+    def describe(self, sizes: Mapping[str, int]) -> str: ...
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Everything that the machine code depends on, and nothing else: its `repr` is its key."""
+
+    name: str
+    target: Target
+    flush_subnormals: bool
+    sizes: tuple[str, ...]
+    tensors: tuple[str, ...]
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A kernel's IR, and what writing it revealed."""
+
+    llvm_ir: str
+    phases: tuple[tuple[str, Index], ...]
+    scratch: Mapping[Buffer, Index]
+    scratch_bytes: Index
+
+
+def generate(kernel: Kernel) -> Listing:
+    k = KernelBuilder(kernel)
+    table = HEADER | dict.fromkeys(kernel.sizes, I64) | dict.fromkeys(kernel.tensors, POINTER)
+    with k.function("run", {"table": POINTER}, exported=True):
+        k.unpack("table", table)
+        for step in kernel.steps:
+            step.emit(k)
+    with k.function("scratch_bytes", {"table": POINTER}, k.scratch_bytes, exported=True):
+        k.unpack("table", HEADER | dict.fromkeys(kernel.sizes, I64))
+    scratch = {buffer: _padded_bytes(buffer) for buffer in k.scratch_offsets}
+    return Listing(k.module(), tuple(k.phases), scratch, k.scratch_bytes)
+
+
+class KernelBuilder(Builder):
+    """A builder that also knows phases, tensors and scratch."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel.target)
+        self.kernel = kernel
+        self.phases: list[tuple[str, Index]] = []
+        self.scratch_offsets: dict[Buffer, Index] = {}
+        self.scratch_bytes: Index = 0
+
+    def parallel(self, phase: str, **grid: Index | Blocks) -> Iterator[dict[str, Any]]:
+        """A phase with a task for each point of the grid, whose last axis varies fastest.
+
+        The body gets the task's place: a position for each count, a `Block` for each `Blocks`.
+        """
+        counts = {name: cut.count if isinstance(cut, Blocks) else cut for name, cut in grid.items()}
+        with self._phase(phase, product(counts.values())):
+            for step in self.range("task", symbol("last") - symbol("first")):
+                task, place = symbol("first") + step, dict.fromkeys(grid, 0)
+                position: dict[str, Index] = {**place}
+                for name, count in reversed(counts.items()):
+                    if count != 1:
+                        position[name] = self.index(name, self.integer(task % count))
+                        task //= count
+                yield {
+                    name: cut[position[name]] if isinstance(cut, Blocks) else position[name]
+                    for name, cut in grid.items()
+                }
+
+    def locate(self, view: View) -> tuple[Value, int]:
+        """The address of the element at the view's offset, and the alignment that it has."""
+        buffer, offset = view.buffer, view.offset * view.dtype.itemsize
+        if buffer.length is None:
+            return self.address(buffer.name, offset), view.dtype.itemsize
+        size = _padded_bytes(buffer)
+        if buffer not in self.scratch_offsets:
+            self.scratch_offsets[buffer] = self.scratch_bytes
+            self.scratch_bytes += size * WORKERS if buffer.per_worker else size
+        offset += self.scratch_offsets[buffer] + size * symbol("worker") * buffer.per_worker
+        aligned = alignment(offset, CACHE_LINE) | constant_part(offset)
+        return self.address("scratch", offset), aligned & -aligned
+
+    def prefetch(self, view: View, level: int) -> None:
+        """Asks for a line in the cache of this level. The address need not be valid."""
+        flags = (self.constant(I32, flag) for flag in (0, 4 - level, 1))
+        self.call("llvm.prefetch.p0", self.locate(view)[0], *flags)
+
+    def unpack(self, table: str, words: Mapping[str, Type]) -> None:
+        for slot, (name, type) in enumerate(words.items()):
+            self.bind(
+                name, self.define(type, f"load {type}, {self.address(table, 8 * slot)}", name)
+            )
+
+    @contextmanager
+    def _phase(self, phase: str, count: Index) -> Iterator[None]:
+        """Moves the body to a function of its own, and hands that to the pool."""
+        self.phases.append((phase, count))
+        name = f"{self.kernel.name}.{phase}.{len(self.phases)}"
+        share = {"first": I64, "last": I64, "worker": I64}
+
+        def promises(pointer: str) -> str:
+            return f"noalias align {CACHE_LINE} " if pointer == "scratch" else "noalias "
+
+        with self.function(name, share, pointer_attributes=promises) as body:
+            yield
+        captured = {name: v.type for name, v in body.parameters.items() if name not in share}
+        with self.function(f"{name}.tasks", {"frame": POINTER} | share) as tasks:
+            self.unpack("frame", captured)
+            self._call_in_own_float_mode(body)
+        self._launch(tasks, captured, count)
+
+    def _call_in_own_float_mode(self, body: Function) -> None:
+        family = self.target.family
+        mode = family.ieee_mode | family.flush_bits * self.kernel.flush_subnormals
+        callers = family.swap_float_mode(self, self.constant(Type(family.mode_type), mode))
+        self.call(body.name, *(self.lookup(name, v.type) for name, v in body.parameters.items()))
+        family.swap_float_mode(self, callers)
+
+    def _launch(self, tasks: Function, captured: Mapping[str, Type], count: Index) -> None:
+        frame_name, frame = self.fresh("frame"), self.stack(f"[{len(captured)} x i64]", "frame")
+        self.bind(frame_name, frame)
+        for slot, (name, type) in enumerate(captured.items()):
+            self.emit(f"store {self.lookup(name, type)}, {self.address(frame_name, 8 * slot)}")
+        zero, total, workers = map(self.integer, (0, count, WORKERS))
+        with self.when(WORKERS < 2):
+            self.call(tasks.name, frame, zero, total, zero)
+        with self.when(WORKERS > 1):
+            parallel, pool = (self.lookup(name, POINTER) for name in ("parallel", "pool"))
+            self.call(parallel, pool, Value(self, POINTER, f"@{tasks.name}"), frame, total, workers)
+
+
+def _padded_bytes(buffer: Buffer) -> Index:
+    assert buffer.length is not None
+    return round_up(buffer.length * buffer.dtype.itemsize, CACHE_LINE) + _SLACK_BYTES

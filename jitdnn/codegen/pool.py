@@ -1,0 +1,156 @@
+"""The thread pool's machine code.
+
+Each worker has a slot with a range of the current job's units. It takes units from the front of its
+own range, then from the back of the others'. The caller is worker 0, and waits for units to finish,
+never for threads: a job completes even if no other thread ever wakes.
+"""
+
+from collections.abc import Iterator
+
+from jitdnn.codegen.builder import Builder
+from jitdnn.codegen.index import Index, minimum, symbol
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.value import I32, I64, POINTER, Type, Value
+
+# Byte offsets into the pool's state. What different threads write is 128 bytes apart.
+ACQUIRE, RELEASE, YIELD = 0, 8, 16
+_BUSY = 128
+_TASKS, _FRAME, _COUNT, _UNITS = 256, 264, 272, 280
+_FINISHED = 384
+SLOTS, SLOT_BYTES = 512, 128
+# Byte offsets into a slot.
+_RANGE, _ASLEEP, LOCK, OWNER, NUMBER = 0, 8, 16, 24, 32
+
+# A range is one word: its first unit, its end, and the job's worker count, from the lowest bits up.
+_FIELD_BITS = 20
+_UNITS_PER_WORKER = 64
+_SPINS_PER_YIELD = 256
+
+
+def pool_ir(target: Target) -> str:
+    """A module with `parallel`, as kernels call it, and `serve(slot)`, the body of a thread."""
+    k = Builder(target)
+    with k.function("work", {"pool": POINTER, "worker": I64, "workers": I64}):
+        _work(k)
+    job = {"pool": POINTER, "tasks": POINTER, "frame": POINTER, "count": I64, "workers": I64}
+    with k.function("parallel", job, exported=True):
+        _parallel(k)
+    with k.function("serve", {"slot": POINTER}, exported=True):
+        _serve(k)
+    return k.module()
+
+
+def _parallel(k: Builder) -> None:
+    pool, tasks, frame = (k.lookup(name, POINTER) for name in ("pool", "tasks", "frame"))
+    count, zero = symbol("count"), k.integer(0)
+    workers = minimum(symbol("workers"), count)
+    units = minimum(workers * _UNITS_PER_WORKER, count)
+
+    inline = k.variable(k.integer(1))
+    with k.when(workers > 1):
+        inline.set(_update(k, "xchg", _BUSY, k.integer(1)))
+    with k.when(inline.get() > 0):
+        k.call(tasks, frame, zero, k.integer(count), zero)
+    with k.when(inline.get().equals(0)):
+        job = {_TASKS: tasks, _FRAME: frame, _COUNT: k.integer(count), _UNITS: k.integer(units)}
+        for field, value in (job | {_FINISHED: zero}).items():
+            k.emit(f"store {value}, {k.address('pool', field)}")
+        for worker in k.range("worker", workers):
+            first, end = (k.integer(edge * units // workers) for edge in (worker, worker + 1))
+            word = first | end << _FIELD_BITS | k.integer(workers) << 2 * _FIELD_BITS
+            _update(k, "xchg", _slot(worker) + _RANGE, word)
+            with k.when(_update(k, "xchg", _slot(worker) + _ASLEEP, zero) > 0):
+                k.call(_read(k, RELEASE, POINTER), _read(k, _slot(worker) + LOCK, POINTER))
+        k.call("work", pool, zero, k.integer(workers))
+        with k.forever("join") as leave_if:
+            for _ in _spins(k, _SPINS_PER_YIELD):
+                leave_if(_read(k, _FINISHED).equals(k.integer(units)))
+        _update(k, "xchg", _BUSY, zero)
+
+
+def _serve(k: Builder) -> None:
+    k.bind("pool", k.define(POINTER, f"load ptr, {k.address('slot', OWNER)}"))
+    worker = k.index("worker", k.define(I64, f"load i64, {k.address('slot', NUMBER)}"))
+    slot = _slot(worker)
+    with k.forever("serve"):
+        with k.forever("watch") as leave_if:
+            for _ in _spins(k, k.target.family.spins):
+                leave_if(_has_units(_read(k, slot + _RANGE)))
+            _update(k, "xchg", slot + _ASLEEP, k.integer(1))
+            # Whoever clears the flag owes the lock a release, unless this thread takes it back.
+            sleeps = k.variable(k.integer(1))
+            with k.when(_has_units(_read(k, slot + _RANGE))):
+                sleeps.set(k.integer(1) - _update(k, "xchg", slot + _ASLEEP, k.integer(0)))
+            with k.when(sleeps.get() > 0):
+                lock, wait = _read(k, slot + LOCK, POINTER), k.constant(I32, 1)
+                k.call(_read(k, ACQUIRE, POINTER), lock, wait, returns=I32)
+        workers = _fields(_read(k, slot + _RANGE))[2]
+        k.call("work", k.lookup("pool", POINTER), k.integer(worker), workers)
+
+
+def _work(k: Builder) -> None:
+    worker = symbol("worker")
+    finished = k.variable(k.integer(0), "finished")
+    for distance in k.range("victim", symbol("workers")):
+        victim = _slot((worker + distance) % symbol("workers")) + _RANGE
+        is_own = k.integer(distance).equals(0)
+        with k.forever("claim") as leave_if:
+            word = _read(k, victim)
+            first, end, workers = _fields(word)
+            # A thread left over from a wider job has no scratch in this one.
+            leave_if((first >= end) | (k.integer(worker) >= workers))
+            rest = (word + 1).where(is_own, word - (1 << _FIELD_BITS))
+            with k.when(_exchange_if(k, victim, word, rest)):
+                # The job cannot end before this unit is reported, so its fields are stable.
+                _run_unit(k, first.where(is_own, end - 1))
+                finished.set(finished.get() + 1)
+    with k.when(finished.get() > 0):
+        _update(k, "add", _FINISHED, finished.get())
+
+
+def _run_unit(k: Builder, unit: Value) -> None:
+    count, units = (k.index("job", _read(k, field)) for field in (_COUNT, _UNITS))
+    first, last = (
+        k.integer(count // units * edge + count % units * edge // units)
+        for edge in (k.index("unit", unit), k.index("unit", unit + 1))
+    )
+    tasks, frame = _read(k, _TASKS, POINTER), _read(k, _FRAME, POINTER)
+    k.call(tasks, frame, first, last, k.integer(symbol("worker")))
+
+
+def _spins(k: Builder, count: int) -> Iterator[None]:
+    """A busy wait that lets other threads have the core now and then."""
+    intrinsic, operands = k.target.family.pause
+    for _ in k.range("patience", count // _SPINS_PER_YIELD):
+        for _ in k.range("spin", _SPINS_PER_YIELD):
+            yield
+            k.call(intrinsic, *(k.constant(I32, operand) for operand in operands))
+        k.call(_read(k, YIELD, POINTER), returns=I32)
+
+
+def _slot(worker: Index) -> Index:
+    return SLOTS + SLOT_BYTES * worker
+
+
+def _fields(word: Value) -> tuple[Value, Value, Value]:
+    mask = (1 << _FIELD_BITS) - 1
+    return word & mask, word >> _FIELD_BITS & mask, word >> 2 * _FIELD_BITS
+
+
+def _has_units(word: Value) -> Value:
+    first, end, _ = _fields(word)
+    return first < end
+
+
+def _read(k: Builder, field: Index, type: Type = I64) -> Value:
+    return k.define(type, f"load atomic {type}, {k.address('pool', field)} seq_cst, align 8")
+
+
+def _update(k: Builder, operation: str, field: Index, value: Value) -> Value:
+    """Changes a field atomically, and gives what it held."""
+    return k.define(I64, f"atomicrmw {operation} {k.address('pool', field)}, {value} seq_cst")
+
+
+def _exchange_if(k: Builder, field: Index, expected: Value, new: Value) -> Value:
+    instruction = f"cmpxchg {k.address('pool', field)}, {expected}, {new} seq_cst seq_cst"
+    return k.define(Type("i1"), f"extractvalue {k.define(Type('{i64, i1}'), instruction)}, 1")

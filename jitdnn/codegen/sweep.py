@@ -1,0 +1,183 @@
+"""The one elementwise loop nest. It merges and orders axes, and picks those that fill a tile."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import add, mul
+
+from jitdnn.codegen.contract import contract
+from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.index import Index, magnitude
+from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.tile import TileShape
+from jitdnn.codegen.tiling import Blocks, Span, Tiles, tiles
+from jitdnn.codegen.value import Value
+from jitdnn.codegen.view import Axis, View
+from jitdnn.core.data_types import data_type
+
+_TASK_ELEMENTS = 1 << 14
+_WIDEST_TRANSPOSE = 16
+
+
+def sweep(
+    k: KernelBuilder,
+    out: View,
+    *inputs: View,
+    function: Callable[..., Value] | None = None,
+    phase: str | None = None,
+) -> None:
+    """Sets each element of `out` to `function` of the inputs' elements at its position.
+
+    With no function it copies the one input, and with no input it writes zeros. Given the name of
+    a `phase` it is a parallel phase of its own; otherwise it runs inside the current task.
+    """
+    views = _merge_axes([out, *inputs])
+    types = {view.dtype for view in views}
+    dtype = out.dtype if function is None and len(types) == 1 else compute_type(*types)
+    nest = _Nest.over(views, min(k.target.lanes(dtype), _WIDEST_TRANSPOSE))
+    for result, *operands in nest.tiles(k, views, phase):
+        spread = [name for name in nest.tiled if result[name].size != 1]
+        lanes, width = (spread[0], nest.width) if spread else (nest.tiled[0], 1)
+        shape = TileShape(k, result.sizes, lanes, width, dtype)
+        tile = shape.load(operands[0]) if operands else shape.zeros()
+        (tile.map(function, *operands[1:]) if function else tile).store(result)
+
+
+def sweep_sum(k: KernelBuilder, phase: str, out: View, terms: View, *addends: View) -> None:
+    """A phase that sums `terms` over the axes that `out` lacks, in f64, and adds the `addends`."""
+    lanes = (terms.by_stride() or list(terms.axes))[-1]
+    over = sorted(
+        terms.axes.keys() - out.axes.keys(), key=lambda n: (n == lanes, -_step(terms, n), n)
+    )
+    tiled = lanes if lanes in out.axes else min(out.axes, key=lambda name: _step(terms, name))
+    # Eight independent sums hide the latency of an addition.
+    cut = tiles(out[tiled].size, 8 * (k.target.lanes(data_type.f64) if tiled == lanes else 1))
+    others = {name: size for name, size in out.sizes.items() if name != tiled}
+    for where in k.parallel(phase, **others, **{tiled: cut.in_runs(1)}):
+        for span in k.tiles(tiled, where[tiled].tiles):
+            result, part, *rest = (
+                v.at(**where).at(**{tiled: span}) for v in (out, terms, *addends)
+            )
+            tile = contract(k, [part], over, lanes, data_type.f64)
+            for addend in rest:
+                tile = tile.map(add, addend)
+            tile.store(result)
+
+
+@dataclass(frozen=True)
+class _Nest:
+    """Loops as (axis, tiles per step), outermost first, round a tile of one or two axes."""
+
+    tiled: Sequence[str]
+    width: int
+    cuts: Mapping[str, Tiles]
+    loops: Sequence[tuple[str, int]]
+
+    @staticmethod
+    def over(views: Sequence[View], width: int) -> _Nest:
+        out = views[0]
+        lanes = (out.by_stride() or list(out.axes))[-1]
+        finest = [
+            view.by_stride()[-1]
+            for view in views[1:]
+            if view[lanes].step not in (0, 1) and view.by_stride()
+        ]
+        tiled = list(dict.fromkeys([lanes, *finest[:1]]))
+        for view, name in itertools.product(views, tiled):
+            # A vector that stays inside one block is a single load.
+            if view[name].blocks and math.gcd(width, view[name].blocks[-1][0]) >= 4:
+                width = math.gcd(width, view[name].blocks[-1][0])
+        cuts = {
+            name: tiles(size, width if name in tiled else 1) for name, size in out.sizes.items()
+        }
+        loops = []
+        for name, cut in cuts.items():
+            edges = itertools.accumulate((size for size, _ in reversed(out[name].blocks)), mul)
+            loops += [(name, 1), *((name, e // cut.size) for e in edges if e % cut.size == 0)]
+
+        def distance(loop: tuple[str, int]) -> tuple[int, int]:
+            axis = Axis(0, out[loop[0]].stride, out[loop[0]].blocks)
+            return magnitude(axis.offset(loop[1] * cuts[loop[0]].size)), loop[1]
+
+        ordered = sorted(dict.fromkeys(loops), key=distance, reverse=True)
+        # However memory lies, the loops over one axis must go from coarse to fine.
+        steps = {name: sorted(step for axis, step in ordered if axis == name) for name in cuts}
+        return _Nest(tiled, width, cuts, [(name, steps[name].pop()) for name, _ in ordered])
+
+    def tiles(
+        self, k: KernelBuilder, views: Sequence[View], phase: str | None
+    ) -> Iterator[Sequence[View]]:
+        """Emits the loops, and yields the views narrowed to one tile."""
+        if phase is None:
+            yield from self._descend(k, views, self.cuts, self.loops)
+            return
+        for where in k.parallel(phase, **self._tasks()):
+            cuts = {name: block.tiles for name, block in where.items()}
+            yield from self._descend(k, [view.at(**where) for view in views], cuts, self.loops)
+
+    def _descend(
+        self,
+        k: KernelBuilder,
+        views: Sequence[View],
+        cuts: Mapping[str, Tiles],
+        loops: Sequence[tuple[str, int]],
+    ) -> Iterator[Sequence[View]]:
+        if not loops:
+            yield views
+            return
+        (name, step), inner = loops[0], loops[1:]
+        places: Iterator[tuple[Span, Tiles]]
+        if step == 1:
+            places = ((span, cuts[name]) for span in self._spans(k, name, cuts[name]))
+        else:
+            places = ((block, block.tiles) for block in k.blocks(name, cuts[name].in_runs(step)))
+        for span, cut in places:
+            narrowed = [view.at(**{name: span}) for view in views]
+            yield from self._descend(k, narrowed, {**cuts, name: cut}, inner)
+
+    def _spans(self, k: KernelBuilder, name: str, cut: Tiles) -> Iterator[Span]:
+        """A transpose takes its edges a line at a time, since each kind of tile is much code."""
+        for span in k.tiles(name, cut):
+            if self.tiled[1:] and span.size != cut.size and cut.full_count != 0:
+                yield from (Span(span.start + line, 1) for line in k.range(name, span.size))
+            else:
+                yield span
+
+    def _tasks(self) -> dict[str, Blocks]:
+        """Cuts the work into pieces that fit the cache, squarish ones if they are transposed."""
+        inward = list(dict.fromkeys(name for name, _ in reversed(self.loops)))
+        room, runs = _TASK_ELEMENTS, {}
+        for name in dict.fromkeys([*self.tiled, *inward]):
+            cut, grain = self.cuts[name], max(step for axis, step in self.loops if axis == name)
+            share = math.isqrt(room) if name in self.tiled[:-1] else room
+            length = max(1, share // cut.size // grain) * grain
+            if isinstance(cut.count, int):
+                length = min(length, cut.count)
+            runs[name] = cut.in_runs(length)
+            room //= length * cut.size
+        return {name: runs[name] for name in reversed(inward)}
+
+
+def _step(view: View, axis: str) -> int:
+    return magnitude(view[axis].step)
+
+
+def _merge_axes(views: Sequence[View]) -> list[View]:
+    """Drops axes of size 1, and joins neighbours that all views lay out as one."""
+    sizes: dict[str, Index] = views[0].sizes
+    single = {name: 0 for name, size in sizes.items() if size == 1}
+    sizes = {name: size for name, size in sizes.items() if name not in single} or {"element": 1}
+    merged = [
+        view.at(**single).with_axes(
+            **{n: Axis(s, 0) for n, s in sizes.items() if n not in view.axes}
+        )
+        for view in views
+    ]
+    for outer, inner in itertools.pairwise(merged[0].by_stride()):
+        joined = [view.merged(inner, [outer, inner]) for view in merged]
+        if None not in joined:
+            merged = [view for view in joined if view]
+    return merged

@@ -1,0 +1,115 @@
+"""How an axis is cut: into register tiles, and into cache blocks of whole tiles.
+
+All remainder arithmetic lives here.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from jitdnn.codegen.index import Index, ceil_div, maximum, minimum
+
+
+@dataclass(frozen=True)
+class Span:
+    start: Index
+    size: Index
+
+    @property
+    def stop(self) -> Index:
+        return self.start + self.size
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """`extent` elements as tiles of `size`, and then short ones of `tail`.
+
+    A loop over them has one body for each of the two sizes. `tiles` and `even_tiles` make them.
+    """
+
+    extent: Index
+    size: int
+    tail: Index
+    even: bool
+
+    @property
+    def count(self) -> Index:
+        return ceil_div(self.extent, self.size)
+
+    @property
+    def full_count(self) -> Index:
+        if self.even:
+            return self.extent - self.count * (self.size - 1)
+        return self.extent // self.size
+
+    def start_of(self, tile: Index) -> Index:
+        shortfall = maximum(tile - self.full_count, 0) if self.even else 0
+        return tile * self.size - shortfall
+
+    def in_blocks(self, count: Index) -> Blocks:
+        """Grouped into `count` blocks of nearly equal length; there must be that many tiles."""
+        return Blocks(self, count, self.count, count)
+
+    def in_runs(self, length: int) -> Blocks:
+        """Grouped into blocks of `length` tiles each, and a shorter last one."""
+        return Blocks(self, ceil_div(self.count, length), length, 1)
+
+
+@dataclass(frozen=True)
+class Block(Span):
+    """A span of whole tiles, which count from its start."""
+
+    tiles: Tiles
+
+    def rounded_up(self) -> Block:
+        """With its short tile made full, for work in space that has the room."""
+        size = self.tiles.count * self.tiles.size
+        return Block(self.start, size, tiles(size, self.tiles.size))
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Tiles in `count` groups: every `period` groups hold `tiles_per_period` tiles."""
+
+    tiles: Tiles
+    count: Index
+    tiles_per_period: Index
+    period: Index
+
+    @property
+    def longest(self) -> Index:
+        """The most elements in one block, with its short tiles counted as full."""
+        return ceil_div(self.tiles_per_period, self.period) * self.tiles.size
+
+    def __getitem__(self, block: Index) -> Block:
+        tiles = self.tiles
+        if self.count == 1:
+            return Block(0, tiles.extent, tiles)
+        start, stop = (
+            tiles.start_of(edge * self.tiles_per_period // self.period)
+            for edge in (block, block + 1)
+        )
+        if tiles.start_of(self.count * self.tiles_per_period // self.period) != tiles.extent:
+            stop = minimum(stop, tiles.extent)
+        return Block(start, stop - start, replace(tiles, extent=stop - start))
+
+
+def tiles(extent: Index, size: int) -> Tiles:
+    """Full tiles, then one with the remainder. This suits an axis that lies along the lanes."""
+    tail = extent % size
+    return Tiles(extent, size, tail if isinstance(tail, int) else minimum(tail, size), even=False)
+
+
+def even_tiles(extent: Index, size: int) -> Tiles:
+    """Tiles of `size` and `size - 1`, where `size` is what `even_size` gives for the extent.
+
+    No tile is nearly empty, and two loop bodies serve every extent.
+    """
+    if extent % size == 0:
+        return tiles(extent, size)
+    return Tiles(extent, size, size - 1, even=True)
+
+
+def even_size(extent: int, most: int) -> int:
+    """The smallest tile that covers `extent` in as few tiles as one of size `most` does."""
+    return -(-extent // -(-extent // most))

@@ -1,0 +1,161 @@
+"""Values in registers, with Python's operators."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from jitdnn.codegen.builder import Builder
+
+Operand: TypeAlias = "Value | float"
+_FLOAT_BITS = {"float": 32, "double": 64}
+
+
+class Type(NamedTuple):
+    """An LLVM type: a vector of `lanes` elements, or a scalar if `lanes` is 0."""
+
+    element: str
+    lanes: int = 0
+
+    def __str__(self) -> str:
+        return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in _FLOAT_BITS
+
+    @property
+    def bits(self) -> int:
+        return _FLOAT_BITS.get(self.element) or int(self.element[1:])
+
+    @property
+    def suffix(self) -> str:
+        """How the name of an overloaded intrinsic spells it."""
+        element = f"f{self.bits}" if self.is_float else self.element
+        return f"v{self.lanes}{element}" if self.lanes else element
+
+    def of(self, element: str) -> Type:
+        return Type(element, self.lanes)
+
+    def literal(self, number: float) -> str:
+        text = str(int(number)) if not self.is_float else _float_literal(number, self.bits)
+        return f"splat ({self.element} {text})" if self.lanes else text
+
+
+VOID, POINTER, I32, I64 = Type("void"), Type("ptr"), Type("i32"), Type("i64")
+
+
+def _float_literal(number: float, bits: int) -> str:
+    if bits == 32:
+        [number] = struct.unpack("f", struct.pack("f", number))
+    return "0x" + struct.pack(">d", number).hex().upper()
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Integers compare as signed and shift as unsigned. No operation has a fast-math flag."""
+
+    k: Builder
+    type: Type
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value is known only at run time; use where or Builder.when")
+
+    def like(self, other: Operand) -> Value:
+        return other if isinstance(other, Value) else self.k.constant(self.type, other)
+
+    def __add__(self, other: Operand) -> Value:
+        return self._binary("fadd" if self.type.is_float else "add", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._binary("fsub" if self.type.is_float else "sub", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._binary("fmul" if self.type.is_float else "mul", other)
+
+    def __and__(self, other: Operand) -> Value:
+        return self._binary("and", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self._binary("or", other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self._binary("shl", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self._binary("lshr", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._compare("fcmp olt", "icmp slt", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._compare("fcmp ogt", "icmp sgt", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._compare("fcmp oge", "icmp sge", other)
+
+    def equals(self, other: Operand) -> Value:
+        return self._compare("fcmp oeq", "icmp eq", other)
+
+    def where(self, condition: Value, otherwise: Operand) -> Value:
+        """This value where the condition holds, and the other elsewhere."""
+        return self.k.define(self.type, f"select {condition}, {self}, {self.like(otherwise)}")
+
+    def add_product(self, a: Value, b: Value) -> Value:
+        if not self.k.target.fused_multiply_add:
+            return self + a * b
+        return self.k.call(f"llvm.fma.{self.type.suffix}", a, b, self, returns=self.type)
+
+    def cast(self, instruction: str, element: str) -> Value:
+        if element == self.type.element:
+            return self
+        return self.k.define(
+            self.type.of(element), f"{instruction} {self} to {self.type.of(element)}"
+        )
+
+    def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
+        """The chosen lanes of this vector followed by `other`."""
+        chosen = ", ".join(f"i32 {lane}" for lane in lanes)
+        second = f"{self.type} poison" if other is None else other
+        return self.k.define(
+            Type(self.type.element, len(lanes)),
+            f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{chosen}>",
+        )
+
+    def lane(self, lane: int) -> Value:
+        return self.k.define(Type(self.type.element), f"extractelement {self}, i32 {lane}")
+
+    def with_lane(self, lane: int, scalar: Value) -> Value:
+        return self.k.define(self.type, f"insertelement {self}, {scalar}, i32 {lane}")
+
+    def broadcast(self, lanes: int) -> Value:
+        vector = Value(self.k, Type(self.type.element, lanes), "poison")
+        return vector.with_lane(0, self).shuffle([0] * lanes)
+
+    def _binary(self, instruction: str, other: Operand) -> Value:
+        return self.k.define(self.type, f"{instruction} {self}, {self.like(other).name}")
+
+    def _compare(self, for_floats: str, for_integers: str, other: Operand) -> Value:
+        instruction = for_floats if self.type.is_float else for_integers
+        return self.k.define(self.type.of("i1"), f"{instruction} {self}, {self.like(other).name}")
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A value that loops and branches can change. LLVM moves it from the stack to a register."""
+
+    address: Value
+    type: Type
+
+    def get(self) -> Value:
+        return self.address.k.define(self.type, f"load {self.type}, {self.address}")
+
+    def set(self, value: Value) -> None:
+        self.address.k.emit(f"store {value}, {self.address}")

@@ -1,0 +1,142 @@
+"""A tensor as a kernel sees it: named axes over a buffer. Every operation here is pure."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from jitdnn.codegen.index import Index, alignment, ceil_div, constant_part, magnitude
+from jitdnn.codegen.tiling import Span
+from jitdnn.core.data_types import data_type
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An argument of the kernel, or scratch if it has a `length`, in elements."""
+
+    name: str
+    dtype: data_type
+    length: Index | None = None
+    per_worker: bool = False
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`size` positions from `start` on.
+
+    A position is split into digits: one for each of the (size, stride) pairs in `blocks`, outermost
+    first, and above those one that counts whole blocks and steps by `stride`.
+    """
+
+    size: Index
+    stride: Index
+    blocks: tuple[tuple[int, Index], ...] = ()
+    start: Index = 0
+
+    def offset(self, position: Index) -> Index:
+        position += self.start
+        offset: Index = 0
+        for size, stride in reversed(self.blocks):
+            offset += position % size * stride
+            position //= size
+        return offset + position * self.stride
+
+    @property
+    def step(self) -> Index:
+        """The distance between neighbours in the innermost block."""
+        return self.blocks[-1][1] if self.blocks else self.stride
+
+    def run(self, position: Index) -> int:
+        """How many elements from `position` on are sure to be `step` apart."""
+        if not self.blocks:
+            return sys.maxsize
+        position += self.start
+        aligned = alignment(position, self.blocks[-1][0])
+        return aligned - constant_part(position) % aligned
+
+    def joined(self, inner: Axis) -> Axis | None:
+        """This axis and `inner` as one, if a step along this one just continues `inner`."""
+        block = math.prod(size for size, _ in inner.blocks)
+        if self.blocks or inner.start != 0 or inner.size % block != 0:
+            return None
+        if self.stride != inner.size // block * inner.stride:
+            return None
+        return replace(inner, size=self.size * inner.size)
+
+
+@dataclass(frozen=True)
+class View:
+    """A view is constant along any axis that it lacks, which is all there is to broadcasting."""
+
+    buffer: Buffer
+    axes: Mapping[str, Axis]
+    offset: Index = 0
+
+    @property
+    def dtype(self) -> data_type:
+        return self.buffer.dtype
+
+    @property
+    def sizes(self) -> dict[str, Index]:
+        return {name: axis.size for name, axis in self.axes.items()}
+
+    def __getitem__(self, name: str) -> Axis:
+        return self.axes.get(name, _CONSTANT)
+
+    def at(self, **where: Index | Span) -> View:
+        """Narrows each named axis to a span, or fixes it at a position and drops it."""
+        axes, offset = dict(self.axes), self.offset
+        for name in where.keys() & axes.keys():
+            axis, place = axes[name], where[name]
+            if not isinstance(place, Span):
+                offset += axes.pop(name).offset(place)
+            elif axis.blocks:
+                axes[name] = replace(axis, size=place.size, start=axis.start + place.start)
+            else:
+                axes[name] = Axis(place.size, axis.stride)
+                offset += axis.offset(place.start)
+        return View(self.buffer, axes, offset)
+
+    def renamed(self, **names: str) -> View:
+        return replace(self, axes={names.get(name, name): a for name, a in self.axes.items()})
+
+    def with_axes(self, **axes: Axis) -> View:
+        return replace(self, axes={**self.axes, **axes})
+
+    def by_stride(self) -> list[str]:
+        """The axes along which it varies, from the outermost in memory to the innermost."""
+        varying = [name for name, axis in self.axes.items() if axis.size != 1 and axis.step != 0]
+        return sorted(varying, key=lambda name: -magnitude(self[name].step))
+
+    def merged(self, name: str, parts: Sequence[str]) -> View | None:
+        """With `parts`, outermost first, as one axis; None if memory does not allow that."""
+        view = self.at(**{part: 0 for part in parts if self[part].size == 1})
+        whole, *inner = [view[part] for part in parts if part in view.axes] or [_CONSTANT]
+        for axis in inner:
+            if (joined := whole.joined(axis)) is None:
+                return None
+            whole = joined
+        others = {other: axis for other, axis in view.axes.items() if other not in parts}
+        return replace(view, axes={**others, name: whole})
+
+
+_CONSTANT = Axis(1, 0)
+
+
+def scratch(
+    name: str,
+    dtype: data_type,
+    sizes: Mapping[str, Index],
+    block: tuple[str, int] | None = None,
+    per_worker: bool = False,
+) -> View:
+    """Dense temporary space, with axes in the order of `sizes` and an optional innermost block."""
+    blocked, width = block or ("", 1)
+    axes: dict[str, Axis] = {}
+    length: Index = width
+    for axis, size in reversed(list(sizes.items())):
+        axes[axis] = Axis(size, length, ((width, 1),) if axis == blocked else ())
+        length *= ceil_div(size, width) if axis == blocked else size
+    return View(Buffer(name, dtype, length, per_worker), dict(reversed(axes.items())))

@@ -1,0 +1,29 @@
+"""A plan in words."""
+
+import textwrap
+
+from jitdnn.codegen.index import evaluate
+from jitdnn.codegen.kernel import Listing
+from jitdnn.primitives.lowering import Lowered
+
+
+def explain(title: str, lowered: Lowered, listing: Listing) -> str:
+    plan, sizes = lowered.plan, lowered.plan.launch_sizes()
+    threads = f"{sizes['workers']} now; the work is worth at most {plan.most_workers}"
+    sections = {
+        "tensors": [f"{parameter.name}: {parameter.desc}" for parameter in lowered.parameters],
+        "steps": [step.describe(sizes) for step in plan.kernel.steps],
+        "threads": [threads],
+        "phases": [f"{name}: {evaluate(tasks, sizes):,} tasks" for name, tasks in listing.phases],
+        "scratch": [
+            f"{buffer.name}: {evaluate(size, sizes):,} bytes{' per worker' * buffer.per_worker}"
+            for buffer, size in listing.scratch.items()
+        ],
+        "run-time sizes": [f"{name} = {size}" for name, size in plan.sizes.items()],
+    }
+    lines = [title]
+    for heading, items in sections.items():
+        lines.append(f"{heading}:")
+        for item in items or ["none"]:
+            lines += textwrap.wrap(item, 100, initial_indent="  ", subsequent_indent="    ")
+    return "\n".join(lines)

@@ -1,0 +1,132 @@
+"""From memory descriptors to views, and from steps to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from jitdnn.codegen.index import Index, ceil_div, evaluate, product, symbol
+from jitdnn.codegen.kernel import Kernel, Step
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.tiling import Span
+from jitdnn.codegen.view import Axis, Buffer, View
+from jitdnn.core.arguments import Parameter
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.layout import factors
+from jitdnn.core.tags import Blocks, spell_tag
+from jitdnn.primitives.steps import Copy
+from jitdnn.runtime.launch import Plan
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A descriptor with its layouts chosen and its work planned."""
+
+    parameters: tuple[Parameter, ...]
+    plan: Plan
+
+
+class Lowering:
+    """Collects the run-time sizes and the steps of one primitive."""
+
+    def __init__(self, name: str, target: Target, parameters: Sequence[Parameter]) -> None:
+        self.name, self.target = name, target
+        self._parameters = {parameter.name: parameter for parameter in parameters}
+        self._sizes: dict[str, int] = {}
+        self._steps: list[Step] = []
+        self._padding: list[View] = []
+        self._cycles = 0.0
+
+    def view(self, name: str, axes: Sequence[str], run_time: Sequence[str] = ()) -> View:
+        """The parameter with its dims named `axes`.
+
+        The sizes of the `run_time` axes become symbols of those names, and the strides that depend
+        on them follow, which keeps their values out of the kernel. Size 0 or 1 stays a constant.
+        """
+        parameter = self._parameters[name]
+        desc, found = parameter.desc, {}
+        extent: Index = 1
+        inside_out = sorted(enumerate(factors(desc)), key=lambda item: abs(item[1][0][1]))
+        for dim, ((count, stride), *blocks) in inside_out:
+            axis, step = axes[dim], cast(Index, stride)
+            varies = axis in run_time and desc.dims[dim] > 1
+            size = self._symbol(axis, desc.dims[dim]) if varies else desc.dims[dim]
+            if varies or count > 1:
+                if not isinstance(extent, int):
+                    dense = stride == self.value(extent)
+                    step = extent if dense else self._symbol(f"{name}.{axis}.stride", stride)
+                extent = step * ceil_div(size, product(size for size, _ in blocks))
+            found[axis] = Axis(size, step if varies or count > 1 else 0, tuple(blocks))
+        view = View(Buffer(name, desc.data_type), {axis: found[axis] for axis in axes})
+        if parameter.is_output and desc.inner_blocks and 0 not in desc.dims:
+            self._note_padding(view, dict(zip(axes, desc.padded_dims, strict=True)))
+        return view.with_axes(**{axis: _simplified(found[axis]) for axis in axes})
+
+    def optional_view(self, name: str, axes: Sequence[str]) -> View | None:
+        return self.view(name, axes) if name in self._parameters else None
+
+    def value(self, index: Index) -> int:
+        """What an index comes to in this problem."""
+        return evaluate(index, self._sizes)
+
+    def elements(self, view: View) -> int:
+        return self.value(product(view.sizes.values()))
+
+    def add(self, step: Step, cycles: float) -> None:
+        """Appends a step, with a rough idea of its time on one core."""
+        self._steps.append(step)
+        self._cycles += cycles
+
+    def copy(self, source: View | None, destination: View) -> None:
+        """Appends a copy, or with no source a fill with zeros."""
+        if elements := self.elements(destination):
+            self.add(Copy(source, destination), elements * destination.dtype.itemsize / 16)
+
+    def finish(self, flush_subnormals: bool) -> Lowered:
+        for padding in self._padding:
+            self.copy(None, padding)
+        names, sizes = tuple(self._parameters), tuple(sorted(self._sizes))
+        kernel = Kernel(self.name, self.target, flush_subnormals, sizes, names, tuple(self._steps))
+        plan = Plan(kernel, self._sizes, int(self._cycles))
+        return Lowered(tuple(self._parameters.values()), plan)
+
+    def _symbol(self, name: str, value: int) -> Index:
+        self._sizes[name] = value
+        return symbol(name)
+
+    def _note_padding(self, view: View, padded_dims: Mapping[str, int]) -> None:
+        """No step relies on padding, but an output's is set to zero in case it was dirty."""
+        for name, axis in view.axes.items():
+            if (padded := padded_dims[name]) > self.value(axis.size):
+                whole = (
+                    padded
+                    if isinstance(axis.size, int)
+                    else self._symbol(f"{view.buffer.name}.{name}.padded", padded)
+                )
+                self._padding.append(view.at(**{name: Span(axis.size, whole - axis.size)}))
+                view = view.at(**{name: Span(0, whole)})
+
+
+def laid_out(desc: MemoryDesc, order: Sequence[int], blocks: Blocks = ()) -> MemoryDesc:
+    """The descriptor itself, or if it is `any`, one with its dims in this order."""
+    if not desc.is_any:
+        return desc
+    return MemoryDesc(desc.dims, desc.data_type, spell_tag(tuple(order), blocks))
+
+
+def row_major(desc: MemoryDesc) -> MemoryDesc:
+    return laid_out(desc, range(desc.ndims))
+
+
+def _simplified(axis: Axis) -> Axis:
+    """Without the blocks that make no difference to where its elements lie."""
+    blocks = [(size, stride) for size, stride in axis.blocks if size > 1]
+    stride = axis.stride
+    while blocks:
+        size, inner_stride = blocks[0]
+        fits = isinstance(axis.size, int) and axis.size <= product(size for size, _ in blocks)
+        if not fits and stride != size * inner_stride:
+            break
+        stride = blocks.pop(0)[1]
+    return Axis(axis.size, stride, tuple(blocks))

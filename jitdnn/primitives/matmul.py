@@ -1,0 +1,111 @@
+"""Matrix multiplication, with batch dims that broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, overload
+
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.view import View
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.enums import primitive_kind
+from jitdnn.primitives.lowering import Lowering, row_major
+from jitdnn.primitives.operation import OperationDesc, common_float_type
+from jitdnn.primitives.primitive import primitive
+from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.primitives.product.planner import plan_product
+
+
+class matmul(primitive):
+    """dst[..., m, n] = bias + the sum of src[..., m, k] * weights[..., k, n].
+
+    All tensors have one rank. A batch dim of src or weights, and any dim of the bias, may be 1 and
+    is then broadcast. A transpose is a layout, such as `ba`; `any` means row-major.
+    """
+
+    kind = primitive_kind.matmul
+
+    @dataclass(frozen=True, init=False)
+    class desc(OperationDesc):
+        """desc(src_desc, weights_desc, [bias_desc,] dst_desc)"""
+
+        src_desc: MemoryDesc
+        weights_desc: MemoryDesc
+        bias_desc: MemoryDesc
+        dst_desc: MemoryDesc
+        _optional = ("bias_desc",)
+
+        @overload
+        def __init__(
+            self,
+            src_desc: MemoryDesc,
+            weights_desc: MemoryDesc,
+            bias_desc: MemoryDesc | None,
+            dst_desc: MemoryDesc,
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, src_desc: MemoryDesc, weights_desc: MemoryDesc, dst_desc: MemoryDesc
+        ) -> None: ...
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            self._bind(args, kwargs)
+            src, weights = self.src_desc.dims, self.weights_desc.dims
+            bias, dst = self.bias_desc.dims, self.dst_desc.dims
+            operands = f"src has dims {src} and weights {weights}"
+            if len(src) < 2 or len(src) != len(weights):
+                self._refuse(f"{operands}, but they need the same rank, of 2 or more")
+            if src[-1] != weights[-2]:
+                self._refuse(f"{operands}, but K must agree: {src[-1]} is not {weights[-2]}")
+            batches = list(zip(src[:-2], weights[:-2], strict=True))
+            if any(a != b and 1 not in (a, b) for a, b in batches):
+                self._refuse(f"{operands}, but batch dims must be equal or 1")
+            expected = (*(b if a == 1 else a for a, b in batches), src[-2], weights[-1])
+            if dst != expected:
+                self._refuse(f"{operands}, which give {expected}, but dst has dims {dst}")
+            fits = len(bias) == len(dst) and all(
+                b in (1, d) for b, d in zip(bias, dst, strict=True)
+            )
+            if bias and not fits:
+                self._refuse(
+                    f"bias has dims {bias}, but needs those of dst, {dst}, or 1 for any of them"
+                )
+
+    class primitive_desc(PrimitiveDesc):
+        __doc__ = PrimitiveDesc.__doc__
+        _inputs, _outputs = ("src", "weights", "bias"), ("dst",)
+
+        @classmethod
+        def _choose_layouts(
+            cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
+        ) -> Mapping[str, MemoryDesc]:
+            common_float_type(cls._name(), tensors)
+            return {name: row_major(tensor) for name, tensor in tensors.items()}
+
+        @classmethod
+        def _plan(cls, desc: Any, lowering: Lowering) -> None:
+            batches = [f"batch{dim}" for dim in range(desc.dst_desc.ndims - 2)]
+
+            def view(name: str, *matrix: str) -> View:
+                whole = lowering.view(name, [*batches, *matrix], run_time=[*batches, "m"])
+                return whole.at(**{axis: 0 for axis in batches if whole[axis].size == 1})
+
+            src, weights, dst = (
+                view("src", "m", "k"),
+                view("weights", "k", "n"),
+                view("dst", "m", "n"),
+            )
+            bias = None if desc.bias_desc.is_zero() else view("bias", "m", "n")
+            if bias is not None:
+                bias = bias.at(**{axis: 0 for axis in "mn" if bias[axis].size == 1})
+            # Batches that share their weights and their bias are just more rows.
+            for axis in reversed(batches):
+                shared = axis not in weights.axes and not (bias and bias.axes.keys() & {axis, "m"})
+                more_src, more_dst = src.merged("m", [axis, "m"]), dst.merged("m", [axis, "m"])
+                if shared and more_src and more_dst:
+                    src, dst = more_src, more_dst
+            plan_product(lowering, src, weights, dst, bias, rows="m", columns="n", depth="k")
+
+        def _problem(self) -> str:
+            operands = self.src_desc(), self.weights_desc()
+            return ":".join("x".join(map(str, desc.dims)) for desc in operands)

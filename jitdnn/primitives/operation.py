@@ -1,0 +1,96 @@
+"""What all operation descriptors share: their constructor forms and the checks on tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, ClassVar, NoReturn
+
+from jitdnn.core.data_types import data_type
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.enums import prop_kind
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
+
+ABSENT = MemoryDesc()
+
+
+class OperationDesc:
+    """A frozen dataclass whose fields are DNNL's parameters, in DNNL's order.
+
+    Those in `_optional` may be left out, even in the middle. Fields named `*_desc` are tensors.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    _optional: ClassVar[tuple[str, ...]] = ()
+
+    def _bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        names, forms = _forms(type(self))
+        for form in forms:
+            values = dict(zip(form, args, strict=False))
+            if len(args) + len(kwargs) == len(form) and kwargs.keys() == set(form[len(args) :]):
+                if all(map(_suits, values, values.values())):
+                    break
+        else:
+            listed = ", ".join(f"[{name}]" if name in self._optional else name for name in names)
+            got = [type(value).__name__ for value in args] + [f"{name}=..." for name in kwargs]
+            self._refuse(f"desc takes ({listed}), but got ({', '.join(got)})")
+        for name in names:
+            value = (values | dict(kwargs)).get(name)
+            if name.endswith("_desc"):
+                value = self._tensor(name, value)
+            object.__setattr__(self, name, value)
+
+    def _tensor(self, name: str, value: object) -> MemoryDesc:
+        desc = ABSENT if value is None else value
+        if not isinstance(desc, MemoryDesc):
+            self._refuse(f"{name} must be a memory.desc, but got {type(value).__name__}")
+        if desc.is_zero() and name not in self._optional:
+            self._refuse(f"{name} is required, but got {value!r}")
+        return desc
+
+    def _refuse(self, message: str) -> NoReturn:
+        raise InvalidArgumentsError(f"{operation_name(type(self))}: {message}")
+
+    def _require_forward(self, kind: object) -> None:
+        if kind is not prop_kind.forward_training and kind is not prop_kind.forward_inference:
+            self._refuse(f"prop_kind must be forward_training or forward_inference, not {kind!r}")
+
+
+def operation_name(nested_class: type) -> str:
+    """The name of the primitive that a `desc` or `primitive_desc` class belongs to."""
+    return nested_class.__qualname__.split(".")[0]
+
+
+def common_float_type(operation: str, tensors: Mapping[str, MemoryDesc]) -> data_type:
+    """The type that all the tensors have, which must be one that kernels compute in."""
+    types = {desc.data_type for desc in tensors.values()}
+    if types not in ({data_type.f32}, {data_type.f64}):
+        got = ", ".join(f"{name} {desc.data_type.name}" for name, desc in tensors.items())
+        raise UnimplementedError(f"{operation}: tensors must be all f32 or all f64, but got {got}")
+    return types.pop()
+
+
+def identity(value: object) -> object:
+    """Plain data that is equal exactly when two descriptors are, in any process."""
+    if isinstance(value, MemoryDesc):
+        return value.identity()
+    if dataclasses.is_dataclass(value):
+        parts = (identity(getattr(value, field.name)) for field in dataclasses.fields(value))
+        return type(value).__qualname__, *parts
+    return value
+
+
+def _suits(name: str, value: object) -> bool:
+    """Whether a positional value can be meant for this parameter, judging by tensor or not."""
+    return value is None or name.endswith("_desc") == isinstance(value, MemoryDesc)
+
+
+@cache
+def _forms(kind: type[OperationDesc]) -> tuple[list[str], list[list[str]]]:
+    names = [field.name for field in dataclasses.fields(kind)]
+    omissions: Iterable[tuple[str, ...]] = itertools.chain.from_iterable(
+        itertools.combinations(kind._optional, count) for count in range(len(kind._optional) + 1)
+    )
+    return names, [[name for name in names if name not in omitted] for omitted in omissions]

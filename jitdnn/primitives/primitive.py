@@ -1,0 +1,89 @@
+"""The primitive: compiled code behind a checked call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any, ClassVar
+
+from jitdnn.core.arguments import Signature
+from jitdnn.core.engine import stream as Stream
+from jitdnn.core.enums import primitive_kind
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.runtime import cache, code, settings, verbose
+from jitdnn.runtime.launch import Executable
+
+
+class primitive:
+    """Machine code for one primitive descriptor. Several threads may call it at once.
+
+    `primitive.kind` lists the kinds of primitive, and a primitive's `kind` is one of them.
+    """
+
+    kind: ClassVar[Any] = primitive_kind
+    primitive_desc: ClassVar[type[PrimitiveDesc]] = PrimitiveDesc
+
+    def __init__(self, pd: PrimitiveDesc) -> None:
+        """Compile the descriptor's kernel, or find it in a cache."""
+        if not isinstance(pd, self.primitive_desc):
+            raise InvalidArgumentsError(
+                f"{type(self).__name__}: expected {self.primitive_desc.__qualname__}, "
+                f"but got {type(pd).__qualname__}"
+            )
+        started, lowered, outcome = perf_counter(), pd._lowered, "cache_hit"
+
+        def create() -> tuple[Signature, Executable]:
+            nonlocal outcome
+            outcome = "cache_miss"
+            return Signature(pd._name(), lowered.parameters), Executable(lowered.plan)
+
+        self._pd = pd
+        key = pd.cache_key, lowered.plan.kernel.target
+        self._signature, self._executable = cache.primitives.get_or_create(key, create)
+        if settings.verbose_level() > 1:
+            self._report(f"create:{outcome}", started)
+        code.dump(lowered.plan.kernel)
+
+    def __call__(self, args: Mapping[int, Any]) -> None:
+        """Run on `args`, a map from keys such as `SRC` to memories, arrays or DLPack tensors."""
+        started = perf_counter()
+        addresses, _keep_alive = self._signature.bind(args)
+        is_verbose = settings.verbose_level()
+        self._executable(addresses)
+        if is_verbose:
+            self._report("exec", started)
+
+    def execute(self, stream: Stream, args: Mapping[int, Any]) -> None:
+        """The same as calling the primitive: it returns when the work is done."""
+        if not isinstance(stream, Stream):
+            raise InvalidArgumentsError(
+                f"{self._pd._name()}: execute takes a stream first, but got {type(stream).__name__}"
+            )
+        self(args)
+
+    def get_primitive_desc(self) -> PrimitiveDesc:
+        """The primitive descriptor that it was made from."""
+        return self._pd
+
+    def get_kind(self) -> primitive_kind:
+        """Its member of `primitive.kind`."""
+        return primitive_kind(self.kind)
+
+    def __repr__(self) -> str:
+        return f"<{self._pd._name()} {self._pd._problem()}>"
+
+    def _report(self, event: str, started: float) -> None:
+        elapsed, pd = perf_counter() - started, self._pd
+        algorithm = getattr(pd._desc, "algorithm", None)
+        verbose.report(
+            event,
+            self.kind.name,
+            pd.impl_info_str(),
+            getattr(pd._desc, "prop_kind", pd._direction).name,
+            " ".join(verbose.describe(p.name, p.desc) for p in pd._lowered.parameters),
+            "" if pd._attributes.flush_subnormals else "flush_subnormals:0;",
+            f"alg:{algorithm.name}" if algorithm else "",
+            pd._problem(),
+            seconds=elapsed,
+        )

@@ -1,0 +1,272 @@
+"""The primitive descriptor: an operation with its layouts chosen and its plan made."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar
+
+from jitdnn.codegen.hot_loops import HotLoop, hot_loops
+from jitdnn.codegen.index import evaluate
+from jitdnn.codegen.kernel import Listing, generate
+from jitdnn.codegen.target import Target
+from jitdnn.core import keys
+from jitdnn.core.arguments import Parameter, check_writable_layout
+from jitdnn.core.attributes import Attributes, primitive_attr
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.engine import Engine
+from jitdnn.core.enums import prop_kind, query
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
+from jitdnn.primitives.explain import explain
+from jitdnn.primitives.lowering import Lowered, Lowering
+from jitdnn.primitives.operation import ABSENT, OperationDesc, identity, operation_name
+from jitdnn.runtime import host, llvm
+
+# The argument that each query means at index 0, 1...
+_QUERIES = {
+    query.src_md: (keys.SRC,),
+    query.diff_src_md: (keys.DIFF_SRC,),
+    query.weights_md: (keys.WEIGHTS, keys.BIAS),
+    query.diff_weights_md: (keys.DIFF_WEIGHTS, keys.DIFF_BIAS),
+    query.dst_md: (keys.DST,),
+    query.diff_dst_md: (keys.DIFF_DST,),
+    query.workspace_md: (keys.WORKSPACE,),
+    query.scratchpad_md: (keys.SCRATCHPAD,),
+}
+
+
+class PrimitiveDesc:
+    """An operation with its layouts chosen and its work planned. Creating one compiles nothing.
+
+        K.primitive_desc(desc, [attr,] engine, [hint_fwd_pd], allow_empty=False)
+        K.primitive_desc(other_pd)
+
+    With `allow_empty`, an operation that jitdnn cannot carry out gives a descriptor that is false,
+    and not an `UnimplementedError`.
+    """
+
+    # What a kind of primitive defines: its tensors, named as the fields of its descriptor are...
+    _inputs: ClassVar[tuple[str, ...]]
+    _outputs: ClassVar[tuple[str, ...]]
+    _direction: ClassVar[prop_kind] = prop_kind.undef
+    _forward: ClassVar[type[PrimitiveDesc] | None] = None
+    _may_flush_subnormals: ClassVar[bool] = True
+
+    @classmethod
+    def _choose_layouts(
+        cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
+    ) -> Mapping[str, MemoryDesc]:
+        """The tensors, with a layout in place of each `any`."""
+        raise NotImplementedError
+
+    @classmethod
+    def _plan(cls, desc: Any, lowering: Lowering) -> None:
+        """Adds the steps that compute the outputs."""
+        raise NotImplementedError
+
+    def _problem(self) -> str:
+        """The problem in benchdnn's notation."""
+        raise NotImplementedError
+
+    def __init__(
+        self,
+        desc: OperationDesc | PrimitiveDesc,
+        *positional: primitive_attr | Engine | PrimitiveDesc | bool | None,
+        attr: primitive_attr | None = None,
+        engine: Engine | None = None,
+        hint_fwd_pd: PrimitiveDesc | None = None,
+        allow_empty: bool = False,
+    ) -> None:
+        if isinstance(desc, type(self)) and not positional and attr is engine is None:
+            vars(self).update(vars(desc))
+            return
+        if not isinstance(desc, OperationDesc) or operation_name(type(desc)) != self._name():
+            raise self._refusal(
+                f"expected {self._name()}.desc or a primitive_desc of this kind, but got {type(desc).__qualname__}"
+            )
+        rest: list[Any] = list(positional)
+
+        def take(kind: type, keyword: Any) -> Any:
+            given = rest and (isinstance(rest[0], kind) or (rest[0] is None and kind is not Engine))
+            value = rest.pop(0) if given else keyword
+            if value is not None and not isinstance(value, kind):
+                rest.append(value)
+            return value
+
+        attr, engine = take(primitive_attr, attr), take(Engine, engine)
+        hint, allow_empty = take(PrimitiveDesc, hint_fwd_pd), take(bool, bool(allow_empty))
+        if rest or engine is None:
+            problem = f"got a stray {type(rest[0]).__name__}" if rest else "the engine is missing"
+            raise self._refusal(
+                f"primitive_desc takes (desc, [attr,] engine, [hint_fwd_pd], allow_empty), but {problem}"
+            )
+        if hint is not None and type(hint) is not self._forward:
+            expected = self._forward.__qualname__ if self._forward else "no hint"
+            raise self._refusal(f"hint_fwd_pd is a {type(hint).__qualname__}; expected {expected}")
+
+        self._desc, self._engine = desc, engine
+        self._attributes = Attributes() if attr is None else attr.frozen()
+        self._result: Lowered | None = None
+        try:
+            self._result = _lower(type(self), desc, self._attributes, host.target_for(engine.isa))
+        except UnimplementedError:
+            if not allow_empty:
+                raise
+
+    def __bool__(self) -> bool:
+        return self._result is not None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__qualname__} {self._problem() if self else 'empty'}>"
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The keys of the arguments that a call reads."""
+        return tuple(p.key for p in self._lowered.parameters if not p.is_output)
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        """The keys of the arguments that a call writes."""
+        return tuple(p.key for p in self._lowered.parameters if p.is_output)
+
+    @cached_property
+    def cache_key(self) -> str:
+        """The descriptor hash, in hex: equal for equal problems, in any process."""
+        described = identity(self._desc), identity(self._attributes)
+        return hashlib.sha256(repr(described).encode()).hexdigest()
+
+    def get_engine(self) -> Engine:
+        """The engine that it was made for."""
+        return self._engine
+
+    def get_primitive_attr(self) -> primitive_attr:
+        """A copy of its attributes."""
+        return self._attributes.thawed()
+
+    def query_md(self, what: query, idx: int = 0) -> MemoryDesc:
+        """A tensor by DNNL's indices, or with `query.exec_arg_md` by its argument key."""
+        if not isinstance(what, query) or not what.name.endswith("_md"):
+            raise self._refusal(f"query_md needs a query that ends in _md, but got {what!r}")
+        if not isinstance(idx, int):
+            raise self._refusal(f"the index of a query must be an integer, but got {idx!r}")
+        key = idx if what is query.exec_arg_md else dict(enumerate(_QUERIES[what])).get(idx)
+        return next((p.desc for p in self._lowered.parameters if p.key == key), ABSENT)
+
+    def query_s64(self, what: query) -> int:
+        """The number of inputs or outputs, or the bytes of scratch at today's thread count."""
+        if what is query.memory_consumption_s64:
+            return evaluate(self._listing.scratch_bytes, self._lowered.plan.launch_sizes())
+        if what is not query.num_of_inputs_s32 and what is not query.num_of_outputs_s32:
+            raise self._refusal(f"query_s64 needs a query for a number, but got {what!r}")
+        return len(self.inputs if what is query.num_of_inputs_s32 else self.outputs)
+
+    def src_desc(self, idx: int = 0) -> MemoryDesc:
+        """A source; the zero descriptor if there is none."""
+        return self.query_md(query.src_md, idx)
+
+    def diff_src_desc(self, idx: int = 0) -> MemoryDesc:
+        """The gradient of a source; the zero descriptor if there is none."""
+        return self.query_md(query.diff_src_md, idx)
+
+    def weights_desc(self, idx: int = 0) -> MemoryDesc:
+        """The weights, or at index 1 the bias; the zero descriptor if there is none."""
+        return self.query_md(query.weights_md, idx)
+
+    def diff_weights_desc(self, idx: int = 0) -> MemoryDesc:
+        """The gradient of the weights, or at index 1 of the bias; the zero descriptor if there is none."""
+        return self.query_md(query.diff_weights_md, idx)
+
+    def dst_desc(self, idx: int = 0) -> MemoryDesc:
+        """A destination; the zero descriptor if there is none."""
+        return self.query_md(query.dst_md, idx)
+
+    def diff_dst_desc(self, idx: int = 0) -> MemoryDesc:
+        """The gradient of a destination; the zero descriptor if there is none."""
+        return self.query_md(query.diff_dst_md, idx)
+
+    def bias_desc(self) -> MemoryDesc:
+        """The bias; the zero descriptor if there is none."""
+        return self.query_md(query.weights_md, 1)
+
+    def diff_bias_desc(self) -> MemoryDesc:
+        """The gradient of the bias; the zero descriptor if there is none."""
+        return self.query_md(query.diff_weights_md, 1)
+
+    def workspace_desc(self) -> MemoryDesc:
+        """What forward leaves for backward; the zero descriptor if there is none."""
+        return self.query_md(query.workspace_md)
+
+    def scratchpad_desc(self) -> MemoryDesc:
+        """The scratch that the caller provides; the zero descriptor if there is none."""
+        return self.query_md(query.scratchpad_md)
+
+    def scratchpad_engine(self) -> Engine:
+        """The engine that scratch belongs to."""
+        return self._engine
+
+    def next_impl(self) -> bool:
+        """Always False: there is one implementation, made for this problem."""
+        return False
+
+    def impl_info_str(self) -> str:
+        """The name of the implementation, such as "jit:avx2"."""
+        return f"jit:{self._target.isa}"
+
+    def explain(self) -> str:
+        """The plan in words: layouts, tiles, work split, scratch, and why."""
+        title = f"{self._name()} {self._problem()}, {self.impl_info_str()}"
+        return explain(title, self._lowered, self._listing)
+
+    def llvm_ir(self, optimized: bool = False) -> str:
+        """The kernel's LLVM IR, as it was written or as it goes to code generation."""
+        ir = self._listing.llvm_ir
+        return llvm.optimized_ir(ir, self._target) if optimized else ir
+
+    def assembly(self) -> str:
+        """The kernel's machine code, as text."""
+        return llvm.assembly(self._listing.llvm_ir, self._target)
+
+    def hot_loops(self) -> tuple[HotLoop, ...]:
+        """The FMAs, loads, stores and spills in each innermost loop that multiplies."""
+        return hot_loops(self.assembly(), self._target.family)
+
+    @property
+    def _lowered(self) -> Lowered:
+        if self._result is None:
+            raise self._refusal("the primitive descriptor is empty")
+        return self._result
+
+    @property
+    def _target(self) -> Target:
+        return self._lowered.plan.kernel.target
+
+    @property
+    def _listing(self) -> Listing:
+        return generate(self._lowered.plan.kernel)
+
+    @classmethod
+    def _name(cls) -> str:
+        return operation_name(cls)
+
+    def _refusal(self, message: str) -> InvalidArgumentsError:
+        return InvalidArgumentsError(f"{self._name()}: {message}")
+
+
+@lru_cache(maxsize=256)
+def _lower(
+    kind: type[PrimitiveDesc], desc: OperationDesc, attributes: Attributes, target: Target
+) -> Lowered:
+    described = {name: getattr(desc, f"{name}_desc") for name in kind._inputs + kind._outputs}
+    present = {name: tensor for name, tensor in described.items() if not tensor.is_zero()}
+    tensors = kind._choose_layouts(desc, present, target)
+    parameters = [
+        Parameter(getattr(keys, name.upper()), name, tensors[name], name in kind._outputs)
+        for name in present
+    ]
+    for parameter in parameters:
+        if parameter.is_output:
+            check_writable_layout(kind._name(), parameter.name, parameter.desc)
+    lowering = Lowering(kind._name(), target, parameters)
+    kind._plan(desc, lowering)
+    return lowering.finish(attributes.flush_subnormals and kind._may_flush_subnormals)

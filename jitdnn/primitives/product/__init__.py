@@ -1,0 +1,1 @@
+"""The matrix product behind inner product and matmul."""

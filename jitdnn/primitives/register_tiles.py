@@ -1,0 +1,31 @@
+"""Which register tiles fit a target, and what they cost. Planners compare these estimates."""
+
+from jitdnn.codegen.target import Target
+from jitdnn.core.data_types import data_type
+
+# Two multiply-adds and two loads a cycle, and a multiply-add takes four: true of most cores.
+_PORTS, _LATENCY = 2, 4
+# More rows than this would need more address registers than x86 has.
+_MOST_ROWS = 14
+
+
+def panel_vectors(target: Target) -> int:
+    """The width in vectors of the usual tile, which six rows then bring to 3/4 of the registers."""
+    return target.registers // 8
+
+
+def panel_width(target: Target, dtype: data_type) -> int:
+    return panel_vectors(target) * target.lanes(dtype)
+
+
+def most_rows(target: Target, vectors: int) -> int:
+    """How many rows of sums fit beside their operands; 0 if none does."""
+    free = target.registers - (not target.fused_multiply_add) - 1
+    # Either a row of vectors stays in registers while the rows pass by, or the other way round.
+    return min(_MOST_ROWS, max((free - vectors) // vectors, free // (vectors + 1)))
+
+
+def step_cycles(rows: float, vectors: float) -> float:
+    """One step along the reduction. Loads count a little even when the ports hide them."""
+    loads = rows + vectors
+    return max(rows * vectors / _PORTS, loads / _PORTS, _LATENCY) + loads / 32

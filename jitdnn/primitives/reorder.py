@@ -1,0 +1,130 @@
+"""Reorder: a copy between any two layouts and types."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from string import ascii_lowercase
+from typing import Any, overload
+
+from jitdnn.codegen.target import Target
+from jitdnn.core.attributes import primitive_attr
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.engine import Engine, checked_engine
+from jitdnn.core.engine import stream as Stream
+from jitdnn.core.enums import primitive_kind
+from jitdnn.core.keys import DST, SRC
+from jitdnn.core.memory import memory
+from jitdnn.primitives.lowering import Lowering
+from jitdnn.primitives.operation import OperationDesc
+from jitdnn.primitives.primitive import primitive
+from jitdnn.primitives.primitive_desc import PrimitiveDesc
+
+
+class reorder(primitive):
+    """Copies FROM to TO, which have the same dims and any layouts and types.
+
+    A value is rounded once, to nearest even. Integers saturate, and NaN becomes 0.
+
+        reorder(pd)
+        reorder(src_memory, dst_memory, [attr])
+    """
+
+    kind = primitive_kind.reorder
+
+    @dataclass(frozen=True, init=False)
+    class _desc(OperationDesc):
+        src_desc: MemoryDesc
+        dst_desc: MemoryDesc
+
+        def __init__(self, src: object, dst: object) -> None:
+            self._bind((), {"src_desc": src, "dst_desc": dst})
+            if self.src_desc.dims != self.dst_desc.dims:
+                self._refuse(f"src has dims {self.src_desc.dims}, but dst has {self.dst_desc.dims}")
+            if self.src_desc.is_any or self.dst_desc.is_any:
+                name = "src" if self.src_desc.is_any else "dst"
+                self._refuse(f"{name} has the layout any; take a real one from a primitive_desc")
+
+    class primitive_desc(PrimitiveDesc):
+        """A planned reorder.
+
+        primitive_desc(src_engine, src_md, dst_engine, dst_md, [attr])
+        primitive_desc(src_memory, dst_memory, [attr])
+        """
+
+        _inputs, _outputs = ("src",), ("dst",)
+        _may_flush_subnormals = False
+
+        @overload
+        def __init__(
+            self,
+            src_engine: Engine,
+            src_md: MemoryDesc,
+            dst_engine: Engine,
+            dst_md: MemoryDesc,
+            /,
+            attr: primitive_attr | None = None,
+            allow_empty: bool = False,
+        ) -> None: ...
+        @overload
+        def __init__(
+            self,
+            src: memory,
+            dst: memory,
+            /,
+            attr: primitive_attr | None = None,
+            allow_empty: bool = False,
+        ) -> None: ...
+        @overload
+        def __init__(self, other_pd: PrimitiveDesc, /) -> None: ...
+        def __init__(self, *args: Any, **options: Any) -> None:
+            match args:
+                case (PrimitiveDesc() as other,):
+                    super().__init__(other, **options)
+                    return
+                case (memory() as src, memory() as dst, *rest):
+                    engine, desc = dst.get_engine(), reorder._desc(src.get_desc(), dst.get_desc())
+                case (Engine(), src, engine, dst, *rest):
+                    engine, desc = checked_engine("reorder", engine), reorder._desc(src, dst)
+                case _:
+                    raise self._refusal(
+                        "expected (src_engine, src_md, dst_engine, dst_md) or two memories, "
+                        f"but got ({', '.join(type(value).__name__ for value in args)})"
+                    )
+            super().__init__(desc, *rest[:1], engine, *rest[1:], **options)
+
+        def get_src_engine(self) -> Engine:
+            """The engine of the source."""
+            return self._engine
+
+        def get_dst_engine(self) -> Engine:
+            """The engine of the destination."""
+            return self._engine
+
+        @classmethod
+        def _choose_layouts(
+            cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
+        ) -> Mapping[str, MemoryDesc]:
+            return tensors
+
+        @classmethod
+        def _plan(cls, desc: Any, lowering: Lowering) -> None:
+            axes = ascii_lowercase[: desc.src_desc.ndims]
+            lowering.copy(*(lowering.view(name, axes, run_time="a") for name in ("src", "dst")))
+
+        def _problem(self) -> str:
+            return "x".join(map(str, self.src_desc().dims))
+
+    def __init__(
+        self,
+        pd: PrimitiveDesc | memory,
+        dst: memory | None = None,
+        attr: primitive_attr | None = None,
+    ) -> None:
+        if isinstance(pd, memory) or dst is not None:
+            pd = reorder.primitive_desc(pd, dst, attr)  # type: ignore[call-overload]
+        super().__init__(pd)  # type: ignore[arg-type]
+
+    def execute(self, stream: Stream, args: Any, dst: Any = None) -> None:
+        """`execute(stream, args)`, or the shortcut `execute(stream, src, dst)`."""
+        super().execute(stream, args if dst is None else {SRC: args, DST: dst})

@@ -1,0 +1,58 @@
+"""Which target this machine is, and which others it can run."""
+
+from dataclasses import replace
+from functools import cache
+
+from jitdnn.codegen.target import TARGETS, Target
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
+from jitdnn.runtime import llvm, settings, system
+
+
+def runnable_isas() -> tuple[str, ...]:
+    """The instruction sets that this CPU has, from the weakest to the strongest."""
+    return tuple(_native_targets())
+
+
+def host_target() -> Target:
+    """The strongest target that this CPU and `JITDNN_MAX_ISA` allow."""
+    native, limit = _native_targets(), settings.max_isa()
+    if not native:
+        raise UnimplementedError(f"jitdnn runs on x86-64 and AArch64, not on {llvm.host().triple}")
+    best = list(native.values())[-1]
+    if limit is not None and TARGETS[limit].architecture != best.architecture:
+        raise InvalidArgumentsError(
+            f"JITDNN_MAX_ISA is {limit!r}, but this CPU is {best.architecture}; "
+            f"expected one of {', '.join(native)}"
+        )
+    return native.get(limit or best.isa, best)
+
+
+def target_for(isa: str | None) -> Target:
+    """This machine's target for an instruction set that it has, or else a typical one."""
+    return host_target() if isa is None else _native_targets().get(isa, TARGETS[isa])
+
+
+def check_runnable(target: Target) -> None:
+    if target.isa not in _native_targets():
+        raise UnimplementedError(
+            f"this CPU cannot run {target.isa} code, only {', '.join(_native_targets())}; "
+            "the primitive descriptor can still show its plan, IR and assembly"
+        )
+
+
+@cache
+def _native_targets() -> dict[str, Target]:
+    host = llvm.host()
+    architecture, operating_system = host.triple.replace("arm64", "aarch64").split("-", 1)
+    l1_bytes, l2_bytes = system.cache_sizes()
+    return {
+        isa: replace(
+            target,
+            system=operating_system,
+            cpu=host.cpu,
+            l1_bytes=l1_bytes or target.l1_bytes,
+            l2_bytes=l2_bytes or target.l2_bytes,
+        )
+        for isa, target in TARGETS.items()
+        if target.architecture == architecture and host.features.issuperset(target.features)
+    }

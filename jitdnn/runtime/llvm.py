@@ -1,0 +1,120 @@
+"""Everything that calls LLVM: from IR text to optimised IR, assembly or running code."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import llvmlite.binding as binding
+
+from jitdnn.codegen.target import Target
+
+# llvmlite's own lock has no fork handler. Holding this one over a fork keeps that one free.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+class Host(NamedTuple):
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+
+@cache
+def host() -> Host:
+    with _lock:
+        features = {}
+        # Some systems cannot list features, which leaves their architecture's baseline.
+        with suppress(RuntimeError):
+            features = binding.get_host_cpu_features()
+        present = frozenset(name for name, enabled in features.items() if enabled)
+        return Host(binding.get_process_triple(), binding.get_host_cpu_name(), present)
+
+
+def optimized_ir(ir: str, target: Target) -> str:
+    with _optimized(ir, target) as (module, _):
+        return str(module)
+
+
+def assembly(ir: str, target: Target) -> str:
+    with _optimized(ir, target) as (module, machine):
+        machine.set_asm_verbosity(True)
+        return str(machine.emit_assembly(module))
+
+
+def object_code(ir: str, target: Target) -> bytes:
+    with _optimized(ir, target) as (module, machine):
+        return bytes(machine.emit_object(module))
+
+
+class LoadedObject:
+    """Object code in executable memory, which is freed with this."""
+
+    def __init__(self, code: bytes, target: Target) -> None:
+        with _lock:
+            context = binding.create_context()
+            # The engine owns the module and the machine.
+            self._engine = binding.create_mcjit_compiler(
+                binding.parse_assembly("", context), _machine(target)
+            )
+            # A daemon thread may still be inside this code when the interpreter exits.
+            weakref.finalize(self, _close, self._engine, context).atexit = False
+            self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        with _lock:
+            return int(self._engine.get_function_address(function))
+
+
+@contextmanager
+def _optimized(ir: str, target: Target) -> Iterator[tuple[Any, Any]]:
+    """The builder has already hoisted and unrolled, so a full pipeline would only cost time."""
+    with _lock, ExitStack() as owned:
+        context = owned.enter_context(binding.create_context())
+        machine = owned.enter_context(_machine(target))
+        module = owned.enter_context(binding.parse_assembly(ir, context))
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        options = owned.enter_context(binding.create_pipeline_tuning_options())
+        _passes().run(module, owned.enter_context(binding.create_pass_builder(machine, options)))
+        yield module, machine
+
+
+@cache
+def _passes() -> Any:
+    """One for good, because llvmlite does not free a pass manager when it is closed."""
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_dead_code_elimination_pass()
+    return passes
+
+
+def _machine(target: Target) -> Any:
+    _initialize()
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.family.baseline_cpu,
+        features=",".join("+" + feature for feature in target.features),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+    )
+
+
+@cache
+def _initialize() -> None:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+
+
+def _close(*objects: Any) -> None:
+    with _lock:
+        for closing in objects:
+            closing.close()

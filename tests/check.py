@@ -1,0 +1,158 @@
+"""The one helper that checks a primitive: guarded tensors in, the float64 reference out."""
+
+import ctypes
+import mmap
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+
+import jitdnn
+from jitdnn import memory
+from jitdnn.codegen.target import TARGETS
+from jitdnn.core.keys import key_name
+from jitdnn.core.layout import reach
+from jitdnn.reference import inner_product, matmul
+from jitdnn.reference.compare import TOLERANCE, relative_error
+from jitdnn.runtime import host, launch
+
+# "wide" plans for AVX-512's registers but compiles for this CPU, so those tiles run anywhere.
+ISAS = (*host.runnable_isas(), *["wide"] * ("avx512" not in host.runnable_isas()))
+_libc = ctypes.CDLL(None)
+
+
+@contextmanager
+def engine_for(isa):
+    if isa != "wide":
+        yield jitdnn.engine(isa=isa)
+        return
+    wide = TARGETS["avx512"]
+    target = replace(host.host_target(), vector_bytes=wide.vector_bytes, registers=wide.registers)
+    with mock.patch.object(host, "host_target", lambda: target):
+        yield jitdnn.engine()
+
+
+@contextmanager
+def threads(count):
+    """Uses this many threads, however small the problem."""
+    before = jitdnn.get_num_threads()
+    jitdnn.set_num_threads(count)
+    try:
+        with mock.patch.object(launch.Plan, "most_workers", count):
+            yield
+    finally:
+        jitdnn.set_num_threads(before)
+
+
+def guarded_bytes(size, at_end=True):
+    """Bytes of 0xFF, which is NaN, with an inaccessible page right after them or right before."""
+    pages = -(-size // mmap.PAGESIZE) + 2
+    whole = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
+    whole[:] = 0xFF
+    for page in (0, pages - 1):
+        address = ctypes.c_void_p(whole.ctypes.data + page * mmap.PAGESIZE)
+        assert _libc.mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = len(whole) - mmap.PAGESIZE - size if at_end else mmap.PAGESIZE
+    return whole[start : start + size]
+
+
+def guarded(desc, at_end=True):
+    """A memory that is full of NaN, padding included, and lies against a guard page."""
+    if desc.inner_blocks:
+        storage = guarded_bytes(desc.get_size(), at_end)
+        result = memory(desc, jitdnn.engine(), storage)
+        storage[:] = 0xFF
+        return result
+    (first, end), itemsize = reach(desc), desc.data_type.itemsize
+    storage = guarded_bytes((end - first) * itemsize, at_end)
+    strides = [stride * itemsize for stride in desc.strides]
+    dtype = desc.data_type.numpy_dtype
+    return memory.from_numpy(np.ndarray(desc.dims, dtype, storage, -first * itemsize, strides))
+
+
+def random_inputs(pd, at_end):
+    rng, tensors = np.random.default_rng(0), {}
+    for key in pd.inputs:
+        desc = pd.query_md(jitdnn.query.exec_arg_md, key)
+        tensors[key] = tensor = guarded(desc, at_end)
+        values = rng.uniform(-1, 1, desc.dims).astype(desc.data_type.numpy_dtype)
+        if desc.inner_blocks:
+            tensor.write(values)
+        else:
+            tensor.numpy()[...] = values  # Unlike write, this takes a broadcast layout.
+    return tensors
+
+
+def padding_is_zero(tensor):
+    desc = tensor.get_desc()
+    clean = memory(desc, jitdnn.engine())
+    clean.write(tensor.numpy())
+    return not desc.inner_blocks or np.array_equal(
+        clean.get_data_handle(), tensor.get_data_handle()
+    )
+
+
+def describe(kind, desc, isa=None):
+    with engine_for(isa) as engine:
+        return kind.primitive_desc(desc, engine)
+
+
+def check(kind, pd, reference):
+    """Runs on one thread and on three, with exact and guarded scratch, and compares the results.
+
+    `reference` takes the inputs by name, and returns the outputs in order.
+    """
+    results = []
+    for count, at_end in (1, True), (3, False):
+        inputs = random_inputs(pd, at_end)
+        outputs = {
+            key: guarded(pd.query_md(jitdnn.query.exec_arg_md, key), at_end) for key in pd.outputs
+        }
+        with threads(count):
+            size = pd.query_s64(jitdnn.query.memory_consumption_s64)
+            scratch = guarded_bytes(size, at_end)
+            space = mock.Mock(capacity=size, address=scratch.ctypes.data)
+            jitdnn.cache_clear()  # A cached primitive remembers how many threads it is worth.
+            with mock.patch.object(launch, "_scratch", space):
+                kind(pd)(inputs | outputs)
+        assert all(map(padding_is_zero, outputs.values())), pd.explain()
+        results.append([tensor.numpy() for tensor in outputs.values()])
+
+    expected = reference(**{key_name(key).lower(): value.numpy() for key, value in inputs.items()})
+    expected = expected if isinstance(expected, tuple) else (expected,)
+    for one, three, right, tensor in zip(*results, expected, outputs.values(), strict=False):
+        tolerance = TOLERANCE.get(tensor.get_desc().data_type.name, 0)
+        assert relative_error(one, right) <= tolerance, pd.explain()
+        assert one.tobytes() == three.tobytes(), pd.explain()
+    return pd
+
+
+DIRECTIONS = ("forward", "backward_data", "backward_weights")
+
+
+def weighted_desc(family, direction, src, weights, bias, dst, *geometry, algorithm=None):
+    """The primitive class and the descriptor for one direction of a layer."""
+    kind = getattr(jitdnn, f"{family}_{direction}")
+    head = [jitdnn.prop_kind.forward] * (direction == "forward") + [algorithm] * bool(algorithm)
+    tensors = (src, weights, dst) if direction == "backward_data" else (src, weights, bias, dst)
+    return kind, kind.desc(*head, *tensors, *geometry)
+
+
+def inner_product_desc(direction, src, outputs, tags=((), (), ()), dtype="f32", bias=True):
+    dims = src, (outputs, *src[1:]), (src[0], outputs)
+    x, w, y = (memory.desc(size, dtype, tag) for size, tag in zip(dims, tags, strict=True))
+    b = memory.desc((outputs,), dtype) if bias else None
+    return weighted_desc("inner_product", direction, x, w, b, y)
+
+
+def check_inner_product(direction, *problem, isa=None, **options):
+    kind, desc = inner_product_desc(direction, *problem, **options)
+    return check(kind, describe(kind, desc, isa), getattr(inner_product, direction))
+
+
+def check_matmul(src, weights, bias=None, tags=((), (), ()), dtype="f32", isa=None):
+    dims = src, weights, (*np.broadcast_shapes(src[:-2], weights[:-2]), src[-2], weights[-1])
+    x, w, y = (memory.desc(size, dtype, tag) for size, tag in zip(dims, tags, strict=True))
+    desc = jitdnn.matmul.desc(x, w, bias and memory.desc(bias, dtype), y)
+    return check(jitdnn.matmul, describe(jitdnn.matmul, desc, isa), matmul.forward)
