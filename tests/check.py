@@ -29,7 +29,7 @@ def engine_for(isa):
         return
     wide = TARGETS["avx512"]
     target = replace(host.host_target(), vector_bytes=wide.vector_bytes, registers=wide.registers)
-    with mock.patch.object(host, "host_target", lambda: target):
+    with mock.patch.object(host, "host_target", return_value=target):
         yield jitdnn.engine()
 
 

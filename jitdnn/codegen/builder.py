@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from jitdnn.codegen.index import Atom, Index, Monomial, symbol, terms_of
+from jitdnn.codegen.index import Atom, Index, Monomial, constant_part, symbol, terms_of
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles
 from jitdnn.codegen.value import I64, POINTER, VOID, Type, Value, Variable
@@ -235,10 +235,22 @@ class Builder:
 
     def address(self, base: str, byte_offset: Index) -> Value:
         """Adds the outer loops' terms first and the constant last, as addressing modes want."""
-        pointer = self._symbol(base, POINTER)
-        for term in self._terms(byte_offset):
-            pointer = self._compute("getelementptr i8, ptr {}, i64 {}", pointer, term, hint=base)
+        step, constant = "getelementptr i8, ptr {}, i64 {}", constant_part(byte_offset)
+        varying = byte_offset - constant
+        if (pointer := self._recall((base, varying))) is None:
+            pointer = self._symbol(base, POINTER)
+            for term in self._terms(varying):
+                pointer = self._compute(step, pointer, term, hint=base)
+            self._scopes[pointer[1]].computed[base, varying] = pointer[0]
+        if constant:
+            pointer = self._compute(step, pointer, (str(constant), 0), hint=base)
         return Value(self, POINTER, pointer[0])
+
+    def _recall(self, key: Hashable) -> Placed | None:
+        for depth, scope in enumerate(self._scopes):
+            if name := scope.computed.get(key):
+                return name, depth
+        return None
 
     def _index(self, index: Index) -> Placed:
         total, *rest = self._terms(index) or [("0", 0)]
@@ -261,9 +273,8 @@ class Builder:
     def _atom(self, atom: Atom) -> Placed:
         if not atom.operation:
             return self._symbol(atom, I64)
-        for depth, scope in enumerate(self._scopes):
-            if atom in scope.computed:
-                return scope.computed[atom], depth
+        if known := self._recall(atom):
+            return known
         a, b = map(self._index, atom.operands)
         if atom.operation == "quotient":
             placed = self._compute("udiv i64 {}, {}", a, b)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import add
 
@@ -22,13 +22,13 @@ def contract(
     lanes: str,
     dtype: data_type,
     unroll: int = 1,
-    prefetch: Sequence[tuple[View, int]] = (),
+    prefetch: View | None = None,
 ) -> Tile:
     """Sums one view, or the product of two, over the axes `over`, which become loops in that order.
 
     Every other axis is unrolled into registers. If `lanes` is one of those, this is an outer
-    product; if it is the last of `over`, a set of dot products. Each step of the innermost loop
-    also prefetches its own position in the views of `prefetch`, to the cache level given with each.
+    product; if it is the last of `over`, a set of dot products. Each pass through the innermost
+    loop, which takes `unroll` steps, also asks for the line at its position in `prefetch`.
     """
     sizes = {name: size for view in factors for name, size in view.sizes.items()}
     width = k.target.lanes(dtype)
@@ -43,15 +43,19 @@ def contract(
     shape = TileShape(k, kept | {lanes: width} if is_dot else kept, lanes, width, dtype)
     sums = TileVariable(shape.zeros())
 
-    for where in _steps(k, {name: sizes[name] for name in over}, lanes, width, unroll):
-        step = replace(shape, sizes=kept | {lanes: where[lanes].size}) if is_dot else shape
-        zero_tail = is_dot and where[lanes].size != width
+    for traced, where in enumerate(
+        _steps(k, {name: sizes[name] for name in over}, lanes, width, unroll)
+    ):
+        step, span = shape, where.get(lanes)
+        if isinstance(span, Span):
+            step = replace(shape, sizes=kept | {lanes: span.size})
+        zero_tail = is_dot and step != shape
         operands = [step.vectors(view.at(**where), zero_tail) for view in factors]
         for register, *vectors in zip(sums.registers, *operands, strict=True):
             total = register.get()
             register.set(total.add_product(*vectors) if vectors[1:] else total + vectors[0])
-        for view, level in prefetch:
-            k.prefetch(view.at(**where), level)
+        if prefetch and traced == 0:
+            k.prefetch(prefetch.at(**where))
 
     if not is_dot:
         return sums.get()
@@ -60,18 +64,18 @@ def contract(
 
 
 def accumulate(
-    tile: Tile, total: View, part: Span, whole: Index, finish: Callable[[Tile], Tile]
+    tile: Tile, total: View, continues: Index, is_last: Index, addends: Sequence[View] = ()
 ) -> None:
-    """Adds to `total` a tile that is the sum over one `part` of a `whole` reduction.
+    """Stores one part of a long sum, added to `total` if it `continues` earlier parts.
 
-    The first part overwrites, and the last passes through `finish` on its way to memory. Summing
-    each part from zero keeps long sums accurate.
+    The last part adds the `addends` too. Summing each part from zero keeps the whole accurate.
     """
     k, sums = tile.shape.k, TileVariable(tile)
-    with k.when(part.start > 0):
+    with k.when(continues):
         sums.set(tile.map(add, total))
-    with k.when(part.stop >= whole):
-        sums.set(finish(sums.get()))
+    for addend in addends:
+        with k.when(is_last):
+            sums.set(sums.get().map(add, addend))
     sums.get().store(total)
 
 

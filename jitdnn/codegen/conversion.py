@@ -66,7 +66,7 @@ def narrow(value: Value, stored: data_type) -> Value:
     value = value.where(value.equals(value), 0)
     value = value.where(value > limits.min, limits.min)
     value = value.where(value < limits.max, limits.max)
-    no_fraction = 1.5 * 2 ** _WIDE[value.type.element].fraction_bits
+    no_fraction = 1.5 * 2.0 ** _WIDE[value.type.element].fraction_bits
     return (value + no_fraction - no_fraction).cast("fptosi", "i32").cast("trunc", element)
 
 

@@ -34,12 +34,16 @@ class Expr:
         self.terms = terms
 
     def __add__(self, other: Index) -> Index:
+        if other == 0:
+            return self
         terms = dict(self.terms)
         for monomial, coefficient in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
         return from_terms(terms)
 
     def __mul__(self, other: Index) -> Index:
+        if isinstance(other, int):
+            return from_terms({monomial: a * other for monomial, a in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in terms_of(other).items():

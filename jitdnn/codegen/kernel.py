@@ -116,10 +116,10 @@ class KernelBuilder(Builder):
         aligned = alignment(offset, CACHE_LINE) | constant_part(offset)
         return self.address("scratch", offset), aligned & -aligned
 
-    def prefetch(self, view: View, level: int) -> None:
-        """Asks for a line in the cache of this level. The address need not be valid."""
-        flags = (self.constant(I32, flag) for flag in (0, 4 - level, 1))
-        self.call("llvm.prefetch.p0", self.locate(view)[0], *flags)
+    def prefetch(self, view: View) -> None:
+        """Asks for a line in the L2 cache. The address need not be valid."""
+        for_reading, to_l2, as_data = (self.constant(I32, flag) for flag in (0, 2, 1))
+        self.call("llvm.prefetch.p0", self.locate(view)[0], for_reading, to_l2, as_data)
 
     def unpack(self, table: str, words: Mapping[str, Type]) -> None:
         for slot, (name, type) in enumerate(words.items()):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import add, mul
 
 from jitdnn.codegen.contract import contract
@@ -44,6 +44,15 @@ def sweep(
         shape = TileShape(k, result.sizes, lanes, width, dtype)
         tile = shape.load(operands[0]) if operands else shape.zeros()
         (tile.map(function, *operands[1:]) if function else tile).store(result)
+
+
+def pack(k: KernelBuilder, block: View, space: View | None) -> View:
+    """A copy of the block at the start of `space`, or with no space the block itself."""
+    if space is None:
+        return block
+    copy = space.resized(block.sizes)
+    sweep(k, copy, block)
+    return copy
 
 
 def sweep_sum(k: KernelBuilder, phase: str, out: View, terms: View, *addends: View) -> None:
@@ -93,14 +102,16 @@ class _Nest:
         cuts = {
             name: tiles(size, width if name in tiled else 1) for name, size in out.sizes.items()
         }
-        loops = []
-        for name, cut in cuts.items():
-            edges = itertools.accumulate((size for size, _ in reversed(out[name].blocks)), mul)
-            loops += [(name, 1), *((name, e // cut.size) for e in edges if e % cut.size == 0)]
+        # The loops follow a tensor in memory, not scratch, which is likely to be in the cache.
+        guide = next((view for view in views if view.buffer.length is None), out)
+        loops = [(name, 1) for name in cuts]
+        for view, (name, cut) in itertools.product((out, guide), cuts.items()):
+            edges = itertools.accumulate((size for size, _ in reversed(view[name].blocks)), mul)
+            loops += [(name, edge // cut.size) for edge in edges if edge % cut.size == 0]
 
         def distance(loop: tuple[str, int]) -> tuple[int, int]:
-            axis = Axis(0, out[loop[0]].stride, out[loop[0]].blocks)
-            return magnitude(axis.offset(loop[1] * cuts[loop[0]].size)), loop[1]
+            name, step = loop
+            return magnitude(replace(guide[name], start=0).offset(step * cuts[name].size)), step
 
         ordered = sorted(dict.fromkeys(loops), key=distance, reverse=True)
         # However memory lies, the loops over one axis must go from coarse to fine.

@@ -99,6 +99,10 @@ class View:
                 offset += axis.offset(place.start)
         return View(self.buffer, axes, offset)
 
+    def resized(self, sizes: Mapping[str, Index]) -> View:
+        """The first `sizes` positions along the named axes."""
+        return self.at(**{name: Span(0, size) for name, size in sizes.items()})
+
     def renamed(self, **names: str) -> View:
         return replace(self, axes={names.get(name, name): a for name, a in self.axes.items()})
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, cast, overload
 
+from jitdnn.codegen.index import magnitude
 from jitdnn.codegen.target import Target
-from jitdnn.codegen.view import scratch
+from jitdnn.codegen.view import View, scratch
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
@@ -87,50 +88,40 @@ class _PrimitiveDesc(WeightedPrimitiveDesc):
         dst = lowering.view(roles.dst, ["batch", "output"], run_time=["batch"])
         bias = lowering.optional_view(roles.bias, ["output"])
 
-        # A tensor whose features do not merge in the chosen order goes through a dense copy.
-        orders = [
-            sorted(features, key=lambda n: -abs(lowering.value(v[n].step))) for v in (weights, src)
-        ]
-        order = next(
-            (o for o, v in zip(orders, (weights, src), strict=True) if v.merged("", o)), features
-        )
-        flat, copies = [], []
-        for view in src, weights:
-            if not view.merged("feature", order):
-                outer = next(iter(view.axes))
-                dense = scratch(
-                    f"dense_{view.buffer.name}",
-                    view.dtype,
-                    {n: view[n].size for n in (outer, *order)},
-                )
-                if view.buffer.name in cls._outputs:
-                    copies.append((dense, view))
-                else:
-                    lowering.copy(view, dense)
-                view = dense
-            flat.append(view.merged("feature", order))
-        src, weights = flat
-
-        if roles is BACKWARD_DATA:
-            plan_product(
-                lowering, dst, weights, src, rows="batch", columns="feature", depth="output"
-            )
-        elif roles is BACKWARD_WEIGHTS:
-            plan_product(
-                lowering, src, dst, weights, rows="feature", columns="output", depth="batch"
-            )
-            plan_bias_gradient(lowering, dst, bias)
-        else:
-            plan_product(
-                lowering, src, weights, dst, bias, rows="batch", columns="output", depth="feature"
-            )
-        for copy in copies:
-            lowering.copy(*copy)
+        order = _feature_order(features, weights, src)
+        with (
+            lowering.staged(src, _dense_unless_merging(src, "batch", order)) as src,
+            lowering.staged(weights, _dense_unless_merging(weights, "output", order)) as weights,
+        ):
+            x, w = (cast(View, view.merged("feature", order)) for view in (src, weights))
+            if roles is FORWARD:
+                plan_product(lowering, x, w, dst, bias, axes=("batch", "output", "feature"))
+            elif roles is BACKWARD_DATA:
+                plan_product(lowering, dst, w, x, axes=("batch", "feature", "output"))
+            else:
+                plan_product(lowering, x, dst, w, axes=("feature", "output", "batch"))
+                plan_bias_gradient(lowering, dst, bias)
 
     def _problem(self) -> str:
         src, weights, _, _ = self._roles.descs(self._desc)
         keys = ["mb", "ic", *(f"i{axis[0]}" for axis in spatial_axes(src.ndims)), "oc"]
         return "".join(map("{}{}".format, keys, (*src.dims, weights.dims[0])))
+
+
+def _feature_order(features: list[str], *views: View) -> list[str]:
+    """The order in which the first view that has one holds its features as a single axis."""
+    for view in views:
+        order = sorted(features, key=lambda name: -magnitude(view[name].step))
+        if view.merged("feature", order):
+            return order
+    return features
+
+
+def _dense_unless_merging(view: View, outer: str, order: list[str]) -> View | None:
+    if view.merged("feature", order):
+        return None
+    sizes = {name: view[name].size for name in (outer, *order)}
+    return scratch(f"dense_{view.buffer.name}", view.dtype, sizes)
 
 
 class inner_product_forward(primitive):

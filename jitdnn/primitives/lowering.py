@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
 
-from jitdnn.codegen.index import Index, ceil_div, evaluate, product, symbol
-from jitdnn.codegen.kernel import Kernel, Step
+from jitdnn.codegen.index import Index, ceil_div, evaluate, maximum, minimum, product, symbol
+from jitdnn.codegen.kernel import WORKERS, Kernel, Step
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, Buffer, View
@@ -17,6 +18,11 @@ from jitdnn.core.layout import factors
 from jitdnn.core.tags import Blocks, spell_tag
 from jitdnn.primitives.steps import Copy
 from jitdnn.runtime.launch import Plan
+
+# Plans aim to have work for this many threads.
+SERVER_CORES = 64
+# Several tasks for each worker leave some to steal, when one core is slower than the rest.
+WANTED_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 4 * WORKERS)
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,16 @@ class Lowering:
         """Appends a copy, or with no source a fill with zeros."""
         if elements := self.elements(destination):
             self.add(Copy(source, destination), elements * destination.dtype.itemsize / 16)
+
+    @contextmanager
+    def staged(self, view: View, space: View | None) -> Iterator[View]:
+        """Lets steps use `space` for a parameter, copying an input in or an output out."""
+        is_output = self._parameters[view.buffer.name].is_output
+        if space and not is_output:
+            self.copy(view, space)
+        yield space or view
+        if space and is_output:
+            self.copy(space, view)
 
     def finish(self, flush_subnormals: bool) -> Lowered:
         for padding in self._padding:

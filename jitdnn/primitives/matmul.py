@@ -104,7 +104,7 @@ class matmul(primitive):
                 more_src, more_dst = src.merged("m", [axis, "m"]), dst.merged("m", [axis, "m"])
                 if shared and more_src and more_dst:
                     src, dst = more_src, more_dst
-            plan_product(lowering, src, weights, dst, bias, rows="m", columns="n", depth="k")
+            plan_product(lowering, src, weights, dst, bias, axes="mnk")
 
         def _problem(self) -> str:
             operands = self.src_desc(), self.weights_desc()

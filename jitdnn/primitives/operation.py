@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, NoReturn
 
@@ -26,12 +26,12 @@ class OperationDesc:
     _optional: ClassVar[tuple[str, ...]] = ()
 
     def _bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-        names, forms = _forms(type(self))
-        for form in forms:
+        names = tuple(self.__dataclass_fields__)
+        for form in _forms(names, self._optional):
             values = dict(zip(form, args, strict=False))
-            if len(args) + len(kwargs) == len(form) and kwargs.keys() == set(form[len(args) :]):
-                if all(map(_suits, values, values.values())):
-                    break
+            is_complete = len(args) <= len(form) and kwargs.keys() == set(form[len(args) :])
+            if is_complete and all(map(_suits, values, values.values())):
+                break
         else:
             listed = ", ".join(f"[{name}]" if name in self._optional else name for name in names)
             got = [type(value).__name__ for value in args] + [f"{name}=..." for name in kwargs]
@@ -88,9 +88,10 @@ def _suits(name: str, value: object) -> bool:
 
 
 @cache
-def _forms(kind: type[OperationDesc]) -> tuple[list[str], list[list[str]]]:
-    names = [field.name for field in dataclasses.fields(kind)]
-    omissions: Iterable[tuple[str, ...]] = itertools.chain.from_iterable(
-        itertools.combinations(kind._optional, count) for count in range(len(kind._optional) + 1)
-    )
-    return names, [[name for name in names if name not in omitted] for omitted in omissions]
+def _forms(names: tuple[str, ...], optional: tuple[str, ...]) -> list[list[str]]:
+    """The parameter lists that result from leaving out some optional ones, longest first."""
+    return [
+        [name for name in names if name not in omitted]
+        for count in range(len(optional) + 1)
+        for omitted in itertools.combinations(optional, count)
+    ]

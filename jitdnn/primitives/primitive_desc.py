@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
+from types import NoneType
 from typing import Any, ClassVar
 
 from jitdnn.codegen.hot_loops import HotLoop, hot_loops
@@ -15,7 +16,7 @@ from jitdnn.core import keys
 from jitdnn.core.arguments import Parameter, check_writable_layout
 from jitdnn.core.attributes import Attributes, primitive_attr
 from jitdnn.core.descriptor import MemoryDesc
-from jitdnn.core.engine import Engine
+from jitdnn.core.engine import Engine, checked_engine
 from jitdnn.core.enums import prop_kind, query
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.primitives.explain import explain
@@ -78,41 +79,46 @@ class PrimitiveDesc:
         hint_fwd_pd: PrimitiveDesc | None = None,
         allow_empty: bool = False,
     ) -> None:
-        if isinstance(desc, type(self)) and not positional and attr is engine is None:
+        if isinstance(desc, type(self)) and not (positional or attr or engine):
             vars(self).update(vars(desc))
             return
         if not isinstance(desc, OperationDesc) or operation_name(type(desc)) != self._name():
             raise self._refusal(
-                f"expected {self._name()}.desc or a primitive_desc of this kind, but got {type(desc).__qualname__}"
+                f"expected {self._name()}.desc, or a primitive_desc of this kind alone, "
+                f"but got {type(desc).__qualname__}"
             )
-        rest: list[Any] = list(positional)
-
-        def take(kind: type, keyword: Any) -> Any:
-            given = rest and (isinstance(rest[0], kind) or (rest[0] is None and kind is not Engine))
-            value = rest.pop(0) if given else keyword
-            if value is not None and not isinstance(value, kind):
-                rest.append(value)
-            return value
-
-        attr, engine = take(primitive_attr, attr), take(Engine, engine)
-        hint, allow_empty = take(PrimitiveDesc, hint_fwd_pd), take(bool, bool(allow_empty))
-        if rest or engine is None:
-            problem = f"got a stray {type(rest[0]).__name__}" if rest else "the engine is missing"
-            raise self._refusal(
-                f"primitive_desc takes (desc, [attr,] engine, [hint_fwd_pd], allow_empty), but {problem}"
-            )
+        keywords = attr, engine, hint_fwd_pd, bool(allow_empty)
+        attr, engine, hint, allow_empty = self._options(list(positional), keywords)
         if hint is not None and type(hint) is not self._forward:
             expected = self._forward.__qualname__ if self._forward else "no hint"
             raise self._refusal(f"hint_fwd_pd is a {type(hint).__qualname__}; expected {expected}")
 
-        self._desc, self._engine = desc, engine
+        self._desc, self._engine = desc, checked_engine(self._name(), engine)
         self._attributes = Attributes() if attr is None else attr.frozen()
         self._result: Lowered | None = None
         try:
-            self._result = _lower(type(self), desc, self._attributes, host.target_for(engine.isa))
+            self._result = self._lower(desc, self._attributes, host.target_for(self._engine.isa))
         except UnimplementedError:
             if not allow_empty:
                 raise
+
+    def _options(self, positional: list[Any], keywords: tuple[Any, ...]) -> list[Any]:
+        """Attr, engine, hint and allow_empty, told apart by type where they come by position."""
+        found = []
+        for kind, value in zip(
+            (primitive_attr, Engine, PrimitiveDesc, bool), keywords, strict=True
+        ):
+            if positional and isinstance(positional[0], (kind, NoneType)):
+                value = positional.pop(0)
+            elif not isinstance(value, (kind, NoneType)):
+                positional.append(value)
+            found.append(value)
+        if positional:
+            raise self._refusal(
+                "primitive_desc takes (desc, [attr,] engine, [hint_fwd_pd], allow_empty), "
+                f"but got a stray {type(positional[0]).__name__}"
+            )
+        return found
 
     def __bool__(self) -> bool:
         return self._result is not None
@@ -174,7 +180,7 @@ class PrimitiveDesc:
         return self.query_md(query.weights_md, idx)
 
     def diff_weights_desc(self, idx: int = 0) -> MemoryDesc:
-        """The gradient of the weights, or at index 1 of the bias; the zero descriptor if there is none."""
+        """The gradient of the weights, or at index 1 of the bias; else the zero descriptor."""
         return self.query_md(query.diff_weights_md, idx)
 
     def dst_desc(self, idx: int = 0) -> MemoryDesc:
@@ -252,21 +258,18 @@ class PrimitiveDesc:
     def _refusal(self, message: str) -> InvalidArgumentsError:
         return InvalidArgumentsError(f"{self._name()}: {message}")
 
-
-@lru_cache(maxsize=256)
-def _lower(
-    kind: type[PrimitiveDesc], desc: OperationDesc, attributes: Attributes, target: Target
-) -> Lowered:
-    described = {name: getattr(desc, f"{name}_desc") for name in kind._inputs + kind._outputs}
-    present = {name: tensor for name, tensor in described.items() if not tensor.is_zero()}
-    tensors = kind._choose_layouts(desc, present, target)
-    parameters = [
-        Parameter(getattr(keys, name.upper()), name, tensors[name], name in kind._outputs)
-        for name in present
-    ]
-    for parameter in parameters:
-        if parameter.is_output:
-            check_writable_layout(kind._name(), parameter.name, parameter.desc)
-    lowering = Lowering(kind._name(), target, parameters)
-    kind._plan(desc, lowering)
-    return lowering.finish(attributes.flush_subnormals and kind._may_flush_subnormals)
+    @classmethod
+    @lru_cache(maxsize=256)
+    def _lower(cls, desc: OperationDesc, attributes: Attributes, target: Target) -> Lowered:
+        described = {name: getattr(desc, f"{name}_desc") for name in cls._inputs + cls._outputs}
+        present = {name: tensor for name, tensor in described.items() if not tensor.is_zero()}
+        tensors = cls._choose_layouts(desc, present, target)
+        for name in present.keys() & cls._outputs:
+            check_writable_layout(cls._name(), name, tensors[name])
+        parameters = [
+            Parameter(getattr(keys, name.upper()), name, tensors[name], name in cls._outputs)
+            for name in present
+        ]
+        lowering = Lowering(cls._name(), target, parameters)
+        cls._plan(desc, lowering)
+        return lowering.finish(attributes.flush_subnormals and cls._may_flush_subnormals)

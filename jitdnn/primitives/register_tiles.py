@@ -1,6 +1,7 @@
 """Which register tiles fit a target, and what they cost. Planners compare these estimates."""
 
 from jitdnn.codegen.target import Target
+from jitdnn.codegen.view import View
 from jitdnn.core.data_types import data_type
 
 # Two multiply-adds and two loads a cycle, and a multiply-add takes four: true of most cores.
@@ -18,6 +19,12 @@ def panel_width(target: Target, dtype: data_type) -> int:
     return panel_vectors(target) * target.lanes(dtype)
 
 
+def unroll_for(target: Target) -> int:
+    """Steps per pass of a reduction loop, which gives the usual tile's loop 24 multiply-adds."""
+    # With separate multiplies, LLVM mixes the steps and runs out of registers.
+    return 4 // panel_vectors(target) if target.fused_multiply_add else 1
+
+
 def most_rows(target: Target, vectors: int) -> int:
     """How many rows of sums fit beside their operands; 0 if none does."""
     free = target.registers - (not target.fused_multiply_add) - 1
@@ -29,3 +36,10 @@ def step_cycles(rows: float, vectors: float) -> float:
     """One step along the reduction. Loads count a little even when the ports hide them."""
     loads = rows + vectors
     return max(rows * vectors / _PORTS, loads / _PORTS, _LATENCY) + loads / 32
+
+
+def move_cycles(view: View, along: str, across: str, lanes: int) -> float:
+    """The cost of one element to or from registers: in a vector, through a transpose, or alone."""
+    if view[along].step == 1:
+        return 2 / lanes
+    return 5 / lanes if view[across].step == 1 else 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from string import ascii_lowercase
-from typing import Any, overload
+from typing import Any, cast, overload
 
 from jitdnn.codegen.target import Target
 from jitdnn.core.attributes import primitive_attr
@@ -121,9 +121,10 @@ class reorder(primitive):
         dst: memory | None = None,
         attr: primitive_attr | None = None,
     ) -> None:
+        given: Any = pd
         if isinstance(pd, memory) or dst is not None:
-            pd = reorder.primitive_desc(pd, dst, attr)  # type: ignore[call-overload]
-        super().__init__(pd)  # type: ignore[arg-type]
+            given = reorder.primitive_desc(given, cast(memory, dst), attr)
+        super().__init__(given)
 
     def execute(self, stream: Stream, args: Any, dst: Any = None) -> None:
         """`execute(stream, args)`, or the shortcut `execute(stream, src, dst)`."""

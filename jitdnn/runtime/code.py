@@ -47,7 +47,8 @@ def dump(kernel: Kernel) -> None:
     """Writes the kernel's IR and assembly to the folder that `JITDNN_DUMP` names, if any."""
     if (folder := settings.dump_directory()) is None:
         return
-    stem = f"{kernel.name}_{kernel.target.isa}_{hashlib.sha256(repr(kernel).encode()).hexdigest()[:12]}"
+    digest = hashlib.sha256(repr(kernel).encode()).hexdigest()
+    stem = f"{kernel.name}_{kernel.target.isa}_{digest[:12]}"
     ir = generate(kernel).llvm_ir
     try:
         folder.mkdir(parents=True, exist_ok=True)

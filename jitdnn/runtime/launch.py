@@ -5,11 +5,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from jitdnn.codegen.kernel import HEADER, Kernel
-from jitdnn.codegen.target import CACHE_LINE
-from jitdnn.core.errors import OutOfMemoryError
+from jitdnn.core.buffers import address_of, allocate
 from jitdnn.runtime import code, settings, threads
 
 # Below a few microseconds of work each, a second thread costs more than it saves.
@@ -37,15 +34,12 @@ class _Scratch(threading.local):
     """Each calling thread keeps its scratch, so that calls do not pay for fresh pages."""
 
     capacity = address = 0
+    _storage: object
 
     def grow(self, size: int) -> None:
-        self.capacity, self.storage = 0, None
-        try:
-            self.storage = storage = np.empty(size + CACHE_LINE, np.uint8)
-        except (MemoryError, ValueError) as failure:
-            raise OutOfMemoryError(f"cannot allocate {size:,} bytes of scratch") from failure
-        self.address = storage.ctypes.data + -storage.ctypes.data % CACHE_LINE
-        self.capacity = size
+        self.capacity, self._storage = 0, None
+        self._storage = allocate(size)
+        self.capacity, self.address = size, address_of(self._storage)
 
 
 _scratch = _Scratch()

@@ -40,6 +40,9 @@ def _entry_points() -> tuple[int, int]:
 
 
 class _Pool:
+    _handles: tuple[int, int] | None
+    _workers: int
+
     def __init__(self) -> None:
         self._forget_threads()
         system.after_fork(self._forget_threads)
@@ -56,7 +59,7 @@ class _Pool:
 
     def _forget_threads(self) -> None:
         self._lock = threading.Lock()
-        self._handles: tuple[int, int] | None = None
+        self._handles = None
         self._workers = 1
 
     @staticmethod

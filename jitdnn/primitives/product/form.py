@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import even_size
 from jitdnn.codegen.view import View
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.product.step import E
-from jitdnn.primitives.register_tiles import most_rows, panel_vectors, step_cycles
+from jitdnn.primitives.register_tiles import most_rows, move_cycles, panel_vectors, step_cycles
+
+# Long enough to make a tile's start and end cheap, and short enough for L1 to keep its rows.
+_DEPTH, _DOT_DEPTH = 512, 2048
+# As many rows as the hardware can prefetch side by side.
+_STREAMS = 16
+# A copy of a scattered factor pays only if it serves more tiles than this.
+_REUSE_OF_A, _REUSE_OF_B = 4, 8
+# Addresses this far apart share a set of the L1 cache.
+_SET_PERIOD = 4096
 
 
 @dataclass(frozen=True)
@@ -21,18 +31,27 @@ class Form:
     lanes: str
     rows: int
     columns: int
+    depth: int
     packs_a: bool = False
     packs_b: bool = False
+
+    @property
+    def streams(self) -> bool:
+        """Whether it reads a scattered factor in place, a few long lines of it at a time."""
+        return self.depth == _STREAMS
+
+
+def best_form(lowering: Lowering, a: View, b: View, result: View) -> Form:
+    forms = [
+        *_outer_products(lowering, a, b, result, is_transposed=False),
+        *_outer_products(lowering, transposed(b), transposed(a), transposed(result), True),
+        *_dot_products(lowering, a, b),
+    ]
+    return min(forms, key=lambda form: form.cycles)
 
 
 def transposed(view: View) -> View:
     return view.renamed(m="n", n="m")
-
-
-def forms(lowering: Lowering, a: View, b: View, result: View) -> Iterator[Form]:
-    yield from _outer_products(lowering, a, b, result, False)
-    yield from _outer_products(lowering, *map(transposed, (b, a, result)), True)
-    yield from _dot_products(lowering, a, b)
 
 
 def _outer_products(
@@ -40,35 +59,38 @@ def _outer_products(
 ) -> Iterator[Form]:
     target, lanes = lowering.target, lowering.target.lanes(result.dtype)
     m, n, depth = (lowering.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
-    block = b["n"].blocks[-1][0] if b["n"].blocks else 0
+    block, usual = b["n"].blocks[-1][0] if b["n"].blocks else 0, panel_vectors(target)
+    scattered_a, scattered_b = _is_scattered(lowering, a), _is_scattered(lowering, b)
 
-    def is_scattered(view: View) -> bool:
-        """Whether steps along k leave cache lines half used, and more of them than L1 keeps."""
-        step = abs(lowering.value(view["k"].step)) * view.dtype.itemsize
-        return step > target.vector_bytes * panel_vectors(target) and step * depth > target.l1_bytes
-
-    for vectors in range(1, min(-(-n // lanes), 2 * panel_vectors(target) + 4) + 1):
-        width = vectors * lanes
+    # Narrower tiles are for few columns, and wider ones for few rows.
+    widths = {min(vectors, -(-n // lanes)) for vectors in (usual, 4, 8)}
+    for vectors in sorted(widths | {1, 2} if not isinstance(b["n"].size, int) else widths):
         if not most_rows(target, vectors):
             continue
-        rows = even_size(m, most_rows(target, vectors))
+        rows, width = even_size(m, most_rows(target, vectors)), vectors * lanes
         row_tiles, column_tiles = -(-m // rows), -(-n // width)
+        if vectors > usual and row_tiles > 1 and column_tiles > 1:
+            continue
         fits_blocks = block % lanes == 0 and (block % width == 0 or width % block == 0)
-        packs_b = n > 1 and (
-            b["n"].step != 1 or not fits_blocks or (is_scattered(b) and row_tiles > E("RT", 2))
-        )
+        packs_b = (n > 1 and (b["n"].step != 1 or not fits_blocks)) or bool(b["k"].blocks)
+        packs_b |= scattered_b and row_tiles > _REUSE_OF_B
         packs_a = bool(a["k"].blocks or a["m"].blocks) or (
-            is_scattered(a) and column_tiles > E("CT", 4)
+            scattered_a and column_tiles > _REUSE_OF_A
         )
+
         full, rest = divmod(n, width)
         # A run-time remainder is not known to be short, so it costs a whole tile.
-        last = -(-rest // lanes) if isinstance(b["n"].size, int) or not rest else vectors
+        last = -(-rest // lanes) if isinstance(b["n"].size, int) else vectors * bool(rest)
         height = m / row_tiles
-        steps = full * step_cycles(height, vectors) + (step_cycles(height, last) if last else 0)
-        cycles = row_tiles * depth * steps + m * n * _move_cycles(result, "n", "m", lanes)
-        cycles += packs_b * n * depth * _move_cycles(b, "n", "k", lanes)
-        cycles += packs_a * m * depth * _move_cycles(a, "k", "m", lanes)
-        yield Form(cycles, is_transposed, "n", rows, width, packs_a, packs_b)
+        steps = full * step_cycles(height, vectors) + bool(last) * step_cycles(height, last)
+        cycles = row_tiles * depth * steps + m * n * move_cycles(result, "n", "m", lanes)
+        cycles += packs_b * n * depth * move_cycles(b, "n", "k", lanes)
+        cycles += packs_a * m * depth * move_cycles(a, "k", "m", lanes)
+        streams = (scattered_a and not packs_a) or (scattered_b and not packs_b)
+        if streams:
+            cycles += depth // _STREAMS * m * n * 2 / lanes
+        run = _STREAMS if streams else _DEPTH
+        yield Form(cycles, is_transposed, "n", rows, width, run, packs_a, packs_b)
 
 
 def _dot_products(lowering: Lowering, a: View, b: View) -> Iterator[Form]:
@@ -76,20 +98,21 @@ def _dot_products(lowering: Lowering, a: View, b: View) -> Iterator[Form]:
         return
     target, lanes = lowering.target, lowering.target.lanes(a.dtype)
     m, n, depth = (lowering.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
-    for columns in range(1, min(n, 8) + 1):
-        if not most_rows(target, columns):
-            continue
+    for columns in sorted({min(n, 4), min(n, 8)}):
         rows = even_size(m, min(most_rows(target, columns), 8))
         row_tiles, column_tiles = -(-m // rows), -(-n // columns)
         height = m / row_tiles
         # Every operand is a whole vector from wherever it lies, which costs about two loads.
         step = step_cycles(height, columns) + (height + columns) / 4
         cycles = row_tiles * column_tiles * -(-depth // lanes) * step + 4 * m * n
-        yield Form(cycles, False, "k", rows, columns)
+        yield Form(cycles, False, "k", rows, columns, _DOT_DEPTH)
 
 
-def _move_cycles(view: View, along: str, across: str, lanes: int) -> float:
-    """The cost of one element to or from registers: in a vector, through a transpose, or alone."""
-    if view[along].step == 1:
-        return 2 / lanes
-    return 5 / lanes if view[across].step == 1 else 2
+def _is_scattered(lowering: Lowering, view: View) -> bool:
+    """Whether each step along k is to a new line, and the caches cannot keep those lines."""
+    target, itemsize = lowering.target, view.dtype.itemsize
+    step, depth = abs(lowering.value(view["k"].step)) * itemsize, lowering.value(view["k"].size)
+    if step <= target.vector_bytes * panel_vectors(target) or depth <= _STREAMS:
+        return False
+    crowding = max(CACHE_LINE, math.gcd(step, _SET_PERIOD))
+    return min(depth, _DEPTH) * crowding > target.l1_bytes or step * depth > target.l2_bytes

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum, product
 from jitdnn.codegen.kernel import WORKERS
+from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Blocks, Tiles, even_tiles, tiles
-from jitdnn.codegen.view import Axis, View, scratch
-from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.product.form import Form, forms, transposed
-from jitdnn.primitives.product.step import E, Product
+from jitdnn.codegen.view import View, scratch
+from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
+from jitdnn.primitives.product.form import Form, best_form, transposed
+from jitdnn.primitives.product.step import Product
+from jitdnn.primitives.register_tiles import unroll_for
 from jitdnn.primitives.steps import Sum
 
 # Blocks of k are multiples of this, so that vectors along k stay whole.
 _DEPTH_GRAIN = 16
-_TASKS_PER_WORKER = 4
-# A product with fewer tiles than a large server has cores splits its long sums too.
-_SERVER_CORES, _SHORTEST_PART = 64, 1024
+_SHORTEST_PART = 1024
 
 
 def plan_product(
@@ -25,43 +27,40 @@ def plan_product(
     result: View,
     bias: View | None = None,
     *,
-    rows: str,
-    columns: str,
-    depth: str,
+    axes: Sequence[str],
 ) -> None:
-    """Adds the steps for result[rows, columns] = bias + a[rows, depth] * b[depth, columns]."""
-    names = {rows: "m", columns: "n", depth: "k"}
+    """Adds the steps for result[m, n] = bias + a[m, k] * b[k, n], where `axes` names m, n and k."""
+    names = dict(zip(axes, "mnk", strict=True))
     a, b, result = (view.renamed(**names) for view in (a, b, result))
     bias = bias and bias.renamed(**names)
     if not lowering.elements(a) or not lowering.elements(result):
         lowering.copy(bias, result)
         return
-    form = min(
-        (
-            f
-            for f in forms(lowering, a, b, result)
-            if E("FORM", "") in f"{int(f.transposed)}{f.lanes}{f.rows}x{f.columns}"
-        ),
-        key=lambda form: form.cycles,
-    )
+    form = best_form(lowering, a, b, result)
     if form.transposed:
-        a, b, result, bias = *map(transposed, (b, a, result)), bias and transposed(bias)
+        a, b, result, bias = (
+            transposed(b),
+            transposed(a),
+            transposed(result),
+            bias and transposed(bias),
+        )
 
     cuts = {"m": even_tiles(a["m"].size, form.rows), "n": tiles(b["n"].size, form.columns)}
     batches = product(size for name, size in result.sizes.items() if name not in cuts)
     parts = _parts(lowering, a["k"].size, batches * cuts["m"].count * cuts["n"].count)
-    sums = result
-    if parts.count != 1:
-        sizes = {"part": parts.count, **result.sizes}
-        sums = scratch("parts", result.dtype, sizes | {"n": sizes.pop("n")})
-    step = _product(lowering, form, a, b, sums, bias if sums is result else None, cuts, parts)
-    lowering.add(step, form.cycles * lowering.value(batches))
-    if sums is not result:
-        lowering.add(Sum(sums, result, (bias,) if bias else ()), lowering.elements(sums) / 4)
+    cycles = form.cycles * lowering.value(batches)
+    if parts.count == 1:
+        lowering.add(_product(lowering, form, a, b, result, bias, cuts, parts), cycles)
+        return
+    sizes = {name: size for name, size in result.sizes.items() if name != "n"}
+    sums = scratch("parts", result.dtype, {"part": parts.count, **sizes, "n": result["n"].size})
+    lowering.add(_product(lowering, form, a, b, sums, None, cuts, parts), cycles)
+    lowering.add(Sum(sums, result, (bias,) if bias else ()), lowering.elements(sums) / 4)
 
 
 def _parts(lowering: Lowering, depth: Index, output_tiles: Index) -> Blocks:
-    count = maximum(minimum(depth // _SHORTEST_PART, _SERVER_CORES // output_tiles), 1)
+    """With fewer tiles than a large server has cores, long sums are split too, by shape alone."""
+    count = maximum(minimum(depth // _SHORTEST_PART, SERVER_CORES // output_tiles), 1)
     return tiles(depth, _DEPTH_GRAIN).in_blocks(count if lowering.value(count) > 1 else 1)
 
 
@@ -75,49 +74,33 @@ def _product(
     cuts: dict[str, Tiles],
     parts: Blocks,
 ) -> Product:
-    target, dtype = lowering.target, result.dtype
-    depth = E("KC", 256) if form.lanes == "n" else E("KD", 2048)
-    room = int(target.l2_bytes * E("L2", 0.25)) // dtype.itemsize
-    outer = E("OUTER", "n")
-    inner = "m" if outer == "n" else "n"
-    used = minimum(depth, a["k"].size)
-    most = {
-        inner: maximum(room // used // cuts[inner].size, 1),
-        outer: E("NC", 256) // cuts[outer].size,
-    }
-    batches = product(size for name, size in result.sizes.items() if name not in cuts)
-    wanted = ceil_div(minimum(WORKERS - 1, 1) * WORKERS * _TASKS_PER_WORKER, batches)
-    needed = {name: ceil_div(cut.count, most[name]) for name, cut in cuts.items()}
-    outer_count = clamp(ceil_div(wanted, needed[inner]), needed[outer], cuts[outer].count)
-    outer_count = minimum(ceil_div(outer_count, WORKERS) * WORKERS, cuts[outer].count)
-    inner_count = clamp(ceil_div(wanted, outer_count), needed[inner], cuts[inner].count)
-    blocks = {outer: cuts[outer].in_blocks(outer_count), inner: cuts[inner].in_blocks(inner_count)}
-
-    def packed(view: View, axis: str, whole: bool) -> View:
-        sizes = view.sizes if whole else {axis: blocks[axis].longest, "k": depth}
-        sizes = {name: size for name, size in sizes.items() if name != "k"} | {"k": sizes["k"]}
-        name = f"packed_{view.buffer.name}"
-        if axis == "n":
-            return scratch(name, dtype, sizes, ("n", form.columns), per_worker=not whole)
-        # An odd number of cache lines between rows keeps them out of each other's cache sets.
-        pitch = ceil_div(sizes["k"], 32) * 32 + 16
-        space = scratch(name, dtype, sizes | {"k": pitch}, per_worker=not whole)
-        return space.with_axes(k=Axis(sizes["k"], 1))
-
-    packed_a = packed_b = None
+    # The smaller factor is packed once for all tasks. The larger is packed a block at a time.
     a_is_smaller = lowering.elements(a) <= lowering.elements(b)
-    if form.packs_a and a_is_smaller:
-        lowering.copy(a, a := packed(a, "m", True))
-    elif form.packs_a:
-        packed_a = packed(a, "m", False)
-    if form.packs_b and not a_is_smaller:
-        lowering.copy(b, b := packed(b, "n", True))
-    elif form.packs_b:
-        packed_b = packed(b, "n", False)
-    partial_sums = None
-    if (form.lanes == "n" and result["n"].step != 1) or E("PS", 0):
-        sizes = {"n": blocks["n"].longest, "m": blocks["m"].longest}
-        partial_sums = scratch("partial_sums", dtype, sizes, ("n", form.columns), per_worker=True)
+    own_a, own_b = form.packs_a and not a_is_smaller, form.packs_b and a_is_smaller
+    if form.packs_a and not own_a:
+        lowering.copy(a, a := _packed_rows(a, a.sizes))
+    if form.packs_b and not own_b:
+        lowering.copy(b, b := _panels(b, b.sizes, form.columns))
+    own_result = form.lanes == "n" and result["n"].size != 1 and result["n"].step != 1
+
+    # A block of the inner factor stays in L2 while the outer one streams past it.
+    outer, inner = "nm" if own_a or (a_is_smaller and not own_b) else "mn"
+    room = lowering.target.l2_bytes // 3 // result.dtype.itemsize
+    depth = minimum(a["k"].size, form.depth)
+    inner_length = minimum(room // depth, cuts[inner].extent)
+    # Sums stay in L2 too if they are copied out later, or are revisited every few terms.
+    keeps_sums = own_result or form.streams
+    if keeps_sums:
+        inner_length = minimum(inner_length, room // (4 * cuts[outer].size))
+    lengths = {
+        outer: room // inner_length if keeps_sums else cuts[outer].extent,
+        inner: inner_length,
+    }
+    others = product(size for name, size in result.sizes.items() if name not in cuts)
+    tasks = ceil_div(WORKERS if form.streams else WANTED_TASKS, others)
+    blocks = _share_out(cuts, lengths, tasks, own_a or own_b)
+
+    m, n = blocks["m"].longest, blocks["n"].longest
     return Product(
         a,
         b,
@@ -126,9 +109,43 @@ def _product(
         form.lanes,
         blocks,
         parts,
-        depth,
-        partial_sums,
-        packed_a,
-        packed_b,
-        str(E("UNROLL", 1)) + str(E("PFB", 0)) + str(E("PFN", 1)),
+        form.depth,
+        unroll=unroll_for(lowering.target),
+        packed_a=_packed_rows(a, {"m": m, "k": depth}, True) if own_a else None,
+        packed_b=_panels(b, {"n": n, "k": depth}, form.columns, True) if own_b else None,
+        packed_result=_panels(result, {"n": n, "m": m}, form.columns, True) if own_result else None,
     )
+
+
+def _share_out(
+    cuts: dict[str, Tiles], lengths: dict[str, Index], tasks: Index, inner_first: bool
+) -> dict[str, Blocks]:
+    """Blocks of at most `lengths`, cut further along one axis and then the other to give `tasks`.
+
+    Cutting the axis of a factor that each task packs for itself does not repeat the packing.
+    """
+    first, second = reversed(lengths) if inner_first else lengths
+    fewest = {
+        name: ceil_div(cut.count, maximum(lengths[name] // cut.size, 1))
+        for name, cut in cuts.items()
+    }
+    even = ceil_div(maximum(ceil_div(tasks, fewest[second]), fewest[first]), WORKERS) * WORKERS
+    counts = {first: minimum(even, cuts[first].count)}
+    counts[second] = clamp(ceil_div(tasks, counts[first]), fewest[second], cuts[second].count)
+    return {name: cuts[name].in_blocks(counts[name]) for name in lengths}
+
+
+def _panels(view: View, sizes: dict[str, Index], width: int, per_worker: bool = False) -> View:
+    """Space in which each tile's columns form one contiguous panel."""
+    order = sorted(sizes, key=lambda name: (name in ("m", "n", "k"), name != "n"))
+    ordered = {name: sizes[name] for name in order}
+    return scratch(f"packed_{view.buffer.name}", view.dtype, ordered, ("n", width), per_worker)
+
+
+def _packed_rows(view: View, sizes: dict[str, Index], per_worker: bool = False) -> View:
+    """Space for rows an odd number of cache lines apart, which keeps them in different sets."""
+    line = CACHE_LINE // view.dtype.itemsize
+    pitch = (ceil_div(sizes["k"], line) // 2 * 2 + 1) * line
+    padded = {name: size for name, size in sizes.items() if name != "k"} | {"k": pitch}
+    space = scratch(f"packed_{view.buffer.name}", view.dtype, padded, per_worker=per_worker)
+    return space.resized(sizes)

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from operator import add
 
 from jitdnn.codegen.contract import accumulate, contract
-from jitdnn.codegen.index import ceil_div, evaluate
+from jitdnn.codegen.index import ceil_div, evaluate, minimum
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.sweep import sweep
-from jitdnn.codegen.tile import Tile
+from jitdnn.codegen.sweep import pack, sweep
+from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Block, Blocks, Span
 from jitdnn.codegen.view import Axis, View
-
-E = lambda name, default: type(default)(os.environ.get(name, default))
 
 
 @dataclass(frozen=True)
@@ -35,13 +31,13 @@ class Product:
     # The blocks of m and n that make a task. The first axis is the outer loop at both levels.
     blocks: Mapping[str, Blocks]
     parts: Blocks
-    # The most of k that is taken at a time, and where sums wait for the rest.
+    # The most of k that is taken at a time.
     depth: int
-    staged_result: View | None
-    # Where a task copies its blocks of a and b, unless it reads them in place.
+    unroll: int
+    # Where a task keeps its block of each tensor, unless it works on the tensor in place.
     packed_a: View | None
     packed_b: View | None
-    reason: str
+    packed_result: View | None
 
     def emit(self, k: KernelBuilder) -> None:
         batches = {
@@ -50,78 +46,76 @@ class Product:
         for task in k.parallel("multiply", **batches, **self.blocks):
             part = self.parts[task.get("part", 0)]
             a, b, result = (view.at(**task, k=part) for view in (self.a, self.b, self.result))
-            bias = self.bias and self.bias.at(**task)
-            sums = result
-            if self.staged_result:
-                # Scratch has room for whole tiles, which spares the last its own code.
-                task["n"] = task["n"].rounded_up() if self.packed_b or self.b.buffer.length is not None else task["n"]
-                sums = self.staged_result.at(**{name: Span(0, task[name].size) for name in "mn"})
-            for depth in k.blocks("depth", part.tiles.in_blocks(ceil_div(part.size, self.depth))):
-                left = _pack(k, a.at(k=depth), self.packed_a)
-                right = _pack(k, b.at(k=depth), self.packed_b)
-                for tile in self._tiles(k, task):
-                    factors = left.at(**tile), right.at(**tile)
-                    ahead = self._prefetches(right, task, tile, sums)
-                    tile_sums = contract(k, factors, ["k"], self.lanes, sums.dtype, E("UNROLL", 1), ahead)
-                    addend = bias.at(**tile) if bias and sums is result else None
-                    accumulate(tile_sums, sums.at(**tile), depth, part.size, partial(_plus, addend))
-            if sums is not result:
-                sweep(k, result, _fitted(sums, result), *[bias] if bias else [], function=bias and add)
+            addends = [self.bias.at(**task)] if self.bias else []
+            blocks = {name: task[name] for name in self.blocks}
+            if self.packed_result is None:
+                self._multiply(k, a, b, result, addends, blocks, part)
+                continue
+            if self.packed_b or b.buffer.length is not None:
+                blocks["n"] = blocks["n"].rounded_up()
+            self._multiply(k, a, b, self.packed_result, [], blocks, part)
+            sums = self.packed_result.resized(result.sizes)
+            sweep(k, result, sums, *addends, function=add if addends else None)
 
-    def _tiles(self, k: KernelBuilder, task: Mapping[str, Block]) -> Iterator[dict[str, Span]]:
-        outer, inner = self.blocks
-        for first in k.tiles(outer, task[outer].tiles):
-            for second in k.tiles(inner, task[inner].tiles):
-                yield {outer: first, inner: second}
+    def _multiply(
+        self,
+        k: KernelBuilder,
+        a: View,
+        b: View,
+        result: View,
+        addends: list[View],
+        blocks: Mapping[str, Block],
+        part: Block,
+    ) -> None:
+        for depth in k.blocks("depth", part.tiles.in_blocks(ceil_div(part.size, self.depth))):
+            left = pack(k, a.at(k=depth), self.packed_a)
+            right = pack(k, b.at(k=depth), self.packed_b)
+            for tile in _tiles(k, blocks):
+                factors = left.at(**tile), right.at(**tile)
+                ahead = self._share_of_next_panel(right, blocks["m"], tile)
+                sums = contract(k, factors, ["k"], self.lanes, result.dtype, self.unroll, ahead)
+                last = [view.at(**tile) for view in addends]
+                accumulate(sums, result.at(**tile), depth.start > 0, depth.stop >= part.size, last)
 
-    def _prefetches(self, b, task, tile, sums):
-        found = []
+    def _share_of_next_panel(self, b: View, rows: Block, tile: Mapping[str, Span]) -> View | None:
+        """The tiles that use one panel of b fetch the next between them, so memory keeps busy."""
         width = self.blocks["n"].tiles.size
-        if E("PFB", 0):
-            here = b.at(n=tile["n"].start)
-            found.append((replace(here, offset=here.offset + E("PFB", 0) * b["k"].stride), 1))
-        if (
-            E("PFN", 1)
-            and b["k"].stride == width
-            and not self.packed_b
-            and next(iter(self.blocks)) == "n"
-        ):
-            rows = task["m"].tiles
-            share = ceil_div(width, rows.count)
-            following = b.at(n=tile["n"].start + width)
-            offset = following.offset + ceil_div(tile["m"].start, rows.size) * share * b["k"].size
-            found.append((View(b.buffer, {"k": Axis(b["k"].size, share)}, offset), 2))
-        return found
+        if next(iter(self.blocks)) != "n" or b["k"].stride != width or self.packed_b:
+            return None
+        pace = minimum(
+            ceil_div(width, rows.tiles.count), CACHE_LINE // b.dtype.itemsize // self.unroll
+        )
+        start = ceil_div(tile["m"].start, rows.tiles.size) * pace * b["k"].size
+        following = b.at(n=tile["n"].start + width)
+        return View(b.buffer, {"k": Axis(b["k"].size, pace)}, following.offset + start)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
-        a, b = self.a.buffer.name, self.b.buffer.name
-        m, n, depth = (
-            evaluate(size, sizes) for size in (self.a["m"].size, self.b["n"].size, self.a["k"].size)
-        )
+        a, b, result = (view.buffer.name for view in (self.a, self.b, self.result))
         rows, columns = self.blocks["m"], self.blocks["n"]
-        packed = [name for name, copy in ((a, self.packed_a), (b, self.packed_b)) if copy]
-        parts = evaluate(self.parts.count, sizes)
-        return (
-            f"Multiply {a} ({m} x {depth}) by {b} ({depth} x {n}) into {self.result.buffer.name}, "
-            f"in register tiles of {rows.tiles.size} x {columns.tiles.size} "
-            f"{'dot' if self.lanes == 'k' else 'outer'} products: {self.reason}. "
-            f"A task has up to {evaluate(rows.longest, sizes)} x {evaluate(columns.longest, sizes)} "
-            f"outputs, sums {min(self.depth, depth)} terms at a time, and "
-            + (f"packs its blocks of {' and '.join(packed)}." if packed else "reads both in place.")
-            + f" Outputs are few, so each sum is split into {parts} parts." * (parts > 1)
+        m, n = (evaluate(blocks.tiles.extent, sizes) for blocks in (rows, columns))
+        depth, parts = evaluate(self.a["k"].size, sizes), evaluate(self.parts.count, sizes)
+        why_packed = {
+            f"a block of {a}, whose terms lie far apart": self.packed_a,
+            f"a block of {b}, to read it as one stream of vectors": self.packed_b,
+            f"its outputs, since {result} is not contiguous along the vectors": self.packed_result,
+        }
+        copies = " and ".join(
+            f"keeps a copy of {what}" for what, copy in why_packed.items() if copy
         )
+        kind = "dot" if self.lanes == "k" else "outer"
+        return (
+            f"Multiply {a} ({m} x {depth}) by {b} ({depth} x {n}) into {result}, in register "
+            f"tiles of {rows.tiles.size} x {columns.tiles.size} {kind} products, the form with the "
+            f"lowest estimated cost. A task has up to {min(m, evaluate(rows.longest, sizes))} x "
+            f"{min(n, evaluate(columns.longest, sizes))} outputs and takes up to "
+            f"{min(self.depth, depth)} terms at a time, so that its block of "
+            f"{b if next(iter(self.blocks)) == 'm' else a} stays in the L2 cache. "
+            f"It {copies or 'works in place'}."
+        ) + f" Outputs are few, so each sum is split into {parts} parts." * (parts > 1)
 
 
-def _fitted(space: View, block: View) -> View:
-    return space.at(**{name: Span(0, size) for name, size in block.sizes.items()})
-
-
-def _pack(k: KernelBuilder, block: View, space: View | None) -> View:
-    if space is None:
-        return block
-    sweep(k, _fitted(space, block), block)
-    return _fitted(space, block)
-
-
-def _plus(addend: View | None, sums: Tile) -> Tile:
-    return sums.map(add, addend) if addend else sums
+def _tiles(k: KernelBuilder, blocks: Mapping[str, Block]) -> Iterator[dict[str, Span]]:
+    outer, inner = blocks
+    for first in k.tiles(outer, blocks[outer].tiles):
+        for second in k.tiles(inner, blocks[inner].tiles):
+            yield {outer: first, inner: second}
