@@ -58,13 +58,13 @@ class LoadedObject:
 
     def __init__(self, code: bytes, target: Target) -> None:
         with _lock:
-            context = binding.create_context()
-            # The engine owns the module and the machine.
-            self._engine = binding.create_mcjit_compiler(
-                binding.parse_assembly("", context), _machine(target)
-            )
+            # An engine, which owns its machine, must start with a module. Left in, that module
+            # would take a millisecond to compile.
+            with binding.create_context() as context, binding.parse_assembly("", context) as empty:
+                self._engine = binding.create_mcjit_compiler(empty, _machine(target))
+                self._engine.remove_module(empty)
             # A daemon thread may still be inside this code when the interpreter exits.
-            weakref.finalize(self, _close, self._engine, context).atexit = False
+            weakref.finalize(self, _close, self._engine).atexit = False
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
@@ -114,7 +114,6 @@ def _initialize() -> None:
     binding.initialize_all_asmprinters()
 
 
-def _close(*objects: Any) -> None:
+def _close(engine: Any) -> None:
     with _lock:
-        for closing in objects:
-            closing.close()
+        engine.close()

@@ -81,19 +81,19 @@ def _product(
         lowering.copy(a, a := _packed_rows(a, a.sizes))
     if form.packs_b and not own_b:
         lowering.copy(b, b := _panels(b, b.sizes, form.columns))
-    own_result = form.lanes == "n" and result["n"].size != 1 and result["n"].step != 1
+    # Sums that are revisited every few terms, or would need a transpose each time, stay in L2.
+    is_strided = form.lanes == "n" and result["n"].size != 1 and result["n"].step != 1
+    own_result = form.streams or is_strided
 
     # A block of the inner factor stays in L2 while the outer one streams past it.
     outer, inner = "nm" if own_a or (a_is_smaller and not own_b) else "mn"
     room = lowering.target.l2_bytes // 3 // result.dtype.itemsize
     depth = minimum(a["k"].size, form.depth)
     inner_length = minimum(room // depth, cuts[inner].extent)
-    # Sums stay in L2 too if they are copied out later, or are revisited every few terms.
-    keeps_sums = own_result or form.streams
-    if keeps_sums:
+    if own_result:
         inner_length = minimum(inner_length, room // (4 * cuts[outer].size))
     lengths = {
-        outer: room // inner_length if keeps_sums else cuts[outer].extent,
+        outer: room // inner_length if own_result else cuts[outer].extent,
         inner: inner_length,
     }
     others = product(size for name, size in result.sizes.items() if name not in cuts)

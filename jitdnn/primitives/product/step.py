@@ -97,7 +97,7 @@ class Product:
         why_packed = {
             f"a block of {a}, whose terms lie far apart": self.packed_a,
             f"a block of {b}, to read it as one stream of vectors": self.packed_b,
-            f"its outputs, since {result} is not contiguous along the vectors": self.packed_result,
+            "its outputs, to add to them as whole vectors": self.packed_result,
         }
         copies = " and ".join(
             f"keeps a copy of {what}" for what, copy in why_packed.items() if copy
