@@ -2,15 +2,7 @@ import numpy as np
 import pytest
 
 from jitdnn.reference import inner_product, matmul
-
-
-def finite_differences(loss, values, step=1e-4):
-    gradient = np.empty_like(values)
-    for index in np.ndindex(values.shape):
-        nudge = np.zeros_like(values)
-        nudge[index] = step
-        gradient[index] = (loss(values + nudge) - loss(values - nudge)) / (2 * step)
-    return gradient
+from tests.reference.gradients import finite_differences
 
 
 def test_inner_product_by_hand():
