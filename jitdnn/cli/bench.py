@@ -58,6 +58,7 @@ def bench(
 
     \b
     jitdnn bench ip mb512ic768oc3072 --dir fwd,bwd_d,bwd_w --vs onednn,torch --check
+    jitdnn bench conv mb8ic64ih56oc64kh3ph1 --layout any,plain
     jitdnn bench matmul 8x128x64:8x64x128 --threads 1,2
     jitdnn bench reorder 32x64x56x56 --stag nchw --dtag nChw16c
     """

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.drivers.inner_product import InnerProduct
 from jitdnn.cli.measure.results import Creation, Outcome, Ratio, Result, Suite
 from jitdnn.cli.peers.onednn_library import find_library
@@ -18,6 +19,13 @@ SELECTIONS = [
     "reorder 2x17x3x3 --stag=nchw,nhwc --ddt=f32,bf16",
 ]
 BLOCKED = "ip mb3ic20ih2oc5 --stag=nChw8c --dir=fwd,bwd_d"
+CONVOLUTIONS = [
+    f"conv g2ic4oc6ih8kh3sh2ph1iw7kw2dw1 {ALL_DIRECTIONS} --layout=any,last",
+    "conv ic3oc5iw9kw3 ic2oc3id4kd2 --dir=fwd,bwd_d,bwd_w --layout=plain",
+    f"deconv g2ic4oc6ih4oh8kh3sh2ph1iw5kw2dw1 {ALL_DIRECTIONS} --layout=any,last",
+    "deconv ic3oc5iw9kw3 --dir=fwd,bwd_d,bwd_w --layout=plain",
+]
+BLOCKED_GROUPS = "conv g2ic16oc16ih5kh3 --stag=nChw8c --wtag=gOIhw8i8o --dir=fwd,bwd_w"
 
 
 def needs(package):
@@ -35,6 +43,7 @@ def passed(run, library):
     "selection",
     [
         *SELECTIONS,
+        *CONVOLUTIONS,
         BLOCKED,
         "ip mb0ic3oc4 mb3ic3oc4 --dtype=f64 --dir=fwd,bwd_d,bwd_w --threads=1,2",
         "reorder 2x17x3 --sdt=f32,s8 --ddt=u8,f16 --dtag=aBc8b",
@@ -58,9 +67,41 @@ def test_peers_pass_the_check(cli_process, peer, selection):
     assert passed(run, peer) == {True}
 
 
+@pytest.mark.parametrize("selection", CONVOLUTIONS)
+@pytest.mark.parametrize(
+    ("peer", "dtypes"),
+    [
+        pytest.param("onednn", "f32", marks=needs_onednn),
+        pytest.param("torch", "f32,f64", marks=needs("torch")),
+    ],
+)
+def test_peers_convolve_correctly(cli_process, peer, dtypes, selection):
+    run = cli_process(f"bench {selection} --vs={peer} --dtype={dtypes} --check --time=0 --json")
+    assert passed(run, peer) == {True}
+
+
+@needs("torch")
+def test_pytorch_is_left_out_of_lopsided_padding(cli):
+    run = cli("bench conv ic1oc1iw5ow5kw3pw0 --vs=torch --time=0")
+    assert "cannot pad by [0] on the left and [2] on the right" in run.out
+
+
+@pytest.mark.parametrize(
+    ("driver", "problem", "flops"),
+    [
+        ("conv", "mb3g2ic4oc6ih5kh3ph1", 2 * 3 * 12 * 13**2),
+        ("conv", "mb1ic1oc1iw1ow100kw3pw100", 2 * 2),
+        ("deconv", "mb1ic1oc1iw4kw4sw2pw1", 2 * 14),
+    ],
+)
+def test_flops_leave_out_the_padding(driver, problem, flops):
+    assert DRIVERS[driver](problem, Settings()).flops == flops
+
+
 @needs_onednn
-def test_onednn_takes_blocked_layouts(cli_process):
-    run = cli_process(f"bench {BLOCKED} --vs=onednn --check --time=0 --json")
+@pytest.mark.parametrize("selection", [BLOCKED, BLOCKED_GROUPS])
+def test_onednn_takes_blocked_layouts(cli_process, selection):
+    run = cli_process(f"bench {selection} --vs=onednn --check --time=0 --json")
     assert passed(run, "onednn") == {True}
 
 

@@ -43,11 +43,25 @@ def test_dump(cli, options, expected):
     assert any(expected in line for line in cli(f"dump ip mb32ic64oc64 {options}").lines)
 
 
+@pytest.mark.parametrize("driver", ["conv", "deconv"])
+def test_dump_takes_convolutions(cli, driver):
+    assert "define " in cli(f"dump {driver} ic3oc4ih5kh3 --dir=bwd_d --alg=direct --emit=ir").out
+
+
 def test_dump_refuses_an_unknown_instruction_set(cli):
     assert "mmx" in cli("dump ip ic3oc4 --isa=mmx").complaint
 
 
-@pytest.mark.parametrize("problem", ["ip mb2ic3iw5oc4", "matmul 2x8x3:1x3x4", "reorder 2x16x7"])
+@pytest.mark.parametrize(
+    "problem",
+    [
+        "ip mb2ic3iw5oc4",
+        "matmul 2x8x3:1x3x4",
+        "reorder 2x16x7",
+        "conv mb2_g2ic4oc6_ih7oh4kh3sh2dh0ph1_iw5ow1kw3sw1dw1pw0",
+        "deconv mb2_ic3oc4_iw8ow16kw4sw2dw0pw1",
+    ],
+)
 def test_verbose_lines_hold_the_problem_as_bench_takes_it(cli_process, problem):
     run = cli_process(f"bench {problem} --check --time=0", JITDNN_VERBOSE="1")
     assert f",{problem.split()[1]}," in run.out

@@ -52,9 +52,12 @@ class Weighted(Problem):
 
     def set_tensors(self, src: Dims, weights: Dims, dst: Dims) -> None:
         settings = self.settings
+        channel_axis = 2 if len(weights) > len(src) else 1  # Groups come first.
         roles = {
             "src": Tensor(src, settings.dtype, settings.stag or settings.layout),
-            "weights": Tensor(weights, settings.dtype, settings.wtag or settings.layout),
+            "weights": Tensor(
+                weights, settings.dtype, settings.wtag or settings.layout, channel_axis
+            ),
             "dst": Tensor(dst, settings.dtype, settings.dtag or settings.layout),
         }
         if self.direction.has_bias:
@@ -79,8 +82,8 @@ class Weighted(Problem):
         prop = [self.direction.prop] if self.direction.prop else []
         return self.primitive.primitive_desc(self.primitive.desc(*prop, *arguments), engine)
 
-    def reference(self, inputs: Arrays) -> Arrays:
-        results = getattr(self.references, self.direction.name)(**inputs)
+    def reference(self, inputs: Arrays, **keywords: Any) -> Arrays:
+        results = getattr(self.references, self.direction.name)(**inputs, **keywords)
         results = results if isinstance(results, tuple) else (results,)
         return dict(zip(self.outputs, results, strict=False))  # diff_bias may be unwanted.
 

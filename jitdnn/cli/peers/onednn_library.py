@@ -11,6 +11,7 @@ from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NoReturn
 
+from jitdnn import algorithm
 from jitdnn.cli.errors import PeerError
 
 INSTALL = (
@@ -20,6 +21,13 @@ INSTALL = (
 
 # From dnnl_types.h.
 DATA_TYPES = {"f16": 1, "bf16": 2, "f32": 3, "s32": 4, "s8": 5, "u8": 6, "f64": 7}
+ALGORITHMS = {
+    algorithm.convolution_direct: 0x1,
+    algorithm.convolution_winograd: 0x2,
+    algorithm.convolution_auto: 0x3,
+    algorithm.deconvolution_direct: 0xA,
+    algorithm.deconvolution_winograd: 0xB,
+}
 CPU_ENGINE = IN_ORDER_STREAM = 1
 QUERY_IMPL_INFO_STR, QUERY_EXEC_ARG_MD = 8, 255
 MAX_RANK = 12
@@ -72,6 +80,16 @@ def _load() -> ctypes.CDLL:
         raise PeerError(f"{error}; {INSTALL}") from None
 
 
+def _dims(sizes: Sequence[int]) -> ctypes.Array[c_int64]:
+    return (c_int64 * MAX_RANK)(*sizes)
+
+
+def _to_c(argument: Any) -> Any:
+    if isinstance(argument, algorithm):
+        return ALGORITHMS[argument]
+    return _dims(argument) if isinstance(argument, tuple) else argument
+
+
 class Library:
     def __init__(self) -> None:
         self._c = c = _load()
@@ -94,10 +112,9 @@ class Library:
 
     def memory_desc(self, dims: Sequence[int], dtype: str, layout: str | Sequence[int]) -> Handle:
         """`layout` is strides, `any` or a tag in the letters a, b, c..."""
-        padded = c_int64 * MAX_RANK
-        head = len(dims), padded(*dims), DATA_TYPES[dtype]
+        head = len(dims), _dims(dims), DATA_TYPES[dtype]
         if not isinstance(layout, str):
-            strides = padded(*layout)
+            strides = _dims(layout)
             return self._create("memory_desc", "memory_desc_create_with_strides", *head, strides)
         if layout not in self._tags:
             raise PeerError(f"it has no tag {layout}")
@@ -118,7 +135,7 @@ class Library:
     def primitive_desc(self, name: str, *arguments: Any) -> Handle:
         """`arguments` are those between the engine and the attributes."""
         function = f"{name}_primitive_desc_create"
-        return self._create("primitive_desc", function, self._engine, *arguments, None)
+        return self._create("primitive_desc", function, self._engine, *map(_to_c, arguments), None)
 
     def reorder_desc(self, src: Handle, dst: Handle) -> Handle:
         arguments = src, self._engine, dst, self._engine, None

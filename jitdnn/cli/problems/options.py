@@ -29,6 +29,10 @@ def _tag(text: str) -> str:
     return text
 
 
+def _algorithm(text: str) -> str:
+    return one_of("auto", "direct", "wino", "AUTO", "DIRECT", "WINO")(text).lower()
+
+
 _data_type = one_of("f32", "f64", "f16", "bf16", "s32", "s8", "u8")
 
 
@@ -48,6 +52,7 @@ class Settings:
     """One value of each option. A field added here is a flag of `bench`, `dump` and batch files."""
 
     dir: str = _option("fwd", one_of(*DIRECTIONS), f"Directions: {', '.join(DIRECTIONS)}.")
+    alg: str = _option("auto", _algorithm, "A convolution's algorithm: auto, direct or wino.")
     mb: int = _option(0, parse_count, "Batch sizes; 0 keeps the problem's own.")
     layout: str = _option(
         "any",

@@ -37,11 +37,14 @@ class Tensor:
     dtype: str
     layout: str
     """`any`, `plain`, `last` or a format tag."""
+    channel_axis: int = 1
+    """The axis that `last` makes innermost."""
 
     @property
     def tag(self) -> str:
         axes = string.ascii_lowercase[: len(self.dims)]
-        channels_last = axes[:1] + axes[2:] + axes[1:2]
+        channels = axes[self.channel_axis : self.channel_axis + 1]
+        channels_last = axes.replace(channels, "") + channels
         tags = {"plain": axes, "abx": axes, "last": channels_last, "axb": channels_last}
         return tags.get(self.layout, self.layout)
 
