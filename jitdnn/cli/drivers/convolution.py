@@ -127,7 +127,7 @@ class Convolution(Weighted):
 class Deconvolution(Convolution):
     driver = "deconv"
     kind = "deconvolution"
-    references = deconvolution
+    references: ClassVar = deconvolution
     transposed = True
     algorithms: ClassVar[dict[str, algorithm]] = {
         "auto": algorithm.deconvolution_direct,  # oneDNN has no other default.
