@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from time import perf_counter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from jitdnn.core.arguments import Signature
 from jitdnn.core.engine import stream as Stream
@@ -31,6 +31,8 @@ class primitive:
                 f"{type(self).__name__}: expected {self.primitive_desc.__qualname__}, "
                 f"but got {type(pd).__qualname__}"
             )
+        if type(self) is primitive:
+            raise InvalidArgumentsError(f"primitive: this is the base class; use {pd._name()}(pd)")
         started, lowered, outcome = perf_counter(), pd._lowered, "cache_hit"
 
         def create() -> tuple[Signature, Executable]:
@@ -69,6 +71,10 @@ class primitive:
     def get_kind(self) -> primitive_kind:
         """Its member of `primitive.kind`."""
         return primitive_kind(self.kind)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        # It is immutable, and its machine code has a single owner.
+        return self
 
     def __repr__(self) -> str:
         return f"<{self._pd._name()} {self._pd._problem()}>"

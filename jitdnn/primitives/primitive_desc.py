@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
+from numbers import Integral
 from types import NoneType
 from typing import Any, ClassVar
 
@@ -154,7 +155,7 @@ class PrimitiveDesc:
         """A tensor by DNNL's indices, or with `query.exec_arg_md` by its argument key."""
         if not isinstance(what, query) or not what.name.endswith("_md"):
             raise self._refusal(f"query_md needs a query that ends in _md, but got {what!r}")
-        if not isinstance(idx, int):
+        if not isinstance(idx, Integral):
             raise self._refusal(f"the index of a query must be an integer, but got {idx!r}")
         key = idx if what is query.exec_arg_md else dict(enumerate(_QUERIES[what])).get(idx)
         return next((p.desc for p in self._lowered.parameters if p.key == key), ABSENT)

@@ -13,6 +13,7 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine, checked_engine
 from jitdnn.core.engine import stream as Stream
 from jitdnn.core.enums import primitive_kind
+from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.keys import DST, SRC
 from jitdnn.core.memory import memory
 from jitdnn.primitives.lowering import Lowering
@@ -124,6 +125,8 @@ class reorder(primitive):
         given: Any = pd
         if isinstance(pd, memory) or dst is not None:
             given = reorder.primitive_desc(given, cast(memory, dst), attr)
+        elif attr is not None:
+            raise InvalidArgumentsError("reorder: give attr to the primitive_desc, not beside it")
         super().__init__(given)
 
     def execute(self, stream: Stream, args: Any, dst: Any = None) -> None:

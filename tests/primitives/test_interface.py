@@ -1,5 +1,6 @@
 """What every primitive offers, shown on inner product."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -166,3 +167,18 @@ def test_dump_writes_ir_and_assembly_on_a_cache_hit_too(pd, tmp_path, monkeypatc
     backward(pd)
     ir, assembly = sorted((tmp_path / "new").iterdir())
     assert (ir.read_text(), assembly.read_text()) == (pd.llvm_ir(), pd.assembly())
+
+
+def test_a_model_that_holds_a_primitive_can_be_copied(pd):
+    layer, args = copy.deepcopy((backward(pd), arguments()))
+    layer(args)
+    assert (args[DIFF_BIAS] == 4).all()
+
+
+def test_the_base_class_names_the_one_to_use(pd):
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="use inner_product_backward_weights"):
+        jitdnn.primitive(pd)
+
+
+def test_an_index_may_be_a_numpy_integer(pd):
+    assert pd.diff_weights_desc(np.int64(1)) == B

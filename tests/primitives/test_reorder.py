@@ -112,3 +112,10 @@ def test_a_blocked_submemory_leaves_the_rest_of_its_parent(size, offset):
 def test_refusals(dst, message):
     with pytest.raises(jitdnn.InvalidArgumentsError, match=f"reorder: .*{message}"):
         reorder.primitive_desc(ENGINE, memory.desc((2, 3), "f32"), ENGINE, dst)
+
+
+def test_attributes_beside_a_primitive_desc_are_not_ignored():
+    desc = memory.desc((2,), "f32")
+    pd = reorder.primitive_desc(ENGINE, desc, ENGINE, desc)
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="give attr to the primitive_desc"):
+        reorder(pd, attr=jitdnn.primitive_attr())
