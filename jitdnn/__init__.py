@@ -21,6 +21,14 @@ from jitdnn.core.errors import (
 )
 from jitdnn.core.keys import *  # noqa: F403
 from jitdnn.core.memory import memory
+from jitdnn.primitives.convolution.classes import (
+    convolution_backward_data,
+    convolution_backward_weights,
+    convolution_forward,
+    deconvolution_backward_data,
+    deconvolution_backward_weights,
+    deconvolution_forward,
+)
 from jitdnn.primitives.inner_product import (
     inner_product_backward_data,
     inner_product_backward_weights,
@@ -41,6 +49,12 @@ __all__ = [
     "algorithm",
     "cache_clear",
     "cache_info",
+    "convolution_backward_data",
+    "convolution_backward_weights",
+    "convolution_forward",
+    "deconvolution_backward_data",
+    "deconvolution_backward_weights",
+    "deconvolution_forward",
     "engine",
     "error",
     "get_num_threads",

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -13,7 +14,7 @@ from jitdnn import memory
 from jitdnn.codegen.target import TARGETS
 from jitdnn.core.keys import key_name
 from jitdnn.core.layout import reach
-from jitdnn.reference import inner_product, matmul
+from jitdnn.reference import convolution, deconvolution, inner_product, matmul
 from jitdnn.reference.compare import TOLERANCE, relative_error
 from jitdnn.runtime import host, launch
 
@@ -156,3 +157,50 @@ def check_matmul(src, weights, bias=None, tags=((), (), ()), dtype="f32", isa=No
     x, w, y = (memory.desc(size, dtype, tag) for size, tag in zip(dims, tags, strict=True))
     desc = jitdnn.matmul.desc(x, w, bias and memory.desc(bias, dtype), y)
     return check(jitdnn.matmul, describe(jitdnn.matmul, desc, isa), matmul.forward)
+
+
+def convolution_desc(
+    direction,
+    src,
+    outputs,
+    taps,
+    strides=1,
+    dilates=0,
+    left=0,
+    right=None,
+    *,
+    groups=None,
+    family="convolution",
+    tags=((), (), ()),
+    dtype="f32",
+    bias=True,
+):
+    """The class, the descriptor and the reference. One number stands for all spatial axes."""
+    right = left if right is None else right
+    axes = np.broadcast_arrays(src[2:], taps, strides, dilates, left, right)
+    size, taps, strides, dilates, left, right = axes
+    extent = (taps - 1) * (dilates + 1) + 1
+    if family == "convolution":
+        result = (size + left + right - extent) // strides + 1
+    else:
+        result = (size - 1) * strides + extent - left - right
+    channels = outputs // (groups or 1), src[1] // (groups or 1)
+    weights = (*[groups] * bool(groups), *channels, *taps.tolist())
+    dims = src, weights, (src[0], outputs, *result.tolist())
+    x, w, y = (
+        memory.desc(size, dtype, tag(size) if callable(tag) else tag)
+        for size, tag in zip(dims, tags, strict=True)
+    )
+    geometry = [tuple(values.tolist()) for values in (strides, dilates, left, right)]
+    b, algorithm = (
+        memory.desc((outputs,), dtype) if bias else None,
+        jitdnn.algorithm[f"{family}_direct"],
+    )
+    kind, desc = weighted_desc(family, direction, x, w, b, y, *geometry, algorithm=algorithm)
+    reference = getattr(convolution if family == "convolution" else deconvolution, direction)
+    return kind, desc, partial(reference, geometry=convolution.Geometry(*dims, *geometry[:3]))
+
+
+def check_convolution(*problem, isa=None, **options):
+    kind, desc, reference = convolution_desc(*problem, **options)
+    return check(kind, describe(kind, desc, isa), reference)

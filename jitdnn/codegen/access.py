@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from jitdnn.codegen.conversion import element_type, narrow, widen
 from jitdnn.codegen.index import Index, minimum
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.value import I32, Type, Value
-from jitdnn.codegen.view import View
+from jitdnn.codegen.view import Axis, View
 from jitdnn.core.data_types import data_type
 
 
@@ -22,6 +24,8 @@ def load(
     most = min(count, width) if isinstance(count, int) else width
     if most > 1 and is_contiguous(view, axis, position, most):
         return widen(_load_run(k, view.at(**{axis: position}), count, type), view.dtype, to)
+    if isinstance(count, int) and count >= width > 1 and view[axis] == Axis(view[axis].size, 2):
+        return widen(_load_alternate(k, view.at(**{axis: position}), type), view.dtype, to)
     vector = k.constant(type, 0)
     for lane in range(most):
         last = position + (lane if isinstance(count, int) else minimum(lane, count - 1))
@@ -57,6 +61,14 @@ def _load_run(k: KernelBuilder, view: View, count: Index, type: Type) -> Value:
         return part.shuffle([min(lane, count) for lane in range(type.lanes)], part.like(0))
     operands = k.locate(view)[0], _mask(k, count, type.lanes), k.constant(type, 0)
     return k.call(f"llvm.masked.load.{type.suffix}.p0", *operands, returns=type)
+
+
+def _load_alternate(k: KernelBuilder, view: View, type: Type) -> Value:
+    """Every second element, from two vectors that overlap so as to end with the last of them."""
+    low, high = (
+        _load(k, replace(view, offset=view.offset + at), type) for at in (0, type.lanes - 1)
+    )
+    return low.shuffle([2 * lane + (2 * lane >= type.lanes) for lane in range(type.lanes)], high)
 
 
 def _store_run(k: KernelBuilder, view: View, count: Index, vector: Value) -> None:

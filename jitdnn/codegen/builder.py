@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from jitdnn.codegen.index import Atom, Index, Monomial, constant_part, symbol, terms_of
 from jitdnn.codegen.target import Target
@@ -138,10 +139,10 @@ class Builder:
         else:
             yield from self._counted_loop(self.fresh(name), self.integer(count).name)
 
-    def tiles(self, name: str, tiles: Tiles) -> Iterator[Span]:
+    def tiles(self, name: str, tiles: Tiles, unroll: int = 1) -> Iterator[Span]:
         """A loop over register tiles, whose body is traced once for each size of tile."""
         full = tiles.full_count
-        for tile in self.range(name, full):
+        for tile in self.range(name, full, unroll):
             yield Span(tile * tiles.size, tiles.size)
         if tiles.tail != 0 and tiles.even:
             for tile in self.range(f"{name}.short", tiles.count - full):
@@ -149,6 +150,16 @@ class Builder:
         elif tiles.tail != 0:
             with self.when(tiles.count > full):
                 yield Span(full * tiles.size, tiles.tail)
+
+    def nest(self, loops: Mapping[str, Index | Tiles]) -> Iterator[dict[str, Any]]:
+        """Nested loops, outermost first. Gives a position for each count, and a span for tiles."""
+        if not loops:
+            yield {}
+            return
+        (name, loop), *inner = loops.items()
+        for place in self.tiles(name, loop) if isinstance(loop, Tiles) else self.range(name, loop):
+            for rest in self.nest(dict(inner)):
+                yield {name: place, **rest}
 
     def blocks(self, name: str, blocks: Blocks) -> Iterator[Block]:
         return (blocks[block] for block in self.range(name, blocks.count))

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from operator import add
+from typing import Any
 
-from jitdnn.codegen.index import Index, upper_bound
+from jitdnn.codegen.index import Index, ceil_div, minimum, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tile import Tile, TileShape, TileVariable
-from jitdnn.codegen.tiling import Span, tiles
+from jitdnn.codegen.tiling import Span, Tiles, tiles
 from jitdnn.codegen.value import Value
-from jitdnn.codegen.view import View
+from jitdnn.codegen.view import Axis, View
 from jitdnn.core.data_types import data_type
+
+_CHAINS = 4
 
 
 def contract(
@@ -41,26 +46,29 @@ def contract(
     # With the longest axis outermost, only the operands of the shorter ones stay in registers.
     kept = {name: kept[name] for name in sorted(kept, key=registers_along, reverse=True)}
     shape = TileShape(k, kept | {lanes: width} if is_dot else kept, lanes, width, dtype)
-    sums = TileVariable(shape.zeros())
+    # Too few sums cannot hide the latency of an addition, so the steps take turns at several sets.
+    is_starved = len(shape.positions) <= 2 and (is_dot or len(factors) == 1)
+    chains = [TileVariable(shape.zeros()) for _ in range(_CHAINS if is_starved else 1)]
+    unroll = len(chains) if is_starved or is_dot else unroll
 
-    for traced, where in enumerate(
-        _steps(k, {name: sizes[name] for name in over}, lanes, width, unroll)
-    ):
+    steps = _steps(k, {name: sizes[name] for name in over}, lanes, width, unroll)
+    for traced, where in enumerate(steps):
         step, span = shape, where.get(lanes)
         if isinstance(span, Span):
             step = replace(shape, sizes=kept | {lanes: span.size})
-        zero_tail = is_dot and step != shape
-        operands = [step.vectors(view.at(**where), zero_tail) for view in factors]
-        for register, *vectors in zip(sums.registers, *operands, strict=True):
+        operands = [step.vectors(view.at(**where), zero_tail=step != shape) for view in factors]
+        sums = chains[traced % len(chains)].registers
+        for register, *vectors in zip(sums, *operands, strict=True):
             total = register.get()
             register.set(total.add_product(*vectors) if vectors[1:] else total + vectors[0])
         if prefetch and traced == 0:
             k.prefetch(prefetch.at(**where))
 
-    if not is_dot:
-        return sums.get()
-    scalars = TileShape(k, kept | {lanes: 1}, lanes, 1, dtype)
-    return scalars.tile(map(_sum_of_lanes, sums.get().vectors.values()))
+    each_chain = zip(*(chain.get().vectors.values() for chain in chains), strict=True)
+    totals = (reduce(add, vectors) for vectors in each_chain)
+    if is_dot:
+        return TileShape(k, kept | {lanes: 1}, lanes, 1, dtype).tile(map(_sum_of_lanes, totals))
+    return shape.tile(totals)
 
 
 def accumulate(
@@ -79,20 +87,43 @@ def accumulate(
     sums.get().store(total)
 
 
+def next_panel(
+    panels: View,
+    across: str,
+    along: str,
+    tile: Mapping[str, Any],
+    rows: str,
+    cut: Tiles,
+    unroll: int,
+) -> View | None:
+    """What a tile should prefetch, if `panels` holds each tile's columns as one contiguous panel.
+
+    The tiles of `cut` that use one panel fetch the next between them, so memory keeps busy.
+    """
+    width = panels[along].stride
+    if not isinstance(width, int) or width != tile[across].size:
+        return None
+    pace = minimum(ceil_div(width, cut.count), CACHE_LINE // panels.dtype.itemsize // unroll)
+    start = ceil_div(tile[rows].start, cut.size) * pace * panels[along].size
+    following = panels.at(**{**tile, across: tile[across].stop})
+    axes = {**following.axes, along: Axis(panels[along].size, pace)}
+    return View(panels.buffer, axes, following.offset + start)
+
+
 def _steps(
-    k: KernelBuilder, sizes: dict[str, Index], lanes: str, width: int, unroll: int
+    k: KernelBuilder, sizes: Mapping[str, Index], lanes: str, width: int, unroll: int
 ) -> Iterator[dict[str, Index | Span]]:
-    if not sizes:
-        yield {}
-        return
-    (name, size), *inner = sizes.items()
-    if name == lanes:
-        places: Iterator[Index | Span] = k.tiles(name, tiles(size, width))
-    else:
-        places = k.range(name, size, 1 if inner else unroll)
-    for place in places:
-        for rest in _steps(k, dict(inner), lanes, width, unroll):
-            yield {name: place, **rest}
+    innermost = ([name for name, size in sizes.items() if size != 1] or list(sizes))[-1]
+    innermost = lanes if lanes in sizes else innermost
+    size = sizes[innermost]
+    for outer in k.nest({name: size for name, size in sizes.items() if name != innermost}):
+        if innermost == lanes:
+            places: Iterator[Index | Span] = k.tiles(lanes, tiles(size, width), unroll)
+        else:
+            # A remainder would be as much code as the rest of so short a loop.
+            places = k.range(innermost, size, 3 if size == 3 and unroll > 1 else unroll)
+        for place in places:
+            yield {**outer, innermost: place}
 
 
 def _sum_of_lanes(vector: Value) -> Value:

@@ -31,6 +31,9 @@ WORKERS = symbol("workers")
 _SLACK_BYTES = 1024
 
 
+Grid = Mapping[str, "Index | Blocks"]
+
+
 class Step(Protocol):
     """Part of a kernel, as frozen data whose `repr` determines the code that it emits."""
 
@@ -61,6 +64,10 @@ class Listing:
     scratch_bytes: Index
 
 
+def points(grid: Grid) -> Index:
+    return product(cut.count if isinstance(cut, Blocks) else cut for cut in grid.values())
+
+
 def generate(kernel: Kernel) -> Listing:
     k = KernelBuilder(kernel)
     table = HEADER | dict.fromkeys(kernel.sizes, I64) | dict.fromkeys(kernel.tensors, POINTER)
@@ -83,25 +90,25 @@ class KernelBuilder(Builder):
         self.phases: list[tuple[str, Index]] = []
         self.scratch_offsets: dict[Buffer, Index] = {}
         self.scratch_bytes: Index = 0
+        self.is_first_task: Index = True
 
     def parallel(self, phase: str, **grid: Index | Blocks) -> Iterator[dict[str, Any]]:
-        """A phase with a task for each point of the grid, whose last axis varies fastest.
-
-        The body gets the task's place: a position for each count, a `Block` for each `Blocks`.
-        """
-        counts = {name: cut.count if isinstance(cut, Blocks) else cut for name, cut in grid.items()}
-        with self._phase(phase, product(counts.values())):
+        """A phase with a task for each point of the grid, whose last axis varies fastest."""
+        with self._phase(phase, points(grid)):
             for step in self.range("task", symbol("last") - symbol("first")):
-                task, place = symbol("first") + step, dict.fromkeys(grid, 0)
-                position: dict[str, Index] = {**place}
-                for name, count in reversed(counts.items()):
-                    if count != 1:
-                        position[name] = self.index(name, self.integer(task % count))
-                        task //= count
-                yield {
-                    name: cut[position[name]] if isinstance(cut, Blocks) else position[name]
-                    for name, cut in grid.items()
-                }
+                # Within a run of tasks, a worker's scratch is as its last task left it.
+                self.is_first_task = step < 1
+                yield self.point(grid, symbol("first") + step)
+
+    def point(self, grid: Grid, number: Index) -> dict[str, Any]:
+        """A point of a grid by its number: a position for each count, a `Block` for `Blocks`."""
+        place: dict[str, Any] = dict.fromkeys(grid)
+        for name, cut in reversed(list(grid.items())):
+            count = points({name: cut})
+            position = 0 if count == 1 else self.index(name, self.integer(number % count))
+            place[name] = cut[position] if isinstance(cut, Blocks) else position
+            number //= count
+        return place
 
     def locate(self, view: View) -> tuple[Value, int]:
         """The address of the element at the view's offset, and the alignment that it has."""

@@ -180,12 +180,11 @@ def _merge_axes(views: Sequence[View]) -> list[View]:
     """Drops axes of size 1, and joins neighbours that all views lay out as one."""
     sizes: dict[str, Index] = views[0].sizes
     single = {name: 0 for name, size in sizes.items() if size == 1}
-    sizes = {name: size for name, size in sizes.items() if name not in single} or {"element": 1}
+    sizes = {name: size for name, size in sizes.items() if size != 1} or {"element": 1}
+    merged = [view.at(**single) for view in views]
     merged = [
-        view.at(**single).with_axes(
-            **{n: Axis(s, 0) for n, s in sizes.items() if n not in view.axes}
-        )
-        for view in views
+        view.with_axes(**{name: Axis(n, 0) for name, n in sizes.items() if name not in view.axes})
+        for view in merged
     ]
     for outer, inner in itertools.pairwise(merged[0].by_stride()):
         joined = [view.merged(inner, [outer, inner]) for view in merged]

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from jitdnn.codegen.index import Index, alignment, ceil_div, constant_part, magnitude
 from jitdnn.codegen.tiling import Span
@@ -56,6 +57,21 @@ class Axis:
         aligned = alignment(position, self.blocks[-1][0])
         return aligned - constant_part(position) % aligned
 
+    def simplified(self) -> Axis:
+        """Without the blocks that make no difference to where its elements lie."""
+        stride, blocks = self.stride, list(self.blocks)
+        while blocks:
+            size, inner_stride = blocks[0]
+            fits = isinstance(self.size, int) and self.size <= math.prod(n for n, _ in blocks)
+            if not fits and stride != size * inner_stride:
+                break
+            stride = blocks.pop(0)[1]
+        return Axis(self.size, stride, tuple(blocks))
+
+    def holds_vectors(self, width: int) -> bool:
+        """Whether `width` elements from any multiple of `width` on are contiguous."""
+        return self.step == 1 and not (self.blocks and self.blocks[-1][0] % width)
+
     def joined(self, inner: Axis) -> Axis | None:
         """This axis and `inner` as one, if a step along this one just continues `inner`."""
         block = math.prod(size for size, _ in inner.blocks)
@@ -102,6 +118,26 @@ class View:
     def resized(self, sizes: Mapping[str, Index]) -> View:
         """The first `sizes` positions along the named axes."""
         return self.at(**{name: Span(0, size) for name, size in sizes.items()})
+
+    def stepped(self, name: str, start: Index, size: Index, step: int) -> View:
+        """Every `step`-th position of an axis that has no blocks."""
+        axis = self[name]
+        assert not axis.blocks
+        offset = self.offset + start * axis.stride
+        return View(self.buffer, {**self.axes, name: Axis(size, axis.stride * step)}, offset)
+
+    def flattened(self, name: str, parts: Sequence[str]) -> View:
+        """With `parts`, outermost first, as one axis, whose blocks they are if they do not merge.
+
+        They must have no blocks of their own, and all but the first a constant size.
+        """
+        whole, *outer = [self[p] for p in reversed(parts) if self[p].size != 1] or [_CONSTANT]
+        for axis in outer:
+            count = cast(int, whole.size) // math.prod(size for size, _ in whole.blocks)
+            blocks = (count, whole.stride), *whole.blocks
+            whole = axis.joined(whole) or Axis(axis.size * whole.size, axis.stride, blocks)
+        others = {other: axis for other, axis in self.axes.items() if other not in parts}
+        return replace(self, axes={**others, name: whole})
 
     def renamed(self, **names: str) -> View:
         return replace(self, axes={names.get(name, name): a for name, a in self.axes.items()})

@@ -14,7 +14,7 @@ def explain(title: str, lowered: Lowered, listing: Listing) -> str:
         "tensors": [f"{parameter.name}: {parameter.desc}" for parameter in lowered.parameters],
         "steps": [step.describe(sizes) for step in plan.kernel.steps],
         "threads": [threads],
-        "phases": [f"{name}: {evaluate(tasks, sizes):,} tasks" for name, tasks in listing.phases],
+        "phases": [f"{name}, tasks: {evaluate(tasks, sizes):,}" for name, tasks in listing.phases],
         "scratch": [
             f"{buffer.name}: {evaluate(size, sizes):,} bytes{' per worker' * buffer.per_worker}"
             for buffer, size in listing.scratch.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -57,17 +58,17 @@ class Lowering:
         for dim, ((count, stride), *blocks) in inside_out:
             axis, step = axes[dim], cast(Index, stride)
             varies = axis in run_time and desc.dims[dim] > 1
-            size = self._symbol(axis, desc.dims[dim]) if varies else desc.dims[dim]
+            size = self.run_time_size(axis, desc.dims[dim]) if varies else desc.dims[dim]
             if varies or count > 1:
                 if not isinstance(extent, int):
                     dense = stride == self.value(extent)
-                    step = extent if dense else self._symbol(f"{name}.{axis}.stride", stride)
+                    step = extent if dense else self.run_time_size(f"{name}.{axis}.stride", stride)
                 extent = step * ceil_div(size, product(size for size, _ in blocks))
             found[axis] = Axis(size, step if varies or count > 1 else 0, tuple(blocks))
         view = View(Buffer(name, desc.data_type), {axis: found[axis] for axis in axes})
         if parameter.is_output and desc.inner_blocks and 0 not in desc.dims:
             self._note_padding(view, dict(zip(axes, desc.padded_dims, strict=True)))
-        return view.with_axes(**{axis: _simplified(found[axis]) for axis in axes})
+        return view.with_axes(**{axis: found[axis].simplified() for axis in axes})
 
     def optional_view(self, name: str, axes: Sequence[str]) -> View | None:
         return self.view(name, axes) if name in self._parameters else None
@@ -84,10 +85,19 @@ class Lowering:
         self._steps.append(step)
         self._cycles += cycles
 
-    def copy(self, source: View | None, destination: View) -> None:
+    def trial(self) -> Lowering:
+        """A copy on which to work out a plan that may not be chosen."""
+        trial = copy.copy(self)
+        trial._sizes = dict(self._sizes)
+        return trial
+
+    def adopt(self, trial: Lowering) -> None:
+        self._sizes = trial._sizes
+
+    def copy(self, source: View | None, destination: View, portion: str = "") -> None:
         """Appends a copy, or with no source a fill with zeros."""
         if elements := self.elements(destination):
-            self.add(Copy(source, destination), elements * destination.dtype.itemsize / 16)
+            self.add(Copy(source, destination, portion), elements * destination.dtype.itemsize / 16)
 
     @contextmanager
     def staged(self, view: View, space: View | None) -> Iterator[View]:
@@ -101,13 +111,14 @@ class Lowering:
 
     def finish(self, flush_subnormals: bool) -> Lowered:
         for padding in self._padding:
-            self.copy(None, padding)
+            self.copy(None, padding, "the padding of ")
         names, sizes = tuple(self._parameters), tuple(sorted(self._sizes))
         kernel = Kernel(self.name, self.target, flush_subnormals, sizes, names, tuple(self._steps))
         plan = Plan(kernel, self._sizes, int(self._cycles))
         return Lowered(tuple(self._parameters.values()), plan)
 
-    def _symbol(self, name: str, value: int) -> Index:
+    def run_time_size(self, name: str, value: int) -> Index:
+        """A number that the kernel gets at launch, so that its code does not depend on it."""
         self._sizes[name] = value
         return symbol(name)
 
@@ -118,7 +129,7 @@ class Lowering:
                 whole = (
                     padded
                     if isinstance(axis.size, int)
-                    else self._symbol(f"{view.buffer.name}.{name}.padded", padded)
+                    else self.run_time_size(f"{view.buffer.name}.{name}.padded", padded)
                 )
                 self._padding.append(view.at(**{name: Span(axis.size, whole - axis.size)}))
                 view = view.at(**{name: Span(0, whole)})
@@ -133,16 +144,3 @@ def laid_out(desc: MemoryDesc, order: Sequence[int], blocks: Blocks = ()) -> Mem
 
 def row_major(desc: MemoryDesc) -> MemoryDesc:
     return laid_out(desc, range(desc.ndims))
-
-
-def _simplified(axis: Axis) -> Axis:
-    """Without the blocks that make no difference to where its elements lie."""
-    blocks = [(size, stride) for size, stride in axis.blocks if size > 1]
-    stride = axis.stride
-    while blocks:
-        size, inner_stride = blocks[0]
-        fits = isinstance(axis.size, int) and axis.size <= product(size for size, _ in blocks)
-        if not fits and stride != size * inner_stride:
-            break
-        stride = blocks.pop(0)[1]
-    return Axis(axis.size, stride, tuple(blocks))

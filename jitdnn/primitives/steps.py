@@ -14,6 +14,7 @@ class Copy:
 
     source: View | None
     destination: View
+    portion: str = ""
 
     def emit(self, k: KernelBuilder) -> None:
         if self.source is None:
@@ -24,7 +25,7 @@ class Copy:
     def describe(self, sizes: Mapping[str, int]) -> str:
         name = self.destination.buffer.name
         if self.source is None:
-            return f"Write the zeros of {name}."
+            return f"Set {self.portion}{name} to zero."
         return f"Copy {self.source.buffer.name} to {name}."
 
 

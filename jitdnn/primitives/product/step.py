@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import add
 
-from jitdnn.codegen.contract import accumulate, contract
-from jitdnn.codegen.index import ceil_div, evaluate, minimum
+from jitdnn.codegen.contract import accumulate, contract, next_panel
+from jitdnn.codegen.index import ceil_div, evaluate
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import pack, sweep
-from jitdnn.codegen.target import CACHE_LINE
-from jitdnn.codegen.tiling import Block, Blocks, Span
-from jitdnn.codegen.view import Axis, View
+from jitdnn.codegen.tiling import Block, Blocks
+from jitdnn.codegen.view import View
 
 
 @dataclass(frozen=True)
@@ -70,24 +69,14 @@ class Product:
         for depth in k.blocks("depth", part.tiles.in_blocks(ceil_div(part.size, self.depth))):
             left = pack(k, a.at(k=depth), self.packed_a)
             right = pack(k, b.at(k=depth), self.packed_b)
-            for tile in _tiles(k, blocks):
+            for tile in k.nest({name: block.tiles for name, block in blocks.items()}):
                 factors = left.at(**tile), right.at(**tile)
-                ahead = self._share_of_next_panel(right, blocks["m"], tile)
+                ahead = None
+                if next(iter(blocks)) == "n" and not self.packed_b:
+                    ahead = next_panel(right, "n", "k", tile, "m", blocks["m"].tiles, self.unroll)
                 sums = contract(k, factors, ["k"], self.lanes, result.dtype, self.unroll, ahead)
                 last = [view.at(**tile) for view in addends]
                 accumulate(sums, result.at(**tile), depth.start > 0, depth.stop >= part.size, last)
-
-    def _share_of_next_panel(self, b: View, rows: Block, tile: Mapping[str, Span]) -> View | None:
-        """The tiles that use one panel of b fetch the next between them, so memory keeps busy."""
-        width = self.blocks["n"].tiles.size
-        if next(iter(self.blocks)) != "n" or b["k"].stride != width or self.packed_b:
-            return None
-        pace = minimum(
-            ceil_div(width, rows.tiles.count), CACHE_LINE // b.dtype.itemsize // self.unroll
-        )
-        start = ceil_div(tile["m"].start, rows.tiles.size) * pace * b["k"].size
-        following = b.at(n=tile["n"].start + width)
-        return View(b.buffer, {"k": Axis(b["k"].size, pace)}, following.offset + start)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         a, b, result = (view.buffer.name for view in (self.a, self.b, self.result))
@@ -112,10 +101,3 @@ class Product:
             f"{b if next(iter(self.blocks)) == 'm' else a} stays in the L2 cache. "
             f"It {copies or 'works in place'}."
         ) + f" Outputs are few, so each sum is split into {parts} parts." * (parts > 1)
-
-
-def _tiles(k: KernelBuilder, blocks: Mapping[str, Block]) -> Iterator[dict[str, Span]]:
-    outer, inner = blocks
-    for first in k.tiles(outer, blocks[outer].tiles):
-        for second in k.tiles(inner, blocks[inner].tiles):
-            yield {outer: first, inner: second}

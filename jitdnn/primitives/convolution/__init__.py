@@ -1,0 +1,1 @@
+"""Convolution and deconvolution: six primitives on two loop nests."""

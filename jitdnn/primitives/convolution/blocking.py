@@ -1,0 +1,73 @@
+"""Cuts a convolution's output pixels into blocks that fit the cache."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from jitdnn.codegen.index import Index
+from jitdnn.codegen.tiling import Blocks, tiles
+from jitdnn.primitives.convolution.window import Window
+from jitdnn.primitives.lowering import Lowering
+
+# Fewer pixels than this do not repay fetching the weights, or a halo, once more.
+_FEWEST_PIXELS = 192
+# A stretch of a row is whole vectors of any width.
+_ROW_GRAIN = 16
+
+
+@dataclass(frozen=True)
+class PixelBlocks:
+    """A block is a range along the `cut` axis. It has all of the inner axes, and one of the outer."""
+
+    grid: Mapping[str, Blocks]
+    cut: str
+    # The room that a block needs along each axis, which does not depend on the batch size.
+    longest: Mapping[str, int]
+    # The sizes that blocks have in this problem.
+    shapes: Sequence[Mapping[str, int]]
+
+    @property
+    def spread(self) -> list[str]:
+        """The axes along which a block has more than one position."""
+        return [name for name, length in self.longest.items() if length > 1]
+
+
+def block_pixels(
+    lowering: Lowering,
+    batch: Index,
+    windows: Sequence[Window],
+    fits: Callable[[Mapping[str, int]], bool],
+    wanted: int = 1,
+) -> PixelBlocks:
+    """The largest blocks that `fits` accepts, or smaller ones to give `wanted` in all."""
+    extents: dict[str, Index] = {"batch": batch, **{w.name: w.positions for w in windows}}
+    names = list(extents)
+    longest = {"batch": 1 << 12 if batch != 1 else 1, **{w.name: w.positions for w in windows}}
+    for cut in names:
+        grain = min(_ROW_GRAIN, longest[cut]) if cut == names[-1] else 1
+        lengths = range(grain, longest[cut] + grain, grain)
+        fitting = bisect.bisect(lengths, False, key=lambda n: not fits(longest | {cut: n}))
+        # One image is better cut into rows than not at all, if there are too few to go round.
+        if fitting > (cut == "batch") or cut == names[-1]:
+            longest[cut] = min(longest[cut], lengths[max(fitting - 1, 0)])
+            break
+        longest[cut] = 1
+
+    outer, inner = names[: names.index(cut)], names[names.index(cut) + 1 :]
+    extent, units = lowering.value(extents[cut]), tiles(extents[cut], grain)
+    fewest = -(-extent // longest[cut])
+    others = math.prod(lowering.value(extents[name]) for name in outer)
+    affordable = extent * math.prod(longest[name] for name in inner) // _FEWEST_PIXELS
+    count = max(fewest, min(-(-wanted // others), affordable, lowering.value(units.count)))
+    is_whole = count == 1 and isinstance(extents[cut], int)
+    blocks = units.in_blocks(1 if is_whole else lowering.run_time_size(f"{cut}.blocks", count))
+
+    grid = {name: tiles(extents[name], 1).in_runs(1) for name in outer} | {cut: blocks}
+    grid |= {name: tiles(extents[name], 1).in_blocks(1) for name in inner}
+    shortest = lowering.value(units.count) // count * grain
+    last = lowering.value(blocks[count - 1].size)
+    sizes = {min(shortest, extent), lowering.value(blocks.longest), last}
+    return PixelBlocks(grid, cut, longest, [longest | {cut: min(n, extent)} for n in sorted(sizes)])

@@ -1,0 +1,221 @@
+"""The six public classes. A deconvolution takes the same parameters as a convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.enums import algorithm as Algorithm
+from jitdnn.core.enums import primitive_kind
+from jitdnn.core.enums import prop_kind as PropKind
+from jitdnn.primitives.convolution.descriptors import ConvolutionDesc, ConvolutionPrimitiveDesc
+from jitdnn.primitives.primitive import primitive
+from jitdnn.primitives.weighted import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
+
+Sizes = Sequence[int]
+
+
+@dataclass(frozen=True, init=False)
+class _ForwardDesc(ConvolutionDesc):
+    prop_kind: PropKind
+    algorithm: Algorithm
+    src_desc: MemoryDesc
+    weights_desc: MemoryDesc
+    bias_desc: MemoryDesc
+    dst_desc: MemoryDesc
+    strides: tuple[int, ...]
+    dilates: tuple[int, ...]
+    padding_l: tuple[int, ...]
+    padding_r: tuple[int, ...]
+    _roles, _optional = FORWARD, ("bias_desc", "dilates")
+
+    # fmt: off
+    @overload
+    def __init__(
+        self, prop_kind: PropKind, algorithm: Algorithm, src_desc: MemoryDesc,
+        weights_desc: MemoryDesc, bias_desc: MemoryDesc | None, dst_desc: MemoryDesc,
+        strides: Sizes, dilates: Sizes | None, padding_l: Sizes, padding_r: Sizes,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, prop_kind: PropKind, algorithm: Algorithm, src_desc: MemoryDesc,
+        weights_desc: MemoryDesc, bias_desc: MemoryDesc | None, dst_desc: MemoryDesc,
+        strides: Sizes, padding_l: Sizes, padding_r: Sizes,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, prop_kind: PropKind, algorithm: Algorithm, src_desc: MemoryDesc,
+        weights_desc: MemoryDesc, dst_desc: MemoryDesc, strides: Sizes, dilates: Sizes | None,
+        padding_l: Sizes, padding_r: Sizes,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, prop_kind: PropKind, algorithm: Algorithm, src_desc: MemoryDesc,
+        weights_desc: MemoryDesc, dst_desc: MemoryDesc, strides: Sizes, padding_l: Sizes,
+        padding_r: Sizes,
+    ) -> None: ...
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._bind(args, kwargs)
+    # fmt: on
+
+
+@dataclass(frozen=True, init=False)
+class _BackwardDataDesc(ConvolutionDesc):
+    algorithm: Algorithm
+    diff_src_desc: MemoryDesc
+    weights_desc: MemoryDesc
+    diff_dst_desc: MemoryDesc
+    strides: tuple[int, ...]
+    dilates: tuple[int, ...]
+    padding_l: tuple[int, ...]
+    padding_r: tuple[int, ...]
+    _roles, _optional = BACKWARD_DATA, ("dilates",)
+
+    # fmt: off
+    @overload
+    def __init__(
+        self, algorithm: Algorithm, diff_src_desc: MemoryDesc, weights_desc: MemoryDesc,
+        diff_dst_desc: MemoryDesc, strides: Sizes, dilates: Sizes | None, padding_l: Sizes,
+        padding_r: Sizes,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, algorithm: Algorithm, diff_src_desc: MemoryDesc, weights_desc: MemoryDesc,
+        diff_dst_desc: MemoryDesc, strides: Sizes, padding_l: Sizes, padding_r: Sizes,
+    ) -> None: ...
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._bind(args, kwargs)
+    # fmt: on
+
+
+@dataclass(frozen=True, init=False)
+class _BackwardWeightsDesc(ConvolutionDesc):
+    algorithm: Algorithm
+    src_desc: MemoryDesc
+    diff_weights_desc: MemoryDesc
+    diff_bias_desc: MemoryDesc
+    diff_dst_desc: MemoryDesc
+    strides: tuple[int, ...]
+    dilates: tuple[int, ...]
+    padding_l: tuple[int, ...]
+    padding_r: tuple[int, ...]
+    _roles, _optional = BACKWARD_WEIGHTS, ("diff_bias_desc", "dilates")
+
+    # fmt: off
+    @overload
+    def __init__(
+        self, algorithm: Algorithm, src_desc: MemoryDesc, diff_weights_desc: MemoryDesc,
+        diff_bias_desc: MemoryDesc | None, diff_dst_desc: MemoryDesc, strides: Sizes,
+        dilates: Sizes | None, padding_l: Sizes, padding_r: Sizes,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, algorithm: Algorithm, src_desc: MemoryDesc, diff_weights_desc: MemoryDesc,
+        diff_bias_desc: MemoryDesc | None, diff_dst_desc: MemoryDesc, strides: Sizes,
+        padding_l: Sizes, padding_r: Sizes,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, algorithm: Algorithm, src_desc: MemoryDesc, diff_weights_desc: MemoryDesc,
+        diff_dst_desc: MemoryDesc, strides: Sizes, dilates: Sizes | None, padding_l: Sizes,
+        padding_r: Sizes,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, algorithm: Algorithm, src_desc: MemoryDesc, diff_weights_desc: MemoryDesc,
+        diff_dst_desc: MemoryDesc, strides: Sizes, padding_l: Sizes, padding_r: Sizes,
+    ) -> None: ...
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._bind(args, kwargs)
+    # fmt: on
+
+
+class convolution_forward(primitive):
+    """dst[n, o, y] = bias[o] + the sum of src[n, i, y * stride + k * (dilate + 1) - padding_l] *
+    weights[o, i, k], in 1 to 3 spatial dims. Weights with one more dim in front make groups.
+    """
+
+    kind = primitive_kind.convolution
+
+    class desc(_ForwardDesc):
+        """desc(prop_kind, algorithm, src_desc, weights_desc, [bias_desc,] dst_desc,
+        strides, [dilates,] padding_l, padding_r)
+        """
+
+    class primitive_desc(ConvolutionPrimitiveDesc):
+        _roles = FORWARD
+
+
+class convolution_backward_data(primitive):
+    """The gradient of a convolution with respect to its source."""
+
+    kind = primitive_kind.convolution
+
+    class desc(_BackwardDataDesc):
+        """desc(algorithm, diff_src_desc, weights_desc, diff_dst_desc,
+        strides, [dilates,] padding_l, padding_r)
+        """
+
+    class primitive_desc(ConvolutionPrimitiveDesc):
+        _roles, _forward = BACKWARD_DATA, convolution_forward.primitive_desc
+
+
+class convolution_backward_weights(primitive):
+    """The gradients of a convolution with respect to its weights and its bias."""
+
+    kind = primitive_kind.convolution
+
+    class desc(_BackwardWeightsDesc):
+        """desc(algorithm, src_desc, diff_weights_desc, [diff_bias_desc,] diff_dst_desc,
+        strides, [dilates,] padding_l, padding_r)
+        """
+
+    class primitive_desc(ConvolutionPrimitiveDesc):
+        _roles, _forward = BACKWARD_WEIGHTS, convolution_forward.primitive_desc
+
+
+class deconvolution_forward(primitive):
+    """Adds src[n, i, y] * weights[o, i, k] to dst[n, o, y * stride + k * (dilate + 1) - padding_l].
+
+    The weights are ([groups,] output channels, input channels, taps...), unlike PyTorch's.
+    """
+
+    kind = primitive_kind.deconvolution
+
+    class desc(_ForwardDesc):
+        """desc(prop_kind, algorithm, src_desc, weights_desc, [bias_desc,] dst_desc,
+        strides, [dilates,] padding_l, padding_r)
+        """
+
+    class primitive_desc(ConvolutionPrimitiveDesc):
+        _roles = FORWARD
+
+
+class deconvolution_backward_data(primitive):
+    """The gradient of a deconvolution with respect to its source."""
+
+    kind = primitive_kind.deconvolution
+
+    class desc(_BackwardDataDesc):
+        """desc(algorithm, diff_src_desc, weights_desc, diff_dst_desc,
+        strides, [dilates,] padding_l, padding_r)
+        """
+
+    class primitive_desc(ConvolutionPrimitiveDesc):
+        _roles, _forward = BACKWARD_DATA, deconvolution_forward.primitive_desc
+
+
+class deconvolution_backward_weights(primitive):
+    """The gradients of a deconvolution with respect to its weights and its bias."""
+
+    kind = primitive_kind.deconvolution
+
+    class desc(_BackwardWeightsDesc):
+        """desc(algorithm, src_desc, diff_weights_desc, [diff_bias_desc,] diff_dst_desc,
+        strides, [dilates,] padding_l, padding_r)
+        """
+
+    class primitive_desc(ConvolutionPrimitiveDesc):
+        _roles, _forward = BACKWARD_WEIGHTS, deconvolution_forward.primitive_desc

@@ -1,0 +1,196 @@
+"""Plans backward weights: works out each form, and keeps the cheapest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+
+from jitdnn.codegen.index import ceil_div, clamp, maximum, minimum
+from jitdnn.codegen.kernel import points
+from jitdnn.codegen.target import CACHE_LINE
+from jitdnn.codegen.tiling import even_size, even_tiles, tiles
+from jitdnn.codegen.view import View, scratch
+from jitdnn.primitives.convolution.blocking import block_pixels
+from jitdnn.primitives.convolution.correlate import Correlate
+from jitdnn.primitives.convolution.layer import GROUP_VECTORS, Form, Layer, at_most, longest
+from jitdnn.primitives.convolution.patch import Patch, patch_sizes, pixel_space
+from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
+from jitdnn.primitives.register_tiles import most_rows, panel_vectors, step_cycles
+from jitdnn.primitives.steps import Sum
+from jitdnn.primitives.weighted import plan_bias_gradient
+
+# Steps in a tile's sum. Each may read a new cache line, which L1 must keep for the next tile.
+_STEPS = 256
+_MOST_CHANNELS = 256
+# With fewer inputs than this, a tile's rows run through the taps too, each with its own address.
+_FEW_INPUTS, _MOST_ADDRESSES = 24, 9
+_SHORTEST_PART = 1024
+
+
+def plan_correlate(lowering: Lowering, layer: Layer) -> None:
+    if not lowering.elements(layer.src) or not lowering.elements(layer.dst):
+        lowering.copy(None, layer.weights)
+        plan_bias_gradient(lowering, layer.dst, layer.bias)
+        return
+    forms = [form for form in layer.forms() if form.lanes == "pixel" or not form.spans_rows]
+    best = min((_Candidate(lowering.trial(), layer, f) for f in forms), key=lambda c: c.cycles)
+    lowering.adopt(best.lowering)
+    step = best.step()
+    lowering.add(step, best.cycles)
+    for parts, total in (step.weights, layer.weights), (step.bias, layer.bias):
+        if parts and total and step.parts.count != 1:
+            lowering.add(Sum(parts, total), lowering.elements(parts) / 4)
+
+
+class _Candidate:
+    def __init__(self, lowering: Lowering, layer: Layer, form: Form) -> None:
+        self.lowering, self.layer, self.form = lowering, layer, form
+        target, self.is_dot = lowering.target, form.lanes == "pixel"
+        self.width = target.lanes(layer.dst.dtype)
+        self.room = target.l2_bytes // 2 // layer.dst.dtype.itemsize
+        self.along = layer.windows[-1].name if self.is_dot else form.lanes
+
+        self.reads_in_place = form.lanes == "group" and layer.src["group"].holds_vectors(self.width)
+
+        # A tile's columns are outputs: single ones for dot products, or else vectors of them.
+        self.columns, outputs = 1, tiles(layer.outputs, 1)
+        if self.is_dot:
+            self.columns = even_size(layer.outputs, 4)
+            outputs = even_tiles(layer.outputs, self.columns)
+        elif form.lanes == "output":
+            self.columns = min(panel_vectors(target), -(-layer.outputs // self.width))
+            outputs = tiles(layer.outputs, self.columns * self.width)
+        elif self.reads_in_place:
+            self.columns = min(GROUP_VECTORS, -(-layer.groups // self.width))
+        most, taps = most_rows(target, self.columns), math.prod(layer.taps.values())
+        if self.reads_in_place:
+            self.flat, self.row_count = (layer.windows[-1].tap,), layer.windows[-1].taps
+            self.rows, inputs = even_size(self.row_count, most), tiles(layer.inputs, 1)
+        elif layer.inputs < _FEW_INPUTS and layer.inputs % most:
+            self.flat, self.row_count = (*layer.taps, "input"), layer.inputs * taps
+            self.rows = even_size(self.row_count, min(most, _MOST_ADDRESSES))
+            inputs = tiles(layer.inputs, layer.inputs)
+        else:
+            self.flat, self.row_count = ("input",), layer.inputs
+            self.rows = even_size(layer.inputs, most)
+            inputs = even_tiles(layer.inputs, self.rows)
+
+        # A square block of weights, about as large as L2, needs the fewest copies of the data.
+        self.groups = layer.group_blocks(form, self.columns * self.width)
+        area = 2 * self.room // (taps * longest(self.groups))
+        self.inputs = at_most(inputs, min(max(16, math.isqrt(area)), _MOST_CHANNELS))
+        self.outputs = at_most(outputs, min(area // longest(self.inputs), _MOST_CHANNELS))
+        self.blocks = block_pixels(lowering, layer.src["batch"].size, layer.windows, self._fits)
+        self.positions = layer.src["batch"].size * math.prod(w.positions for w in layer.windows)
+
+    def step(self) -> Correlate:
+        layer, dtype, cut = self.layer, self.layer.dst.dtype, self.outputs.tiles
+        # With fewer blocks of weights than a large server has cores, pixels are split too.
+        blocks, tasks = points(self.blocks.grid), self.groups.count * self.inputs.count
+        split = minimum(
+            self.positions // _SHORTEST_PART, SERVER_CORES // (tasks * self.outputs.count)
+        )
+        split = maximum(1, minimum(split, blocks))
+        parts = tiles(blocks, 1).in_blocks(split if self.lowering.value(split) > 1 else 1)
+        wanted = ceil_div(WANTED_TASKS, parts.count * tasks)
+        outputs = cut.in_blocks(clamp(wanted, self.outputs.count, cut.count))
+
+        weights, bias, packed_weights = layer.weights, layer.bias, None
+        sizes = {name: weights[name].size for name in ("group", "output", *layer.taps, "input")}
+        has_vectors = self.is_dot or weights[self.form.lanes].holds_vectors(self.width)
+        if parts.count != 1:
+            weights = scratch("weight_parts", dtype, {"part": parts.count, **sizes}, self.panel)
+            bias = bias and scratch("bias_parts", dtype, {"part": parts.count, **bias.sizes})
+        elif weights["input"].blocks or not has_vectors:
+            own = sizes | self._channels("group", "output", "input")
+            packed_weights = scratch(f"packed_{weights.buffer.name}", dtype, own, self.panel, True)
+        return Correlate(
+            layer.src,
+            weights,
+            bias,
+            layer.dst,
+            Patch(layer.windows, None if self.reads_in_place else self._patch_space()),
+            self.blocks.grid,
+            parts,
+            {"group": self.groups, "input": self.inputs, "output": outputs},
+            self.flat,
+            self.rows,
+            self.along,
+            self.packed_dst,
+            packed_weights,
+        )
+
+    @cached_property
+    def cycles(self) -> float:
+        layer, value, shape = self.layer, self.lowering.value, self.blocks.shapes[-1]
+        height = self.row_count / -(-self.row_count // self.rows)
+        pace = step_cycles(height, self.columns) / height
+        if self.is_dot:
+            run = math.prod(list(shape.values())[-1 - self.form.spans_rows :])
+            pace = (pace + (1 + self.columns / height) / 4) / self.columns
+            pace = pace * -(-run // self.width) / run + 4 / math.prod(shape.values())
+        else:
+            size = layer.groups if self.form.lanes == "group" else layer.outputs
+            pace *= -(-size // (self.columns * self.width)) / size
+        growth = math.prod(self.patch_sizes.values()) / math.prod(self.blocks.longest.values())
+        each = layer.patch_cycles(self.form, self.patch_lanes, self.width, [*shape.values()][-1])
+        cycles = layer.inputs * layer.outputs * math.prod(layer.taps.values()) * pace
+        if not self.reads_in_place:
+            cycles += layer.inputs * growth * value(self.outputs.count) * each
+        if self.packed_dst:
+            each = layer.copy_cycles(layer.dst, self.along, self.width)
+            cycles += layer.outputs * value(self.inputs.count) * each
+        return cycles * value(self.positions) * layer.groups
+
+    @property
+    def panel(self) -> tuple[str, int] | None:
+        return None if self.is_dot else (self.form.lanes, self.columns * self.width)
+
+    @property
+    def patch_lanes(self) -> str:
+        """The patch's contiguous axis. Single elements are read from any, so that is the source's."""
+        if self.form.lanes != "output":
+            return self.along
+        finest = self.layer.src.by_stride()[-1:]
+        return "input" if finest in (["input"], ["group"]) else self.layer.windows[-1].name
+
+    @cached_property
+    def patch_sizes(self) -> dict[str, int]:
+        layer = self.layer
+        return patch_sizes(layer.windows, self.blocks.longest, layer.separate_lines(self.form))
+
+    @cached_property
+    def packed_dst(self) -> View | None:
+        """Space for a block of dst, unless its vectors already lie close together."""
+        dst, last = self.layer.dst, self.layer.windows[-1].name
+        gap = 0 if self.is_dot or self.reads_in_place else abs(self.lowering.value(dst[last].step))
+        if dst[self.along].holds_vectors(self.width) and gap <= 2 * self.columns * self.width:
+            return None
+        sizes = self._channels("group", "output") | dict(self.blocks.longest)
+        return scratch(f"packed_{dst.buffer.name}", dst.dtype, sizes, self.panel, per_worker=True)
+
+    def _patch_space(self) -> View:
+        channels, line = (
+            self._channels("group", "input"),
+            CACHE_LINE // self.layer.src.dtype.itemsize,
+        )
+        if self.patch_lanes == "input" and channels["input"] % (2 * line) == 0:
+            # An odd number of lines between pixels keeps them out of each other's cache sets.
+            channels["input"] += line
+        lanes = self.patch_lanes if self.patch_lanes in channels else "pixel"
+        return pixel_space("patch", self.layer.src, self.patch_sizes, channels, lanes)
+
+    def _channels(self, *names: str) -> dict[str, int]:
+        cuts = {"group": self.groups, "input": self.inputs, "output": self.outputs}
+        return {name: longest(cuts[name]) for name in names}
+
+    def _fits(self, lengths: Mapping[str, int]) -> bool:
+        patch = patch_sizes(self.layer.windows, lengths, self.layer.separate_lines(self.form))
+        pixels, (groups, inputs, outputs) = (
+            math.prod(lengths.values()),
+            self._channels("group", "input", "output").values(),
+        )
+        elements = groups * (math.prod(patch.values()) * inputs + pixels * outputs)
+        steps = _STEPS if self.form.lanes == "output" else _STEPS * self.width
+        return elements <= self.room and pixels <= steps

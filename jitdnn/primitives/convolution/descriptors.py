@@ -1,0 +1,198 @@
+"""What the descriptors of all six primitives check, and what their primitive descriptors share."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any, ClassVar, NoReturn
+
+from jitdnn.codegen.target import Target
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.enums import algorithm as Algorithm
+from jitdnn.core.errors import UnimplementedError
+from jitdnn.primitives.convolution import planner
+from jitdnn.primitives.convolution.window import Window
+from jitdnn.primitives.lowering import Lowering
+from jitdnn.primitives.operation import OperationDesc, common_float_type, operation_name
+from jitdnn.primitives.weighted import FORWARD, Roles, WeightedPrimitiveDesc, spatial_axes
+
+_LIMIT = 2**31
+
+
+class ConvolutionDesc(OperationDesc):
+    algorithm: Algorithm
+    strides: tuple[int, ...]
+    dilates: tuple[int, ...]
+    padding_l: tuple[int, ...]
+    padding_r: tuple[int, ...]
+
+    _roles: ClassVar[Roles]
+
+    def _bind(self, args: Any, kwargs: Any) -> None:
+        super()._bind(args, kwargs)
+        if self._roles is FORWARD:
+            self._require_forward(vars(self)["prop_kind"])
+        family = "deconvolution" if self._is_deconvolution else "convolution"
+        known = [
+            Algorithm[f"{family}_direct"],
+            Algorithm.convolution_auto,
+            Algorithm[f"{family}_winograd"],
+        ]
+        if not any(self.algorithm is each for each in known):
+            listed = ", ".join(each.name for each in known)
+            self._refuse(f"algorithm is {self.algorithm!r}, but must be one of {listed}")
+        self._check_channels()
+        self._check_geometry()
+        self._check_sizes()
+
+    @property
+    def _is_deconvolution(self) -> bool:
+        return operation_name(type(self)).startswith("de")
+
+    @property
+    def _groups(self) -> int | None:
+        src, weights, _, _ = self._roles.descs(self)
+        return weights.dims[0] if weights.ndims > src.ndims else None
+
+    def _windows(self) -> list[Window]:
+        """Those of this convolution, or of the one that this deconvolution reverses."""
+        src, weights, _, dst = self._roles.descs(self)
+        large, small = (dst, src) if self._is_deconvolution else (src, dst)
+        sizes = large.dims[2:], small.dims[2:], weights.dims[2 - src.ndims :]
+        dilations = [gaps + 1 for gaps in self.dilates]
+        axes = zip(
+            spatial_axes(src.ndims), *sizes, self.strides, dilations, self.padding_l, strict=True
+        )
+        return [Window(*axis) for axis in axes]
+
+    def _check_channels(self) -> None:
+        roles = self._roles
+        src, weights, bias, dst = roles.descs(self)
+        if not 3 <= src.ndims <= 5:
+            self._refuse(f"{roles.src} has dims {src.dims}, but its rank must be 3 to 5")
+        if dst.ndims != src.ndims or dst.dims[0] != src.dims[0]:
+            self._refuse(
+                f"{roles.dst} has dims {dst.dims}, but needs the rank and the batch size of "
+                f"{roles.src}, which has {src.dims}"
+            )
+        if weights.ndims - src.ndims not in (0, 1) or 0 in weights.dims:
+            self._refuse(
+                f"{roles.weights} has dims {weights.dims}, but must not be empty, and needs rank "
+                f"{src.ndims}, or {src.ndims + 1} with groups"
+            )
+        groups = self._groups or 1
+        for name, tensor in (roles.src, src), (roles.dst, dst):
+            if tensor.dims[1] % groups:
+                self._refuse(
+                    f"{groups} groups do not divide the {tensor.dims[1]} channels of {name}"
+                )
+        outputs, inputs = dst.dims[1] // groups, src.dims[1] // groups
+        if (got := weights.dims[-src.ndims :][:2]) != (outputs, inputs):
+            self._refuse(
+                f"{roles.weights} has {got[0]} output and {got[1]} input channels"
+                f"{' in each group' * (groups > 1)}, but {roles.dst} and {roles.src} give "
+                f"{outputs} and {inputs}{self._channel_hint(got, outputs, inputs)}"
+            )
+        if not bias.is_zero() and bias.dims != dst.dims[1:2]:
+            self._refuse(
+                f"{roles.bias} has dims {bias.dims}, but the channels of {roles.dst} give "
+                f"{dst.dims[1:2]}"
+            )
+
+    def _channel_hint(self, got: tuple[int, ...], outputs: int, inputs: int) -> str:
+        if self._is_deconvolution and got == (inputs, outputs):
+            return "; these would fit PyTorch's order (in, out), so swap the two dims and use a tag such as iohw"
+        whole, part = (inputs, outputs) if self._is_deconvolution else (outputs, inputs)
+        if (
+            not self._groups
+            and got[0] == whole
+            and part % got[1] == 0
+            and whole % (part // got[1] or 1) == 0
+        ):
+            return f"; these would fit PyTorch's weights for {part // got[1]} groups, which here are a leading dim"
+        return ""
+
+    def _check_geometry(self) -> None:
+        axes = spatial_axes(self._roles.descs(self)[0].ndims)
+        lowest = {"strides": 1, "dilates": 0, "padding_l": 0, "padding_r": -_LIMIT}
+        for name, low in lowest.items():
+            given = getattr(self, name)
+            try:
+                values = (
+                    (0,) * len(axes)
+                    if given is None and name == "dilates"
+                    else tuple(map(operator.index, given))
+                )
+            except TypeError:
+                self._refuse(f"{name} must be a sequence of integers, but got {given!r}")
+            if len(values) != len(axes):
+                self._refuse(
+                    f"{name} is {values}, but needs {len(axes)} values, for {', '.join(axes)}"
+                )
+            for axis, value in zip(axes, values, strict=True):
+                if not low <= value < _LIMIT:
+                    limit = f"at least {low}" if value < low else "below 2**31"
+                    self._refuse(f"{name} has {value} for {axis}, but must be {limit}")
+            object.__setattr__(self, name, values)
+
+    def _check_sizes(self) -> None:
+        for window, right in zip(self._windows(), self.padding_r, strict=True):
+            if right <= -window.stride and not self._is_deconvolution:
+                self._refuse(
+                    f"padding_r has {right} for {window.name}, but with stride {window.stride} "
+                    f"must be at least {1 - window.stride}"
+                )
+            if _outputs(window, window.dilation, right) != window.outputs:
+                self._refuse_size(window, right)
+
+    def _refuse_size(self, w: Window, right: int) -> NoReturn:
+        given, expected, sizes = w.inputs, str(_outputs(w, w.dilation, right)), w.outputs
+        if self._is_deconvolution:
+            least = (w.outputs - 1) * w.stride + (w.taps - 1) * w.dilation + 1 - w.padding - right
+            given, sizes = w.outputs, w.inputs
+            expected = f"{least} to {least + w.stride - 1}" if w.stride > 1 else str(least)
+        message = (
+            f"{self._roles.dst} has {w.name} {sizes}, but {w.name} {given} with kernel {w.taps}, "
+            f"stride {w.stride}{f', dilation {w.dilation - 1}' * (w.dilation > 1)} "
+            f"and padding ({w.padding}, {right}) gives {expected}"
+        )
+        if w.dilation > 1 and _outputs(w, w.dilation - 1, right) == w.outputs:
+            message += f"; the sizes would fit PyTorch's dilation, which counts from 1, so pass {w.dilation - 2}"
+        self._refuse(message)
+
+
+def _outputs(window: Window, dilation: int, right: int) -> int:
+    slack = window.inputs + window.padding + right - (window.taps - 1) * dilation - 1
+    # DNNL divides as C does, towards zero.
+    return (abs(slack) // window.stride) * (1 if slack >= 0 else -1) + 1
+
+
+class ConvolutionPrimitiveDesc(WeightedPrimitiveDesc):
+    @classmethod
+    def _choose_layouts(
+        cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
+    ) -> Mapping[str, MemoryDesc]:
+        dtype = common_float_type(cls._name(), tensors)
+        return planner.choose_layouts(cls._roles, tensors, dtype, target)
+
+    @classmethod
+    def _plan(cls, desc: Any, lowering: Lowering) -> None:
+        if desc.algorithm.name.endswith("winograd"):
+            raise UnimplementedError(
+                f"{cls._name()}: {desc.algorithm.name} is not implemented; use convolution_auto"
+            )
+        planner.plan(lowering, cls._roles, desc._windows(), desc._groups, desc._is_deconvolution)
+
+    def _problem(self) -> str:
+        desc: Any = self._desc
+        src, _, _, dst = self._roles.descs(desc)
+        parts = [
+            f"mb{src.dims[0]}",
+            f"{f'g{desc._groups}' * bool(desc._groups)}ic{src.dims[1]}oc{dst.dims[1]}",
+        ]
+        for w, inputs, outputs in zip(desc._windows(), src.dims[2:], dst.dims[2:], strict=True):
+            sizes = inputs, outputs, w.taps, w.stride, w.dilation - 1, w.padding
+            parts.append(
+                "".join(f"{key}{w.name[0]}{n}" for key, n in zip("ioksdp", sizes, strict=True))
+            )
+        return "_".join(parts)

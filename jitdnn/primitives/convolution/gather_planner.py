@@ -1,0 +1,244 @@
+"""Plans forward and backward data: works out each form, and keeps the cheapest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+from jitdnn.codegen.index import ceil_div, clamp
+from jitdnn.codegen.kernel import points
+from jitdnn.codegen.tiling import Blocks, Span, even_size, even_tiles, tiles
+from jitdnn.codegen.view import View, scratch
+from jitdnn.primitives.convolution.blocking import block_pixels
+from jitdnn.primitives.convolution.gather import Gather, split_phases
+from jitdnn.primitives.convolution.layer import GROUP_VECTORS, Form, Layer, at_most, longest
+from jitdnn.primitives.convolution.patch import Patch, patch_sizes, pixel_space
+from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
+from jitdnn.primitives.register_tiles import most_rows, panel_vectors, step_cycles, unroll_for
+
+# Terms summed at a time. Vectors of pixels take a cache line or two for each, which L1 must keep.
+_TERMS = {"output": 1024, "group": 1024, "pixel": 256}
+# Each pixel of a tile that runs through several rows needs an address register of its own.
+_MOST_ADDRESSES = 8
+# What a tile of pixels costs before and after its sums.
+_TILE_CYCLES = 24
+
+
+def plan_gather(lowering: Lowering, layer: Layer) -> None:
+    if not lowering.elements(layer.src) or not lowering.elements(layer.dst):
+        lowering.copy(layer.bias, layer.dst)
+        return
+    width = lowering.target.lanes(layer.dst.dtype)
+    candidates = [
+        _Candidate(lowering.trial(), layer, form, copies)
+        for form in layer.forms()
+        for copies in _ways_to_read(layer, form, width)
+    ]
+    best = min(candidates, key=lambda candidate: candidate.cycles)
+    lowering.adopt(best.lowering)
+    if best.packed_weights:
+        lowering.copy(layer.weights, best.packed_weights)
+    lowering.add(best.step(), best.cycles)
+
+
+def _ways_to_read(layer: Layer, form: Form, width: int) -> list[bool]:
+    """True for copying patches, and False for reading the source in place."""
+    inputs = layer.src["input"]
+    if form.lanes == "group":
+        is_readable = layer.src["group"].holds_vectors(width)
+    else:
+        is_readable = form.lanes == "output" and inputs.step == 1 and not inputs.blocks
+    if is_readable and not any(w.overhangs for w in layer.windows):
+        return [False]
+    return [True, False] if is_readable and not form.spans_rows else [True]
+
+
+class _Tile(NamedTuple):
+    cycles_per_product: float
+    pixels: int
+    outputs: int
+
+
+class _Candidate:
+    def __init__(self, lowering: Lowering, layer: Layer, form: Form, copies: bool) -> None:
+        self.lowering, self.layer, self.form, self.copies = lowering, layer, form, copies
+        self.target, self.windows = lowering.target, layer.windows
+        self.width = self.target.lanes(layer.dst.dtype)
+        self.room = self.target.l2_bytes // 3 // layer.dst.dtype.itemsize
+        self.phases = {w.phase: w.phases for w in self.windows}
+        self.taps = math.prod(w.most_taps for w in self.windows)
+
+        most_inputs = max(1, _TERMS[form.lanes] // self.taps)
+        self.inputs = at_most(tiles(layer.inputs, 16 if most_inputs >= 16 else 1), most_inputs)
+        group_vectors = min(GROUP_VECTORS, -(-layer.groups // self.width))
+        self.groups = layer.group_blocks(form, group_vectors * self.width)
+        channel_tasks = lowering.value(self.groups.count) * -(-layer.outputs // (8 * self.width))
+        wanted = -(-SERVER_CORES // channel_tasks)
+        self.blocks = block_pixels(
+            lowering, layer.src["batch"].size, self.windows, self._fits, wanted
+        )
+
+        spanned = self.blocks.spread if form.spans_rows else []
+        if form.lanes == "pixel":
+            spanned = [w.name for w in self.windows[-2:] if w.name in spanned]
+        self.flat = tuple(spanned or [self.windows[-1].name])
+        self.tile = min(self._pixel_tiles() if form.lanes == "pixel" else self._channel_tiles())
+
+    def step(self) -> Gather:
+        layer, lanes, cut = self.layer, self.form.lanes, self.outputs.tiles
+        tasks = ceil_div(WANTED_TASKS, points(self.blocks.grid) * self.groups.count)
+        outputs = cut.in_blocks(clamp(tasks, self.outputs.count, cut.count))
+        grid = {"batch": self.blocks.grid["batch"], "group": self.groups, **self.blocks.grid}
+        patch = packed_dst = None
+        if self.copies:
+            patch = self._space("patch", layer.src, self.patch_sizes, "input", self.inputs)
+        if not self.writes_in_place:
+            pixels = self.phases | dict(self.blocks.longest)
+            packed_dst = self._space("packed", layer.dst, pixels, "output", self.outputs)
+        is_usual = lanes == "output" and cut.size == panel_vectors(self.target) * self.width
+        return Gather(
+            layer.src,
+            self.packed_weights or layer.weights,
+            layer.bias,
+            layer.dst,
+            Patch(self.windows, patch),
+            grid | {"output": outputs},
+            self.inputs,
+            self.flat,
+            self.tile.pixels,
+            lanes,
+            unroll=unroll_for(self.target) if is_usual and layer.inputs > 1 else 1,
+            lookahead=2 * self.tile.pixels * self.has_sparse_pixels,
+            packed_dst=packed_dst,
+        )
+
+    @cached_property
+    def cycles(self) -> float:
+        layer, lanes, last = self.layer, self.form.lanes, self.windows[-1]
+        batch = self.lowering.value(layer.src["batch"].size)
+        positions = batch * layer.groups * math.prod(w.positions for w in self.windows)
+        products = positions * layer.inputs * layer.outputs * math.prod(layer.taps.values())
+        cycles = products * self.tile.cycles_per_product
+        along = last.name if lanes == "pixel" else lanes
+        if self.copies:
+            growth = math.prod(self.patch_sizes.values()) / math.prod(self.blocks.longest.values())
+            reads, row = "input" if lanes == "output" else along, self.blocks.longest[last.name]
+            each = layer.patch_cycles(self.form, reads, self.width, row)
+            repeats = self.lowering.value(self.outputs.count)
+            cycles += positions * layer.inputs * growth * repeats * each
+        if not self.writes_in_place:
+            is_gathered = lanes == "pixel" and last.phases > 1
+            each = 1.5 if is_gathered else layer.copy_cycles(layer.dst, along, self.width)
+            cycles += self.lowering.elements(layer.dst) * each
+        return cycles + self.lowering.elements(layer.weights) * bool(self.packed_weights)
+
+    @cached_property
+    def patch_sizes(self) -> dict[str, int]:
+        return patch_sizes(self.windows, self.blocks.longest, self.layer.separate_lines(self.form))
+
+    @cached_property
+    def writes_in_place(self) -> bool:
+        along = split_phases(self.layer.dst, self.windows).flattened("pixel", self.flat)
+        axis = along[self.form.lanes]
+        has_whole_phases = all(w.outputs % w.phases == 0 for w in self.windows)
+        is_broken = self.form.lanes == "pixel" and bool(axis.blocks)
+        return axis.holds_vectors(self.width) and has_whole_phases and not is_broken
+
+    @cached_property
+    def outputs(self) -> Blocks:
+        """The largest blocks of outputs that a task may have."""
+        cut = even_tiles if self.form.lanes == "pixel" else tiles
+        pixels = math.prod((*self.blocks.longest.values(), *self.phases.values()))
+        most = self.room // (pixels * longest(self.groups))
+        whole = self.layer.outputs + self.tile.outputs
+        return at_most(
+            cut(self.layer.outputs, self.tile.outputs), whole if self.writes_in_place else most
+        )
+
+    @cached_property
+    def packed_weights(self) -> View | None:
+        """Space to pack the weights in, unless vectors can be read from them as they lie."""
+        weights, lanes = self.layer.weights, self.form.lanes
+        axis, tile = weights[lanes], (self.groups if lanes == "group" else self.outputs).tiles.size
+        row = axis.blocks[-1][0] if axis.blocks else self.lowering.value(axis.size)
+        is_panel = axis.holds_vectors(self.width) and (row <= 2 * tile or lanes == "group")
+        if (is_panel or axis.size == 1) and not weights["input"].blocks:
+            return None
+        sizes = {
+            name: weights[name].size for name in ("group", "output", *self.layer.taps, "input")
+        }
+        block = None if lanes == "pixel" else (lanes, tile)
+        return scratch(f"packed_{weights.buffer.name}", weights.dtype, sizes, block)
+
+    @property
+    def has_sparse_pixels(self) -> bool:
+        """Whether a tile reads a little of each of its pixels, too briefly for the prefetcher."""
+        is_in_place = self.form.lanes == "group" and not self.copies
+        return is_in_place and longest(self.groups) > self.groups.tiles.size
+
+    def _fits(self, lengths: Mapping[str, int]) -> bool:
+        patch = patch_sizes(self.windows, lengths, self.layer.separate_lines(self.form))
+        inputs = math.prod(patch.values()) * longest(self.inputs)
+        outputs = math.prod((*lengths.values(), *self.phases.values()))
+        outputs *= min(self.layer.outputs, 4 * self.width)
+        return max(inputs, outputs) * longest(self.groups) <= self.room
+
+    def _space(self, name: str, like: View, pixels: dict[str, int], axis: str, cut: Blocks) -> View:
+        channels = {"group": longest(self.groups), axis: longest(cut)}
+        return pixel_space(name, like, pixels, channels, self.form.lanes)
+
+    def _pixel_counts(self) -> list[int]:
+        return [math.prod(shape[name] for name in self.flat) for shape in self.blocks.shapes]
+
+    def _pixel_tiles(self) -> Iterator[_Tile]:
+        outputs, counts, blocks = self.layer.outputs, self._pixel_counts(), self.blocks
+        is_constant = blocks.cut not in self.flat or blocks.grid[blocks.cut].count == 1
+        for vectors in range(1, 9):
+            if not most_rows(self.target, vectors):
+                continue
+            rows = even_size(outputs, most_rows(self.target, vectors))
+            height, widths = outputs / -(-outputs // rows), []
+            for count in counts:
+                full, rest = divmod(count, vectors * self.width)
+                last = -(-rest // self.width) if is_constant else vectors
+                widths += [(full, vectors), (bool(rest), last)]
+            # Vectors of pixels seldom begin at a cache line, which makes their loads dearer.
+            start = _TILE_CYCLES / (self.layer.inputs * self.taps)
+            cycles = sum(number * (step_cycles(height, n) + n / 4 + start) for number, n in widths)
+            yield _Tile(cycles / height / sum(counts), vectors * self.width, rows)
+
+    def _channel_tiles(self) -> Iterator[_Tile]:
+        is_group, counts = self.form.lanes == "group", self._pixel_counts()
+        channels = self.layer.groups if is_group else self.layer.outputs
+        usual = GROUP_VECTORS if is_group else panel_vectors(self.target)
+        vectors = min(usual, -(-channels // self.width))
+        full, rest = divmod(channels, vectors * self.width)
+        widths = [(full, vectors), (bool(rest), -(-rest // self.width))]
+        most = most_rows(self.target, vectors)
+        most = min(most, _MOST_ADDRESSES) if self.flat[1:] else most
+        most = max(2, 4 // vectors) if self.has_sparse_pixels else most
+        for rows in range(most, 0, -1):
+            if heights := self._heights(counts, rows):
+                cycles = sum(
+                    many * number * (step_cycles(height, n) + is_group * height * n / 8)
+                    for many, height in heights
+                    for number, n in widths
+                )
+                addressing = 2 * len(self.flat[1:]) * sum(counts) * (full + bool(rest))
+                cycles += addressing / (self.layer.inputs * self.taps)
+                outputs = 1 if is_group else vectors * self.width
+                yield _Tile(cycles / sum(counts) / channels, rows, outputs)
+
+    def _heights(self, counts: list[int], rows: int) -> list[tuple[int, float]]:
+        """How many tiles there are of each height; none if `rows` cannot cover the counts."""
+        last = self.windows[-1]
+        if not self.copies and last.overhangs:
+            interior = self.lowering.value(last.interior(Span(0, last.positions)).size)
+            covered = min(interior, counts[-1]) // rows * len(counts)
+            return [(covered, rows), (max(0, sum(counts) - covered * rows), 1)]
+        if any(count < -(-count // rows) * (rows - 1) for count in counts):
+            return []
+        number = sum(-(-count // rows) for count in counts)
+        return [(number, sum(counts) / number)]

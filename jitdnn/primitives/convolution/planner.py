@@ -1,0 +1,137 @@
+"""From the tensors of any of the six primitives to layouts, a `Layer`, and its steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.view import Axis, View, scratch
+from jitdnn.core.data_types import data_type
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.primitives.convolution.correlate_planner import plan_correlate
+from jitdnn.primitives.convolution.gather_planner import plan_gather
+from jitdnn.primitives.convolution.layer import GROUP_VECTORS, Layer
+from jitdnn.primitives.convolution.window import Window
+from jitdnn.primitives.lowering import Lowering, laid_out, row_major
+from jitdnn.primitives.product.planner import plan_product
+from jitdnn.primitives.register_tiles import panel_vectors
+from jitdnn.primitives.weighted import BACKWARD_DATA, FORWARD, Roles, plan_bias_gradient
+
+
+def choose_layouts(
+    roles: Roles, tensors: Mapping[str, MemoryDesc], dtype: data_type, target: Target
+) -> dict[str, MemoryDesc]:
+    """Channels last and weights in panels, if channels can fill the vectors; else channels first."""
+    weights, rank, lanes = tensors[roles.weights], tensors[roles.src].ndims, target.lanes(dtype)
+    *group, outputs, inputs = range(weights.ndims - rank + 2)
+    if roles is BACKWARD_DATA:
+        outputs, inputs = inputs, outputs
+    is_square = bool(group) and weights.dims[0] > 1 and weights.dims[1] == weights.dims[2]
+    is_depthwise = is_square and weights.dims[1] == 1
+    along = group[0] if is_depthwise else outputs
+    vectors = -(-weights.dims[along] // lanes)
+    panel = lanes * min(vectors, GROUP_VECTORS if is_depthwise else panel_vectors(target))
+    order = [*group, outputs, *range(len(group) + 2, weights.ndims), inputs]
+
+    chosen = {name: row_major(desc) for name, desc in tensors.items()}
+    if weights.dims[along] <= 0.7 * vectors * lanes:
+        return chosen | {roles.weights: laid_out(weights, order)}
+    chosen[roles.weights] = laid_out(weights, order, ((along, panel),))
+    for name in roles.src, roles.dst:
+        if is_depthwise or (is_square and weights.dims[along] == panel):
+            # A tile needs few channels, so memory is read in order only if they form a block.
+            chosen[name] = laid_out(tensors[name], range(rank), ((1, panel),))
+        else:
+            chosen[name] = laid_out(tensors[name], [0, *range(2, rank), 1])
+    return chosen
+
+
+def plan(
+    lowering: Lowering,
+    roles: Roles,
+    windows: Sequence[Window],
+    groups: int | None,
+    is_deconvolution: bool,
+) -> None:
+    """`windows` describe the convolution: this one, or the one that a deconvolution reverses."""
+    spatial, taps = [w.name for w in windows], [w.tap for w in windows]
+    src, dst = (
+        lowering.view(name, ["batch", "channel", *spatial], run_time=["batch"])
+        for name in (roles.src, roles.dst)
+    )
+    weights = lowering.view(roles.weights, [*["group"] * bool(groups), "output", "input", *taps])
+    weights = weights if groups else weights.with_axes(group=Axis(1, 0))
+    bias, groups = lowering.optional_view(roles.bias, ["channel"]), groups or 1
+    is_gather = roles is FORWARD or roles is BACKWARD_DATA
+    if not is_gather and is_deconvolution:
+        plan_bias_gradient(lowering, dst, bias)
+        bias = None
+    if roles is BACKWARD_DATA or (not is_gather and is_deconvolution):
+        src, dst, weights = dst, src, weights.renamed(input="output", output="input")
+    if is_gather and is_deconvolution == (roles is FORWARD):
+        windows = [w.transpose() for w in windows]
+
+    with (
+        _regular(lowering, src, groups) as src,
+        _regular(lowering, weights, groups) as weights,
+        _regular(lowering, bias, groups) if bias else nullcontext() as bias,
+        _regular(lowering, dst, groups) as dst,
+    ):
+        grouped_bias = bias and _grouped(bias, groups, "output")
+        layer = Layer(
+            tuple(windows),
+            _grouped(src, groups, "input"),
+            weights,
+            grouped_bias,
+            _grouped(dst, groups, "output"),
+        )
+        if not is_gather:
+            plan_correlate(lowering, layer)
+        elif not _plan_pointwise(lowering, layer):
+            plan_gather(lowering, layer)
+
+
+def _regular(lowering: Lowering, view: View, groups: int) -> AbstractContextManager[View]:
+    """Takes a tensor through a dense copy if windows or groups would cut across its blocks."""
+    size = lowering.value(view["channel"].size)
+    block = math.prod(size for size, _ in view["channel"].blocks)
+    blocked = {name for name, axis in view.axes.items() if axis.blocks}
+    splits_blocks = groups not in (1, size) and size // groups % block
+    if not splits_blocks and blocked <= {"channel", "group", "input", "output"}:
+        return nullcontext(view)
+    sizes = dict(sorted(view.sizes.items(), key=lambda item: item[0] == "channel"))
+    return lowering.staged(view, scratch(f"dense_{view.buffer.name}", view.dtype, sizes))
+
+
+def _grouped(view: View, groups: int, name: str) -> View:
+    """With its channels as groups, and the channels of one group under `name`."""
+    axes = dict(view.axes)
+    channels = axes.pop("channel")
+    if groups == channels.size:
+        return replace(view, axes=axes | {"group": channels, name: Axis(1, 0)})
+    size = channels.size // groups
+    group = Axis(groups, channels.offset(size) if groups > 1 else 0)
+    return replace(
+        view, axes=axes | {"group": group, name: replace(channels, size=size).simplified()}
+    )
+
+
+def _plan_pointwise(lowering: Lowering, layer: Layer) -> bool:
+    """A layer in which each pixel depends on itself alone is a matrix product, if pixels merge."""
+    is_pointwise = all(
+        w.taps == w.stride == 1 and not w.padding and w.inputs == w.outputs for w in layer.windows
+    )
+    if layer.groups > 1 or not is_pointwise:
+        return False
+    spatial = [w.name for w in layer.windows]
+    weights = layer.weights.at(group=0, **{w.tap: 0 for w in layer.windows})
+    bias = layer.bias and layer.bias.at(group=0)
+    for pixels in ["batch", *spatial], spatial:
+        src, dst = (view.at(group=0).merged("pixel", pixels) for view in (layer.src, layer.dst))
+        if src and dst:
+            plan_product(lowering, src, weights, dst, bias, axes=("pixel", "output", "input"))
+            return True
+    return False
