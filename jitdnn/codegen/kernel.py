@@ -90,14 +90,11 @@ class KernelBuilder(Builder):
         self.phases: list[tuple[str, Index]] = []
         self.scratch_offsets: dict[Buffer, Index] = {}
         self.scratch_bytes: Index = 0
-        self.is_first_task: Index = True
 
     def parallel(self, phase: str, **grid: Index | Blocks) -> Iterator[dict[str, Any]]:
         """A phase with a task for each point of the grid, whose last axis varies fastest."""
         with self._phase(phase, points(grid)):
             for step in self.range("task", symbol("last") - symbol("first")):
-                # Within a run of tasks, a worker's scratch is as its last task left it.
-                self.is_first_task = step < 1
                 yield self.point(grid, symbol("first") + step)
 
     def point(self, grid: Grid, number: Index) -> dict[str, Any]:

@@ -131,7 +131,11 @@ class inner_product_forward(primitive):
 
     @dataclass(frozen=True, init=False)
     class desc(_Desc):
-        """desc(prop_kind, src_desc, weights_desc, [bias_desc,] dst_desc)"""
+        """desc(prop_kind, src_desc, weights_desc, [bias_desc,] dst_desc)
+
+        The source is (batch, channels, ...), the weights (outputs, channels, ...), the bias
+        (outputs) and the destination (batch, outputs). Any layout may be `any`.
+        """
 
         prop_kind: PropKind
         src_desc: MemoryDesc
@@ -173,7 +177,11 @@ class inner_product_backward_data(primitive):
 
     @dataclass(frozen=True, init=False)
     class desc(_Desc):
-        """desc(diff_src_desc, weights_desc, diff_dst_desc)"""
+        """desc(diff_src_desc, weights_desc, diff_dst_desc)
+
+        The source is (batch, channels, ...), the weights (outputs, channels, ...), the bias
+        (outputs) and the destination (batch, outputs). Any layout may be `any`.
+        """
 
         diff_src_desc: MemoryDesc
         weights_desc: MemoryDesc
@@ -196,7 +204,11 @@ class inner_product_backward_weights(primitive):
 
     @dataclass(frozen=True, init=False)
     class desc(_Desc):
-        """desc(src_desc, diff_weights_desc, [diff_bias_desc,] diff_dst_desc)"""
+        """desc(src_desc, diff_weights_desc, [diff_bias_desc,] diff_dst_desc)
+
+        The source is (batch, channels, ...), the weights (outputs, channels, ...), the bias
+        (outputs) and the destination (batch, outputs). Any layout may be `any`.
+        """
 
         src_desc: MemoryDesc
         diff_weights_desc: MemoryDesc

@@ -28,7 +28,10 @@ class matmul(primitive):
 
     @dataclass(frozen=True, init=False)
     class desc(OperationDesc):
-        """desc(src_desc, weights_desc, [bias_desc,] dst_desc)"""
+        """desc(src_desc, weights_desc, [bias_desc,] dst_desc)
+
+        The dims are (..., M, K), (..., K, N) and (..., M, N). The bias has dst's, or 1 for any.
+        """
 
         src_desc: MemoryDesc
         weights_desc: MemoryDesc

@@ -4,8 +4,10 @@ from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View
 from jitdnn.core.data_types import data_type
 
-# Two multiply-adds and two loads a cycle, and a multiply-add takes four: true of most cores.
+# Two multiply-adds a cycle, each of which takes four: true of most cores.
 _PORTS, _LATENCY = 2, 4
+# Loads seldom reach their two a cycle.
+_LOADS = 1.6
 # More rows than this would need more address registers than x86 has.
 _MOST_ROWS = 14
 
@@ -35,7 +37,7 @@ def most_rows(target: Target, vectors: int) -> int:
 def step_cycles(rows: float, vectors: float) -> float:
     """One step along the reduction. Loads count a little even when the ports hide them."""
     loads = rows + vectors
-    return max(rows * vectors / _PORTS, loads / _PORTS, _LATENCY) + loads / 32
+    return max(rows * vectors / _PORTS, loads / _LOADS, _LATENCY) + loads / 32
 
 
 def move_cycles(view: View, along: str, across: str, lanes: int) -> float:

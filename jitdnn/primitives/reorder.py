@@ -92,7 +92,8 @@ class reorder(primitive):
                         "expected (src_engine, src_md, dst_engine, dst_md) or two memories, "
                         f"but got ({', '.join(type(value).__name__ for value in args)})"
                     )
-            super().__init__(desc, *rest[:1], engine, *rest[1:], **options)
+            attrs = [rest.pop(0)] if rest and not isinstance(rest[0], bool) else []
+            super().__init__(desc, *attrs, engine, *rest, **options)
 
         def get_src_engine(self) -> Engine:
             """The engine of the source."""
@@ -111,7 +112,8 @@ class reorder(primitive):
         @classmethod
         def _plan(cls, desc: Any, lowering: Lowering) -> None:
             axes = ascii_lowercase[: desc.src_desc.ndims]
-            lowering.copy(*(lowering.view(name, axes, run_time="a") for name in ("src", "dst")))
+            src, dst = (lowering.view(name, axes, run_time="a") for name in ("src", "dst"))
+            lowering.copy(src, dst)
 
         def _problem(self) -> str:
             return "x".join(map(str, self.src_desc().dims))

@@ -78,7 +78,7 @@ def problems(draw):
 
 @pytest.mark.parametrize("lanes", ["output", "pixel", "group"])
 @every_direction
-@settings(max_examples=int(__import__("os").environ.get("N", 20)))
+@settings(max_examples=20)
 @given(problems(), st.data())
 def test_random_geometry_along_each_vector_axis(direction, lanes, problem, data):
     def layout(is_input):

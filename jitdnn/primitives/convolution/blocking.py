@@ -20,7 +20,7 @@ _ROW_GRAIN = 16
 
 @dataclass(frozen=True)
 class PixelBlocks:
-    """A block is a range along the `cut` axis. It has all of the inner axes, and one of the outer."""
+    """A block is a range of the `cut` axis, with the inner axes whole and the outer fixed."""
 
     grid: Mapping[str, Blocks]
     cut: str

@@ -142,6 +142,10 @@ class convolution_forward(primitive):
     class desc(_ForwardDesc):
         """desc(prop_kind, algorithm, src_desc, weights_desc, [bias_desc,] dst_desc,
         strides, [dilates,] padding_l, padding_r)
+
+        Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
+        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        each spatial dim, and dilation counts from 0.
         """
 
     class primitive_desc(ConvolutionPrimitiveDesc):
@@ -156,6 +160,10 @@ class convolution_backward_data(primitive):
     class desc(_BackwardDataDesc):
         """desc(algorithm, diff_src_desc, weights_desc, diff_dst_desc,
         strides, [dilates,] padding_l, padding_r)
+
+        Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
+        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        each spatial dim, and dilation counts from 0.
         """
 
     class primitive_desc(ConvolutionPrimitiveDesc):
@@ -170,6 +178,10 @@ class convolution_backward_weights(primitive):
     class desc(_BackwardWeightsDesc):
         """desc(algorithm, src_desc, diff_weights_desc, [diff_bias_desc,] diff_dst_desc,
         strides, [dilates,] padding_l, padding_r)
+
+        Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
+        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        each spatial dim, and dilation counts from 0.
         """
 
     class primitive_desc(ConvolutionPrimitiveDesc):
@@ -187,6 +199,10 @@ class deconvolution_forward(primitive):
     class desc(_ForwardDesc):
         """desc(prop_kind, algorithm, src_desc, weights_desc, [bias_desc,] dst_desc,
         strides, [dilates,] padding_l, padding_r)
+
+        Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
+        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        each spatial dim, and dilation counts from 0.
         """
 
     class primitive_desc(ConvolutionPrimitiveDesc):
@@ -201,6 +217,10 @@ class deconvolution_backward_data(primitive):
     class desc(_BackwardDataDesc):
         """desc(algorithm, diff_src_desc, weights_desc, diff_dst_desc,
         strides, [dilates,] padding_l, padding_r)
+
+        Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
+        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        each spatial dim, and dilation counts from 0.
         """
 
     class primitive_desc(ConvolutionPrimitiveDesc):
@@ -215,6 +235,10 @@ class deconvolution_backward_weights(primitive):
     class desc(_BackwardWeightsDesc):
         """desc(algorithm, src_desc, diff_weights_desc, [diff_bias_desc,] diff_dst_desc,
         strides, [dilates,] padding_l, padding_r)
+
+        Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
+        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        each spatial dim, and dilation counts from 0.
         """
 
     class primitive_desc(ConvolutionPrimitiveDesc):

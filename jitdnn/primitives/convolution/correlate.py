@@ -48,7 +48,7 @@ class Correlate:
             for step in k.range("block", part.size):
                 block = k.point(self.pixels, part.start + step)
                 src = self.src.at(**task, batch=block["batch"])
-                patch = self.patch.fill(k, src, block, k.is_first_task * (step < 1))
+                patch = self.patch.fill(k, src, block)
                 dst = pack(k, self.dst.at(**task, **block), self.packed_dst)
                 self._multiply(k, patch, dst, sums, task, block, step > 0)
                 if self.bias:

@@ -64,6 +64,7 @@ class _Candidate:
         elif self.reads_in_place:
             self.columns = min(GROUP_VECTORS, -(-layer.groups // self.width))
         most, taps = most_rows(target, self.columns), math.prod(layer.taps.values())
+        self.flat: tuple[str, ...]
         if self.reads_in_place:
             self.flat, self.row_count = (layer.windows[-1].tap,), layer.windows[-1].taps
             self.rows, inputs = even_size(self.row_count, most), tiles(layer.inputs, 1)
@@ -149,7 +150,7 @@ class _Candidate:
 
     @property
     def patch_lanes(self) -> str:
-        """The patch's contiguous axis. Single elements are read from any, so that is the source's."""
+        """The patch's contiguous axis. For single elements any will do, so the source's."""
         if self.form.lanes != "output":
             return self.along
         finest = self.layer.src.by_stride()[-1:]

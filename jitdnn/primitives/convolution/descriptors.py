@@ -100,16 +100,13 @@ class ConvolutionDesc(OperationDesc):
             )
 
     def _channel_hint(self, got: tuple[int, ...], outputs: int, inputs: int) -> str:
+        fits = "; these would fit PyTorch's "
         if self._is_deconvolution and got == (inputs, outputs):
-            return "; these would fit PyTorch's order (in, out), so swap the two dims and use a tag such as iohw"
+            return fits + "order (in, out), so swap the two dims and use a tag such as iohw"
         whole, part = (inputs, outputs) if self._is_deconvolution else (outputs, inputs)
-        if (
-            not self._groups
-            and got[0] == whole
-            and part % got[1] == 0
-            and whole % (part // got[1] or 1) == 0
-        ):
-            return f"; these would fit PyTorch's weights for {part // got[1]} groups, which here are a leading dim"
+        groups, rest = divmod(part, got[1])
+        if not self._groups and got[0] == whole and groups and not rest and whole % groups == 0:
+            return fits + f"weights for {groups} groups, which here are a leading dim"
         return ""
 
     def _check_geometry(self) -> None:
@@ -157,7 +154,8 @@ class ConvolutionDesc(OperationDesc):
             f"and padding ({w.padding}, {right}) gives {expected}"
         )
         if w.dilation > 1 and _outputs(w, w.dilation - 1, right) == w.outputs:
-            message += f"; the sizes would fit PyTorch's dilation, which counts from 1, so pass {w.dilation - 2}"
+            message += "; the sizes would fit PyTorch's dilation, which counts from 1, "
+            message += f"so pass {w.dilation - 2}"
         self._refuse(message)
 
 

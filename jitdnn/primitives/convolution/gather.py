@@ -9,7 +9,7 @@ from typing import Any
 from jitdnn.codegen.contract import accumulate, contract, next_panel
 from jitdnn.codegen.index import Index, evaluate, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.sweep import sweep
+from jitdnn.codegen.sweep import pack, sweep
 from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, tiles
 from jitdnn.codegen.view import Axis, View
 from jitdnn.primitives.convolution.patch import Patch
@@ -38,7 +38,8 @@ class Gather:
     unroll: int
     # How many pixels ahead to prefetch the data, where the hardware would not; or 0.
     lookahead: int
-    # Where a task keeps its outputs, phase by phase, unless it writes them in place.
+    # Where a task keeps its weights, and its outputs phase by phase, unless it works in place.
+    packed_weights: View | None
     packed_dst: View | None
 
     @property
@@ -54,11 +55,11 @@ class Gather:
             else:
                 sums = split_phases(self.dst, self.windows).at(**task)
             for inputs in k.blocks("input", self.inputs):
-                is_first = k.is_first_task * (inputs.start < 1)
-                patch = self.patch.fill(k, src.at(input=inputs), task, is_first)
+                patch = self.patch.fill(k, src.at(input=inputs), task)
+                panels = pack(k, weights.at(input=inputs), self.packed_weights)
                 for phase in k.nest({w.phase: w.phases for w in self.windows}):
                     taps = {w: w.taps_of(phase[w.phase]) for w in self.windows}
-                    factors = _of_phase(patch, weights.at(input=inputs), taps)
+                    factors = _of_phase(patch, panels, taps)
                     self._multiply(k, *factors, sums.at(**phase), task, taps, inputs)
             if self.packed_dst:
                 self._unpack(k, sums, task)
@@ -82,7 +83,7 @@ class Gather:
             real = self._real_taps(task, tile, taps)
             factors = patch.at(**tile, **real), weights.at(**tile, **real)
             ahead = None
-            if self.lanes == "output":
+            if self.lanes == "output" and not self.packed_weights:
                 panels = weights.at(**real)
                 ahead = next_panel(panels, "output", "input", tile, "pixel", pixels, self.unroll)
             tile_sums = contract(k, factors, over, self.lanes, sums.dtype, self.unroll, ahead)
@@ -173,6 +174,7 @@ class Gather:
             f"{self.lanes}s along the vectors, the form with the lowest estimated cost. Blocks "
             f"that fit the L2 cache make a task: {block}. {self.patch.describe(src)}"
             + f" Outputs fall into {phases} phases, each with its own taps." * (phases != 1)
+            + " It packs its own weights, as few tasks share them." * bool(self.packed_weights)
             + " Outputs pass through scratch, as whole vectors." * bool(self.packed_dst)
         )
 

@@ -22,8 +22,8 @@ from jitdnn.primitives.register_tiles import most_rows, panel_vectors, step_cycl
 _TERMS = {"output": 1024, "group": 1024, "pixel": 256}
 # Each pixel of a tile that runs through several rows needs an address register of its own.
 _MOST_ADDRESSES = 8
-# What a tile of pixels costs before and after its sums.
-_TILE_CYCLES = 24
+# What a tile of pixels costs before and after its sums, and before each loop over inputs.
+_TILE_CYCLES, _LOOP_CYCLES = 24, 3
 
 
 def plan_gather(lowering: Lowering, layer: Layer) -> None:
@@ -38,9 +38,10 @@ def plan_gather(lowering: Lowering, layer: Layer) -> None:
     ]
     best = min(candidates, key=lambda candidate: candidate.cycles)
     lowering.adopt(best.lowering)
-    if best.packed_weights:
-        lowering.copy(layer.weights, best.packed_weights)
-    lowering.add(best.step(), best.cycles)
+    step = best.step()
+    if step.weights is not layer.weights:
+        lowering.copy(layer.weights, step.weights)
+    lowering.add(step, best.cycles)
 
 
 def _ways_to_read(layer: Layer, form: Form, width: int) -> list[bool]:
@@ -97,10 +98,16 @@ class _Candidate:
         if not self.writes_in_place:
             pixels = self.phases | dict(self.blocks.longest)
             packed_dst = self._space("packed", layer.dst, pixels, "output", self.outputs)
+        weights, packed_weights = layer.weights, None
+        if self.packs_weights_in_tasks:
+            own = {"group": self.groups, "output": self.outputs, "input": self.inputs}
+            packed_weights = self._panels({name: longest(cut) for name, cut in own.items()})
+        elif self.packs_weights:
+            weights = self._panels({})
         is_usual = lanes == "output" and cut.size == panel_vectors(self.target) * self.width
         return Gather(
             layer.src,
-            self.packed_weights or layer.weights,
+            weights,
             layer.bias,
             layer.dst,
             Patch(self.windows, patch),
@@ -111,6 +118,7 @@ class _Candidate:
             lanes,
             unroll=unroll_for(self.target) if is_usual and layer.inputs > 1 else 1,
             lookahead=2 * self.tile.pixels * self.has_sparse_pixels,
+            packed_weights=packed_weights,
             packed_dst=packed_dst,
         )
 
@@ -132,7 +140,9 @@ class _Candidate:
             is_gathered = lanes == "pixel" and last.phases > 1
             each = 1.5 if is_gathered else layer.copy_cycles(layer.dst, along, self.width)
             cycles += self.lowering.elements(layer.dst) * each
-        return cycles + self.lowering.elements(layer.weights) * bool(self.packed_weights)
+        # Only panels are fetched ahead. Other weights are waited for, to pack or to use them.
+        is_panels = lanes != "pixel" and not self.packs_weights
+        return cycles + self.lowering.elements(layer.weights) * (not is_panels)
 
     @cached_property
     def patch_sizes(self) -> dict[str, int]:
@@ -151,26 +161,40 @@ class _Candidate:
         """The largest blocks of outputs that a task may have."""
         cut = even_tiles if self.form.lanes == "pixel" else tiles
         pixels = math.prod((*self.blocks.longest.values(), *self.phases.values()))
-        most = self.room // (pixels * longest(self.groups))
-        whole = self.layer.outputs + self.tile.outputs
-        return at_most(
-            cut(self.layer.outputs, self.tile.outputs), whole if self.writes_in_place else most
-        )
+        most = self.layer.outputs + self.tile.outputs
+        for is_kept, each in (
+            (not self.writes_in_place, pixels),
+            (
+                self.packs_weights_in_tasks,
+                longest(self.inputs) * math.prod(self.layer.taps.values()),
+            ),
+        ):
+            most = min(most, self.room // (each * longest(self.groups))) if is_kept else most
+        return at_most(cut(self.layer.outputs, self.tile.outputs), most)
 
     @cached_property
-    def packed_weights(self) -> View | None:
-        """Space to pack the weights in, unless vectors can be read from them as they lie."""
+    def packs_weights(self) -> bool:
+        """Whether vectors cannot be read from the weights as they lie, or lie too far apart."""
         weights, lanes = self.layer.weights, self.form.lanes
-        axis, tile = weights[lanes], (self.groups if lanes == "group" else self.outputs).tiles.size
+        axis = weights[lanes]
         row = axis.blocks[-1][0] if axis.blocks else self.lowering.value(axis.size)
-        is_panel = axis.holds_vectors(self.width) and (row <= 2 * tile or lanes == "group")
-        if (is_panel or axis.size == 1) and not weights["input"].blocks:
-            return None
-        sizes = {
-            name: weights[name].size for name in ("group", "output", *self.layer.taps, "input")
-        }
+        is_near = lanes == "group" or row <= 2 * self.tile.outputs
+        is_ready = axis.size == 1 or (axis.holds_vectors(self.width) and is_near)
+        return not is_ready or bool(weights["input"].blocks)
+
+    @property
+    def packs_weights_in_tasks(self) -> bool:
+        """With so few blocks of pixels, packing for each beats a trip through memory."""
+        return self.packs_weights and self.lowering.value(points(self.blocks.grid)) <= 2
+
+    def _panels(self, limits: Mapping[str, int]) -> View:
+        """Space for packed weights: all of them, or with `limits` a task's."""
+        weights, lanes = self.layer.weights, self.form.lanes
+        order = "group", "output", *self.layer.taps, "input"
+        sizes = {name: limits.get(name, weights[name].size) for name in order}
+        tile = (self.groups if lanes == "group" else self.outputs).tiles.size
         block = None if lanes == "pixel" else (lanes, tile)
-        return scratch(f"packed_{weights.buffer.name}", weights.dtype, sizes, block)
+        return scratch(f"packed_{weights.buffer.name}", weights.dtype, sizes, block, bool(limits))
 
     @property
     def has_sparse_pixels(self) -> bool:
@@ -206,6 +230,7 @@ class _Candidate:
                 widths += [(full, vectors), (bool(rest), last)]
             # Vectors of pixels seldom begin at a cache line, which makes their loads dearer.
             start = _TILE_CYCLES / (self.layer.inputs * self.taps)
+            start += _LOOP_CYCLES / longest(self.inputs) * (self.layer.inputs > 1)
             cycles = sum(number * (step_cycles(height, n) + n / 4 + start) for number, n in widths)
             yield _Tile(cycles / height / sum(counts), vectors * self.width, rows)
 

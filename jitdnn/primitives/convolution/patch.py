@@ -28,19 +28,15 @@ class Patch:
     windows: tuple[Window, ...]
     space: View | None
 
-    def fill(
-        self, k: KernelBuilder, source: View, block: Mapping[str, Span], is_first: Index
-    ) -> View:
-        """What the block reads, with an axis of positions and one of lines for each window.
-
-        Unless it `is_first`, the space still holds the previous patch.
-        """
+    def fill(self, k: KernelBuilder, source: View, block: Mapping[str, Span]) -> View:
+        """What the block reads, with an axis of positions and one of lines for each window."""
         starts = {w.name: block[w.name].start * w.step + w.lowest for w in self.windows}
         if self.space is None:
             patch = source.at(**{name: Span(start, 1) for name, start in starts.items()})
         else:
             patch = self.space.resized({n: s for n, s in source.sizes.items() if n not in starts})
-            self._clear(k, patch, starts, block, is_first)
+            if any(w.overhangs for w in self.windows):
+                sweep(k, self.space.resized(self._used(self.space, block)))
             self._copy(k, source, patch, starts, block)
         for w in self.windows:
             stride, size = patch[w.name].stride, block[w.name].size
@@ -56,22 +52,10 @@ class Patch:
             return f"It reads {source} in place."
         return f"It first copies what it reads of {source}, with the padding, to a patch."
 
-    def _clear(
-        self,
-        k: KernelBuilder,
-        patch: View,
-        starts: Mapping[str, Index],
-        block: Mapping[str, Span],
-        is_first: Index,
-    ) -> None:
-        """Zeros the padding. Along an axis that blocks do not cut, it stays zero once it is."""
-        padded, needed = [w for w in self.windows if w.overhangs], is_first
-        for w in padded:
-            if block[w.name].size != w.positions:
-                start = starts[w.name]
-                needed += (start < 0) + (start + w.reach(block[w.name].size) > w.inputs)
-        with k.when(needed if padded else False):
-            sweep(k, View(patch.buffer, {"element": Axis(patch.buffer.length or 0, 1)}))
+    def _used(self, space: View, block: Mapping[str, Span]) -> dict[str, Index]:
+        sizes = {w: block[w.name].size for w in self.windows}
+        used = {w.name: n if w.tap in space.axes else w.reach(n) for w, n in sizes.items()}
+        return used | {"batch": block["batch"].size}
 
     def _copy(
         self,

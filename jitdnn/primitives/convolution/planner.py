@@ -20,11 +20,13 @@ from jitdnn.primitives.product.planner import plan_product
 from jitdnn.primitives.register_tiles import panel_vectors
 from jitdnn.primitives.weighted import BACKWARD_DATA, FORWARD, Roles, plan_bias_gradient
 
+_LARGE_IMAGE = 128
+
 
 def choose_layouts(
     roles: Roles, tensors: Mapping[str, MemoryDesc], dtype: data_type, target: Target
 ) -> dict[str, MemoryDesc]:
-    """Channels last and weights in panels, if channels can fill the vectors; else channels first."""
+    """Channels last and weights in panels, if channels fill the vectors; else channels first."""
     weights, rank, lanes = tensors[roles.weights], tensors[roles.src].ndims, target.lanes(dtype)
     *group, outputs, inputs = range(weights.ndims - rank + 2)
     if roles is BACKWARD_DATA:
@@ -120,18 +122,19 @@ def _grouped(view: View, groups: int, name: str) -> View:
 
 
 def _plan_pointwise(lowering: Lowering, layer: Layer) -> bool:
-    """A layer in which each pixel depends on itself alone is a matrix product, if pixels merge."""
-    is_pointwise = all(
-        w.taps == w.stride == 1 and not w.padding and w.inputs == w.outputs for w in layer.windows
-    )
-    if layer.groups > 1 or not is_pointwise:
-        return False
+    """Plans a 1x1 layer with channels first as a matrix product for each image, if that pays."""
     spatial = [w.name for w in layer.windows]
-    weights = layer.weights.at(group=0, **{w.tap: 0 for w in layer.windows})
+    src, dst = (view.at(group=0).merged("pixel", spatial) for view in (layer.src, layer.dst))
+    if layer.groups > 1 or any(
+        w.taps != 1 or w.stride != 1 or w.padding or w.inputs != w.outputs for w in layer.windows
+    ):
+        return False
+    if not src or not dst or src["pixel"] != dst["pixel"] or src["pixel"].step != 1:
+        return False
+    # Small images do better in tiles that run on from one image into the next.
+    if lowering.value(src["pixel"].size) < _LARGE_IMAGE and src["batch"].size != 1:
+        return False
+    weights = layer.weights.at(group=0, **dict.fromkeys(layer.taps, 0))
     bias = layer.bias and layer.bias.at(group=0)
-    for pixels in ["batch", *spatial], spatial:
-        src, dst = (view.at(group=0).merged("pixel", pixels) for view in (layer.src, layer.dst))
-        if src and dst:
-            plan_product(lowering, src, weights, dst, bias, axes=("pixel", "output", "input"))
-            return True
-    return False
+    plan_product(lowering, src, weights, dst, bias, axes=("pixel", "output", "input"))
+    return True

@@ -117,7 +117,7 @@ class Window:
         return Taps(count * (target % self._common < 1), line, last)
 
     def inside(self, first: Index, step: int, count: Index, last: Index | None = None) -> Span:
-        """Which of `count` steps lead from `first` to a real input, or from anywhere up to `last`."""
+        """Which of `count` steps lead to a real input, from any start in `first` to `last`."""
         if not self.overhangs:
             return Span(0, count)
         highest = first if last is None else last

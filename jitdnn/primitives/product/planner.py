@@ -87,7 +87,7 @@ def _product(
 
     # A block of the inner factor stays in L2 while the outer one streams past it.
     outer, inner = "nm" if own_a or (a_is_smaller and not own_b) else "mn"
-    room = lowering.target.l2_bytes // 3 // result.dtype.itemsize
+    room = lowering.target.l2_bytes // 2 // result.dtype.itemsize
     depth = minimum(a["k"].size, form.depth)
     inner_length = minimum(room // depth, cuts[inner].extent)
     if own_result:
@@ -126,7 +126,7 @@ def _share_out(
     """
     first, second = reversed(lengths) if inner_first else lengths
     fewest = {
-        name: ceil_div(cut.count, maximum(lengths[name] // cut.size, 1))
+        name: ceil_div(cut.count, maximum(ceil_div(lengths[name], cut.size), 1))
         for name, cut in cuts.items()
     }
     even = ceil_div(maximum(ceil_div(tasks, fewest[second]), fewest[first]), WORKERS) * WORKERS
