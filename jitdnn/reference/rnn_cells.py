@@ -1,0 +1,98 @@
+"""One step of each recurrent cell, with the function that takes gradients back through it.
+
+x, h and c are (samples, channels), w and u (gates, channels, units) and b (gates, 1, units).
+Only the LSTM uses c; the other cells hand it on.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jitdnn.reference.values import Values
+
+
+class Gradients(NamedTuple):
+    gates: Values
+    """By x w, which gives those of x and w."""
+    h: Values
+    c: Values
+    u: Values
+    b: Values
+
+
+class Step(NamedTuple):
+    h: Values
+    c: Values
+    pullback: Callable[[Values, Values], Gradients]
+
+
+def logistic(a: Values) -> Values:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-a))
+
+
+def through_weights(d_product: Values, weights: Values) -> Values:
+    """The gradient of x, from that of x @ weights."""
+    return np.asarray((d_product @ weights.swapaxes(1, 2)).sum(axis=0))
+
+
+def vanilla_rnn(
+    xw: Values, h: Values, c: Values, u: Values, b: Values, activation: str, alpha: float
+) -> Step:
+    [a] = xw + h @ u + b
+    if activation == "relu":
+        slope = np.where(a > 0, 1.0, alpha)
+        new_h = slope * a
+    else:
+        new_h = {"tanh": np.tanh, "logistic": logistic}[activation](a)
+        slope = 1 - new_h**2 if activation == "tanh" else new_h * (1 - new_h)
+
+    def pullback(dh: Values, dc: Values) -> Gradients:
+        da = np.stack([dh * slope])
+        return Gradients(da, through_weights(da, u), dc, h.T @ da, da.sum(axis=1))
+
+    return Step(new_h, c, pullback)
+
+
+def vanilla_lstm(xw: Values, h: Values, c: Values, u: Values, b: Values) -> Step:
+    a = xw + h @ u + b
+    i, f, g, o = logistic(a[0]), logistic(a[1]), np.tanh(a[2]), logistic(a[3])
+    new_c = f * c + i * g
+    squashed = np.tanh(new_c)
+
+    def pullback(dh: Values, dc: Values) -> Gradients:
+        dc = dc + dh * o * (1 - squashed**2)
+        di, df, dg, do = dc * g, dc * c, dc * i, dh * squashed
+        da = np.stack([di * i * (1 - i), df * f * (1 - f), dg * (1 - g**2), do * o * (1 - o)])
+        return Gradients(da, through_weights(da, u), dc * f, h.T @ da, da.sum(axis=1))
+
+    return Step(o * squashed, new_c, pullback)
+
+
+def vanilla_gru(xw: Values, h: Values, c: Values, u: Values, b: Values) -> Step:
+    z, r = logistic(xw[:2] + h @ u[:2] + b[:2])
+    g = np.tanh(xw[2] + (r * h) @ u[2] + b[2])
+
+    def pullback(dh: Values, dc: Values) -> Gradients:
+        da_g = dh * (1 - z) * (1 - g**2)
+        d_reset_h = da_g @ u[2].T
+        da = np.stack([dh * (h - g) * z * (1 - z), d_reset_h * h * r * (1 - r), da_g])
+        dh = dh * z + d_reset_h * r + through_weights(da[:2], u[:2])
+        return Gradients(da, dh, dc, np.stack([h.T, h.T, (r * h).T]) @ da, da.sum(axis=1))
+
+    return Step(z * h + (1 - z) * g, c, pullback)
+
+
+def lbr_gru(xw: Values, h: Values, c: Values, u: Values, b: Values) -> Step:
+    z, r = logistic(xw[:2] + h @ u[:2] + b[:2])
+    recalled = h @ u[2] + b[3]
+    g = np.tanh(xw[2] + b[2] + r * recalled)
+
+    def pullback(dh: Values, dc: Values) -> Gradients:
+        da_g = dh * (1 - z) * (1 - g**2)
+        da = np.stack([dh * (h - g) * z * (1 - z), da_g * recalled * r * (1 - r), da_g, da_g * r])
+        d_hu = da[[0, 1, 3]]
+        return Gradients(da[:3], dh * z + through_weights(d_hu, u), dc, h.T @ d_hu, da.sum(axis=1))
+
+    return Step(z * h + (1 - z) * g, c, pullback)
