@@ -37,6 +37,16 @@ from jitdnn.primitives.inner_product import (
 from jitdnn.primitives.matmul import matmul
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.reorder import reorder
+from jitdnn.primitives.rnn.classes import (
+    gru_backward,
+    gru_forward,
+    lbr_gru_backward,
+    lbr_gru_forward,
+    lstm_backward,
+    lstm_forward,
+    vanilla_rnn_backward,
+    vanilla_rnn_forward,
+)
 from jitdnn.runtime.cache import cache_clear, cache_info, set_primitive_cache_capacity
 from jitdnn.runtime.settings import get_num_threads, set_num_threads, set_verbose
 
@@ -58,9 +68,15 @@ __all__ = [
     "engine",
     "error",
     "get_num_threads",
+    "gru_backward",
+    "gru_forward",
     "inner_product_backward_data",
     "inner_product_backward_weights",
     "inner_product_forward",
+    "lbr_gru_backward",
+    "lbr_gru_forward",
+    "lstm_backward",
+    "lstm_forward",
     "matmul",
     "memory",
     "normalization_flags",
@@ -77,5 +93,7 @@ __all__ = [
     "set_verbose",
     "status",
     "stream",
+    "vanilla_rnn_backward",
+    "vanilla_rnn_forward",
 ]
 __all__ += _keys.__all__

@@ -72,17 +72,18 @@ def guarded(desc, at_end=True):
     return memory.from_numpy(np.ndarray(desc.dims, dtype, storage, -first * itemsize, strides))
 
 
-def random_inputs(pd, at_end):
-    rng, tensors = np.random.default_rng(0), {}
-    for key in pd.inputs:
-        desc = pd.query_md(jitdnn.query.exec_arg_md, key)
-        tensors[key] = tensor = guarded(desc, at_end)
-        values = rng.uniform(-1, 1, desc.dims).astype(desc.data_type.numpy_dtype)
-        if desc.inner_blocks:
-            tensor.write(values)
-        else:
-            tensor.numpy()[...] = values  # Unlike write, this takes a broadcast layout.
-    return tensors
+def fill(tensor, values):
+    if tensor.get_desc().inner_blocks:
+        tensor.write(values)
+    else:
+        tensor.numpy()[...] = values  # Unlike write, this takes a broadcast layout.
+
+
+def random_values(desc, rng):
+    """Values that the layout can hold, even if it broadcasts."""
+    tensor = guarded(desc)
+    fill(tensor, rng.uniform(-1, 1, desc.dims).astype(desc.data_type.numpy_dtype))
+    return tensor.numpy()
 
 
 def padding_is_zero(tensor):
@@ -99,33 +100,45 @@ def describe(kind, desc, isa=None):
         return kind.primitive_desc(desc, engine)
 
 
-def check(kind, pd, reference):
-    """Runs on one thread and on three, with exact and guarded scratch, and compares the results.
+def desc_of(pd, key):
+    return pd.query_md(jitdnn.query.exec_arg_md, key)
 
-    `reference` takes the inputs by name, and returns the outputs in order.
+
+def run_guarded(kind, pd, values):
+    """The outputs for these values, which must be the same bits on one thread and on three.
+
+    Tensors and scratch lie against guard pages, and all that `values` leaves out starts as NaN.
     """
     results = []
     for count, at_end in (1, True), (3, False):
-        inputs = random_inputs(pd, at_end)
-        outputs = {
-            key: guarded(pd.query_md(jitdnn.query.exec_arg_md, key), at_end) for key in pd.outputs
-        }
+        args = {key: guarded(desc_of(pd, key), at_end) for key in pd.inputs + pd.outputs}
+        for key, value in values.items():
+            fill(args[key], value)
         with threads(count):
             size = pd.query_s64(jitdnn.query.memory_consumption_s64)
             scratch = guarded_bytes(size, at_end)
             space = mock.Mock(capacity=size, address=scratch.ctypes.data)
             jitdnn.cache_clear()  # A cached primitive remembers how many threads it is worth.
             with mock.patch.object(launch, "_scratch", space):
-                kind(pd)(inputs | outputs)
-        assert all(map(padding_is_zero, outputs.values())), pd.explain()
-        results.append([tensor.numpy() for tensor in outputs.values()])
-
-    expected = reference(**{key_name(key).lower(): value.numpy() for key, value in inputs.items()})
-    expected = expected if isinstance(expected, tuple) else (expected,)
-    for one, three, right, tensor in zip(*results, expected, outputs.values(), strict=False):
-        tolerance = TOLERANCE.get(tensor.get_desc().data_type.name, 0)
-        assert relative_error(one, right) <= tolerance, pd.explain()
+                kind(pd)(args)
+        assert all(padding_is_zero(args[key]) for key in pd.outputs), pd.explain()
+        assert all(args[key].numpy().tobytes() == values[key].tobytes() for key in pd.inputs)
+        results.append({key: args[key].numpy() for key in pd.outputs})
+    for one, three in zip(*(outputs.values() for outputs in results), strict=True):
         assert one.tobytes() == three.tobytes(), pd.explain()
+    return results[0]
+
+
+def check(kind, pd, reference):
+    """Compares on random inputs. `reference` takes them by name, and gives the outputs in order."""
+    rng = np.random.default_rng(0)
+    inputs = {key: random_values(desc_of(pd, key), rng) for key in pd.inputs}
+    results = run_guarded(kind, pd, inputs)
+    expected = reference(**{key_name(key).lower(): value for key, value in inputs.items()})
+    expected = expected if isinstance(expected, tuple) else (expected,)
+    for (key, result), right in zip(results.items(), expected, strict=False):
+        tolerance = TOLERANCE.get(desc_of(pd, key).data_type.name, 0)
+        assert relative_error(result, right) <= tolerance, pd.explain()
     return pd
 
 

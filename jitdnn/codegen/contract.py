@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import add
-from typing import Any
 
-from jitdnn.codegen.index import Index, ceil_div, minimum, upper_bound
+from jitdnn.codegen.index import Index, ceil_div, magnitude, minimum, product, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tile import Tile, TileShape, TileVariable
@@ -87,27 +86,19 @@ def accumulate(
     sums.get().store(total)
 
 
-def next_panel(
-    panels: View,
-    across: str,
-    along: str,
-    tile: Mapping[str, Any],
-    rows: str,
-    cut: Tiles,
-    unroll: int,
-) -> View | None:
-    """What a tile should prefetch, if `panels` holds each tile's columns as one contiguous panel.
+def share_of_panel(panel: View, along: str, rows: Span, cut: Tiles, unroll: int) -> View | None:
+    """What the tile at `rows` should prefetch of the next tile of columns, if that is one panel.
 
     The tiles of `cut` that use one panel fetch the next between them, so memory keeps busy.
     """
-    width = panels[along].stride
-    if not isinstance(width, int) or width != tile[across].size:
+    width = panel[along].stride
+    columns = [name for name in panel.axes if magnitude(panel[name].step) < magnitude(width)]
+    if not isinstance(width, int) or width != product(panel[name].size for name in columns):
         return None
-    pace = minimum(ceil_div(width, cut.count), CACHE_LINE // panels.dtype.itemsize // unroll)
-    start = ceil_div(tile[rows].start, cut.size) * pace * panels[along].size
-    following = panels.at(**{**tile, across: tile[across].stop})
-    axes = {**following.axes, along: Axis(panels[along].size, pace)}
-    return View(panels.buffer, axes, following.offset + start)
+    pace = minimum(ceil_div(width, cut.count), CACHE_LINE // panel.dtype.itemsize // unroll)
+    start = panel.at(**dict.fromkeys(columns, 0))
+    offset = start.offset + ceil_div(rows.start, cut.size) * pace * panel[along].size
+    return View(panel.buffer, {**start.axes, along: Axis(panel[along].size, pace)}, offset)
 
 
 def _steps(

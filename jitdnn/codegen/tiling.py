@@ -19,6 +19,9 @@ class Span:
     def stop(self) -> Index:
         return self.start + self.size
 
+    def moved(self, distance: Index) -> Span:
+        return Span(self.start + distance, self.size)
+
 
 @dataclass(frozen=True)
 class Tiles:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ VOID, POINTER, I32, I64 = Type("void"), Type("ptr"), Type("i32"), Type("i64")
 
 def _float_literal(number: float, bits: int) -> str:
     if bits == 32:
-        [number] = struct.unpack("f", struct.pack("f", number))
+        number = ctypes.c_float(number).value
     return "0x" + struct.pack(">d", number).hex().upper()
 
 
@@ -80,6 +81,26 @@ class Value:
     def __mul__(self, other: Operand) -> Value:
         return self._binary("fmul" if self.type.is_float else "mul", other)
 
+    def __truediv__(self, other: Operand) -> Value:
+        return self._binary("fdiv", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.like(other) / self
+
+    def __neg__(self) -> Value:
+        return self.k.define(self.type, f"fneg {self}")
+
+    def __abs__(self) -> Value:
+        return self.intrinsic("fabs")
+
+    def intrinsic(self, name: str, *others: Value) -> Value:
+        return self.k.call(f"llvm.{name}.{self.type.suffix}", self, *others, returns=self.type)
+
     def __and__(self, other: Operand) -> Value:
         return self._binary("and", other)
 
@@ -98,6 +119,9 @@ class Value:
     def __gt__(self, other: Operand) -> Value:
         return self._compare("fcmp ogt", "icmp sgt", other)
 
+    def __le__(self, other: Operand) -> Value:
+        return self._compare("fcmp ole", "icmp sle", other)
+
     def __ge__(self, other: Operand) -> Value:
         return self._compare("fcmp oge", "icmp sge", other)
 
@@ -108,10 +132,10 @@ class Value:
         """This value where the condition holds, and the other elsewhere."""
         return self.k.define(self.type, f"select {condition}, {self}, {self.like(otherwise)}")
 
-    def add_product(self, a: Value, b: Value) -> Value:
+    def add_product(self, a: Value, b: Operand) -> Value:
         if not self.k.target.fused_multiply_add:
             return self + a * b
-        return self.k.call(f"llvm.fma.{self.type.suffix}", a, b, self, returns=self.type)
+        return a.intrinsic("fma", a.like(b), self)
 
     def cast(self, instruction: str, element: str) -> Value:
         if element == self.type.element:

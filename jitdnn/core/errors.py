@@ -1,5 +1,7 @@
 """The exceptions that jitdnn raises."""
 
+from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 from jitdnn.core.enums import NamedEnum
@@ -49,6 +51,14 @@ class OutOfMemoryError(error, MemoryError):
 
     def __init__(self, message: str) -> None:
         super().__init__(status.out_of_memory, message)
+
+
+def checked_number(subject: str, value: object) -> float:
+    """`value` as a float, if it is a real number other than NaN."""
+    with suppress(OverflowError):
+        if isinstance(value, Real) and value == value:
+            return float(value) + 0.0  # Minus zero equals zero, so it must hash and print alike.
+    raise InvalidArgumentsError(f"{subject} must be a number, but got {value!r}")
 
 
 def _blank(kind: type[error]) -> error:

@@ -37,6 +37,7 @@ __all__ = [
     "MULTIPLE_SRC",
     "SCALE_SHIFT",
     "SCRATCHPAD",
+    "SEQ_LENGTHS",
     "SRC",
     "SRC_0",
     "SRC_1",
@@ -80,6 +81,8 @@ DIFF_BIAS = 169
 
 MULTIPLE_SRC = 1024
 MULTIPLE_DST = 2048
+# Not in DNNL.
+SEQ_LENGTHS = 96
 
 
 def ATTR_MULTIPLE_POST_OP(index: int) -> int:

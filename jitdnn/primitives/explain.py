@@ -12,7 +12,7 @@ def explain(title: str, lowered: Lowered, listing: Listing) -> str:
     threads = f"{sizes['workers']} now; the work is worth at most {plan.most_workers}"
     sections = {
         "tensors": [f"{parameter.name}: {parameter.desc}" for parameter in lowered.parameters],
-        "steps": [step.describe(sizes) for step in plan.kernel.steps],
+        "steps": [line for step in plan.kernel.steps for line in step.describe(sizes).splitlines()],
         "threads": [threads],
         "phases": [f"{name}, tasks: {evaluate(tasks, sizes):,}" for name, tasks in listing.phases],
         "scratch": [

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
+from jitdnn.codegen.formula import Formula
 from jitdnn.codegen.index import Index, ceil_div, evaluate, maximum, minimum, product, symbol
 from jitdnn.codegen.kernel import WORKERS, Kernel, Step
 from jitdnn.codegen.target import Target
@@ -17,7 +18,7 @@ from jitdnn.core.arguments import Parameter
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.layout import factors
 from jitdnn.core.tags import Blocks, spell_tag
-from jitdnn.primitives.steps import Copy
+from jitdnn.primitives.steps import Copy, Map, Repeat, When
 from jitdnn.runtime.launch import Plan
 
 # Plans aim to have work for this many threads.
@@ -70,8 +71,10 @@ class Lowering:
             self._note_padding(view, dict(zip(axes, desc.padded_dims, strict=True)))
         return view.with_axes(**{axis: found[axis].simplified() for axis in axes})
 
-    def optional_view(self, name: str, axes: Sequence[str]) -> View | None:
-        return self.view(name, axes) if name in self._parameters else None
+    def optional_view(
+        self, name: str, axes: Sequence[str], run_time: Sequence[str] = ()
+    ) -> View | None:
+        return self.view(name, axes, run_time) if name in self._parameters else None
 
     def value(self, index: Index) -> int:
         """What an index comes to in this problem."""
@@ -108,6 +111,31 @@ class Lowering:
         yield space or view
         if space and is_output:
             self.copy(space, view)
+
+    def apply(self, function: Callable[..., Any], destination: View, *sources: View) -> None:
+        """Appends a step that sets each element to a function of the sources' elements."""
+        if elements := self.elements(destination):
+            formula = Formula.of(function, len(sources))
+            self.add(Map(formula, sources, destination), elements * len(formula.steps) / 8)
+
+    @contextmanager
+    def repeated(self, name: str, count: int) -> Iterator[Index]:
+        """Makes a loop of the steps added meanwhile, and gives its counter."""
+        first, cycles = len(self._steps), self._cycles
+        yield symbol(name) if count > 1 else 0
+        if count > 1:
+            self._steps[first:] = [Repeat(name, count, tuple(self._steps[first:]))]
+            self._cycles += (self._cycles - cycles) * (count - 1)
+
+    @contextmanager
+    def when(self, condition: Index) -> Iterator[None]:
+        """Makes the steps added meanwhile depend on a condition."""
+        first = len(self._steps)
+        yield
+        if not isinstance(condition, int):
+            self._steps[first:] = [When(condition, tuple(self._steps[first:]))]
+        elif not condition:
+            del self._steps[first:]
 
     def finish(self, flush_subnormals: bool) -> Lowered:
         for padding in self._padding:

@@ -75,7 +75,6 @@ class matmul(primitive):
                 )
 
     class primitive_desc(PrimitiveDesc):
-        __doc__ = PrimitiveDesc.__doc__
         _inputs, _outputs = ("src", "weights", "bias"), ("dst",)
 
         @classmethod

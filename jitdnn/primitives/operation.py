@@ -5,15 +5,18 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
+from enum import IntFlag
 from functools import cache
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
-from jitdnn.core.enums import prop_kind
-from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
+from jitdnn.core.enums import algorithm, prop_kind
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, checked_number
 
 ABSENT = MemoryDesc()
+
+F = TypeVar("F", bound=IntFlag)
 
 
 class OperationDesc:
@@ -52,6 +55,28 @@ class OperationDesc:
 
     def _refuse(self, message: str) -> NoReturn:
         raise InvalidArgumentsError(f"{operation_name(type(self))}: {message}")
+
+    def _get(self, name: str) -> MemoryDesc:
+        """The tensor of this name, before any layout is chosen."""
+        return cast(MemoryDesc, vars(self).get(f"{name}_desc", ABSENT))
+
+    def _require_algorithm(self, name: str, known: Sequence[algorithm]) -> None:
+        if not any(vars(self)[name] is each for each in known):
+            listed = ", ".join(each.name for each in known)
+            self._refuse(f"{name} is {vars(self)[name]!r}, but must be one of {listed}")
+
+    def _make_floats(self, *names: str) -> None:
+        for name in names:
+            vars(self)[name] = checked_number(
+                f"{operation_name(type(self))}: {name}", vars(self)[name]
+            )
+
+    def _flags(self, name: str, kind: type[F]) -> F:
+        value = vars(self)[name]
+        is_foreign = isinstance(value, IntFlag) and not isinstance(value, kind)
+        if not isinstance(value, int) or is_foreign or not 0 <= value <= sum(kind):
+            self._refuse(f"{name} must be a combination of {kind.__name__}, but got {value!r}")
+        return kind(value)
 
     def _require_forward(self, kind: object) -> None:
         if kind is not prop_kind.forward_training and kind is not prop_kind.forward_inference:

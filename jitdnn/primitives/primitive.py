@@ -51,6 +51,7 @@ class primitive:
         """Run on `args`, a map from keys such as `SRC` to memories, arrays or DLPack tensors."""
         started = perf_counter()
         addresses, _keep_alive = self._signature.bind(args)
+        self._pd._check_values(args)
         is_verbose = settings.verbose_level()
         self._executable(addresses)
         if is_verbose:

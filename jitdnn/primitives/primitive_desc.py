@@ -26,7 +26,7 @@ from jitdnn.primitives.operation import ABSENT, OperationDesc, identity, operati
 from jitdnn.runtime import host, llvm
 
 # The argument that each query means at index 0, 1...
-_QUERIES = {
+QUERIES: Mapping[query, tuple[int, ...]] = {
     query.src_md: (keys.SRC,),
     query.diff_src_md: (keys.DIFF_SRC,),
     query.weights_md: (keys.WEIGHTS, keys.BIAS),
@@ -53,6 +53,7 @@ class PrimitiveDesc:
     _outputs: ClassVar[tuple[str, ...]]
     _direction: ClassVar[prop_kind] = prop_kind.undef
     _forward: ClassVar[type[PrimitiveDesc] | None] = None
+    _queries: ClassVar[Mapping[query, tuple[int, ...]]] = QUERIES
     _may_flush_subnormals: ClassVar[bool] = True
 
     @classmethod
@@ -67,9 +68,15 @@ class PrimitiveDesc:
         """Adds the steps that compute the outputs."""
         raise NotImplementedError
 
+    def _check_values(self, args: Mapping[int, Any]) -> None:
+        """Refuses a call whose arguments have the right form, but values that make no sense."""
+
     def _problem(self) -> str:
         """The problem in benchdnn's notation."""
         raise NotImplementedError
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = cls.__doc__ or PrimitiveDesc.__doc__
 
     def __init__(
         self,
@@ -157,7 +164,7 @@ class PrimitiveDesc:
             raise self._refusal(f"query_md needs a query that ends in _md, but got {what!r}")
         if not isinstance(idx, Integral):
             raise self._refusal(f"the index of a query must be an integer, but got {idx!r}")
-        key = idx if what is query.exec_arg_md else dict(enumerate(_QUERIES[what])).get(idx)
+        key = idx if what is query.exec_arg_md else dict(enumerate(self._queries[what])).get(idx)
         return next((p.desc for p in self._lowered.parameters if p.key == key), ABSENT)
 
     def query_s64(self, what: query) -> int:
@@ -194,11 +201,11 @@ class PrimitiveDesc:
 
     def bias_desc(self) -> MemoryDesc:
         """The bias; the zero descriptor if there is none."""
-        return self.query_md(query.weights_md, 1)
+        return self.query_md(query.exec_arg_md, keys.BIAS)
 
     def diff_bias_desc(self) -> MemoryDesc:
         """The gradient of the bias; the zero descriptor if there is none."""
-        return self.query_md(query.diff_weights_md, 1)
+        return self.query_md(query.exec_arg_md, keys.DIFF_BIAS)
 
     def workspace_desc(self) -> MemoryDesc:
         """What forward leaves for backward; the zero descriptor if there is none."""
@@ -262,7 +269,7 @@ class PrimitiveDesc:
     @classmethod
     @lru_cache(maxsize=256)
     def _lower(cls, desc: OperationDesc, attributes: Attributes, target: Target) -> Lowered:
-        described = {name: getattr(desc, f"{name}_desc") for name in cls._inputs + cls._outputs}
+        described = {name: desc._get(name) for name in cls._inputs + cls._outputs}
         present = {name: tensor for name, tensor in described.items() if not tensor.is_zero()}
         tensors = cls._choose_layouts(desc, present, target)
         for name in present.keys() & cls._outputs:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.formula import Formula
+from jitdnn.codegen.index import Index
+from jitdnn.codegen.kernel import KernelBuilder, Step
 from jitdnn.codegen.sweep import sweep, sweep_sum
 from jitdnn.codegen.view import View
 
@@ -43,3 +45,51 @@ class Sum:
     def describe(self, sizes: Mapping[str, int]) -> str:
         over = ", ".join(name for name in self.terms.axes if name not in self.total.axes)
         return f"Sum {self.terms.buffer.name} over {over} into {self.total.buffer.name}, in f64."
+
+
+@dataclass(frozen=True)
+class Map:
+    """Sets each element to a formula of the sources' elements at its position."""
+
+    formula: Formula
+    sources: tuple[View, ...]
+    destination: View
+
+    def emit(self, k: KernelBuilder) -> None:
+        sweep(k, self.destination, *self.sources, function=self.formula, phase="map")
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        sources = ", ".join(view.buffer.name for view in self.sources)
+        return f"Compute {self.destination.buffer.name} from {sources}, element by element."
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A loop round other steps, whose views may use the counter as a symbol."""
+
+    counter: str
+    count: int
+    steps: tuple[Step, ...]
+
+    def emit(self, k: KernelBuilder) -> None:
+        for number in k.range(self.counter, self.count):
+            k.bind(self.counter, k.integer(number))
+            for step in self.steps:
+                step.emit(k)
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        return "\n".join([f"{self.count} times:", *(step.describe(sizes) for step in self.steps)])
+
+
+@dataclass(frozen=True)
+class When:
+    condition: Index
+    steps: tuple[Step, ...]
+
+    def emit(self, k: KernelBuilder) -> None:
+        with k.when(self.condition):
+            for step in self.steps:
+                step.emit(k)
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        return " ".join([f"If {self.condition}:", *(step.describe(sizes) for step in self.steps)])

@@ -7,7 +7,7 @@ from jitdnn.codegen.view import View
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import prop_kind
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import ABSENT, OperationDesc
+from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.steps import Sum
 
@@ -26,7 +26,7 @@ class Roles:
 
     def descs(self, desc: OperationDesc) -> list[MemoryDesc]:
         names = self.src, self.weights, self.bias, self.dst
-        return [getattr(desc, f"{name}_desc", ABSENT) for name in names]
+        return [desc._get(name) for name in names]
 
 
 FORWARD = Roles(
@@ -53,9 +53,9 @@ class WeightedPrimitiveDesc(PrimitiveDesc):
     _roles: ClassVar[Roles]
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if roles := vars(cls).get("_roles"):
             cls._inputs, cls._outputs, cls._direction = roles.inputs, roles.outputs, roles.direction
-            cls.__doc__ = PrimitiveDesc.__doc__
 
 
 def spatial_axes(rank: int) -> list[str]:

@@ -38,9 +38,7 @@ class ConvolutionDesc(OperationDesc):
             Algorithm.convolution_auto,
             Algorithm[f"{family}_winograd"],
         ]
-        if not any(self.algorithm is each for each in known):
-            listed = ", ".join(each.name for each in known)
-            self._refuse(f"algorithm is {self.algorithm!r}, but must be one of {listed}")
+        self._require_algorithm("algorithm", known)
         self._check_channels()
         self._check_geometry()
         self._check_sizes()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jitdnn.codegen.contract import accumulate, contract, next_panel
+from jitdnn.codegen.contract import accumulate, contract, share_of_panel
 from jitdnn.codegen.index import Index, evaluate, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import pack, sweep
@@ -84,8 +84,10 @@ class Gather:
             factors = patch.at(**tile, **real), weights.at(**tile, **real)
             ahead = None
             if self.lanes == "output" and not self.packed_weights:
-                panels = weights.at(**real)
-                ahead = next_panel(panels, "output", "input", tile, "pixel", pixels, self.unroll)
+                following = weights.at(
+                    **tile | {"output": tile["output"].moved(tile["output"].size)}, **real
+                )
+                ahead = share_of_panel(following, "input", tile["pixel"], pixels, self.unroll)
             tile_sums = contract(k, factors, over, self.lanes, sums.dtype, self.unroll, ahead)
             addends = [self.bias.at(**task).at(**tile)] if self.bias else []
             is_last = inputs.stop >= self.inputs.tiles.extent

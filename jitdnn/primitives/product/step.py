@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import add
 
-from jitdnn.codegen.contract import accumulate, contract, next_panel
+from jitdnn.codegen.contract import accumulate, contract, share_of_panel
 from jitdnn.codegen.index import ceil_div, evaluate
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import pack, sweep
@@ -19,6 +20,7 @@ class Product:
     """result[m, n] = bias + the sum over k of a[m, k] * b[k, n], at each index of other axes.
 
     With several `parts` of k, `result` has a `part` axis, which a later step sums over.
+    The bias may be the result itself, which then accumulates.
     """
 
     a: View
@@ -50,7 +52,11 @@ class Product:
             if self.packed_result is None:
                 self._multiply(k, a, b, result, addends, blocks, part)
                 continue
-            if self.packed_b or b.buffer.length is not None:
+            is_scratch = b.buffer.length is not None and b["n"].run(0) in (
+                sys.maxsize,
+                blocks["n"].tiles.size,
+            )
+            if self.packed_b or is_scratch:
                 blocks["n"] = blocks["n"].rounded_up()
             self._multiply(k, a, b, self.packed_result, [], blocks, part)
             sums = self.packed_result.resized(result.sizes)
@@ -73,10 +79,14 @@ class Product:
                 factors = left.at(**tile), right.at(**tile)
                 ahead = None
                 if next(iter(blocks)) == "n" and not self.packed_b:
-                    ahead = next_panel(right, "n", "k", tile, "m", blocks["m"].tiles, self.unroll)
+                    following = right.at(n=tile["n"].moved(tile["n"].size))
+                    ahead = share_of_panel(
+                        following, "k", tile["m"], blocks["m"].tiles, self.unroll
+                    )
                 sums = contract(k, factors, ["k"], self.lanes, result.dtype, self.unroll, ahead)
-                last = [view.at(**tile) for view in addends]
-                accumulate(sums, result.at(**tile), depth.start > 0, depth.stop >= part.size, last)
+                last = [view.at(**tile) for view in addends if view != result]
+                continues = result in addends or depth.start > 0
+                accumulate(sums, result.at(**tile), continues, depth.stop >= part.size, last)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         a, b, result = (view.buffer.name for view in (self.a, self.b, self.result))

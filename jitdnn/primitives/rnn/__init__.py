@@ -1,0 +1,1 @@
+"""Recurrent layers: one driver, and a few equations for each cell."""

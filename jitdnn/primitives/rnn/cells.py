@@ -1,0 +1,176 @@
+"""The cells: what each keeps for a time step, and its equations forward and backward.
+
+A function here sees one vector of hidden units of one sample. `now` and `before` are the records of
+this step and the previous one, in which each gate starts as the input's product plus the bias.
+Backward, `d` is this step's record of gate gradients and `carry` what flows to the previous step
+other than through the weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from jitdnn.codegen.functions import logistic, tanh
+from jitdnn.codegen.value import Operand, Value
+from jitdnn.core.enums import algorithm
+
+
+class Record(Protocol):
+    def __getitem__(self, slot: str) -> Value: ...
+    def __setitem__(self, slot: str, value: Operand) -> None: ...
+
+
+class Stage(NamedTuple):
+    """One product with the recurrent weights of some gates, and what is done with it.
+
+    The first stage multiplies a slot of the neighbouring step, and a second one of this step.
+    Backward, that slot is the first of one for each gate.
+    """
+
+    slot: str
+    gates: range
+    function: Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Equations:
+    # The gates come first, in the order of the weights, and the hidden state h last.
+    slots: tuple[str, ...]
+    gates: int
+    states: tuple[str, ...]
+    forward: tuple[Stage, ...]
+    gradient_slots: tuple[str, ...]
+    backward: tuple[Stage, ...]
+    # The slot whose product has a bias row of its own, if there is one.
+    second_bias: str | None = None
+
+
+def _lstm(now: Record, before: Record, h_i: Value, h_f: Value, h_g: Value, h_o: Value) -> None:
+    now["i"] = i = logistic(now["i"] + h_i)
+    now["f"] = f = logistic(now["f"] + h_f)
+    now["g"] = g = tanh(now["g"] + h_g)
+    now["o"] = o = logistic(now["o"] + h_o)
+    now["c"] = c = f * before["c"] + i * g
+    now["h"] = o * tanh(c)
+
+
+def _lstm_gradient(now: Record, before: Record, d: Record, carry: Record, dh: Value) -> None:
+    i, f, g, o, squashed = now["i"], now["f"], now["g"], now["o"], tanh(now["c"])
+    dc = carry["c"] + dh * o * (1 - squashed * squashed)
+    d["i"] = dc * g * i * (1 - i)
+    d["f"] = dc * before["c"] * f * (1 - f)
+    d["g"] = dc * i * (1 - g * g)
+    d["o"] = dh * squashed * o * (1 - o)
+    carry["c"], carry["h"] = dc * f, 0
+
+
+def _gru_gates(now: Record, before: Record, h_u: Value, h_r: Value) -> None:
+    now["u"] = logistic(now["u"] + h_u)
+    now["r"] = r = logistic(now["r"] + h_r)
+    now["rh"] = r * before["h"]
+
+
+def _gru_state(now: Record, before: Record, h_g: Value) -> None:
+    now["g"] = g = tanh(now["g"] + h_g)
+    now["h"] = now["u"] * before["h"] + (1 - now["u"]) * g
+
+
+def _gru_state_gradient(now: Record, before: Record, d: Record, carry: Record, dh: Value) -> None:
+    u, g = now["u"], now["g"]
+    d["u"] = dh * (before["h"] - g) * u * (1 - u)
+    d["g"] = dh * (1 - u) * (1 - g * g)
+    carry["h"] = dh * u
+
+
+def _gru_reset_gradient(now: Record, before: Record, d: Record, carry: Record, drh: Value) -> None:
+    r = now["r"]
+    d["r"] = drh * before["h"] * r * (1 - r)
+    carry["h"] += drh * r
+
+
+def _lbr_gru(now: Record, before: Record, h_u: Value, h_r: Value, h_g: Value) -> None:
+    now["u"] = logistic(now["u"] + h_u)
+    now["r"] = r = logistic(now["r"] + h_r)
+    now["h_g"] = h_g
+    _gru_state(now, before, r * h_g)
+
+
+def _lbr_gru_gradient(now: Record, before: Record, d: Record, carry: Record, dh: Value) -> None:
+    _gru_state_gradient(now, before, d, carry, dh)
+    r = now["r"]
+    d["r"] = d["g"] * now["h_g"] * r * (1 - r)
+    d["h_u"], d["h_r"], d["h_g"] = d["u"], d["r"], d["g"] * r
+
+
+def _vanilla(cell: Cell, now: Record, before: Record, h_a: Value) -> None:
+    now["a"] = a = now["a"] + h_a
+    if cell.activation is algorithm.eltwise_relu:
+        now["h"] = a.where(a > 0, a * cell.alpha if cell.alpha else a.like(0).where(a <= 0, a))
+    else:
+        now["h"] = tanh(a) if cell.activation is algorithm.eltwise_tanh else logistic(a)
+
+
+def _vanilla_gradient(
+    cell: Cell, now: Record, before: Record, d: Record, carry: Record, dh: Value
+) -> None:
+    h = now["h"]
+    if cell.activation is algorithm.eltwise_relu:
+        d["a"] = dh.where(now["a"] > 0, dh * cell.alpha)
+    else:
+        d["a"] = dh * (1 - h * h if cell.activation is algorithm.eltwise_tanh else h * (1 - h))
+    carry["h"] = 0
+
+
+_EQUATIONS = {
+    algorithm.vanilla_lstm: Equations(
+        slots=("i", "f", "g", "o", "c", "h"),
+        gates=4,
+        states=("h", "c"),
+        forward=(Stage("h", range(4), _lstm),),
+        gradient_slots=("i", "f", "g", "o"),
+        backward=(Stage("i", range(4), _lstm_gradient),),
+    ),
+    algorithm.vanilla_gru: Equations(
+        slots=("u", "r", "g", "rh", "h"),
+        gates=3,
+        states=("h",),
+        forward=(Stage("h", range(2), _gru_gates), Stage("rh", range(2, 3), _gru_state)),
+        gradient_slots=("u", "r", "g"),
+        backward=(
+            Stage("u", range(2), _gru_state_gradient),
+            Stage("g", range(2, 3), _gru_reset_gradient),
+        ),
+    ),
+    algorithm.lbr_gru: Equations(
+        slots=("u", "r", "g", "h_g", "h"),
+        gates=3,
+        states=("h",),
+        forward=(Stage("h", range(3), _lbr_gru),),
+        gradient_slots=("u", "r", "g", "h_u", "h_r", "h_g"),
+        backward=(Stage("h_u", range(3), _lbr_gru_gradient),),
+        second_bias="h_g",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Names a cell's equations, as data that a kernel key can hold."""
+
+    kind: algorithm
+    activation: algorithm = algorithm.undef
+    alpha: float = 0.0
+
+    @property
+    def equations(self) -> Equations:
+        return _EQUATIONS.get(self.kind) or Equations(
+            slots=("a", "h"),
+            gates=1,
+            states=("h",),
+            forward=(Stage("h", range(1), partial(_vanilla, self)),),
+            gradient_slots=("a",),
+            backward=(Stage("a", range(1), partial(_vanilla_gradient, self)),),
+        )

@@ -1,0 +1,261 @@
+"""What the descriptors of all cells check, and what their primitive descriptors share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jitdnn.codegen.target import Target
+from jitdnn.core import keys
+from jitdnn.core.buffers import as_array
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.enums import algorithm as Algorithm
+from jitdnn.core.enums import prop_kind as PropKind
+from jitdnn.core.enums import query, rnn_direction, rnn_flags
+from jitdnn.core.memory import memory
+from jitdnn.primitives.lowering import Lowering
+from jitdnn.primitives.operation import OperationDesc, common_float_type
+from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc
+from jitdnn.primitives.rnn import planner
+from jitdnn.primitives.rnn.cells import Cell
+from jitdnn.primitives.rnn.planner import Network, Planner
+
+_SOURCES = ("src_layer", "src_iter", "src_iter_c")
+_WEIGHTS = ("weights_layer", "weights_iter", "bias")
+_RESULTS = ("dst_layer", "dst_iter", "dst_iter_c")
+_TENSORS = _SOURCES + _WEIGHTS + _RESULTS
+_OPTIONAL = ("src_iter", "src_iter_c", "bias", "dst_iter", "dst_iter_c")
+_ACTIVATIONS = (Algorithm.eltwise_relu, Algorithm.eltwise_tanh, Algorithm.eltwise_logistic)
+
+
+def _gradients(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"diff_{name}" for name in names)
+
+
+class RnnDesc(OperationDesc):
+    prop_kind: PropKind
+    direction: rnn_direction
+    flags: rnn_flags
+
+    algorithm: ClassVar[Algorithm]
+    _optional = tuple(f"{name}_desc" for name in _OPTIONAL + _gradients(_OPTIONAL))
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.endswith("_desc"):
+                vars(self)[name] = self._tensor(name, value)
+        self._check_options()
+        self._check_dims()
+        self._check_partners()
+
+    def _get(self, name: str) -> MemoryDesc:
+        if name == "workspace" and self.prop_kind is not PropKind.forward_inference:
+            source = self._get("src_layer")
+            length = self._network.workspace_length(*source.dims[:2])
+            return MemoryDesc((length * source.data_type.itemsize,), "u8")
+        if name == "seq_lengths" and rnn_flags.use_seq_lengths in self.flags:
+            return MemoryDesc(self._get("src_layer").dims[1:2], "s32")
+        return super()._get(name)
+
+    @property
+    def _network(self) -> Network:
+        layers, _, state_units, _, units = self._get("weights_iter").dims
+        options = vars(self)
+        cell = Cell(
+            self.algorithm, options.get("activation", Algorithm.undef), options.get("alpha", 0.0)
+        )
+        return Network(cell, self.direction, layers, units, state_units)
+
+    def _check_options(self) -> None:
+        if "diff_src_layer_desc" not in vars(self):
+            self._require_forward(self.prop_kind)
+        elif self.prop_kind is not PropKind.backward:
+            self._refuse(f"prop_kind must be backward, not {self.prop_kind!r}")
+        if not isinstance(self.direction, rnn_direction):
+            self._refuse(f"direction must be an rnn_direction, but got {self.direction!r}")
+        vars(self)["flags"] = self._flags("flags", rnn_flags)
+        if self.algorithm is Algorithm.vanilla_rnn:
+            self._require_algorithm("activation", _ACTIVATIONS)
+            self._make_floats("alpha", "beta")
+
+    def _check_dims(self) -> None:
+        for name, rank in ("src_layer", 3), ("weights_layer", 5), ("weights_iter", 5):
+            dims = self._get(name).dims
+            if len(dims) != rank or (rank == 5 and 0 in dims):
+                self._refuse(
+                    f"{name} has dims {dims}, but needs rank {rank}" + " and no 0" * (rank == 5)
+                )
+        network, (steps, batch, inputs) = self._network, self._get("src_layer").dims
+        equations, units, stack = (
+            network.cell.equations,
+            network.units,
+            (network.layers, network.directions),
+        )
+        is_concat = self.direction is rnn_direction.bidirectional_concat
+        bias_rows = equations.gates + bool(equations.second_bias)
+        weights, states = "layers directions {} gates units", "layers directions samples units"
+        expected = {
+            "weights_iter": (
+                weights.format("state-units"),
+                (*stack, network.state_units, equations.gates, units),
+            ),
+            "weights_layer": (weights.format("inputs"), (*stack, inputs, equations.gates, units)),
+            "bias": ("layers directions gates units", (*stack, bias_rows, units)),
+            "src_iter": (states, (*stack, batch, network.state_units)),
+            "dst_layer": ("steps samples units", (steps, batch, units * (1 + is_concat))),
+        } | dict.fromkeys(
+            ("src_iter_c", "dst_iter", "dst_iter_c"), (states, (*stack, batch, units))
+        )
+        for name, (axes, dims) in expected.items():
+            if (got := self._get(name).dims) and got != dims:
+                pairs = zip(axes.split(), dims, got, strict=False)
+                wrong = "".join([f", with {n} {axis}" for axis, n, m in pairs if n != m][:1])
+                setting = f"{self.algorithm.name} running {self.direction.name}"
+                self._refuse(f"{name} has dims {got}, but {setting} needs {dims}{wrong}")
+        if network.layers > 1 and inputs != units:
+            self._refuse(
+                f"{network.layers} stacked layers need as many inputs as units, but src_layer has "
+                f"{inputs} and the weights {units}; run the first layer as a primitive of its own"
+            )
+        is_one_product = steps == 1 and "gru" not in self.algorithm.name
+        if network.state_units != units and (
+            not is_one_product or rnn_flags.use_seq_lengths in self.flags
+        ):
+            self._refuse(
+                f"weights_iter reads a state of {network.state_units} units, but writes {units}; "
+                "they may differ only in one step of an LSTM or a plain RNN, without lengths"
+            )
+
+    def _check_partners(self) -> None:
+        for name in ("src_iter", "dst_iter") if self.algorithm is Algorithm.vanilla_lstm else ():
+            if self._get(name).is_zero() != self._get(f"{name}_c").is_zero():
+                self._refuse(f"{name} and {name}_c must both be given, or neither")
+        for name in _TENSORS if self.prop_kind is PropKind.backward else ():
+            own, gradient = (self._get(each).dims for each in (name, f"diff_{name}"))
+            if bool(own) != bool(gradient):
+                self._refuse(f"diff_{name} and {name} must both be given, or neither")
+            if own != gradient:
+                self._refuse(f"diff_{name} has dims {gradient}, but {name} has {own}")
+
+
+class RnnPrimitiveDesc(PrimitiveDesc):
+    _inputs: ClassVar[tuple[str, ...]] = (*_SOURCES, *_WEIGHTS, "seq_lengths")
+    _outputs: ClassVar[tuple[str, ...]] = (*_RESULTS, "workspace")
+    _queries: ClassVar[Mapping[query, tuple[int, ...]]] = {
+        **QUERIES,
+        **{
+            query[f"{prefix}{role}_md"]: tuple(
+                getattr(keys, f"{prefix}{name}".upper()) for name in names
+            )
+            for role, names in (("src", _SOURCES), ("weights", _WEIGHTS), ("dst", _RESULTS))
+            for prefix in ("", "diff_")
+        },
+    }
+
+    def src_layer_desc(self) -> MemoryDesc:
+        """The input sequence."""
+        return self.query_md(query.exec_arg_md, keys.SRC_LAYER)
+
+    def src_iter_desc(self) -> MemoryDesc:
+        """The initial hidden state."""
+        return self.query_md(query.exec_arg_md, keys.SRC_ITER)
+
+    def src_iter_c_desc(self) -> MemoryDesc:
+        """The initial cell state."""
+        return self.query_md(query.exec_arg_md, keys.SRC_ITER_C)
+
+    def weights_layer_desc(self) -> MemoryDesc:
+        """The input weights."""
+        return self.query_md(query.exec_arg_md, keys.WEIGHTS_LAYER)
+
+    def weights_iter_desc(self) -> MemoryDesc:
+        """The recurrent weights."""
+        return self.query_md(query.exec_arg_md, keys.WEIGHTS_ITER)
+
+    def dst_layer_desc(self) -> MemoryDesc:
+        """The output sequence."""
+        return self.query_md(query.exec_arg_md, keys.DST_LAYER)
+
+    def dst_iter_desc(self) -> MemoryDesc:
+        """The final hidden state."""
+        return self.query_md(query.exec_arg_md, keys.DST_ITER)
+
+    def dst_iter_c_desc(self) -> MemoryDesc:
+        """The final cell state."""
+        return self.query_md(query.exec_arg_md, keys.DST_ITER_C)
+
+    def diff_src_layer_desc(self) -> MemoryDesc:
+        """The gradient of the input sequence."""
+        return self.query_md(query.exec_arg_md, keys.DIFF_SRC_LAYER)
+
+    def diff_src_iter_desc(self) -> MemoryDesc:
+        """The gradient of the initial hidden state."""
+        return self.query_md(query.exec_arg_md, keys.DIFF_SRC_ITER)
+
+    def diff_src_iter_c_desc(self) -> MemoryDesc:
+        """The gradient of the initial cell state."""
+        return self.query_md(query.exec_arg_md, keys.DIFF_SRC_ITER_C)
+
+    def diff_weights_layer_desc(self) -> MemoryDesc:
+        """The gradient of the input weights."""
+        return self.query_md(query.exec_arg_md, keys.DIFF_WEIGHTS_LAYER)
+
+    def diff_weights_iter_desc(self) -> MemoryDesc:
+        """The gradient of the recurrent weights."""
+        return self.query_md(query.exec_arg_md, keys.DIFF_WEIGHTS_ITER)
+
+    def diff_dst_layer_desc(self) -> MemoryDesc:
+        """The gradient of the output sequence."""
+        return self.query_md(query.exec_arg_md, keys.DIFF_DST_LAYER)
+
+    def diff_dst_iter_desc(self) -> MemoryDesc:
+        """The gradient of the final hidden state."""
+        return self.query_md(query.exec_arg_md, keys.DIFF_DST_ITER)
+
+    def diff_dst_iter_c_desc(self) -> MemoryDesc:
+        """The gradient of the final cell state."""
+        return self.query_md(query.exec_arg_md, keys.DIFF_DST_ITER_C)
+
+    @classmethod
+    def _choose_layouts(
+        cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
+    ) -> Mapping[str, MemoryDesc]:
+        numbers = {
+            name: md for name, md in tensors.items() if name not in ("workspace", "seq_lengths")
+        }
+        return planner.choose_layouts(
+            desc._network, tensors, common_float_type(cls._name(), numbers), target
+        )
+
+    @classmethod
+    def _plan(cls, desc: Any, lowering: Lowering) -> None:
+        if desc.prop_kind is PropKind.backward:
+            Planner(lowering, desc._network).backward(
+                rnn_flags.diff_weights_overwrite in desc.flags
+            )
+        else:
+            Planner(lowering, desc._network).forward(desc.prop_kind is PropKind.forward_training)
+
+    def _check_values(self, args: Mapping[int, Any]) -> None:
+        given = args.get(keys.SEQ_LENGTHS)
+        if given is None or keys.SEQ_LENGTHS not in self.inputs:
+            return
+        lengths = given.numpy() if isinstance(given, memory) else as_array(given, "seq_lengths")
+        steps = self.src_layer_desc().dims[0]
+        for sample in np.flatnonzero((lengths < 0) | (lengths > steps))[:1]:
+            raise self._refusal(
+                f"seq_lengths has {lengths[sample]} for sample {sample}, "
+                f"but must lie in 0 to {steps}"
+            )
+
+    def _problem(self) -> str:
+        steps, batch, inputs = self._desc._get("src_layer").dims
+        layers, _, state_units, _, units = self._desc._get("weights_iter").dims
+        return f"l{layers}t{steps}mb{batch}sic{state_units}slc{inputs}dhc{units}"
+
+
+class RnnBackwardPrimitiveDesc(RnnPrimitiveDesc):
+    _inputs = (*_TENSORS, *_gradients(_RESULTS), "workspace", "seq_lengths")
+    _outputs = _gradients(_SOURCES + _WEIGHTS)

@@ -1,0 +1,212 @@
+"""The time loop, forward or backward: products with the recurrent weights, then the cell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jitdnn.codegen.contract import contract, share_of_panel
+from jitdnn.codegen.index import Index, evaluate, maximum, minimum
+from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.tile import Tile, TileShape
+from jitdnn.codegen.tiling import Block, Blocks, Span
+from jitdnn.codegen.value import Operand, Value
+from jitdnn.codegen.view import Axis, View
+from jitdnn.primitives.rnn.cells import Cell, Stage
+
+
+@dataclass(frozen=True)
+class Backward:
+    """What the backward pass has beside the forward one's records."""
+
+    gradients: View
+    carry: View
+    # The gradient of each step's output.
+    above: View
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Views have some of the axes direction, time, batch, slot, gate, unit and term.
+
+    A sample's steps depend on each other, and so do its units. If tasks have whole samples, one
+    phase runs all the steps; if they share out units, each stage of each step is a phase.
+    """
+
+    cell: Cell
+    # With a step before the first and one after the last, which hold the initial states.
+    records: View
+    # Summed over term forward, and over gate and term backward.
+    weights: View
+    second_bias: View | None
+    # Positive where a step lies within its sample's length.
+    mask: View | None
+    backward: Backward | None
+    # Whether the first direction runs right to left. The second always does.
+    starts_reversed: bool
+    samples: Blocks
+    units: Blocks
+
+    def emit(self, k: KernelBuilder) -> None:
+        equations, steps = self.cell.equations, self.records["time"].size
+        stages = equations.backward if self.backward else equations.forward
+        total, is_shared = steps * len(stages), minimum(self.units.count - 1, 1)
+        per_phase = maximum(total * (1 - is_shared), 1)
+        grid = {
+            "direction": self.records["direction"].size,
+            "batch": self.samples,
+            "unit": self.units,
+        }
+        for phase in k.range("phase", maximum(total * is_shared, 1)):
+            for task in k.parallel("recur", **grid):
+                for turn in k.range("step", per_phase):
+                    step, number = (phase + turn) // len(stages), (phase + turn) % len(stages)
+                    for index, stage in enumerate(stages):
+                        with k.when((number >= index) * (number <= index)):
+                            self._stage(k, stage, index == 0, task, step)
+
+    def _stage(
+        self, k: KernelBuilder, stage: Stage, is_first: bool, task: Mapping[str, Any], step: Index
+    ) -> None:
+        is_reversed = maximum(task["direction"], self.starts_reversed)
+        onward, steps = 1 - 2 * is_reversed, self.records["time"].size
+        forward_step = steps - 1 - step if self.backward else step
+        time = k.index("time", k.integer(is_reversed * (steps - 1) + onward * forward_step))
+        weights = self.weights.at(**task, gate=Span(stage.gates.start, len(stage.gates)))
+        if self.backward:
+            first = self.cell.equations.gradient_slots.index(stage.slot)
+            # Nothing comes through the weights to the step at which the backward pass starts.
+            gates = len(stage.gates) * (minimum(step, 1) if is_first else 1)
+            operand = self.backward.gradients.at(
+                time=time + onward * is_first, slot=Span(first, gates)
+            )
+            operand = operand.renamed(slot="gate", unit="term")
+            weights, over = weights.resized({"gate": gates}), ["gate", "term"]
+        else:
+            slot = self.cell.equations.slots.index(stage.slot)
+            operand = self.records.at(time=time - onward * is_first, slot=slot, unit=0)
+            operand, over = operand.with_axes(term=Axis(weights["term"].size, 1)), ["term"]
+
+        for units, following in _back_and_forth(k, task["unit"], step):
+            for rows in k.tiles("batch", task["batch"].tiles):
+                factors = operand.at(**task).at(batch=rows), weights.at(unit=units)
+                panel = weights.at(unit=following)
+                ahead = share_of_panel(panel, "term", rows, task["batch"].tiles, 1)
+                products = contract(k, factors, over, "unit", weights.dtype, prefetch=ahead)
+                for place, vectors in _by_register(products):
+                    where = {
+                        "direction": task["direction"],
+                        "batch": task["batch"].start + rows.start + place["batch"],
+                        "unit": place["unit"].moved(task["unit"].start + units.start),
+                    }
+                    self._apply(k, stage, is_first, where, time, onward, vectors)
+
+    def _apply(
+        self,
+        k: KernelBuilder,
+        stage: Stage,
+        is_first: bool,
+        where: Mapping[str, Any],
+        time: Index,
+        onward: Index,
+        products: list[Value],
+    ) -> None:
+        """Runs the cell on one vector. Past a sample's end, states stay and gradients are zero."""
+        equations, dtype = self.cell.equations, self.records.dtype
+        shape = TileShape(k, {"unit": where["unit"].size}, "unit", k.target.lanes(dtype), dtype)
+
+        def load(view: View) -> Value:
+            return next(shape.vectors(view.at(**where, time=time)))
+
+        def record(
+            view: View, slots: Sequence[str], at: Index, idle: Idle | None = None
+        ) -> _Record:
+            return _Record(shape, view.at(**where, time=at), slots, is_live, idle)
+
+        is_live = None if self.mask is None else load(self.mask) > 0
+        before = record(self.records, equations.slots, time - onward)
+        now = record(
+            self.records,
+            equations.slots,
+            time,
+            lambda s: before[s] if s in equations.states else None,
+        )
+        if self.backward is None:
+            if self.second_bias:
+                products[-1] += load(self.second_bias)
+            stage.function(now, before, *products)
+            return
+        d = record(self.backward.gradients, equations.gradient_slots, time, lambda slot: 0)
+        carry: _Record = record(self.backward.carry, equations.states, time, lambda s: carry[s])
+        [gradient] = products
+        if is_first:
+            carry.values["h"] = gradient = gradient + carry["h"]
+            gradient += load(self.backward.above)
+        stage.function(now, before, d, carry, gradient)
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        samples, units = (evaluate(cut.count, sizes) for cut in (self.samples, self.units))
+        return (
+            f"Run {self.cell.kind.name} {'backward' if self.backward else 'forward'} through time, "
+            f"with the cell applied to register tiles of {self.samples.tiles.size} samples x "
+            f"{self.units.tiles.size} units. Each direction has {samples} x {units} tasks, by "
+            + (
+                "samples and units, and a phase for each step, so each thread keeps its weights."
+                if units > 1
+                else "samples, and each runs all the steps, so that no thread waits for another."
+            )
+        )
+
+
+# What a slot gets at a step past its sample's end; None if that does not matter.
+Idle = Callable[[str], "Operand | None"]
+
+
+class _Record:
+    """One vector of each slot of a view, loaded when first read and stored when written."""
+
+    def __init__(
+        self,
+        shape: TileShape,
+        view: View,
+        slots: Sequence[str],
+        is_live: Value | None,
+        idle: Idle | None,
+    ) -> None:
+        self.values: dict[str, Value] = {}
+        self._shape, self._is_live, self._idle = shape, is_live, idle
+        self._views = {name: view.at(slot=number) for number, name in enumerate(slots)}
+
+    def __getitem__(self, slot: str) -> Value:
+        if slot not in self.values:
+            self.values[slot] = next(self._shape.vectors(self._views[slot]))
+        return self.values[slot]
+
+    def __setitem__(self, slot: str, value: Operand) -> None:
+        if not isinstance(value, Value):
+            value = self._shape.k.constant(self._shape.vector_type, value)
+        if self._is_live is not None and self._idle and (idle := self._idle(slot)) is not None:
+            value = value.where(self._is_live, idle)
+        self.values[slot] = value
+        self._shape.tile(iter([value])).store(self._views[slot])
+
+
+def _back_and_forth(k: KernelBuilder, units: Block, step: Index) -> Iterator[tuple[Span, Span]]:
+    """Each tile of units with the next. Odd steps go backwards, to start on cached weights."""
+    cut, is_odd = units.tiles, step % 2
+    for span in k.tiles("unit", cut):
+        if span.size == cut.size:
+            span = span.moved(is_odd * ((cut.full_count - 1) * cut.size - 2 * span.start))
+        yield span, span.moved((1 - 2 * is_odd) * cut.size)
+
+
+def _by_register(products: Tile) -> Iterator[tuple[dict[str, Any], list[Value]]]:
+    """For each sample and vector of units, the products of all gates."""
+    shape, found = products.shape, dict[tuple[int, int], list[Value]]()
+    for position, vector in products.vectors.items():
+        place = dict(zip(shape.sizes, position, strict=True))
+        found.setdefault((place["batch"], place["unit"]), []).append(vector)
+    for (sample, unit), vectors in found.items():
+        size = minimum(shape.sizes["unit"] - unit, shape.width)
+        yield {"batch": sample, "unit": Span(unit, size)}, vectors
