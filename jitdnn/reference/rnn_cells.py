@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitdnn.reference.values import Values
+from jitdnn.reference.values import Values, widen
 
 
 class Gradients(NamedTuple):
@@ -29,12 +29,12 @@ class Step(NamedTuple):
 
 def logistic(a: Values) -> Values:
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-a))
+        return widen(1 / (1 + np.exp(-a)))
 
 
 def through_weights(d_product: Values, weights: Values) -> Values:
     """The gradient of x, from that of x @ weights."""
-    return np.asarray((d_product @ weights.swapaxes(1, 2)).sum(axis=0))
+    return widen((d_product @ weights.swapaxes(1, 2)).sum(axis=0))
 
 
 def vanilla_rnn(
@@ -44,9 +44,12 @@ def vanilla_rnn(
     if activation == "relu":
         slope = np.where(a > 0, 1.0, alpha)
         new_h = slope * a
+    elif activation == "tanh":
+        new_h = np.tanh(a)
+        slope = 1 - new_h**2
     else:
-        new_h = {"tanh": np.tanh, "logistic": logistic}[activation](a)
-        slope = 1 - new_h**2 if activation == "tanh" else new_h * (1 - new_h)
+        new_h = logistic(a)
+        slope = new_h * (1 - new_h)
 
     def pullback(dh: Values, dc: Values) -> Gradients:
         da = np.stack([dh * slope])
