@@ -11,24 +11,24 @@ from jitdnn.cli.measure.timing import wait_for_idle_workers
 from jitdnn.cli.problems.batch import Reader
 
 VARIANTS = {"dir": ("fwd", "bwd_d", "bwd_w"), "layout": ("any", "plain")}
+RNN_VARIANTS = VARIANTS | {"dir": ("fwd", "bwd")}
 
 
 def listed_problems():
-    """Each file in shapes/ is named after its driver."""
+    """Each file in shapes/ is named after its driver, but for gru.txt."""
     for path in sorted(Path(__file__).with_name("shapes").glob("*.txt")):
-        driver = DRIVERS[path.stem]
-        reader = Reader(driver, {k: v for k, v in VARIANTS.items() if k in driver.options})
+        driver = DRIVERS["rnn" if path.stem == "gru" else path.stem]
+        variants = RNN_VARIANTS if driver.driver == "rnn" else VARIANTS
+        reader = Reader(driver, {k: v for k, v in variants.items() if k in driver.options})
         reader.add_file(str(path))
-        yield from reader.problems
-
-
-def label(problem):
-    settings = problem.settings
-    return f"{problem.driver}-{problem.name or problem.text}-{settings.dir}-{settings.layout}"
+        for problem in reader.problems:
+            settings = problem.settings
+            label = f"{path.stem}-{problem.name or problem.text}-{settings.dir}-{settings.layout}"
+            yield pytest.param(problem, id=label)
 
 
 @pytest.mark.benchmark(max_time=0.3)
-@pytest.mark.parametrize("problem", list(listed_problems()), ids=label)
+@pytest.mark.parametrize("problem", list(listed_problems()))
 def test_speed(benchmark, problem):
     primitive, creation = create(problem)
     inputs = random_inputs(problem)

@@ -60,6 +60,7 @@ def bench(
     jitdnn bench ip mb512ic768oc3072 --dir fwd,bwd_d,bwd_w --vs onednn,torch --check
     jitdnn bench conv mb8ic64ih56oc64kh3ph1 --layout any,plain
     jitdnn bench matmul 8x128x64:8x64x128 --threads 1,2
+    jitdnn bench rnn t25mb32sic512 --alg vanilla_lstm --dir fwd,bwd
     jitdnn bench reorder 32x64x56x56 --stag nchw --dtag nChw16c
     """
     if only_list:

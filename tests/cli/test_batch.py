@@ -9,7 +9,8 @@ LIST = "bench ip --list --batch top"
 @pytest.mark.parametrize("path", sorted(SHAPES.iterdir()), ids=lambda path: path.name)
 def test_our_shape_lists_parse(cli, path):
     Path("top").write_bytes(path.read_bytes())
-    assert cli(f"bench {path.stem} --list --batch top").lines
+    driver = "rnn" if path.stem == "gru" else path.stem
+    assert cli(f"bench {driver} --list --batch top").lines
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])

@@ -28,6 +28,7 @@ class Convolution(Weighted):
     }
 
     def parse(self, sizes: str) -> None:
+        self.require("alg", self.algorithms)
         given = parse_pairs(sizes, required=("ic", "oc"), optional=("g", "mb", *KEYS))
         mb, ic, oc = self.settings.mb or given.get("mb", 2), given["ic"], given["oc"]
         groups = given.get("g", 1)

@@ -24,8 +24,8 @@ class Matmul(Problem):
 
     def parse(self, sizes: str) -> None:
         settings = self.settings
-        direction = DIRECTIONS[settings.dir]
-        if direction.name != "forward":
+        direction = DIRECTIONS.get(settings.dir)
+        if not direction or direction.name != "forward":
             raise BadInputError(f"matmul has no --dir={settings.dir}; it only runs forward")
         src, weights = _from_dims(sizes) if sizes[:1].isdigit() else _from_pairs(sizes)
         if settings.mb:

@@ -51,6 +51,7 @@ class Weighted(Problem):
         return DIRECTIONS[self.settings.dir]
 
     def set_tensors(self, src: Dims, weights: Dims, dst: Dims) -> None:
+        self.require("dir", DIRECTIONS)
         settings = self.settings
         channel_axis = 2 if len(weights) > len(src) else 1  # Groups come first.
         roles = {
@@ -92,7 +93,7 @@ class Weighted(Problem):
         roles = {tensor.removeprefix("diff_"): desc for tensor, desc in descs.items()}
         forward = library.primitive_desc(
             f"{self.kind}_forward",
-            (prop or prop_kind.forward_training).value,
+            prop or prop_kind.forward_training,
             *self.desc_arguments("forward", roles),
         )
         if name == "forward":

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 import jitdnn
-from jitdnn import memory, query
+from jitdnn import WORKSPACE, memory, query
 from jitdnn.cli.measure.results import Creation
 from jitdnn.cli.peers.peer import Side
 from jitdnn.cli.problems.problem import Problem
@@ -23,8 +23,15 @@ def create(problem: Problem) -> tuple[Any, Creation]:
     return primitive, Creation(seconds, "disk" if after.disk_hits > before.disk_hits else "memory")
 
 
-def own_side(problem: Problem, primitive: Any, inputs: Arrays) -> Side:
+def own_side(
+    problem: Problem, primitive: Any, inputs: Arrays, workspace: memory | None = None
+) -> Side:
     engine, pd = jitdnn.engine(), primitive.get_primitive_desc()
+    if workspace is None and WORKSPACE in (*pd.inputs, *pd.outputs):
+        workspace = memory(pd.workspace_desc(), engine, allocate(pd.workspace_desc().get_size()))
+    if forward := problem.forward_pass:
+        made = own_side(forward, create(forward)[0], inputs, workspace).outputs()
+        inputs = inputs | {name: problem.inputs[name].array(each) for name, each in made.items()}
     arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
     memories = {}
     for name, tensor in problem.tensors.items():
@@ -34,9 +41,15 @@ def own_side(problem: Problem, primitive: Any, inputs: Arrays) -> Side:
         else:
             memories[name] = memory(desc, engine, allocate(desc.get_size()))
             memories[name].write(arrays[name])
-    call = functools.partial(primitive, {argument_key(name): m for name, m in memories.items()})
+    arguments = {argument_key(name): each for name, each in memories.items()}
+    call = functools.partial(
+        primitive, arguments if workspace is None else arguments | {WORKSPACE: workspace}
+    )
 
     def outputs() -> Arrays:
+        for name, tensor in problem.outputs.items():
+            if tensor.accumulates:
+                memories[name].write(tensor.array())
         call()
         return {name: memories[name].numpy() for name in problem.outputs}
 

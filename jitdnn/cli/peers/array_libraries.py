@@ -68,6 +68,7 @@ def _side(
 
     def outputs() -> Arrays:
         made = call()
+        made = made() if callable(made) else made
         return {name: np.asarray(made[name]) for name in given} if isinstance(made, dict) else given
 
     return Side(library, implementation, call, outputs)

@@ -1,9 +1,10 @@
 """oneDNN, given its best."""
 
 import contextlib
+import functools
 from typing import NamedTuple
 
-from jitdnn import DST, SRC
+from jitdnn import DST, SRC, WORKSPACE
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.peers.peer import Peer, Side
@@ -31,20 +32,35 @@ class OneDNN(Peer):
         """It can work on the layouts asked for, or reorder them to and from its own."""
         library, tensors = self._library, problem.tensors
         asked = {name: self._desc(tensor) for name, tensor in tensors.items()}
-        free = {name: library.memory_desc(t.dims, t.dtype, "any") for name, t in tensors.items()}
-        pds = [problem.onednn(library, asked)]
+        pds = []
         with contextlib.suppress(PeerError):  # Not every primitive takes `any`.
-            own = problem.onednn(library, free)
-            if "ref" in library.implementation(pds[0]):  # Its scalar loops can take minutes.
-                pds = [own]
-            elif not self._same_layouts(problem, own, pds[0]):
-                pds.append(own)
-        return [self._side(problem, inputs, pd) for pd in pds]
+            pds.append(problem.onednn(library, problem.free_descs(library)))
+        try:
+            direct = problem.onednn(library, asked)
+        except PeerError:  # Nor does an RNN take every layout.
+            if not pds:
+                raise
+        else:
+            # Its scalar loops can take minutes. An RNN that is called just "ref" is not one.
+            is_scalar = "ref:" in library.implementation(direct)
+            if not pds or not (is_scalar or self._same_layouts(problem, direct, pds[0])):
+                pds.append(direct)
+        return [self._side(problem, inputs, pd, self._workspace(pd)) for pd in pds]
 
-    def _side(self, problem: Problem, inputs: Arrays, pd: Handle) -> Side:
+    def _workspace(self, pd: Handle) -> dict[int, Handle]:
+        desc = self._library.argument_desc(pd, WORKSPACE)
+        return {WORKSPACE: self._allocate(desc).memory} if self._library.size(desc) else {}
+
+    def _side(
+        self, problem: Problem, inputs: Arrays, pd: Handle, workspace: dict[int, Handle]
+    ) -> Side:
         library = self._library
+        if forward := problem.forward_pass:
+            forward_pd = forward.onednn(library, forward.free_descs(library))
+            inputs = inputs | self._side(forward, inputs, forward_pd, workspace).outputs()
         arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
-        memories: dict[int, Handle] = {}
+        memories = dict(workspace)
+        clear: list[Call] = []
         before: list[Call] = []
         after: list[Call] = []
         read: list[Call] = []
@@ -54,11 +70,15 @@ class OneDNN(Peer):
             own = library.argument_desc(pd, argument_key(name))
             asked = own if tensor.layout == "any" else self._desc(tensor)
             buffer = self._wrap(tensor, arrays[name])
+            if tensor.accumulates:
+                clear.append(functools.partial(arrays[name].fill, 0))
             for desc, timed in (asked, False), (own, True):
                 if library.equal(buffer.desc, desc):
                     continue
                 outer, buffer = buffer, self._allocate(desc)
                 fill = self._reorder(outer, buffer)
+                if tensor.accumulates:
+                    clear.append(fill)
                 if name in problem.outputs:
                     (after if timed else read).append(self._reorder(buffer, outer))
                 elif timed:
@@ -71,7 +91,7 @@ class OneDNN(Peer):
                 step()
 
         def outputs() -> Arrays:
-            for step in steps + read:
+            for step in clear + steps + read:
                 step()
             return {name: arrays[name] for name in problem.outputs}
 

@@ -11,7 +11,7 @@ from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jitdnn import algorithm
+from jitdnn import algorithm, prop_kind, rnn_direction
 from jitdnn.cli.errors import PeerError
 
 INSTALL = (
@@ -27,6 +27,9 @@ ALGORITHMS = {
     algorithm.convolution_auto: 0x3,
     algorithm.deconvolution_direct: 0xA,
     algorithm.deconvolution_winograd: 0xB,
+    algorithm.eltwise_relu: 0x20,
+    algorithm.eltwise_tanh: 0x21,
+    algorithm.eltwise_logistic: 0x29,
 }
 CPU_ENGINE = IN_ORDER_STREAM = 1
 QUERY_IMPL_INFO_STR, QUERY_EXEC_ARG_MD = 8, 255
@@ -87,6 +90,10 @@ def _dims(sizes: Sequence[int]) -> ctypes.Array[c_int64]:
 def _to_c(argument: Any) -> Any:
     if isinstance(argument, algorithm):
         return ALGORITHMS[argument]
+    if isinstance(argument, prop_kind):
+        return argument.value
+    if isinstance(argument, rnn_direction):
+        return argument.value + 1  # Version 3 put `undef` first.
     return _dims(argument) if isinstance(argument, tuple) else argument
 
 

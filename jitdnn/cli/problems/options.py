@@ -11,7 +11,11 @@ from jitdnn.cli.problems.notation import parse_count
 T = TypeVar("T")
 
 # benchdnn's names are case-sensitive here, since its BWD_W has no diff_bias and our bwd_w has.
-DIRECTIONS = ("fwd", "bwd_d", "bwd_w", "FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB")
+DIRECTIONS = (
+    *("fwd", "bwd", "bwd_d", "bwd_w"),
+    *("FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB"),
+)
+ALGORITHMS = ("auto", "direct", "wino", "vanilla_rnn", "vanilla_lstm", "vanilla_gru", "lbr_gru")
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
@@ -29,8 +33,8 @@ def _tag(text: str) -> str:
     return text
 
 
-def _algorithm(text: str) -> str:
-    return one_of("auto", "direct", "wino", "AUTO", "DIRECT", "WINO")(text).lower()
+def _either_case(*choices: str) -> Callable[[str], str]:
+    return lambda text: one_of(*choices)(text.lower() if text.isupper() else text)
 
 
 _data_type = one_of("f32", "f64", "f16", "bf16", "s32", "s8", "u8")
@@ -52,7 +56,24 @@ class Settings:
     """One value of each option. A field added here is a flag of `bench`, `dump` and batch files."""
 
     dir: str = _option("fwd", one_of(*DIRECTIONS), f"Directions: {', '.join(DIRECTIONS)}.")
-    alg: str = _option("auto", _algorithm, "A convolution's algorithm: auto, direct or wino.")
+    alg: str = _option(
+        "auto",
+        _either_case(*ALGORITHMS),
+        f"A convolution's algorithm or an RNN's cell: {', '.join(ALGORITHMS)}.",
+    )
+    prop: str = _option(
+        "",
+        one_of("FWD_D", "FWD_I", "BWD_DW"),
+        "An RNN's pass, in place of --dir: FWD_D or FWD_I (both inference), or BWD_DW.",
+    )
+    direction: str = _option(
+        "left2right",
+        one_of("left2right", "right2left", "concat", "sum"),
+        "An RNN's way through time: left2right, right2left, concat or sum.",
+    )
+    activation: str = _option(
+        "relu", _either_case("relu", "tanh", "logistic"), "A plain RNN's: relu, tanh or logistic."
+    )
     mb: int = _option(0, parse_count, "Batch sizes; 0 keeps the problem's own.")
     layout: str = _option(
         "any",

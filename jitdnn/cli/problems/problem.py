@@ -1,21 +1,24 @@
 """What a driver must state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import numpy as np
 
 import jitdnn
-from jitdnn.cli.errors import BadInputError, PeerError
+from jitdnn.cli.errors import BadInputError, PeerError, blaming
 from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import split_name
-from jitdnn.cli.problems.options import Settings
+from jitdnn.cli.problems.options import Settings, one_of
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
 from jitdnn.reference.compare import TOLERANCE
 
 Call = Callable[[], object]
-"""The work that is timed. It fills the output arrays, or returns new outputs in a dict by name."""
+"""The work that is timed. It fills the output arrays, or returns new outputs in a dict by name.
+
+If they need converting, it returns a function that gives that dict, and which is not timed.
+"""
 
 
 class Problem(ABC):
@@ -33,6 +36,8 @@ class Problem(ABC):
     """By the argument key's name in lower case, such as `diff_dst`."""
     flops: int = 0
     """Zero for a primitive that memory bounds, whose speed is given in bytes."""
+    forward_pass: "Problem | None" = None
+    """Each side runs this first, untimed, for its outputs and its workspace."""
 
     def __init__(self, token: str, settings: Settings) -> None:
         if unused := sorted(settings.changed().keys() - self.options):
@@ -66,6 +71,17 @@ class Problem(ABC):
     @property
     def tolerance(self) -> float:
         return TOLERANCE[self.settings.dtype]
+
+    def require(self, option: str, choices: Iterable[str]) -> None:
+        """Refuse a value that only other drivers take."""
+        with blaming(f"--{option}"):
+            one_of(*choices)(getattr(self.settings, option))
+
+    def free_descs(self, library: Library) -> dict[str, Handle]:
+        """oneDNN's descriptors that leave every layout to it."""
+        return {
+            name: library.memory_desc(t.dims, t.dtype, "any") for name, t in self.tensors.items()
+        }
 
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
         """What the input called `name` holds."""

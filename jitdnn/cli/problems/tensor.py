@@ -39,6 +39,8 @@ class Tensor:
     """`any`, `plain`, `last` or a format tag."""
     channel_axis: int = 1
     """The axis that `last` makes innermost."""
+    accumulates: bool = False
+    """An output that the primitive adds to, and which so starts at zero."""
 
     @property
     def tag(self) -> str:
@@ -79,8 +81,8 @@ class Tensor:
         strides = [step * dtype.itemsize for step in self.as_array.desc.strides]
         storage = allocate(self.nbytes)
         array: Array = np.ndarray(self.dims, dtype, storage, strides=strides)
-        if values is None:
-            storage.fill(0xFF)  # NaN in every floating-point type.
-        else:
+        if values is not None:
             array[...] = values
+        elif not self.accumulates:
+            storage.fill(0xFF)  # NaN in every floating-point type.
         return array

@@ -1,0 +1,146 @@
+"""`rnn`: problems such as `l1t25mb32sic512slc512dhc512`."""
+
+import math
+from ctypes import c_float
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import jitdnn
+from jitdnn import algorithm, prop_kind, rnn_direction
+from jitdnn.cli.drivers.rnn_torch import torch_call
+from jitdnn.cli.errors import BadInputError
+from jitdnn.cli.peers.onednn_library import Handle, Library
+from jitdnn.cli.problems.notation import parse_pairs
+from jitdnn.cli.problems.problem import Call, Problem
+from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
+from jitdnn.reference import rnn
+
+# How the primitives' names begin, in jitdnn and in oneDNN, and the number of gates.
+CELLS = {
+    "vanilla_rnn": ("vanilla_rnn", 1),
+    "vanilla_lstm": ("lstm", 4),
+    "vanilla_gru": ("gru", 3),
+    "lbr_gru": ("lbr_gru", 3),
+}
+PASSES = {
+    "fwd": prop_kind.forward_training,
+    "FWD_I": prop_kind.forward_inference,
+    "bwd": prop_kind.backward,
+}
+DIRECTIONS = {
+    "left2right": rnn_direction.unidirectional_left2right,
+    "right2left": rnn_direction.unidirectional_right2left,
+    "concat": rnn_direction.bidirectional_concat,
+    "sum": rnn_direction.bidirectional_sum,
+}
+
+
+class Rnn(Problem):
+    driver = "rnn"
+    options = frozenset(
+        {"dir", "prop", "alg", "direction", "activation"}
+        | {"mb", "layout", "stag", "wtag", "dtag", "dtype"}
+    )
+
+    def parse(self, sizes: str) -> None:
+        if prop := self.settings.prop:
+            direction = "bwd" if prop == "BWD_DW" else "FWD_I"
+            self.settings = replace(self.settings, dir=direction, prop="")
+        self.require("dir", PASSES)
+        self.require("alg", ["auto", *CELLS])
+        settings: Any = self.settings
+        cell: Any = "vanilla_rnn" if settings.alg == "auto" else settings.alg
+        self.setup = rnn.Setup(cell, settings.direction, settings.activation)
+        self.prop = PASSES[settings.dir]
+
+        given = parse_pairs(sizes, ("sic",), ("l", "t", "mb", "slc", "dhc", "dic", "dlc"))
+        layers, steps, mb = given.get("l", 1), given.get("t", 1), settings.mb or given.get("mb", 2)
+        sic, slc = given["sic"], given.get("slc", given["sic"])
+        dhc = given.get("dhc", given.get("dic", sic))
+        dlc = dhc * (1 + (settings.direction == "concat"))
+        # benchdnn's dlc is one direction's, and that of DNNL's verbose lines is both's.
+        if given.get("dic", dhc) != dhc or given.get("dlc", dhc) not in (dhc, dlc):
+            raise BadInputError(f"dic and dlc must be the number of units, {dhc}")
+        self.text = f"l{layers}t{steps}mb{mb}sic{sic}slc{slc}dhc{dhc}"
+
+        stack, gates = (layers, 1 + (settings.direction in ("concat", "sum"))), CELLS[cell][1]
+        self.flops = 2 * math.prod(stack) * steps * mb * (slc + sic) * gates * dhc
+        layout = "any" if settings.layout == "any" else "plain"
+        state = Tensor((*stack, mb, dhc), settings.dtype, layout)
+        weights = replace(state, layout=settings.wtag or layout)
+        tensors = {
+            "src_layer": Tensor((steps, mb, slc), settings.dtype, settings.stag or layout),
+            "src_iter": replace(state, dims=(*stack, mb, sic)),
+            "src_iter_c": state,
+            "weights_layer": replace(weights, dims=(*stack, slc, gates, dhc)),
+            "weights_iter": replace(weights, dims=(*stack, sic, gates, dhc)),
+            "bias": Tensor((*stack, gates + (cell == "lbr_gru"), dhc), settings.dtype, "plain"),
+            "dst_layer": Tensor((steps, mb, dlc), settings.dtype, settings.dtag or layout),
+            "dst_iter": state,
+            "dst_iter_c": state,
+        }
+        if cell != "vanilla_lstm":
+            del tensors["src_iter_c"], tensors["dst_iter_c"]
+        self.inputs = {name: each for name, each in tensors.items() if name in rnn.ARGUMENTS}
+        self.outputs = {name: each for name, each in tensors.items() if name in rnn.RESULTS}
+        if self.prop is prop_kind.backward:
+            self._turn_backward()
+
+    def _turn_backward(self) -> None:
+        self.forward_pass = Rnn(self.text, replace(self.settings, dir="fwd"))
+        self.flops *= 2
+        self.inputs, self.outputs = (
+            self.tensors | {f"diff_{name}": each for name, each in self.outputs.items()},
+            {
+                f"diff_{name}": replace(each, accumulates=not name.startswith("src"))
+                for name, each in self.inputs.items()
+            },
+        )
+
+    def random_values(self, name: str, rng: np.random.Generator) -> Array:
+        """Larger weights would amplify rounding errors from step to step."""
+        values = super().random_values(name, rng)
+        if name.startswith("weights"):
+            values *= 2 / math.sqrt(values.shape[2])
+        return values
+
+    @property
+    def primitive(self) -> Any:
+        return getattr(jitdnn, self._primitive_name)
+
+    def primitive_desc(self, engine: jitdnn.engine) -> Any:
+        descs = {f"{name}_desc": desc for name, desc in self.descs.items()}
+        return self.primitive.primitive_desc(self.primitive.desc(*self._head, **descs), engine)
+
+    def reference(self, inputs: Arrays) -> Arrays:
+        return (rnn.backward if self.forward_pass else rnn.forward)(self.setup, **inputs)
+
+    def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
+        names = list((self.forward_pass or self).tensors)
+        if self.setup.cell == "vanilla_lstm":
+            names[5:5] = "weights_peephole", "weights_projection"  # Both absent.
+        tail: list[Any] = [jitdnn.rnn_flags.undef.value]
+        if self.setup.cell == "vanilla_rnn":
+            tail += c_float(0), c_float(0)  # alpha and beta.
+        if forward := self.forward_pass:
+            names += [f"diff_{name}" for name in names]
+            tail.append(forward.onednn(library, forward.free_descs(library)))
+        return library.primitive_desc(
+            self._primitive_name, *self._head, *map(descs.get, names), *tail
+        )
+
+    def torch(self, torch: Any, arrays: Arrays) -> Call:
+        return torch_call(torch, self.setup, self.prop, arrays)
+
+    @property
+    def _primitive_name(self) -> str:
+        return f"{CELLS[self.setup.cell][0]}_{'backward' if self.forward_pass else 'forward'}"
+
+    @property
+    def _head(self) -> list[Any]:
+        """What comes before the tensors in a descriptor."""
+        cell, direction, activation, _ = self.setup
+        activations = [algorithm[f"eltwise_{activation}"]] if cell == "vanilla_rnn" else []
+        return [self.prop, *activations, DIRECTIONS[direction]]
