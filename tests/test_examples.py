@@ -24,6 +24,11 @@ def test_the_perceptron_learns_the_digits():
     assert float(accuracies[-1]) > 92
 
 
+def test_the_lstm_learns_the_digits():
+    accuracies = re.findall(r"accuracy ([\d.]+)%", run("mnist_lstm.py"))
+    assert float(accuracies[-1]) >= 90
+
+
 def test_the_autoencoder_redraws_the_digits(tmp_path):
     picture = tmp_path / "digits.png"
     output = run("autoencoder.py", picture, "--epochs=4")
