@@ -1,5 +1,6 @@
 """DNNL's deep-learning primitives, compiled just in time for this CPU."""
 
+from jitdnn import math
 from jitdnn.core import keys as _keys
 from jitdnn.core.attributes import primitive_attr
 from jitdnn.core.engine import engine, stream
@@ -21,6 +22,7 @@ from jitdnn.core.errors import (
 )
 from jitdnn.core.keys import *  # noqa: F403
 from jitdnn.core.memory import memory
+from jitdnn.core.post_ops import post_ops
 from jitdnn.primitives.convolution.classes import (
     convolution_backward_data,
     convolution_backward_weights,
@@ -29,6 +31,7 @@ from jitdnn.primitives.convolution.classes import (
     deconvolution_backward_weights,
     deconvolution_forward,
 )
+from jitdnn.primitives.eltwise import eltwise_backward, eltwise_forward
 from jitdnn.primitives.inner_product import (
     inner_product_backward_data,
     inner_product_backward_weights,
@@ -65,6 +68,8 @@ __all__ = [
     "deconvolution_backward_data",
     "deconvolution_backward_weights",
     "deconvolution_forward",
+    "eltwise_backward",
+    "eltwise_forward",
     "engine",
     "error",
     "get_num_threads",
@@ -77,9 +82,11 @@ __all__ = [
     "lbr_gru_forward",
     "lstm_backward",
     "lstm_forward",
+    "math",
     "matmul",
     "memory",
     "normalization_flags",
+    "post_ops",
     "primitive",
     "primitive_attr",
     "prop_kind",

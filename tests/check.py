@@ -95,9 +95,9 @@ def padding_is_zero(tensor):
     )
 
 
-def describe(kind, desc, isa=None):
+def describe(kind, desc, isa=None, attr=None):
     with engine_for(isa) as engine:
-        return kind.primitive_desc(desc, engine)
+        return kind.primitive_desc(desc, attr, engine)
 
 
 def desc_of(pd, key):
@@ -129,12 +129,46 @@ def run_guarded(kind, pd, values):
     return results[0]
 
 
+def check_post_ops(kind, make_pd, reference):
+    """Scales, then a binary, a sum, an activation and a function, after whatever the kind computes.
+
+    `make_pd(attr)` gives the primitive descriptor, and `reference` is as for `check`.
+    """
+    rng, dst = np.random.default_rng(1), make_pd(None).dst_desc()
+    axis = min(1, dst.ndims - 1)
+    along_axis = [size if dim == axis else 1 for dim, size in enumerate(dst.dims)]
+    along_last = [1] * (dst.ndims - 1) + [dst.dims[-1]]
+    scales, ops, attr = rng.uniform(1, 2, along_axis), jitdnn.post_ops(), jitdnn.primitive_attr()
+    ops.append_binary(jitdnn.algorithm.binary_sub, memory.desc(along_last, dst.data_type))
+    ops.append_sum(0.5)
+    ops.append_eltwise(2, jitdnn.algorithm.eltwise_relu, 0.25)
+    ops.append_function(lambda x, y: x + y * y, memory.desc(dst.dims, dst.data_type))
+    attr.set_post_ops(ops)
+    attr.set_output_scales(1 << axis, scales.ravel())
+    pd = make_pd(attr)
+
+    values = {key: random_values(desc_of(pd, key), rng) for key in (*pd.inputs, jitdnn.DST)}
+    result = run_guarded(kind, pd, values)[jitdnn.DST]
+    *own, row, whole, old = values.items()
+    assert row[0] == jitdnn.ATTR_MULTIPLE_POST_OP(0) | jitdnn.SRC_1
+    assert whole[0] == jitdnn.ATTR_MULTIPLE_POST_OP(3) | jitdnn.MULTIPLE_SRC
+    plain = reference(**{argument_name(key): value for key, value in own})
+    summed = (plain[0] if isinstance(plain, tuple) else plain) * scales - row[1] + 0.5 * old[1]
+    expected = 2 * np.where(summed > 0, summed, 0.25 * summed) + np.float64(1) * whole[1] * whole[1]
+    assert relative_error(result, expected) <= TOLERANCE[dst.data_type.name], pd.explain()
+
+
+def argument_name(key):
+    number = key - jitdnn.MULTIPLE_SRC
+    return f"multiple_src_{number}" if 0 <= number < 1024 else key_name(key).lower()
+
+
 def check(kind, pd, reference):
     """Compares on random inputs. `reference` takes them by name, and gives the outputs in order."""
     rng = np.random.default_rng(0)
     inputs = {key: random_values(desc_of(pd, key), rng) for key in pd.inputs}
     results = run_guarded(kind, pd, inputs)
-    expected = reference(**{key_name(key).lower(): value for key, value in inputs.items()})
+    expected = reference(**{argument_name(key): value for key, value in inputs.items()})
     expected = expected if isinstance(expected, tuple) else (expected,)
     for (key, result), right in zip(results.items(), expected, strict=False):
         tolerance = TOLERANCE.get(desc_of(pd, key).data_type.name, 0)

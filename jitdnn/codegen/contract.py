@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import reduce
 from operator import add
 
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, magnitude, minimum, product, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.target import CACHE_LINE
@@ -71,18 +72,18 @@ def contract(
 
 
 def accumulate(
-    tile: Tile, total: View, continues: Index, is_last: Index, addends: Sequence[View] = ()
+    tile: Tile, total: View, continues: Index, is_last: Index = False, then: Epilogue | None = None
 ) -> None:
     """Stores one part of a long sum, added to `total` if it `continues` earlier parts.
 
-    The last part adds the `addends` too. Summing each part from zero keeps the whole accurate.
+    The last part passes through the epilogue. Summing each part from zero keeps the whole accurate.
     """
     k, sums = tile.shape.k, TileVariable(tile)
     with k.when(continues):
         sums.set(tile.map(add, total))
-    for addend in addends:
+    if then:
         with k.when(is_last):
-            sums.set(sums.get().map(add, addend))
+            sums.set(then(sums.get()))
     sums.get().store(total)
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+from jitdnn.codegen.erfc_fit import ERFC_CENTRE, erfc_coefficients
 from jitdnn.codegen.value import Operand, Value
 
 _LN2 = Fraction("0.69314718055994530941723212145817657")
@@ -29,7 +30,7 @@ def exp(x: Value) -> Value:
     limit = (_bias(x) + _fraction_bits(x) + 3) * math.log(2)
     exponent, rest = _reduce(minimum(maximum(x, -limit), limit))
     # Two factors reach the subnormals and infinity, where one exponent field would wrap.
-    half = exponent.k.define(exponent.type, f"ashr {exponent}, {exponent.like(1).name}")
+    half = exponent.signed_shift(1)
     return (rest + 1) * _power_of_two(half, x) * _power_of_two(exponent - half, x)
 
 
@@ -40,13 +41,64 @@ def expm1(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    rise = _bounded_expm1(minimum(abs(x) * 2, (_fraction_bits(x) + 3) * math.log(2)))
+    rise = _bounded_expm1(minimum(abs(x) * 2, 2 * _fraction_bits(x)))
     return (rise / (rise + 2)).intrinsic("copysign", x)
 
 
 def logistic(x: Value) -> Value:
     decay = exp(-abs(x))
     return decay.where(x < 0, 1) / (decay + 1)
+
+
+def sqrt(x: Value) -> Value:
+    return x.intrinsic("sqrt")
+
+
+def log(x: Value) -> Value:
+    fraction, integer = _fraction_bits(x), f"i{x.type.bits}"
+    is_tiny = x < 2.0 ** (1 - _bias(x))
+    bits = (x * 2.0**fraction).where(is_tiny, x).cast("bitcast", integer)
+    # Splits x into 2**n * (1 + f), with 1 + f between the square roots of 1/2 and of 2.
+    offset = bits - x.like(math.sqrt(0.5)).cast("bitcast", integer)
+    exponent = offset.signed_shift(fraction)
+    f = (bits - (exponent << fraction)).cast("bitcast", x.type.element) - 1
+    n = exponent.cast("trunc", "i32").cast("sitofp", x.type.element)
+    n = (n - fraction).where(is_tiny, n)
+    # log(1 + f) = 2 atanh(s), arranged so that f itself is the leading term.
+    s = f / (f + 2)
+    odd_powers = range(3, 11 if x.type.bits == 32 else 23, 2)
+    series = s * s * polynomial(s * s, [2 / power for power in odd_powers])
+    result = f.add_product(s, series - f).add_product(n, _LN2_LOW).add_product(n, _LN2_HIGH)
+    result = result.where(x > 0, x.like(-math.inf).where(x.equals(0), math.nan))
+    return x.where(x.equals(math.inf), result)
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1
+    lost = (x - (rounded - 1)) / rounded
+    return log(rounded) + lost.where(lost.equals(lost), 0)
+
+
+def softplus(x: Value) -> Value:
+    return maximum(x, 0) + log1p(exp(-abs(x)))
+
+
+def erfc(x: Value) -> Value:
+    z = minimum(abs(x), 30)
+    t = (z - ERFC_CENTRE) / (z + ERFC_CENTRE)
+    scaled = polynomial(t, erfc_coefficients(12 if x.type.bits == 32 else 26)) / (z * 2 + 1)
+    # The square of a short head is exact, so the exponential does not magnify a rounding error.
+    anchor = 1.5 * 2.0 ** (_fraction_bits(x) - 6)
+    head = z + anchor - anchor
+    tail = scaled * exp((head - z) * (head + z)) * exp(-head * head)
+    return (2 - tail).where(x < 0, tail)
+
+
+def erf(x: Value) -> Value:
+    terms = range(10 if x.type.bits == 32 else 18)
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in terms]
+    far = (1 - erfc(abs(x))).intrinsic("copysign", x)
+    return (x * polynomial(x * x, series)).where(abs(x) < 0.9, far)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -52,6 +52,8 @@ class Kernel:
     sizes: tuple[str, ...]
     tensors: tuple[str, ...]
     steps: tuple[Step, ...]
+    # Whether an output may be the same tensor as an input.
+    works_in_place: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,9 @@ class KernelBuilder(Builder):
         share = {"first": I64, "last": I64, "worker": I64}
 
         def promises(pointer: str) -> str:
-            return f"noalias align {CACHE_LINE} " if pointer == "scratch" else "noalias "
+            if pointer == "scratch":
+                return f"noalias align {CACHE_LINE} "
+            return "" if self.kernel.works_in_place else "noalias "
 
         with self.function(name, share, pointer_attributes=promises) as body:
             yield

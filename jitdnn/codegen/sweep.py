@@ -6,10 +6,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from operator import add, mul
+from operator import mul
 
 from jitdnn.codegen.contract import contract
 from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, magnitude
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.tile import TileShape
@@ -55,8 +56,8 @@ def pack(k: KernelBuilder, block: View, space: View | None) -> View:
     return copy
 
 
-def sweep_sum(k: KernelBuilder, phase: str, out: View, terms: View, *addends: View) -> None:
-    """A phase that sums `terms` over the axes that `out` lacks, in f64, and adds the `addends`."""
+def sweep_sum(k: KernelBuilder, phase: str, out: View, terms: View, then: Epilogue) -> None:
+    """A phase that sums `terms` over the axes that `out` lacks, in f64."""
     lanes = (terms.by_stride() or list(terms.axes))[-1]
     over = sorted(
         terms.axes.keys() - out.axes.keys(), key=lambda n: (n == lanes, -_step(terms, n), n)
@@ -67,13 +68,9 @@ def sweep_sum(k: KernelBuilder, phase: str, out: View, terms: View, *addends: Vi
     others = {name: size for name, size in out.sizes.items() if name != tiled}
     for where in k.parallel(phase, **others, **{tiled: cut.in_runs(1)}):
         for span in k.tiles(tiled, where[tiled].tiles):
-            result, part, *rest = (
-                v.at(**where).at(**{tiled: span}) for v in (out, terms, *addends)
-            )
-            tile = contract(k, [part], over, lanes, data_type.f64)
-            for addend in rest:
-                tile = tile.map(add, addend)
-            tile.store(result)
+            part, place = terms.at(**where).at(**{tiled: span}), {tiled: span}
+            tile = then.at(**where).at(**place)(contract(k, [part], over, lanes, data_type.f64))
+            tile.store(out.at(**where).at(**place))
 
 
 @dataclass(frozen=True)

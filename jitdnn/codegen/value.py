@@ -113,6 +113,9 @@ class Value:
     def __rshift__(self, other: Operand) -> Value:
         return self._binary("lshr", other)
 
+    def signed_shift(self, bits: int) -> Value:
+        return self._binary("ashr", bits)
+
     def __lt__(self, other: Operand) -> Value:
         return self._compare("fcmp olt", "icmp slt", other)
 

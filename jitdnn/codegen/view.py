@@ -11,6 +11,8 @@ from typing import cast
 from jitdnn.codegen.index import Index, alignment, ceil_div, constant_part, magnitude
 from jitdnn.codegen.tiling import Span
 from jitdnn.core.data_types import data_type
+from jitdnn.core.descriptor import SIZE_LIMIT
+from jitdnn.core.errors import OutOfMemoryError
 
 
 @dataclass(frozen=True)
@@ -179,4 +181,6 @@ def scratch(
     for axis, size in reversed(list(sizes.items())):
         axes[axis] = Axis(size, length, ((width, 1),) if axis == blocked else ())
         length *= ceil_div(size, width) if axis == blocked else size
+    if isinstance(length, int) and length >= SIZE_LIMIT:
+        raise OutOfMemoryError(f"the plan needs {length:,} elements of scratch for {name}")
     return View(Buffer(name, dtype, length, per_worker), dict(reversed(axes.items())))

@@ -1,6 +1,6 @@
 """The checks between a caller's argument map and generated code, which trusts its pointers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -41,7 +41,14 @@ def check_writable_layout(operation: str, name: str, desc: MemoryDesc) -> None:
 class Signature:
     """The parameters of one primitive, prepared for checking call after call."""
 
-    def __init__(self, operation: str, parameters: Sequence[Parameter]) -> None:
+    def __init__(
+        self,
+        operation: str,
+        parameters: Sequence[Parameter],
+        in_place: Collection[tuple[str, str]] = (),
+    ) -> None:
+        """`in_place` names each input and output that may be the very same tensor."""
+        self._in_place = in_place
         self.operation = operation
         self.parameters = tuple(parameters)
         self._slots = [_Slot(operation, parameter) for parameter in parameters]
@@ -96,6 +103,9 @@ class Signature:
 
     def _check_disjoint(self, i: int, j: int, addresses: list[int]) -> None:
         a, b = self.parameters[i], self.parameters[j]
+        is_same = addresses[i] == addresses[j] and a.desc == b.desc
+        if is_same and (a.name, b.name) in self._in_place:
+            return
         if may_overlap(a.desc, addresses[i], b.desc, addresses[j]):
             output, other = (b, a) if b.is_output else (a, b)
             raise InvalidArgumentsError(

@@ -61,6 +61,13 @@ class algorithm(NamedEnum):
     binary_mul = auto()
     resampling_nearest = auto()
     resampling_linear = auto()
+    eltwise_gelu_erf = auto()
+    eltwise_hardswish = auto()
+    eltwise_mish = auto()
+    binary_sub = auto()
+    binary_div = auto()
+    binary_min = auto()
+    binary_max = auto()
     pooling_avg = pooling_avg_exclude_padding
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast, overload
 
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import magnitude
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View, scratch
@@ -95,11 +96,12 @@ class _PrimitiveDesc(WeightedPrimitiveDesc):
         ):
             x, w = (cast(View, view.merged("feature", order)) for view in (src, weights))
             if roles is FORWARD:
-                plan_product(lowering, x, w, dst, bias, axes=("batch", "output", "feature"))
+                then = lowering.epilogue(dst, ["batch"]).after_adding(bias)
+                plan_product(lowering, x, w, dst, then, axes=("batch", "output", "feature"))
             elif roles is BACKWARD_DATA:
-                plan_product(lowering, dst, w, x, axes=("batch", "feature", "output"))
+                plan_product(lowering, dst, w, x, Epilogue(), axes=("batch", "feature", "output"))
             else:
-                plan_product(lowering, x, dst, w, axes=("feature", "output", "batch"))
+                plan_product(lowering, x, dst, w, Epilogue(), axes=("feature", "output", "batch"))
                 plan_bias_gradient(lowering, dst, bias)
 
     def _problem(self) -> str:

@@ -8,16 +8,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
-from jitdnn.codegen.formula import Formula
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, evaluate, maximum, minimum, product, symbol
 from jitdnn.codegen.kernel import WORKERS, Kernel, Step
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, Buffer, View
 from jitdnn.core.arguments import Parameter
+from jitdnn.core.attributes import Attributes
+from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.keys import SCRATCHPAD
 from jitdnn.core.layout import factors
 from jitdnn.core.tags import Blocks, spell_tag
+from jitdnn.core.tracing import Formula
+from jitdnn.primitives.attributed import epilogue_of, scales_dims
 from jitdnn.primitives.steps import Copy, Map, Repeat, When
 from jitdnn.runtime.launch import Plan
 
@@ -34,13 +43,23 @@ class Lowered:
     parameters: tuple[Parameter, ...]
     plan: Plan
 
+    def with_scratchpad(self) -> Lowered:
+        """With its scratch, if it needs any, as a last argument that suits today's threads."""
+        plan, size = self.plan.with_callers_scratch()
+        scratchpad = Parameter(SCRATCHPAD, "scratchpad", MemoryDesc((size,), "u8"), is_output=True)
+        return Lowered((*self.parameters, scratchpad), plan) if size else self
+
 
 class Lowering:
     """Collects the run-time sizes and the steps of one primitive."""
 
-    def __init__(self, name: str, target: Target, parameters: Sequence[Parameter]) -> None:
+    def __init__(
+        self, name: str, target: Target, parameters: Sequence[Parameter], attributes: Attributes
+    ) -> None:
         self.name, self.target = name, target
         self._parameters = {parameter.name: parameter for parameter in parameters}
+        self._attributes = attributes
+        self._constants: dict[str, NDArray[Any]] = {}
         self._sizes: dict[str, int] = {}
         self._steps: list[Step] = []
         self._padding: list[View] = []
@@ -75,6 +94,35 @@ class Lowering:
         self, name: str, axes: Sequence[str], run_time: Sequence[str] = ()
     ) -> View | None:
         return self.view(name, axes, run_time) if name in self._parameters else None
+
+    def operand(self, name: str, axes: Sequence[str], run_time: Sequence[str] = ()) -> View:
+        """An input that broadcasts along its dims of 1."""
+        view = self.view(name, axes, run_time)
+        return view.at(**{axis: 0 for axis, size in view.sizes.items() if size == 1})
+
+    def constant(
+        self,
+        name: str,
+        values: ArrayLike,
+        dtype: data_type,
+        axes: Sequence[str],
+        run_time: Sequence[str] = (),
+    ) -> View:
+        """A tensor that the primitive owns. Its values are data, so other values share the code."""
+        array = self._constants[name] = np.array(values, dtype.numpy_dtype, order="C")
+        self._parameters[name] = Parameter(0, name, MemoryDesc(array.shape, dtype), False)
+        return self.operand(name, axes, run_time)
+
+    def epilogue(self, dst: View, run_time: Sequence[str] = ()) -> Epilogue:
+        """The output scales and post-ops, for dst as `view` gave it."""
+        attributes, axes, scales = self._attributes, list(dst.axes), None
+        if attributes.has_scales:
+            dtype = compute_type(dst.dtype)
+            dims = scales_dims(self.name, attributes, self._parameters[dst.buffer.name].desc)
+            scales = self.constant(
+                "scales", np.reshape(attributes.scales, dims), dtype, axes, run_time
+            )
+        return epilogue_of(attributes, dst, scales, lambda name: self.operand(name, axes, run_time))
 
     def value(self, index: Index) -> int:
         """What an index comes to in this problem."""
@@ -112,11 +160,34 @@ class Lowering:
         if space and is_output:
             self.copy(space, view)
 
-    def apply(self, function: Callable[..., Any], destination: View, *sources: View) -> None:
-        """Appends a step that sets each element to a function of the sources' elements."""
+    def apply(
+        self,
+        function: Callable[..., Any],
+        destination: View,
+        *sources: View,
+        then: Epilogue | None = None,
+    ) -> None:
+        """Appends a step that sets each element to a traced function of the sources' elements."""
+        last, count = then and then.formula, len(sources)
+
+        def whole(*values: Any) -> Any:
+            result = function(*values[:count])
+            return last(result, *values[count:]) if last else result
+
         if elements := self.elements(destination):
-            formula = Formula.of(function, len(sources))
-            self.add(Map(formula, sources, destination), elements * len(formula.steps) / 8)
+            sources += then.operands if then else ()
+            formula = Formula.of(whole, len(sources))
+            self.add(
+                Map(formula, sources or (destination,), destination),
+                elements * len(formula.steps) / 8,
+            )
+
+    def fill(self, destination: View, then: Epilogue) -> None:
+        """Appends a step that gives each element what an empty sum would."""
+        if then:
+            self.apply(lambda: 0.0, destination, then=then)
+        else:
+            self.copy(None, destination)
 
     @contextmanager
     def repeated(self, name: str, count: int) -> Iterator[Index]:
@@ -137,13 +208,16 @@ class Lowering:
         elif not condition:
             del self._steps[first:]
 
-    def finish(self, flush_subnormals: bool) -> Lowered:
+    def finish(self, may_flush_subnormals: bool, works_in_place: bool) -> Lowered:
         for padding in self._padding:
             self.copy(None, padding, "the padding of ")
+        flush = may_flush_subnormals and self._attributes.flush_subnormals
         names, sizes = tuple(self._parameters), tuple(sorted(self._sizes))
-        kernel = Kernel(self.name, self.target, flush_subnormals, sizes, names, tuple(self._steps))
-        plan = Plan(kernel, self._sizes, int(self._cycles))
-        return Lowered(tuple(self._parameters.values()), plan)
+        kernel = Kernel(
+            self.name, self.target, flush, sizes, names, tuple(self._steps), works_in_place
+        )
+        plan = Plan(kernel, self._sizes, int(self._cycles), tuple(self._constants.values()))
+        return Lowered(tuple(p for p in self._parameters.values() if p.key), plan)
 
     def run_time_size(self, name: str, value: int) -> Index:
         """A number that the kernel gets at launch, so that its code does not depend on it."""
@@ -172,3 +246,13 @@ def laid_out(desc: MemoryDesc, order: Sequence[int], blocks: Blocks = ()) -> Mem
 
 def row_major(desc: MemoryDesc) -> MemoryDesc:
     return laid_out(desc, range(desc.ndims))
+
+
+def like(desc: MemoryDesc, model: MemoryDesc) -> MemoryDesc:
+    """The descriptor itself, or if it is `any`, one with the order and blocks of `model`."""
+    return MemoryDesc(desc.dims, desc.data_type, model.tag) if desc.is_any else desc
+
+
+def any_axes(rank: int) -> list[str]:
+    """Names for the dims of a tensor whose axes have no special meaning, but for the first."""
+    return ["batch", *(f"dim{dim}" for dim in range(1, rank))]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, cast, overload
 
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View
 from jitdnn.core.descriptor import MemoryDesc
@@ -76,6 +77,7 @@ class matmul(primitive):
 
     class primitive_desc(PrimitiveDesc):
         _inputs, _outputs = ("src", "weights", "bias"), ("dst",)
+        _takes_post_ops = True
 
         @classmethod
         def _choose_layouts(
@@ -88,25 +90,29 @@ class matmul(primitive):
         def _plan(cls, desc: Any, lowering: Lowering) -> None:
             batches = [f"batch{dim}" for dim in range(desc.dst_desc.ndims - 2)]
 
+            run_time = [*batches, "m"]
+
             def view(name: str, *matrix: str) -> View:
-                whole = lowering.view(name, [*batches, *matrix], run_time=[*batches, "m"])
+                whole = lowering.view(name, [*batches, *matrix], run_time)
                 return whole.at(**{axis: 0 for axis in batches if whole[axis].size == 1})
 
-            src, weights, dst = (
-                view("src", "m", "k"),
-                view("weights", "k", "n"),
-                view("dst", "m", "n"),
-            )
-            bias = None if desc.bias_desc.is_zero() else view("bias", "m", "n")
-            if bias is not None:
-                bias = bias.at(**{axis: 0 for axis in "mn" if bias[axis].size == 1})
-            # Batches that share their weights and their bias are just more rows.
+            src, weights = view("src", "m", "k"), view("weights", "k", "n")
+            dst = lowering.view("dst", [*batches, "m", "n"], run_time)
+            then = lowering.epilogue(dst, run_time)
+            if not desc.bias_desc.is_zero():
+                then = then.after_adding(lowering.operand("bias", list(dst.axes), run_time))
+            # Batches that share their weights are just more rows, if all else lies that way.
             for axis in reversed(batches):
-                shared = axis not in weights.axes and not (bias and bias.axes.keys() & {axis, "m"})
-                more_src, more_dst = src.merged("m", [axis, "m"]), dst.merged("m", [axis, "m"])
-                if shared and more_src and more_dst:
-                    src, dst = more_src, more_dst
-            plan_product(lowering, src, weights, dst, bias, axes="mnk")
+                views = [v.merged("m", [axis, "m"]) for v in (src, dst, *then.operands)]
+                is_split = any(
+                    v[axis].size != dst[axis].size or v["m"].size != dst["m"].size
+                    for v in (src, *then.operands)
+                    if v[axis].size != 1 or v["m"].size != 1
+                )
+                if axis not in weights.axes and None not in views and not is_split:
+                    src, dst, *operands = cast(list[View], views)
+                    then = Epilogue(then.formula, tuple(operands))
+            plan_product(lowering, src, weights, dst, then, axes="mnk")
 
         def _problem(self) -> str:
             operands = self.src_desc(), self.weights_desc()

@@ -56,6 +56,12 @@ class OperationDesc:
     def _refuse(self, message: str) -> NoReturn:
         raise InvalidArgumentsError(f"{operation_name(type(self))}: {message}")
 
+    def _check_tensors(self) -> None:
+        """For a descriptor whose `__init__` is a dataclass's own."""
+        for name, value in vars(self).items():
+            if name.endswith("_desc"):
+                vars(self)[name] = self._tensor(name, value)
+
     def _get(self, name: str) -> MemoryDesc:
         """The tensor of this name, before any layout is chosen."""
         return cast(MemoryDesc, vars(self).get(f"{name}_desc", ABSENT))
@@ -101,6 +107,8 @@ def identity(value: object) -> object:
     """Plain data that is equal exactly when two descriptors are, in any process."""
     if isinstance(value, MemoryDesc):
         return value.identity()
+    if isinstance(value, tuple):
+        return tuple(map(identity, value))
     if dataclasses.is_dataclass(value):
         parts = (identity(getattr(value, field.name)) for field in dataclasses.fields(value))
         return type(value).__qualname__, *parts

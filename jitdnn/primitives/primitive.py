@@ -38,10 +38,10 @@ class primitive:
         def create() -> tuple[Signature, Executable]:
             nonlocal outcome
             outcome = "cache_miss"
-            return Signature(pd._name(), lowered.parameters), Executable(lowered.plan)
+            return Signature(pd._name(), lowered.parameters, pd._in_place), Executable(lowered.plan)
 
         self._pd = pd
-        key = pd.cache_key, lowered.plan.kernel.target
+        key = pd.cache_key, lowered.plan.kernel.target, lowered.plan.scratchpad_workers
         self._signature, self._executable = cache.primitives.get_or_create(key, create)
         if settings.verbose_level() > 1:
             self._report(f"create:{outcome}", started)
@@ -89,8 +89,8 @@ class primitive:
             pd.impl_info_str(),
             getattr(pd._desc, "prop_kind", pd._direction).name,
             " ".join(verbose.describe(p.name, p.desc) for p in pd._lowered.parameters),
-            "" if pd._attributes.flush_subnormals else "flush_subnormals:0;",
-            f"alg:{algorithm.name}" if algorithm else "",
+            str(pd._attributes),
+            f"alg:{getattr(algorithm, 'name', 'function')}" if algorithm else "",
             pd._problem(),
             seconds=elapsed,
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from numbers import Integral
 from types import NoneType
@@ -18,8 +18,9 @@ from jitdnn.core.arguments import Parameter, check_writable_layout
 from jitdnn.core.attributes import Attributes, primitive_attr
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine, checked_engine
-from jitdnn.core.enums import prop_kind, query
+from jitdnn.core.enums import prop_kind, query, scratchpad_mode
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
+from jitdnn.primitives.attributed import post_op_parameters
 from jitdnn.primitives.explain import explain
 from jitdnn.primitives.lowering import Lowered, Lowering
 from jitdnn.primitives.operation import ABSENT, OperationDesc, identity, operation_name
@@ -55,6 +56,14 @@ class PrimitiveDesc:
     _forward: ClassVar[type[PrimitiveDesc] | None] = None
     _queries: ClassVar[Mapping[query, tuple[int, ...]]] = QUERIES
     _may_flush_subnormals: ClassVar[bool] = True
+    _takes_post_ops: ClassVar[bool] = False
+    # Each input and output that may be the same tensor.
+    _in_place: ClassVar[tuple[tuple[str, str], ...]] = ()
+
+    @classmethod
+    def _arguments(cls, desc: Any) -> tuple[Sequence[str], Sequence[str]]:
+        """The inputs and the outputs: their keys in lower case, or `multiple_src_0`."""
+        return cls._inputs, cls._outputs
 
     @classmethod
     def _choose_layouts(
@@ -102,10 +111,12 @@ class PrimitiveDesc:
             raise self._refusal(f"hint_fwd_pd is a {type(hint).__qualname__}; expected {expected}")
 
         self._desc, self._engine = desc, checked_engine(self._name(), engine)
-        self._attributes = Attributes() if attr is None else attr.frozen()
+        self._attributes = Attributes() if attr is None else attr._values
         self._result: Lowered | None = None
         try:
             self._result = self._lower(desc, self._attributes, host.target_for(self._engine.isa))
+            if self._attributes.scratchpad_mode is scratchpad_mode.user:
+                self._result = self._result.with_scratchpad()
         except UnimplementedError:
             if not allow_empty:
                 raise
@@ -269,15 +280,25 @@ class PrimitiveDesc:
     @classmethod
     @lru_cache(maxsize=256)
     def _lower(cls, desc: OperationDesc, attributes: Attributes, target: Target) -> Lowered:
-        described = {name: desc._get(name) for name in cls._inputs + cls._outputs}
+        inputs, outputs = cls._arguments(desc)
+        described = {name: desc._get(name) for name in (*inputs, *outputs)}
         present = {name: tensor for name, tensor in described.items() if not tensor.is_zero()}
         tensors = cls._choose_layouts(desc, present, target)
-        for name in present.keys() & cls._outputs:
+        for name in present.keys() & outputs:
             check_writable_layout(cls._name(), name, tensors[name])
         parameters = [
-            Parameter(getattr(keys, name.upper()), name, tensors[name], name in cls._outputs)
-            for name in present
+            Parameter(_key(name), name, tensors[name], name in outputs) for name in present
         ]
-        lowering = Lowering(cls._name(), target, parameters)
+        if cls._takes_post_ops:
+            parameters += post_op_parameters(cls._name(), attributes, tensors["dst"])
+        elif attributes.post_ops or attributes.has_scales:
+            raise UnimplementedError(f"{cls._name()}: it takes no post-ops or output scales")
+        lowering = Lowering(cls._name(), target, parameters, attributes)
         cls._plan(desc, lowering)
-        return lowering.finish(attributes.flush_subnormals and cls._may_flush_subnormals)
+        return lowering.finish(cls._may_flush_subnormals, bool(cls._in_place))
+
+
+def _key(name: str) -> int:
+    if name.startswith("multiple_src_"):
+        return keys.MULTIPLE_SRC + int(name.rpartition("_")[2])
+    return int(getattr(keys, name.upper()))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from string import ascii_lowercase
 from typing import Any, cast, overload
 
 from jitdnn.codegen.target import Target
@@ -16,7 +15,7 @@ from jitdnn.core.enums import primitive_kind
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.keys import DST, SRC
 from jitdnn.core.memory import memory
-from jitdnn.primitives.lowering import Lowering
+from jitdnn.primitives.lowering import Lowering, any_axes
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
@@ -54,7 +53,7 @@ class reorder(primitive):
         """
 
         _inputs, _outputs = ("src",), ("dst",)
-        _may_flush_subnormals = False
+        _may_flush_subnormals, _takes_post_ops = False, True
 
         @overload
         def __init__(
@@ -111,9 +110,12 @@ class reorder(primitive):
 
         @classmethod
         def _plan(cls, desc: Any, lowering: Lowering) -> None:
-            axes = ascii_lowercase[: desc.src_desc.ndims]
-            src, dst = (lowering.view(name, axes, run_time="a") for name in ("src", "dst"))
-            lowering.copy(src, dst)
+            axes = any_axes(desc.src_desc.ndims)
+            src, dst = (lowering.view(name, axes, ["batch"]) for name in ("src", "dst"))
+            if then := lowering.epilogue(dst, ["batch"]):
+                lowering.apply(lambda value: value, dst, src, then=then)
+            else:
+                lowering.copy(src, dst)
 
         def _problem(self) -> str:
             return "x".join(map(str, self.src_desc().dims))

@@ -1,13 +1,16 @@
 """The simple steps that many primitives need."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
-from jitdnn.codegen.formula import Formula
+from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.formula import compute
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.kernel import KernelBuilder, Step
 from jitdnn.codegen.sweep import sweep, sweep_sum
 from jitdnn.codegen.view import View
+from jitdnn.core.tracing import Formula
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,14 @@ class Copy:
 
 @dataclass(frozen=True)
 class Sum:
-    """Sums `terms` over the axes that `total` lacks, and adds the `addends`."""
+    """Sums `terms` over the axes that `total` lacks."""
 
     terms: View
     total: View
-    addends: tuple[View, ...] = ()
+    then: Epilogue = field(default_factory=Epilogue)
 
     def emit(self, k: KernelBuilder) -> None:
-        sweep_sum(k, "sum", self.total, self.terms, *self.addends)
+        sweep_sum(k, "sum", self.total, self.terms, self.then)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         over = ", ".join(name for name in self.terms.axes if name not in self.total.axes)
@@ -56,7 +59,9 @@ class Map:
     destination: View
 
     def emit(self, k: KernelBuilder) -> None:
-        sweep(k, self.destination, *self.sources, function=self.formula, phase="map")
+        sweep(
+            k, self.destination, *self.sources, function=partial(compute, self.formula), phase="map"
+        )
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         sources = ", ".join(view.buffer.name for view in self.sources)

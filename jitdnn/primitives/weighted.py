@@ -56,6 +56,7 @@ class WeightedPrimitiveDesc(PrimitiveDesc):
         super().__init_subclass__()
         if roles := vars(cls).get("_roles"):
             cls._inputs, cls._outputs, cls._direction = roles.inputs, roles.outputs, roles.direction
+            cls._takes_post_ops = roles is FORWARD
 
 
 def spatial_axes(rank: int) -> list[str]:

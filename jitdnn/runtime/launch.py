@@ -1,11 +1,18 @@
 """A plan, and running it: one native call with the plan's sizes, scratch and threads."""
 
+from __future__ import annotations
+
 import struct
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from jitdnn.codegen.kernel import HEADER, Kernel
+from numpy.typing import NDArray
+
+from jitdnn.codegen.index import evaluate
+from jitdnn.codegen.kernel import HEADER, Kernel, generate
+from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.core.buffers import address_of, allocate
 from jitdnn.runtime import code, settings, threads
 
@@ -20,10 +27,20 @@ class Plan:
     kernel: Kernel
     sizes: Mapping[str, int]
     estimated_cycles: int
+    # The kernel's last tensors, which no call gives.
+    constants: tuple[NDArray[Any], ...] = ()
+    # If a call's last argument is its scratch, the workers that has room for; otherwise 0.
+    scratchpad_workers: int = 0
 
     @property
     def most_workers(self) -> int:
-        return max(1, self.estimated_cycles // _CYCLES_PER_WORKER)
+        return self.scratchpad_workers or max(1, self.estimated_cycles // _CYCLES_PER_WORKER)
+
+    def with_callers_scratch(self) -> tuple[Plan, int]:
+        """The plan and its bytes of scratch, for up to today's thread count and any alignment."""
+        needed, workers = generate(self.kernel).scratch_bytes, self.launch_sizes()["workers"]
+        size = max(evaluate(needed, {**self.sizes, "workers": n + 1}) for n in range(workers))
+        return replace(self, scratchpad_workers=workers), size and size + CACHE_LINE
 
     def launch_sizes(self) -> dict[str, int]:
         """The value of every run-time symbol, at today's thread count."""
@@ -56,15 +73,19 @@ class Executable:
         words = f"{len(HEADER)}P{len(kernel.sizes)}q{len(kernel.tensors)}P"
         self._table = struct.Struct(words).pack
         self._scratch_bytes: dict[int, int] = {}
+        self._plan, self._constants = plan, [address_of(array) for array in plan.constants]
 
-    def __call__(self, addresses: Sequence[int]) -> None:
+    def __call__(self, addresses: list[int]) -> None:
         workers = min(settings.get_num_threads(), self._most_workers)
-        if (needed := self._scratch_bytes.get(workers)) is None:
-            table = self._table(0, 0, 0, workers, *self._sizes, *addresses)
-            needed = self._scratch_bytes[workers] = self._code.scratch_bytes(table)
-        if needed > _scratch.capacity:
-            _scratch.grow(needed)
+        scratch = addresses.pop() if self._plan.scratchpad_workers else None
+        words = workers, *self._sizes, *addresses, *self._constants
+        if scratch is None:
+            if (needed := self._scratch_bytes.get(workers)) is None:
+                needed = self._scratch_bytes[workers] = self._code.scratch_bytes(
+                    self._table(0, 0, 0, *words)
+                )
+            if needed > _scratch.capacity:
+                _scratch.grow(needed)
+            scratch = _scratch.address
         parallel, pool = threads.with_workers(workers)
-        self._code.run(
-            self._table(parallel, pool, _scratch.address, workers, *self._sizes, *addresses)
-        )
+        self._code.run(self._table(parallel, pool, scratch + -scratch % CACHE_LINE, *words))

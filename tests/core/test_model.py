@@ -62,7 +62,7 @@ def test_other_engines_are_refused(create, cause):
 
 def test_frozen_attributes_do_not_follow_later_changes():
     attr = primitive_attr()
-    before = attr.frozen()
+    before = attr._values
     attr.set_flush_subnormals(False)
     assert before == Attributes(flush_subnormals=True)
-    assert attr.frozen().thawed().get_flush_subnormals() is False
+    assert attr._values.thawed().get_flush_subnormals() is False

@@ -176,8 +176,9 @@ def test_a_huge_kernel_is_a_loop(direction):
 
 
 @every_direction
-def test_a_huge_dilation_needs_no_huge_scratch(direction):
-    pd = check_convolution(direction, (1, 16, 40), 16, 3, 1, 10**6, 10**6 + 1)
+@pytest.mark.parametrize(("size", "stride"), [((40,), 1), ((9, 8, 7), 2), ((2, 11), 3)])
+def test_a_huge_dilation_needs_no_huge_scratch(direction, size, stride):
+    pd = check_convolution(direction, (1, 16, *size), 16, 3, stride, 10**7, 10**7 + 1)
     assert pd.query_s64(jitdnn.query.memory_consumption_s64) < 2**22
 
 

@@ -50,8 +50,8 @@ def block_pixels(
         grain = min(_ROW_GRAIN, longest[cut]) if cut == names[-1] else 1
         lengths = range(grain, longest[cut] + grain, grain)
         fitting = bisect.bisect(lengths, False, key=lambda n: not fits(longest | {cut: n}))
-        # One image is better cut into rows than not at all, if there are too few to go round.
-        if fitting > (cut == "batch") or cut == names[-1]:
+        # A block of one image is one of all its rows, which can still be cut to make more tasks.
+        if fitting >= (2 if cut == "batch" else 1) or cut == names[-1]:
             longest[cut] = min(longest[cut], lengths[max(fitting - 1, 0)])
             break
         longest[cut] = 1

@@ -144,7 +144,7 @@ class convolution_forward(primitive):
         strides, [dilates,] padding_l, padding_r)
 
         Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
-        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        any bias (channels). Any layout may be `any`. The last four parameters have a number for
         each spatial dim, and dilation counts from 0.
         """
 
@@ -162,7 +162,7 @@ class convolution_backward_data(primitive):
         strides, [dilates,] padding_l, padding_r)
 
         Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
-        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        any bias (channels). Any layout may be `any`. The last four parameters have a number for
         each spatial dim, and dilation counts from 0.
         """
 
@@ -180,7 +180,7 @@ class convolution_backward_weights(primitive):
         strides, [dilates,] padding_l, padding_r)
 
         Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
-        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        any bias (channels). Any layout may be `any`. The last four parameters have a number for
         each spatial dim, and dilation counts from 0.
         """
 
@@ -201,7 +201,7 @@ class deconvolution_forward(primitive):
         strides, [dilates,] padding_l, padding_r)
 
         Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
-        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        any bias (channels). Any layout may be `any`. The last four parameters have a number for
         each spatial dim, and dilation counts from 0.
         """
 
@@ -219,7 +219,7 @@ class deconvolution_backward_data(primitive):
         strides, [dilates,] padding_l, padding_r)
 
         Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
-        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        any bias (channels). Any layout may be `any`. The last four parameters have a number for
         each spatial dim, and dilation counts from 0.
         """
 
@@ -237,7 +237,7 @@ class deconvolution_backward_weights(primitive):
         strides, [dilates,] padding_l, padding_r)
 
         Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
-        the bias (channels). Any layout may be `any`. The last four parameters have a number for
+        any bias (channels). Any layout may be `any`. The last four parameters have a number for
         each spatial dim, and dilation counts from 0.
         """
 

@@ -78,7 +78,7 @@ class Correlate:
             real = self._real_pixels(block, outer)
             for row in k.tiles("row", rows):
                 factors = [v.at(**outer, **real | interior, row=row) for v in (by_row, dst)]
-                accumulate(self._sum(k, factors), row_sums.at(**outer, row=row), continues, True)
+                accumulate(self._sum(k, factors), row_sums.at(**outer, row=row), continues)
             # In place, the pixels at each end of a row add to only some taps, one tap at a time.
             for edge in k.nest({width.tap: width.taps, "end": 2}) if has_edges else ():
                 reached = self._real_pixels(block, outer | edge)
@@ -87,13 +87,13 @@ class Correlate:
                     v.at(**outer, **edge, **reached | {width.name: span}) for v in (patch, dst)
                 ]
                 columns = contract(k, factors, list(self.pixels)[::-1], self.lanes, dst.dtype)
-                accumulate(columns, sums.at(**outer, **edge), True, True)
+                accumulate(columns, sums.at(**outer, **edge), True)
 
     def _add_up(
         self, k: KernelBuilder, dst: View, bias: View, task: Mapping[str, Block], continues: Index
     ) -> None:
         for tile in k.nest(self._channel_loops(task)):
-            accumulate(self._sum(k, [dst.at(**tile)]), bias.at(**tile), continues, True)
+            accumulate(self._sum(k, [dst.at(**tile)]), bias.at(**tile), continues)
 
     def _sum(self, k: KernelBuilder, factors: list[View]) -> Tile:
         """Over the pixels, in as few loops as the factors' layouts allow."""

@@ -100,11 +100,13 @@ class ConvolutionDesc(OperationDesc):
     def _channel_hint(self, got: tuple[int, ...], outputs: int, inputs: int) -> str:
         fits = "; these would fit PyTorch's "
         if self._is_deconvolution and got == (inputs, outputs):
-            return fits + "order (in, out), so swap the two dims and use a tag such as iohw"
+            tag = "giohw" if self._groups else "iohw"
+            return fits + f"order (in, out), so swap the two dims and use a tag such as {tag}"
         whole, part = (inputs, outputs) if self._is_deconvolution else (outputs, inputs)
         groups, rest = divmod(part, got[1])
+        order = ", followed by (out, in)" * self._is_deconvolution
         if not self._groups and got[0] == whole and groups and not rest and whole % groups == 0:
-            return fits + f"weights for {groups} groups, which here are a leading dim"
+            return fits + f"weights for {groups} groups, which here are a leading dim" + order
         return ""
 
     def _check_geometry(self) -> None:
@@ -141,7 +143,7 @@ class ConvolutionDesc(OperationDesc):
                 self._refuse_size(window, right)
 
     def _refuse_size(self, w: Window, right: int) -> NoReturn:
-        given, expected, sizes = w.inputs, str(_outputs(w, w.dilation, right)), w.outputs
+        given, expected, sizes = w.inputs, str(max(0, _outputs(w, w.dilation, right))), w.outputs
         if self._is_deconvolution:
             least = (w.outputs - 1) * w.stride + (w.taps - 1) * w.dilation + 1 - w.padding - right
             given, sizes = w.outputs, w.inputs
@@ -151,6 +153,8 @@ class ConvolutionDesc(OperationDesc):
             f"stride {w.stride}{f', dilation {w.dilation - 1}' * (w.dilation > 1)} "
             f"and padding ({w.padding}, {right}) gives {expected}"
         )
+        if _outputs(w, w.dilation, right) <= 0 and not self._is_deconvolution:
+            message += ", as the kernel is larger than the padded input"
         if w.dilation > 1 and _outputs(w, w.dilation - 1, right) == w.outputs:
             message += "; the sizes would fit PyTorch's dilation, which counts from 1, "
             message += f"so pass {w.dilation - 2}"

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from jitdnn.codegen.contract import accumulate, contract, share_of_panel
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, evaluate, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import pack, sweep
@@ -20,11 +22,11 @@ Task = Mapping[str, Block]
 
 @dataclass(frozen=True)
 class Gather:
-    """dst[batch, group, output, pixel] = bias + the sum of src * weights over taps and inputs."""
+    """dst[batch, group, output, pixel] = then(the sum of src * weights over taps and inputs)."""
 
     src: View
     weights: View
-    bias: View | None
+    then: Epilogue
     dst: View
     patch: Patch
     # A task is a block of pixels, of groups and of outputs. It takes a block of inputs at a time.
@@ -52,15 +54,19 @@ class Gather:
             src, weights = self.src.at(**channels), self.weights.at(**channels)
             if self.packed_dst:
                 sums = self.packed_dst.resized({name: block.size for name, block in task.items()})
+                then = Epilogue()
             else:
                 sums = split_phases(self.dst, self.windows).at(**task)
+                then = self.then.viewed(partial(split_phases, windows=self.windows)).at(**task)
             for inputs in k.blocks("input", self.inputs):
                 patch = self.patch.fill(k, src.at(input=inputs), task)
                 panels = pack(k, weights.at(input=inputs), self.packed_weights)
                 for phase in k.nest({w.phase: w.phases for w in self.windows}):
                     taps = {w: w.taps_of(phase[w.phase]) for w in self.windows}
                     factors = _of_phase(patch, panels, taps)
-                    self._multiply(k, *factors, sums.at(**phase), task, taps, inputs)
+                    self._multiply(
+                        k, *factors, sums.at(**phase), then.at(**phase), task, taps, inputs
+                    )
             if self.packed_dst:
                 self._unpack(k, sums, task)
 
@@ -70,11 +76,13 @@ class Gather:
         patch: View,
         weights: View,
         sums: View,
+        then: Epilogue,
         task: Task,
         taps: Mapping[Window, Taps],
         inputs: Block,
     ) -> None:
         patch, sums = (view.flattened("pixel", self.flat) for view in (patch, sums))
+        then = then.viewed(lambda view: view.flattened("pixel", self.flat))
         cut = tiles if self.lanes == "pixel" else even_tiles
         pixels = cut(product(task[name].size for name in self.flat), self.pixels_per_tile)
         over = [*(w.tap for w in self.windows), "input"]
@@ -89,9 +97,8 @@ class Gather:
                 )
                 ahead = share_of_panel(following, "input", tile["pixel"], pixels, self.unroll)
             tile_sums = contract(k, factors, over, self.lanes, sums.dtype, self.unroll, ahead)
-            addends = [self.bias.at(**task).at(**tile)] if self.bias else []
             is_last = inputs.stop >= self.inputs.tiles.extent
-            accumulate(tile_sums, sums.at(**tile), inputs.start > 0, is_last, addends)
+            accumulate(tile_sums, sums.at(**tile), inputs.start > 0, is_last, then.at(**tile))
 
     def _tiles(self, k: KernelBuilder, task: Task, pixels: Tiles) -> Iterator[dict[str, Any]]:
         """The operand that lies along the vectors stays put while the other's tiles pass."""
@@ -160,7 +167,8 @@ class Gather:
             blocks = ((w.phases, sums[w.phase].stride),) if w.phases > 1 else ()
             interleaved = Axis(size, sums[w.name].stride, blocks)
             sums = sums.at(**{w.phase: 0}).with_axes(**{w.name: interleaved})
-        sweep(k, self.dst.at(**where), sums)
+        then = self.then.at(**where)
+        sweep(k, self.dst.at(**where), sums, *then.operands, function=then.function)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         src, weights, dst = (view.buffer.name for view in (self.src, self.weights, self.dst))
@@ -183,7 +191,7 @@ class Gather:
 
 def split_phases(dst: View, windows: tuple[Window, ...]) -> View:
     """With each spatial axis as positions and phases."""
-    for w in windows:
+    for w in windows if any(w.name in dst.axes for w in windows) else ():
         phase = Axis(w.phases, dst[w.name].stride)
         dst = dst.stepped(w.name, 0, w.positions, w.phases).with_axes(**{w.phase: phase})
     return dst
@@ -191,6 +199,9 @@ def split_phases(dst: View, windows: tuple[Window, ...]) -> View:
 
 def _of_phase(patch: View, weights: View, taps: Mapping[Window, Taps]) -> tuple[View, View]:
     for w, own in taps.items():
-        patch = patch.stepped(w.tap, own.line, own.count, w.line_step)
+        if patch[w.tap].size == w.lines:
+            patch = patch.stepped(w.tap, own.line, own.count, w.line_step)
+        else:
+            patch = patch.stepped(w.tap, own.weight, own.count, w.weight_step)
         weights = weights.stepped(w.tap, own.weight, own.count, w.weight_step)
     return patch, weights

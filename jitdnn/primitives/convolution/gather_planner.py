@@ -28,7 +28,7 @@ _TILE_CYCLES, _LOOP_CYCLES = 24, 3
 
 def plan_gather(lowering: Lowering, layer: Layer) -> None:
     if not lowering.elements(layer.src) or not lowering.elements(layer.dst):
-        lowering.copy(layer.bias, layer.dst)
+        lowering.fill(layer.dst, layer.then)
         return
     width = lowering.target.lanes(layer.dst.dtype)
     candidates = [
@@ -108,7 +108,7 @@ class _Candidate:
         return Gather(
             layer.src,
             weights,
-            layer.bias,
+            layer.then,
             layer.dst,
             Patch(self.windows, patch),
             grid | {"output": outputs},
@@ -154,7 +154,9 @@ class _Candidate:
         axis = along[self.form.lanes]
         has_whole_phases = all(w.outputs % w.phases == 0 for w in self.windows)
         is_broken = self.form.lanes == "pixel" and bool(axis.blocks)
-        return axis.holds_vectors(self.width) and has_whole_phases and not is_broken
+        # An epilogue that reads the old result needs it to outlast the partial sums.
+        is_needed = self.inputs.count != 1 and self.layer.then.reads(self.layer.dst)
+        return axis.holds_vectors(self.width) and has_whole_phases and not (is_broken or is_needed)
 
     @cached_property
     def outputs(self) -> Blocks:

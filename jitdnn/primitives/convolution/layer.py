@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.tiling import Blocks, Tiles, tiles
 from jitdnn.codegen.view import View
 from jitdnn.primitives.convolution.window import Window
@@ -36,8 +37,10 @@ class Layer:
     windows: tuple[Window, ...]
     src: View
     weights: View
-    bias: View | None
     dst: View
+    # Backward weights has the gradient of a bias, and the other directions an epilogue.
+    bias: View | None
+    then: Epilogue
 
     @property
     def groups(self) -> int:

@@ -65,12 +65,16 @@ class Patch:
         starts: Mapping[str, Index],
         block: Mapping[str, Span],
     ) -> None:
-        for lines in k.nest({w.tap: w.lines for w in self.windows if w.tap in patch.axes}):
+        for lines in k.nest({w.tap: w.used_lines for w in self.windows if w.tap in patch.axes}):
             real, copy = source, patch.at(**lines)
             for w in self.windows:
                 first, step, count = starts[w.name], 1, w.reach(block[w.name].size)
                 if w.tap in lines:
-                    first, step, count = first + lines[w.tap] * w.grain, w.step, block[w.name].size
+                    first, step, count = (
+                        first + w.used_line(lines[w.tap]) * w.grain,
+                        w.step,
+                        block[w.name].size,
+                    )
                 inside = w.inside(first, step, count)
                 real = real.stepped(w.name, first + inside.start * step, inside.size, step)
                 copy = copy.at(**{w.name: inside})
@@ -85,8 +89,8 @@ def patch_sizes(
     for w in windows:
         length = lengths[w.name]
         positions[w.name] = stretch = cast(int, w.reach(length))
-        if w.name in separate or w.lines * length < stretch:
-            lines[w.tap], positions[w.name] = w.lines, length
+        if w.name in separate or w.used_lines * length < stretch:
+            lines[w.tap], positions[w.name] = w.used_lines, length
     return lines | positions
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.target import Target
-from jitdnn.codegen.view import Axis, View, scratch
+from jitdnn.codegen.view import Axis, Buffer, View, scratch
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.primitives.convolution.correlate_planner import plan_correlate
@@ -76,24 +77,42 @@ def plan(
     if is_gather and is_deconvolution == (roles is FORWARD):
         windows = [w.transpose() for w in windows]
 
-    with (
-        _regular(lowering, src, groups) as src,
-        _regular(lowering, weights, groups) as weights,
-        _regular(lowering, bias, groups) if bias else nullcontext() as bias,
-        _regular(lowering, dst, groups) as dst,
-    ):
-        grouped_bias = bias and _grouped(bias, groups, "output")
+    then = lowering.epilogue(dst, ["batch"]) if roles is FORWARD else Epilogue()
+    if roles is FORWARD:
+        then, bias = then.after_adding(bias), None
+
+    with ExitStack() as copies:
+        dense: dict[Buffer, View] = {}
+
+        def regular(view: View, channels: str = "") -> View:
+            if view.buffer not in dense:
+                dense[view.buffer] = copies.enter_context(_regular(lowering, view, groups))
+                if view is dst and then.reads(dst) and dense[view.buffer] is not dst:
+                    lowering.copy(dst, dense[view.buffer])
+            return _grouped(dense[view.buffer], groups, channels)
+
         layer = Layer(
             tuple(windows),
-            _grouped(src, groups, "input"),
-            weights,
-            grouped_bias,
-            _grouped(dst, groups, "output"),
+            regular(src, "input"),
+            regular(weights),
+            regular(dst, "output"),
+            bias and regular(bias, "output"),
+            then.viewed(lambda view: _over_all_pixels(regular(view, "output"), dst)),
         )
         if not is_gather:
             plan_correlate(lowering, layer)
         elif not _plan_pointwise(lowering, layer):
             plan_gather(lowering, layer)
+
+
+def _over_all_pixels(operand: View, dst: View) -> View:
+    """With all of dst's batch and spatial axes or none, so that they flatten alike."""
+    pixels = {name: size for name, size in dst.sizes.items() if name != "channel"}
+    if not pixels.keys() & operand.axes.keys():
+        return operand
+    return operand.with_axes(
+        **{n: Axis(size, 0) for n, size in pixels.items() if n not in operand.axes}
+    )
 
 
 def _regular(lowering: Lowering, view: View, groups: int) -> AbstractContextManager[View]:
@@ -110,6 +129,8 @@ def _regular(lowering: Lowering, view: View, groups: int) -> AbstractContextMana
 
 def _grouped(view: View, groups: int, name: str) -> View:
     """With its channels as groups, and the channels of one group under `name`."""
+    if "channel" not in view.axes:
+        return view
     axes = dict(view.axes)
     channels = axes.pop("channel")
     if groups == channels.size:
@@ -135,6 +156,9 @@ def _plan_pointwise(lowering: Lowering, layer: Layer) -> bool:
     if lowering.value(src["pixel"].size) < _LARGE_IMAGE and src["batch"].size != 1:
         return False
     weights = layer.weights.at(group=0, **dict.fromkeys(layer.taps, 0))
-    bias = layer.bias and layer.bias.at(group=0)
-    plan_product(lowering, src, weights, dst, bias, axes=("pixel", "output", "input"))
+    operands = [view.at(group=0).merged("pixel", spatial) for view in layer.then.operands]
+    if None in operands:
+        return False
+    then = Epilogue(layer.then.formula, tuple(filter(None, operands)))
+    plan_product(lowering, src, weights, dst, then, axes=("pixel", "output", "input"))
     return True

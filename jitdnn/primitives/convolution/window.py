@@ -77,7 +77,19 @@ class Window:
     def lines(self) -> int:
         if not self.transposed or self.stride == 1:
             return self.taps
-        return max(1, (self.phases - 1 + self.padding) // self.stride - self.lowest + 1)
+        return max(1, (self.stride - 1 + self.padding) // self.stride - self.lowest + 1)
+
+    @property
+    def used_lines(self) -> int:
+        """Fewer than `lines` if a stride and a dilation leave some that no tap reads."""
+        return min(self.lines, self.taps)
+
+    def used_line(self, number: Index) -> Index:
+        """Which line that is. If some are unused, the used ones go by the number of their tap."""
+        if self.used_lines == self.lines:
+            return number
+        distance = self.padding - number * self.dilation - self.lowest * self.stride
+        return ceil_div(distance, self.stride)
 
     @property
     def line_step(self) -> int:

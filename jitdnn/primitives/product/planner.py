@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum, product
 from jitdnn.codegen.kernel import WORKERS
 from jitdnn.codegen.target import CACHE_LINE
@@ -25,24 +26,24 @@ def plan_product(
     a: View,
     b: View,
     result: View,
-    bias: View | None = None,
+    then: Epilogue,
     *,
     axes: Sequence[str],
 ) -> None:
-    """Adds the steps for result[m, n] = bias + a[m, k] * b[k, n], where `axes` names m, n and k."""
+    """Adds the steps for result[m, n] = then(a[m, k] * b[k, n]), where `axes` names m, n and k."""
     names = dict(zip(axes, "mnk", strict=True))
     a, b, result = (view.renamed(**names) for view in (a, b, result))
-    bias = bias and bias.renamed(**names)
+    then = then.viewed(lambda view: view.renamed(**names))
     if not lowering.elements(a) or not lowering.elements(result):
-        lowering.copy(bias, result)
+        lowering.fill(result, then)
         return
     form = best_form(lowering, a, b, result)
     if form.transposed:
-        a, b, result, bias = (
+        a, b, result, then = (
             transposed(b),
             transposed(a),
             transposed(result),
-            bias and transposed(bias),
+            then.viewed(transposed),
         )
 
     cuts = {"m": even_tiles(a["m"].size, form.rows), "n": tiles(b["n"].size, form.columns)}
@@ -50,12 +51,12 @@ def plan_product(
     parts = _parts(lowering, a["k"].size, batches * cuts["m"].count * cuts["n"].count)
     cycles = form.cycles * lowering.value(batches)
     if parts.count == 1:
-        lowering.add(_product(lowering, form, a, b, result, bias, cuts, parts), cycles)
+        lowering.add(_product(lowering, form, a, b, result, then, cuts, parts), cycles)
         return
     sizes = {name: size for name, size in result.sizes.items() if name != "n"}
     sums = scratch("parts", result.dtype, {"part": parts.count, **sizes, "n": result["n"].size})
-    lowering.add(_product(lowering, form, a, b, sums, None, cuts, parts), cycles)
-    lowering.add(Sum(sums, result, (bias,) if bias else ()), lowering.elements(sums) / 4)
+    lowering.add(_product(lowering, form, a, b, sums, Epilogue(), cuts, parts), cycles)
+    lowering.add(Sum(sums, result, then), lowering.elements(sums) / 4)
 
 
 def _parts(lowering: Lowering, depth: Index, output_tiles: Index) -> Blocks:
@@ -70,7 +71,7 @@ def _product(
     a: View,
     b: View,
     result: View,
-    bias: View | None,
+    then: Epilogue,
     cuts: dict[str, Tiles],
     parts: Blocks,
 ) -> Product:
@@ -84,6 +85,10 @@ def _product(
     # Sums that are revisited every few terms, or would need a transpose each time, stay in L2.
     is_strided = form.lanes == "n" and result["n"].size != 1 and result["n"].step != 1
     own_result = form.streams or is_strided
+    accumulates = not own_result and then == Epilogue().after_adding(result)
+    # An epilogue that reads the old result needs it to outlast the partial sums.
+    is_long = not isinstance(a["k"].size, int) or a["k"].size > form.depth
+    own_result |= is_long and then.reads(result) and not accumulates
 
     # A block of the inner factor stays in L2 while the outer one streams past it.
     outer, inner = "nm" if own_a or (a_is_smaller and not own_b) else "mn"
@@ -105,7 +110,8 @@ def _product(
         a,
         b,
         result,
-        bias,
+        Epilogue() if accumulates else then,
+        accumulates,
         form.lanes,
         blocks,
         parts,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from operator import add
 
 from jitdnn.codegen.contract import accumulate, contract, share_of_panel
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import ceil_div, evaluate
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import pack, sweep
@@ -17,16 +17,17 @@ from jitdnn.codegen.view import View
 
 @dataclass(frozen=True)
 class Product:
-    """result[m, n] = bias + the sum over k of a[m, k] * b[k, n], at each index of other axes.
+    """result[m, n] = then(the sum over k of a[m, k] * b[k, n]), at each index of other axes.
 
     With several `parts` of k, `result` has a `part` axis, which a later step sums over.
-    The bias may be the result itself, which then accumulates.
     """
 
     a: View
     b: View
     result: View
-    bias: View | None
+    then: Epilogue
+    # Whether the sums start from what the result holds.
+    accumulates: bool
     # The axis along the vectors: n for outer products, k for dot products.
     lanes: str
     # The blocks of m and n that make a task. The first axis is the outer loop at both levels.
@@ -47,10 +48,10 @@ class Product:
         for task in k.parallel("multiply", **batches, **self.blocks):
             part = self.parts[task.get("part", 0)]
             a, b, result = (view.at(**task, k=part) for view in (self.a, self.b, self.result))
-            addends = [self.bias.at(**task)] if self.bias else []
+            then = self.then.at(**task)
             blocks = {name: task[name] for name in self.blocks}
             if self.packed_result is None:
-                self._multiply(k, a, b, result, addends, blocks, part)
+                self._multiply(k, a, b, result, then, blocks, part)
                 continue
             is_scratch = b.buffer.length is not None and b["n"].run(0) in (
                 sys.maxsize,
@@ -58,9 +59,9 @@ class Product:
             )
             if self.packed_b or is_scratch:
                 blocks["n"] = blocks["n"].rounded_up()
-            self._multiply(k, a, b, self.packed_result, [], blocks, part)
+            self._multiply(k, a, b, self.packed_result, Epilogue(), blocks, part)
             sums = self.packed_result.resized(result.sizes)
-            sweep(k, result, sums, *addends, function=add if addends else None)
+            sweep(k, result, sums, *then.operands, function=then.function)
 
     def _multiply(
         self,
@@ -68,7 +69,7 @@ class Product:
         a: View,
         b: View,
         result: View,
-        addends: list[View],
+        then: Epilogue,
         blocks: Mapping[str, Block],
         part: Block,
     ) -> None:
@@ -84,9 +85,8 @@ class Product:
                         following, "k", tile["m"], blocks["m"].tiles, self.unroll
                     )
                 sums = contract(k, factors, ["k"], self.lanes, result.dtype, self.unroll, ahead)
-                last = [view.at(**tile) for view in addends if view != result]
-                continues = result in addends or depth.start > 0
-                accumulate(sums, result.at(**tile), continues, depth.stop >= part.size, last)
+                continues, is_last = self.accumulates or depth.start > 0, depth.stop >= part.size
+                accumulate(sums, result.at(**tile), continues, is_last, then.at(**tile))
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         a, b, result = (view.buffer.name for view in (self.a, self.b, self.result))

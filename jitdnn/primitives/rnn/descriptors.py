@@ -43,9 +43,7 @@ class RnnDesc(OperationDesc):
     _optional = tuple(f"{name}_desc" for name in _OPTIONAL + _gradients(_OPTIONAL))
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name.endswith("_desc"):
-                vars(self)[name] = self._tensor(name, value)
+        self._check_tensors()
         self._check_options()
         self._check_dims()
         self._check_partners()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
-from jitdnn.codegen.formula import where
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, clamp, minimum
 from jitdnn.codegen.kernel import WORKERS, KernelBuilder
 from jitdnn.codegen.target import Target
@@ -17,6 +17,7 @@ from jitdnn.codegen.view import Axis, Buffer, View, scratch
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import rnn_direction
+from jitdnn.core.traced_math import where
 from jitdnn.primitives.lowering import Lowering, laid_out, row_major
 from jitdnn.primitives.product.planner import plan_product
 from jitdnn.primitives.register_tiles import most_rows, panel_vectors, panel_width
@@ -216,7 +217,10 @@ class Planner:
         for row, slot, count in rows:
             total, terms = bias.at(gate=Span(row, count)), self._gates(gradients, slot, count)
             if elements := self.lowering.elements(terms):
-                self.lowering.add(Sum(terms, total, () if overwrites else (total,)), elements / 4)
+                self.lowering.add(
+                    Sum(terms, total, Epilogue().after_adding(None if overwrites else total)),
+                    elements / 4,
+                )
             elif overwrites:
                 self.lowering.copy(None, total)
 
@@ -292,7 +296,7 @@ class Planner:
         if merged.count(None) == views.count(None):
             views = merged
         left, right, out = cast(list[View], views[:3])
-        plan_product(self.lowering, left, right, out, views[3], axes=axes)
+        plan_product(self.lowering, left, right, out, Epilogue().after_adding(views[3]), axes=axes)
 
     def _through(self, gradients: View, weights: View, result: View, addend: View | None) -> None:
         """Takes gate gradients back through weights, to the units that those read."""

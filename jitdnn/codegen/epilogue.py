@@ -1,0 +1,55 @@
+"""What happens to results between their sums and their store: bias, scales and post-ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from jitdnn.codegen.formula import compute
+from jitdnn.codegen.index import Index
+from jitdnn.codegen.tile import Tile
+from jitdnn.codegen.tiling import Span
+from jitdnn.codegen.value import Value
+from jitdnn.codegen.view import View
+from jitdnn.core.tracing import Formula
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A formula of a result and of the operands' elements at its position. It may be nothing.
+
+    Operands have the destination's axes, less those along which they broadcast. One of them may be
+    the destination itself, as it was before the call.
+    """
+
+    formula: Formula | None = None
+    operands: tuple[View, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.formula is not None
+
+    def __call__(self, tile: Tile) -> Tile:
+        return tile.map(self.function, *self.operands) if self.function else tile
+
+    @property
+    def function(self) -> Callable[..., Value] | None:
+        """For `sweep`, with the operands after the source."""
+        return None if self.formula is None else partial(compute, self.formula)
+
+    def at(self, **where: Index | Span) -> Epilogue:
+        return self.viewed(lambda view: view.at(**where))
+
+    def viewed(self, change: Callable[[View], View]) -> Epilogue:
+        """With each operand changed as the destination was."""
+        return Epilogue(self.formula, tuple(map(change, self.operands)))
+
+    def after_adding(self, addend: View | None) -> Epilogue:
+        if addend is None:
+            return self
+        then = self.formula or (lambda value: value)
+        formula = Formula.of(lambda x, y, *rest: then(x + y, *rest), 2 + len(self.operands))
+        return Epilogue(formula, (addend, *self.operands))
+
+    def reads(self, view: View) -> bool:
+        return any(operand.buffer == view.buffer for operand in self.operands)

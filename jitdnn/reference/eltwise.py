@@ -1,0 +1,80 @@
+"""Each eltwise algorithm and its derivative, by name without the `eltwise_`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jitdnn.reference.values import Values, widen
+
+_erfc = np.vectorize(math.erfc, otypes=[float])
+_ROOT = math.sqrt(2 / math.pi)
+
+
+def _logistic(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gelu_gate(x: Any) -> Any:
+    return _logistic(2 * _ROOT * (x + 0.044715 * x**3))
+
+
+def _mish_gate(x: Any) -> Any:
+    return np.tanh(np.logaddexp(x, 0))
+
+
+_FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "relu": (lambda x, a, b: np.where(x > 0, x, a * x), lambda x, a, b: np.where(x > 0, 1, a)),
+    "elu": (
+        lambda x, a, b: np.where(x > 0, x, a * np.expm1(x)),
+        lambda x, a, b: np.where(x > 0, 1, a * np.exp(x)),
+    ),
+    "tanh": (lambda x, a, b: np.tanh(x), lambda x, a, b: np.cosh(x) ** -2),
+    "logistic": (lambda x, a, b: _logistic(x), lambda x, a, b: _logistic(x) * _logistic(-x)),
+    "square": (lambda x, a, b: x * x, lambda x, a, b: 2 * x),
+    "abs": (lambda x, a, b: np.abs(x), lambda x, a, b: np.sign(x)),
+    "exp": (lambda x, a, b: np.exp(x), lambda x, a, b: np.exp(x)),
+    "linear": (lambda x, a, b: a * x + b, lambda x, a, b: a),
+    "sqrt": (lambda x, a, b: np.sqrt(x), lambda x, a, b: 0.5 / np.sqrt(x)),
+    "log": (lambda x, a, b: np.log(x), lambda x, a, b: 1 / x),
+    "soft_relu": (lambda x, a, b: np.logaddexp(x, 0), lambda x, a, b: _logistic(x)),
+    "bounded_relu": (lambda x, a, b: np.clip(x, 0, a), lambda x, a, b: (x > 0) & (x <= a)),
+    "clip": (lambda x, a, b: np.clip(x, a, b), lambda x, a, b: (x > a) & (x <= b)),
+    "gelu": (
+        lambda x, a, b: x * _gelu_gate(x),
+        lambda x, a, b: (
+            _gelu_gate(x) * (1 + x * _gelu_gate(-x) * 2 * _ROOT * (1 + 0.134145 * x * x))
+        ),
+    ),
+    "gelu_erf": (
+        lambda x, a, b: x * _erfc(-x / math.sqrt(2)) / 2,
+        lambda x, a, b: (_erfc(-x / math.sqrt(2)) + x * _ROOT * np.exp(-x * x / 2)) / 2,
+    ),
+    "swish": (
+        lambda x, a, b: x * _logistic(a * x),
+        lambda x, a, b: _logistic(a * x) * (1 + a * x * _logistic(-a * x)),
+    ),
+    "mish": (
+        lambda x, a, b: x * _mish_gate(x),
+        lambda x, a, b: _mish_gate(x) + x * (1 - _mish_gate(x) ** 2) * _logistic(x),
+    ),
+    "hardswish": (
+        lambda x, a, b: x * np.clip(x + 3, 0, 6) / 6,
+        lambda x, a, b: np.where(x <= -3, 0, np.where(x >= 3, 1, x / 3 + 0.5)),
+    ),
+}
+NAMES = tuple(_FUNCTIONS)
+
+
+def forward(name: str, src: ArrayLike, alpha: float = 0, beta: float = 0) -> Values:
+    with np.errstate(all="ignore"):
+        return widen(_FUNCTIONS[name][0](widen(src), alpha, beta))
+
+
+def backward(
+    name: str, src: ArrayLike, diff_dst: ArrayLike, alpha: float = 0, beta: float = 0
+) -> Values:
+    with np.errstate(all="ignore"):
+        return widen(widen(diff_dst) * _FUNCTIONS[name][1](widen(src), alpha, beta))
