@@ -27,13 +27,13 @@ def contract(
     lanes: str,
     dtype: data_type,
     unroll: int = 1,
-    prefetch: View | None = None,
+    prefetch: Sequence[View | None] = (),
 ) -> Tile:
     """Sums one view, or the product of two, over the axes `over`, which become loops in that order.
 
     Every other axis is unrolled into registers. If `lanes` is one of those, this is an outer
     product; if it is the last of `over`, a set of dot products. Each pass through the innermost
-    loop, which takes `unroll` steps, also asks for the line at its position in `prefetch`.
+    loop, which takes `unroll` steps, also asks for the line at its position in each of `prefetch`.
     """
     sizes = {name: size for view in factors for name, size in view.sizes.items()}
     width = k.target.lanes(dtype)
@@ -61,8 +61,8 @@ def contract(
         for register, *vectors in zip(sums, *operands, strict=True):
             total = register.get()
             register.set(total.add_product(*vectors) if vectors[1:] else total + vectors[0])
-        if prefetch and traced == 0:
-            k.prefetch(prefetch.at(**where))
+        for view in filter(None, prefetch if traced == 0 else ()):
+            k.prefetch(view.at(**where))
 
     each_chain = zip(*(chain.get().vectors.values() for chain in chains), strict=True)
     totals = (reduce(add, vectors) for vectors in each_chain)

@@ -27,11 +27,18 @@ def minimum(x: Value, ceiling: Operand) -> Value:
 
 
 def exp(x: Value) -> Value:
-    limit = (_bias(x) + _fraction_bits(x) + 3) * math.log(2)
+    limit = _exp_limit(x)
     exponent, rest = _reduce(minimum(maximum(x, -limit), limit))
     # Two factors reach the subnormals and infinity, where one exponent field would wrap.
     half = exponent.signed_shift(1)
     return (rest + 1) * _power_of_two(half, x) * _power_of_two(exponent - half, x)
+
+
+def exp_of_nonpositive(x: Value) -> Value:
+    """Quicker than `exp`, since a constant factor is enough to reach the subnormals."""
+    exponent, rest = _reduce(maximum(x, -_exp_limit(x)))
+    scale = _power_of_two(exponent + 64, x)
+    return scale.add_product(scale, rest) * 2.0**-64
 
 
 def expm1(x: Value) -> Value:
@@ -46,7 +53,7 @@ def tanh(x: Value) -> Value:
 
 
 def logistic(x: Value) -> Value:
-    decay = exp(-abs(x))
+    decay = exp_of_nonpositive(-abs(x))
     return decay.where(x < 0, 1) / (decay + 1)
 
 
@@ -80,7 +87,7 @@ def log1p(x: Value) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    return maximum(x, 0) + log1p(exp(-abs(x)))
+    return maximum(x, 0) + log1p(exp_of_nonpositive(-abs(x)))
 
 
 def erfc(x: Value) -> Value:
@@ -129,6 +136,11 @@ def _reduce(x: Value) -> tuple[Value, Value]:
 
 def _power_of_two(exponent: Value, like: Value) -> Value:
     return (exponent + _bias(like) << _fraction_bits(like)).cast("bitcast", like.type.element)
+
+
+def _exp_limit(x: Value) -> float:
+    """Past this size, exp gives zero or infinity."""
+    return (_bias(x) + _fraction_bits(x) + 3) * math.log(2)
 
 
 def _fraction_bits(x: Value) -> int:

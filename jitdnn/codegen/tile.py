@@ -48,6 +48,11 @@ class TileShape:
     def tile(self, vectors: Iterator[Value]) -> Tile:
         return Tile(self, dict(zip(self.positions, vectors, strict=True)))
 
+    def split(self, joined: Value) -> Tile:
+        """The inverse of `Tile.joined`."""
+        starts = range(0, len(self.positions) * self.width, self.width)
+        return self.tile(joined.shuffle(range(start, start + self.width)) for start in starts)
+
     def zeros(self) -> Tile:
         return self.tile(self.k.constant(self.vector_type, 0) for _ in self.positions)
 
@@ -98,6 +103,26 @@ class Tile:
         """Applies `function` to each element and the elements of `views` at its position."""
         others = [self.shape.load(view).vectors.values() for view in views]
         return self.shape.tile(map(function, self.vectors.values(), *others))
+
+    def joined(self) -> Value:
+        """All registers as one long vector. LLVM splits each operation on it into neighbouring
+        instructions, which hides the latency of a long chain of them."""
+        parts = list(self.vectors.values())
+        while parts[1:]:
+            parts += [Value(self.shape.k, parts[0].type, "poison")] * (len(parts) % 2)
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [low.shuffle(range(2 * low.type.lanes), high) for low, high in pairs]
+        return parts[0]
+
+    def at(self, axis: str, place: int | range) -> Tile:
+        """Narrows an axis other than the lanes to a range, or fixes it at a position."""
+        number, sizes = list(self.shape.sizes).index(axis), dict(self.shape.sizes)
+        if isinstance(place, range):
+            sizes[axis] = len(place)
+        else:
+            place, _ = range(place, place + 1), sizes.pop(axis)
+        vectors = (vector for at, vector in self.vectors.items() if at[number] in place)
+        return replace(self.shape, sizes=sizes).tile(vectors)
 
     def store(self, view: View) -> None:
         shape, k = self.shape, self.shape.k

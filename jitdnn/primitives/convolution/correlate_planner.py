@@ -153,8 +153,10 @@ class _Candidate:
         """The patch's contiguous axis. For single elements any will do, so the source's."""
         if self.form.lanes != "output":
             return self.along
-        finest = self.layer.src.by_stride()[-1:]
-        return "input" if finest in (["input"], ["group"]) else self.layer.windows[-1].name
+        finest, width = self.layer.src.by_stride()[-1:], self.layer.windows[-1]
+        # With a stride, each of a tile's rows would use only a little of each cache line.
+        is_sparse = width.step > 1 and self.layer.inputs >= _FEW_INPUTS
+        return "input" if is_sparse or finest in (["input"], ["group"]) else width.name
 
     @cached_property
     def patch_sizes(self) -> dict[str, int]:

@@ -96,7 +96,7 @@ class Gather:
                     **tile | {"output": tile["output"].moved(tile["output"].size)}, **real
                 )
                 ahead = share_of_panel(following, "input", tile["pixel"], pixels, self.unroll)
-            tile_sums = contract(k, factors, over, self.lanes, sums.dtype, self.unroll, ahead)
+            tile_sums = contract(k, factors, over, self.lanes, sums.dtype, self.unroll, [ahead])
             is_last = inputs.stop >= self.inputs.tiles.extent
             accumulate(tile_sums, sums.at(**tile), inputs.start > 0, is_last, then.at(**tile))
 

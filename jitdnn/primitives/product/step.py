@@ -84,7 +84,7 @@ class Product:
                     ahead = share_of_panel(
                         following, "k", tile["m"], blocks["m"].tiles, self.unroll
                     )
-                sums = contract(k, factors, ["k"], self.lanes, result.dtype, self.unroll, ahead)
+                sums = contract(k, factors, ["k"], self.lanes, result.dtype, self.unroll, [ahead])
                 continues, is_last = self.accumulates or depth.start > 0, depth.stop >= part.size
                 accumulate(sums, result.at(**tile), continues, is_last, then.at(**tile))
 

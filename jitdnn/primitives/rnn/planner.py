@@ -20,7 +20,7 @@ from jitdnn.core.enums import rnn_direction
 from jitdnn.core.traced_math import where
 from jitdnn.primitives.lowering import Lowering, laid_out, row_major
 from jitdnn.primitives.product.planner import plan_product
-from jitdnn.primitives.register_tiles import most_rows, panel_vectors, panel_width
+from jitdnn.primitives.register_tiles import most_rows, panel_vectors, panel_width, unroll_for
 from jitdnn.primitives.rnn.cells import Cell
 from jitdnn.primitives.rnn.recurrence import Backward, Recurrence
 from jitdnn.primitives.steps import Sum
@@ -190,6 +190,10 @@ class Planner:
     ) -> None:
         equations, names = self.equations, self.equations.gradient_slots
         inputs = self._layer_input(layer, self._records(layer - 1, True))
+        # Packed once, the gate gradients serve every product here.
+        sizes = {name: gradients[name].size for name in ("direction", "slot", "unit", *_RUN_TIME)}
+        block = "unit", panel_width(self.lowering.target, self.dtype)
+        self.lowering.copy(gradients, gradients := scratch("gate_panels", self.dtype, sizes, block))
         products = [("layer", inputs, 0, range(equations.gates))]
         for number, (stage, back) in enumerate(
             zip(equations.forward, equations.backward, strict=True)
@@ -279,6 +283,7 @@ class Planner:
             is_reversed,
             samples.in_blocks(by_sample),
             units.in_blocks(by_unit),
+            unroll_for(target),
         )
         lowering.add(step, cycles * lowering.value(self.steps) * network.directions)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitdnn.codegen.contract import contract, share_of_panel
-from jitdnn.codegen.index import Index, evaluate, maximum, minimum
+from jitdnn.codegen.index import Index, evaluate, maximum, minimum, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.tile import Tile, TileShape
 from jitdnn.codegen.tiling import Block, Blocks, Span
@@ -47,6 +47,7 @@ class Recurrence:
     starts_reversed: bool
     samples: Blocks
     units: Blocks
+    unroll: int
 
     def emit(self, k: KernelBuilder) -> None:
         equations, steps = self.cell.equations, self.records["time"].size
@@ -92,32 +93,44 @@ class Recurrence:
             for rows in k.tiles("batch", task["batch"].tiles):
                 factors = operand.at(**task).at(batch=rows), weights.at(unit=units)
                 panel = weights.at(unit=following)
-                ahead = share_of_panel(panel, "term", rows, task["batch"].tiles, 1)
-                products = contract(k, factors, over, "unit", weights.dtype, prefetch=ahead)
-                for place, vectors in _by_register(products):
+                corner = {
+                    "direction": task["direction"],
+                    "batch": task["batch"].start + rows.start,
+                    "unit": task["unit"].start + units.start,
+                    # Backward, this step's records were read as the last step's `before`.
+                    "time": time - onward * bool(self.backward),
+                }
+                ahead = (
+                    share_of_panel(panel, "term", rows, task["batch"].tiles, self.unroll),
+                    _each_slot(self.records.at(**corner), rows, weights["term"].size),
+                )
+                sums = contract(k, factors, over, "unit", weights.dtype, self.unroll, ahead)
+                gates = range(0 if self.backward else len(stage.gates))
+                products = [sums.at("gate", gate) for gate in gates] or [sums]
+                for group in _row_groups(products[0]):
                     where = {
                         "direction": task["direction"],
-                        "batch": task["batch"].start + rows.start + place["batch"],
-                        "unit": place["unit"].moved(task["unit"].start + units.start),
+                        "batch": Span(task["batch"].start + rows.start + group.start, len(group)),
+                        "unit": units.moved(task["unit"].start),
                     }
-                    self._apply(k, stage, is_first, where, time, onward, vectors)
+                    tiles = [tile.at("batch", group) for tile in products]
+                    self._apply(stage, is_first, where, time, onward, tiles)
 
     def _apply(
         self,
-        k: KernelBuilder,
         stage: Stage,
         is_first: bool,
         where: Mapping[str, Any],
         time: Index,
         onward: Index,
-        products: list[Value],
+        products: list[Tile],
     ) -> None:
-        """Runs the cell on one vector. Past a sample's end, states stay and gradients are zero."""
-        equations, dtype = self.cell.equations, self.records.dtype
-        shape = TileShape(k, {"unit": where["unit"].size}, "unit", k.target.lanes(dtype), dtype)
+        """Runs the cell on one tile. Past a sample's end, states stay and gradients are zero."""
+        equations, shape = self.cell.equations, products[0].shape
+        values = [tile.joined() for tile in products]
 
         def load(view: View) -> Value:
-            return next(shape.vectors(view.at(**where, time=time)))
+            return shape.load(view.at(**where, time=time)).joined()
 
         def record(
             view: View, slots: Sequence[str], at: Index, idle: Idle | None = None
@@ -134,12 +147,12 @@ class Recurrence:
         )
         if self.backward is None:
             if self.second_bias:
-                products[-1] += load(self.second_bias)
-            stage.function(now, before, *products)
+                values[-1] += load(self.second_bias)
+            stage.function(now, before, *values)
             return
         d = record(self.backward.gradients, equations.gradient_slots, time, lambda slot: 0)
         carry: _Record = record(self.backward.carry, equations.states, time, lambda s: carry[s])
-        [gradient] = products
+        [gradient] = values
         if is_first:
             carry.values["h"] = gradient = gradient + carry["h"]
             gradient += load(self.backward.above)
@@ -164,7 +177,7 @@ Idle = Callable[[str], "Operand | None"]
 
 
 class _Record:
-    """One vector of each slot of a view, loaded when first read and stored when written."""
+    """One tile of each slot of a view, loaded when first read and stored when written."""
 
     def __init__(
         self,
@@ -180,16 +193,16 @@ class _Record:
 
     def __getitem__(self, slot: str) -> Value:
         if slot not in self.values:
-            self.values[slot] = next(self._shape.vectors(self._views[slot]))
+            self.values[slot] = self._shape.load(self._views[slot]).joined()
         return self.values[slot]
 
     def __setitem__(self, slot: str, value: Operand) -> None:
         if not isinstance(value, Value):
-            value = self._shape.k.constant(self._shape.vector_type, value)
+            value = self._shape.zeros().joined().like(value)
         if self._is_live is not None and self._idle and (idle := self._idle(slot)) is not None:
             value = value.where(self._is_live, idle)
         self.values[slot] = value
-        self._shape.tile(iter([value])).store(self._views[slot])
+        self._shape.split(value).store(self._views[slot])
 
 
 def _back_and_forth(k: KernelBuilder, units: Block, step: Index) -> Iterator[tuple[Span, Span]]:
@@ -201,12 +214,15 @@ def _back_and_forth(k: KernelBuilder, units: Block, step: Index) -> Iterator[tup
         yield span, span.moved((1 - 2 * is_odd) * cut.size)
 
 
-def _by_register(products: Tile) -> Iterator[tuple[dict[str, Any], list[Value]]]:
-    """For each sample and vector of units, the products of all gates."""
-    shape, found = products.shape, dict[tuple[int, int], list[Value]]()
-    for position, vector in products.vectors.items():
-        place = dict(zip(shape.sizes, position, strict=True))
-        found.setdefault((place["batch"], place["unit"]), []).append(vector)
-    for (sample, unit), vectors in found.items():
-        size = minimum(shape.sizes["unit"] - unit, shape.width)
-        yield {"batch": sample, "unit": Span(unit, size)}, vectors
+def _each_slot(records: View, rows: Span, terms: Index) -> View:
+    """The lines of a tile's records, spread over a product's terms so that it can prefetch them."""
+    lines = upper_bound(rows.size * records["slot"].size)
+    pause = 1 << max(0, (upper_bound(terms) // lines).bit_length() - 1)
+    return records.at(slot=0).with_axes(term=Axis(terms, records["slot"].stride, ((pause, 0),)))
+
+
+def _row_groups(tile: Tile) -> list[range]:
+    """The samples that a cell takes together: enough to hide latency, with registers to spare."""
+    rows = range(upper_bound(tile.shape.sizes["batch"]))
+    together = max(1, tile.shape.k.target.registers // 4 * len(rows) // len(tile.vectors))
+    return [rows[start : start + together] for start in rows[::together]]
