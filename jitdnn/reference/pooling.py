@@ -1,0 +1,67 @@
+"""Max and average pooling, a tap at a time. Dilations count from 0."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+def forward(src: ArrayLike, *, algorithm: str, **geometry: Sequence[int]) -> NDArray[np.float64]:
+    """`geometry` is dst_dims, kernel, strides, dilates and padding_l."""
+    src = np.asarray(src, np.float64)
+    places = _places(src.shape, **geometry)
+    if algorithm == "pooling_max":
+        return np.asarray(_windows(src, places, -np.inf).max(axis=2))
+    return np.asarray(_windows(src, places, 0).sum(axis=2) / _divisor(algorithm, places))
+
+
+def backward(
+    src: ArrayLike, diff_dst: ArrayLike, *, algorithm: str, **geometry: Sequence[int]
+) -> NDArray[np.float64]:
+    """The winner of a window is its first NaN, or else its first maximum; never the padding."""
+    src, diff_dst = np.asarray(src, np.float64), np.asarray(diff_dst, np.float64)
+    places = _places(src.shape, **geometry)
+    if algorithm == "pooling_max":
+        windows = _windows(src, places, -np.inf)
+        is_best = np.isnan(windows) | (windows == windows.max(axis=2, keepdims=True))
+        is_best &= places >= 0
+        shares = np.where(is_best & (is_best.cumsum(axis=2) == 1), diff_dst[:, :, None], 0)
+    else:
+        shares = (diff_dst / _divisor(algorithm, places))[:, :, None].repeat(len(places), axis=2)
+    flat = np.zeros((*src.shape[:2], math.prod(src.shape[2:]) + 1))
+    for tap, place in enumerate(places):
+        flat[:, :, place] += shares[:, :, tap]  # Only the padding's place occurs twice.
+    return flat[:, :, :-1].reshape(src.shape)
+
+
+def _places(
+    src_dims: Sequence[int],
+    dst_dims: Sequence[int],
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    dilates: Sequence[int],
+    padding_l: Sequence[int],
+) -> NDArray[np.int64]:
+    """For each tap and output, the flat position of its input, or -1 in the padding."""
+    outputs, places = np.indices(dst_dims[2:]), []
+    for taps in itertools.product(*map(range, kernel)):
+        place, is_real = np.zeros(dst_dims[2:], np.int64), np.ones(dst_dims[2:], bool)
+        for axis, size in enumerate(src_dims[2:]):
+            at = outputs[axis] * strides[axis] + taps[axis] * (dilates[axis] + 1) - padding_l[axis]
+            place, is_real = place * size + at, is_real & (at >= 0) & (at < size)
+        places.append(np.where(is_real, place, -1))
+    return np.array(places)
+
+
+def _windows(src: NDArray[Any], places: NDArray[np.int64], padding: float) -> NDArray[Any]:
+    flat = src.reshape(*src.shape[:2], math.prod(src.shape[2:]))
+    return np.pad(flat, [(0, 0), (0, 0), (0, 1)], constant_values=padding)[:, :, places]
+
+
+def _divisor(algorithm: str, places: NDArray[np.int64]) -> Any:
+    return len(places) if algorithm == "pooling_avg_include_padding" else (places >= 0).sum(axis=0)
