@@ -23,6 +23,8 @@ from jitdnn.core.errors import (
 from jitdnn.core.keys import *  # noqa: F403
 from jitdnn.core.memory import memory
 from jitdnn.core.post_ops import post_ops
+from jitdnn.primitives.binary import binary
+from jitdnn.primitives.combine import concat, sum
 from jitdnn.primitives.convolution.classes import (
     convolution_backward_data,
     convolution_backward_weights,
@@ -37,6 +39,7 @@ from jitdnn.primitives.inner_product import (
     inner_product_backward_weights,
     inner_product_forward,
 )
+from jitdnn.primitives.lrn import lrn_backward, lrn_forward
 from jitdnn.primitives.matmul import matmul
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.reorder import reorder
@@ -50,6 +53,7 @@ from jitdnn.primitives.rnn.classes import (
     vanilla_rnn_backward,
     vanilla_rnn_forward,
 )
+from jitdnn.primitives.shuffle import shuffle_backward, shuffle_forward
 from jitdnn.runtime.cache import cache_clear, cache_info, set_primitive_cache_capacity
 from jitdnn.runtime.settings import get_num_threads, set_num_threads, set_verbose
 
@@ -60,8 +64,10 @@ __all__ = [
     "OutOfMemoryError",
     "UnimplementedError",
     "algorithm",
+    "binary",
     "cache_clear",
     "cache_info",
+    "concat",
     "convolution_backward_data",
     "convolution_backward_weights",
     "convolution_forward",
@@ -80,6 +86,8 @@ __all__ = [
     "inner_product_forward",
     "lbr_gru_backward",
     "lbr_gru_forward",
+    "lrn_backward",
+    "lrn_forward",
     "lstm_backward",
     "lstm_forward",
     "math",
@@ -98,8 +106,11 @@ __all__ = [
     "set_num_threads",
     "set_primitive_cache_capacity",
     "set_verbose",
+    "shuffle_backward",
+    "shuffle_forward",
     "status",
     "stream",
+    "sum",
     "vanilla_rnn_backward",
     "vanilla_rnn_forward",
 ]

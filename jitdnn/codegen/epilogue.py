@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from jitdnn.codegen.formula import compute
+from jitdnn.codegen.formula import compute, is_long
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.tile import Tile
 from jitdnn.codegen.tiling import Span
@@ -30,7 +30,16 @@ class Epilogue:
         return self.formula is not None
 
     def __call__(self, tile: Tile) -> Tile:
-        return tile.map(self.function, *self.operands) if self.function else tile
+        if self.formula is None:
+            return tile
+        return tile.map(
+            partial(compute, self.formula), *self.operands, interleave=is_long(self.formula)
+        )
+
+    def after(self, function: Callable[..., Value], arity: int) -> Callable[..., Value]:
+        """For `sweep`, with the operands after the function's own sources."""
+        then = self.function or (lambda value: value)
+        return lambda *values: then(function(*values[:arity]), *values[arity:])
 
     @property
     def function(self) -> Callable[..., Value] | None:

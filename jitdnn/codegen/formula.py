@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 
 from jitdnn.codegen import functions
 from jitdnn.codegen.value import Value
-from jitdnn.core.tracing import Formula
+from jitdnn.core.tracing import Formula, Number
 
 _OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -22,6 +23,16 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "not": lambda condition: condition.equals(0),
     "where": lambda condition, a, b: a.where(condition, b),
 }
+
+
+def traced(function: Callable[..., Number], arity: int) -> Callable[..., Value]:
+    """A function of traced values, which have more operations, as one of vectors."""
+    return partial(compute, Formula.of(function, arity))
+
+
+def is_long(formula: Formula) -> bool:
+    """Whether it has an elementary function, and so a long chain of dependent instructions."""
+    return any(step[0] not in (*_OPERATIONS, "input", "constant") for step in formula.steps)
 
 
 def compute(formula: Formula, *inputs: Value) -> Value:

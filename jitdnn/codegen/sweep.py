@@ -13,7 +13,7 @@ from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, magnitude
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.tile import TileShape
+from jitdnn.codegen.tile import INTERLEAVED, TileShape
 from jitdnn.codegen.tiling import Blocks, Span, Tiles, tiles
 from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import Axis, View
@@ -29,22 +29,29 @@ def sweep(
     *inputs: View,
     function: Callable[..., Value] | None = None,
     phase: str | None = None,
+    over: Sequence[str] = (),
 ) -> None:
     """Sets each element of `out` to `function` of the inputs' elements at its position.
 
     With no function it copies the one input, and with no input it writes zeros. Given the name of
-    a `phase` it is a parallel phase of its own; otherwise it runs inside the current task.
+    a `phase` it is a parallel phase of its own; otherwise it runs inside the current task. The
+    first input may have further axes, `over` which it is summed first.
     """
     views = _merge_axes([out, *inputs])
     types = {view.dtype for view in views}
     dtype = out.dtype if function is None and len(types) == 1 else compute_type(*types)
-    nest = _Nest.over(views, min(k.target.lanes(dtype), _WIDEST_TRANSPOSE))
+    nest = _Nest.over(
+        views, min(k.target.lanes(dtype), _WIDEST_TRANSPOSE), INTERLEAVED if function else 1
+    )
     for result, *operands in nest.tiles(k, views, phase):
         spread = [name for name in nest.tiled if result[name].size != 1]
         lanes, width = (spread[0], nest.width) if spread else (nest.tiled[0], 1)
         shape = TileShape(k, result.sizes, lanes, width, dtype)
-        tile = shape.load(operands[0]) if operands else shape.zeros()
-        (tile.map(function, *operands[1:]) if function else tile).store(result)
+        if over:
+            tile = contract(k, operands[:1], over, lanes, dtype)
+        else:
+            tile = shape.load(operands[0]) if operands else shape.zeros()
+        (tile.map(function, *operands[1:], interleave=True) if function else tile).store(result)
 
 
 def pack(k: KernelBuilder, block: View, space: View | None) -> View:
@@ -83,7 +90,7 @@ class _Nest:
     loops: Sequence[tuple[str, int]]
 
     @staticmethod
-    def over(views: Sequence[View], width: int) -> _Nest:
+    def over(views: Sequence[View], width: int, vectors: int) -> _Nest:
         out = views[0]
         lanes = (out.by_stride() or list(out.axes))[-1]
         finest = [
@@ -96,8 +103,10 @@ class _Nest:
             # A vector that stays inside one block is a single load.
             if view[name].blocks and math.gcd(width, view[name].blocks[-1][0]) >= 4:
                 width = math.gcd(width, view[name].blocks[-1][0])
+        runs = [view[lanes].blocks[-1][0] for view in views if view[lanes].blocks]
+        length = width if tiled[1:] else max(width, math.gcd(width * vectors, *runs))
         cuts = {
-            name: tiles(size, width if name in tiled else 1) for name, size in out.sizes.items()
+            name: tiles(size, length if name in tiled else 1) for name, size in out.sizes.items()
         }
         # The loops follow a tensor in memory, not scratch, which is likely to be in the cache.
         guide = next((view for view in views if view.buffer.length is None), out)

@@ -16,6 +16,8 @@ from jitdnn.codegen.view import View
 from jitdnn.core.data_types import data_type
 
 Position = tuple[int, ...]
+# As many independent chains as an instruction takes cycles.
+INTERLEAVED = 4
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,7 @@ class TileShape:
 
     def split(self, joined: Value) -> Tile:
         """The inverse of `Tile.joined`."""
-        starts = range(0, len(self.positions) * self.width, self.width)
-        return self.tile(joined.shuffle(range(start, start + self.width)) for start in starts)
+        return self.tile(iter(_split(joined, len(self.positions), self.width)))
 
     def zeros(self) -> Tile:
         return self.tile(self.k.constant(self.vector_type, 0) for _ in self.positions)
@@ -99,20 +100,26 @@ class Tile:
     shape: TileShape
     vectors: Mapping[Position, Value]
 
-    def map(self, function: Callable[..., Value], *views: View) -> Tile:
-        """Applies `function` to each element and the elements of `views` at its position."""
-        others = [self.shape.load(view).vectors.values() for view in views]
-        return self.shape.tile(map(function, self.vectors.values(), *others))
+    def map(self, function: Callable[..., Value], *views: View, interleave: bool = False) -> Tile:
+        """Applies `function` to each element and the elements of `views` at its position.
+
+        With `interleave` it takes several registers at a time, as `joined` does.
+        """
+        shape, count = self.shape, INTERLEAVED if interleave else 1
+        tiles = [list(tile.vectors.values()) for tile in (self, *map(shape.load, views))]
+        results: list[Value] = []
+        for first in range(0, len(self.vectors), count):
+            groups = [vectors[first : first + count] for vectors in tiles]
+            results += _split(function(*map(_joined, groups)), len(groups[0]), shape.width)
+        return shape.tile(iter(results))
 
     def joined(self) -> Value:
-        """All registers as one long vector. LLVM splits each operation on it into neighbouring
-        instructions, which hides the latency of a long chain of them."""
-        parts = list(self.vectors.values())
-        while parts[1:]:
-            parts += [Value(self.shape.k, parts[0].type, "poison")] * (len(parts) % 2)
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [low.shuffle(range(2 * low.type.lanes), high) for low, high in pairs]
-        return parts[0]
+        """All registers as one long vector.
+
+        LLVM splits an operation on it into neighbouring instructions, which hides the latency of a
+        long chain of them.
+        """
+        return _joined(list(self.vectors.values()))
 
     def at(self, axis: str, place: int | range) -> Tile:
         """Narrows an axis other than the lanes to a range, or fixes it at a position."""
@@ -166,6 +173,20 @@ class TileVariable:
     def set(self, tile: Tile) -> None:
         for register, vector in zip(self.registers, tile.vectors.values(), strict=True):
             register.set(vector)
+
+
+def _joined(parts: list[Value]) -> Value:
+    while parts[1:]:
+        parts = [*parts, *[Value(parts[0].k, parts[0].type, "poison")] * (len(parts) % 2)]
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [low.shuffle(range(2 * low.type.lanes), high) for low, high in pairs]
+    return parts[0]
+
+
+def _split(joined: Value, count: int, width: int) -> list[Value]:
+    if count == 1:
+        return [joined]
+    return [joined.shuffle(range(start, start + width)) for start in range(0, count * width, width)]
 
 
 def _at_most(position: int, size: Index) -> Index:

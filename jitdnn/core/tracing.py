@@ -51,11 +51,12 @@ class Traced:
 
     def __pow__(self, exponent: Number) -> Traced:
         """Whole exponents take any base. Others need one that is not negative."""
-        if isinstance(exponent, Traced) or _constant(exponent) % 1 != 0:
-            is_root = isinstance(exponent, Real) and exponent == 0.5
-            return apply("sqrt", self) if is_root else apply("exp", apply("log", self) * exponent)
+        if isinstance(exponent, Traced) or _constant(exponent) * 4 % 1 != 0:
+            return apply("exp", apply("log", self) * exponent)
         if exponent < 0:
             return 1 / self**-exponent
+        if exponent % 1:
+            return apply("sqrt", self) ** (2 * exponent)
         power = None
         for bit in f"{int(exponent):b}" if exponent else "":
             power = self if power is None else power * power * self if bit == "1" else power * power

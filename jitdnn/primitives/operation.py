@@ -7,10 +7,11 @@ import itertools
 from collections.abc import Mapping, Sequence
 from enum import IntFlag
 from functools import cache
+from numbers import Integral
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 from jitdnn.core.data_types import data_type
-from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.descriptor import SIZE_LIMIT, MemoryDesc
 from jitdnn.core.enums import algorithm, prop_kind
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, checked_number
 
@@ -76,6 +77,18 @@ class OperationDesc:
             vars(self)[name] = checked_number(
                 f"{operation_name(type(self))}: {name}", vars(self)[name]
             )
+
+    def _axis(self, axis: object, data: MemoryDesc) -> int:
+        if not isinstance(axis, Integral) or not 0 <= int(axis) < data.ndims:
+            self._refuse(
+                f"axis is {axis!r}, but dims {data.dims} have the axes 0 to {data.ndims - 1}"
+            )
+        return int(axis)
+
+    def _positive(self, name: str, value: object) -> int:
+        if not isinstance(value, Integral) or not 0 < int(value) < SIZE_LIMIT:
+            self._refuse(f"{name} must be a whole number from 1 up, but got {value!r}")
+        return int(value)
 
     def _flags(self, name: str, kind: type[F]) -> F:
         value = vars(self)[name]

@@ -1,6 +1,6 @@
 """The cells: what each keeps for a time step, and its equations forward and backward.
 
-A function here sees a register tile of samples and hidden units. `now` and `before` are the records of
+A function here sees a register tile of samples and units. `now` and `before` are the records of
 this step and the previous one, in which each gate starts as the input's product plus the bias.
 Backward, `d` is this step's record of gate gradients and `carry` what flows to the previous step
 other than through the weights.

@@ -105,8 +105,8 @@ class Recurrence:
                     _each_slot(self.records.at(**corner), rows, weights["term"].size),
                 )
                 sums = contract(k, factors, over, "unit", weights.dtype, self.unroll, ahead)
-                gates = range(0 if self.backward else len(stage.gates))
-                products = [sums.at("gate", gate) for gate in gates] or [sums]
+                numbers = range(0 if self.backward else len(stage.gates))
+                products = [sums.at("gate", gate) for gate in numbers] or [sums]
                 for group in _row_groups(products[0]):
                     where = {
                         "direction": task["direction"],

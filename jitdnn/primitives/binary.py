@@ -1,0 +1,86 @@
+"""Binary: arithmetic on two tensors, which broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from jitdnn.codegen.target import Target
+from jitdnn.core import keys
+from jitdnn.core.activations import BINARY
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.enums import algorithm as Algorithm
+from jitdnn.core.enums import primitive_kind, query
+from jitdnn.primitives.lowering import Lowering, any_axes, like, row_major
+from jitdnn.primitives.operation import OperationDesc, common_float_type
+from jitdnn.primitives.primitive import primitive
+from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc
+
+
+class binary(primitive):
+    """dst = src0 + src1, or sub, mul, div, min or max. dst may be src0 itself."""
+
+    kind = primitive_kind.binary
+
+    @dataclass(frozen=True)
+    class desc(OperationDesc):
+        """The tensors have one rank. Each source broadcasts along its dims of 1."""
+
+        algorithm: Algorithm
+        src0_desc: MemoryDesc
+        src1_desc: MemoryDesc
+        dst_desc: MemoryDesc
+
+        def __post_init__(self) -> None:
+            self._check_tensors()
+            self._require_algorithm("algorithm", list(BINARY))
+            a, b, dst = self.src0_desc.dims, self.src1_desc.dims, self.dst_desc.dims
+            pairs, sources = list(zip(a, b, strict=False)), f"src0 has dims {a} and src1 {b}"
+            if len(a) != len(b) or any(x != y and 1 not in (x, y) for x, y in pairs):
+                self._refuse(f"{sources}, but they need one rank, and dims that are equal or 1")
+            if dst != (expected := tuple(y if x == 1 else x for x, y in pairs)):
+                self._refuse(f"{sources}, which give {expected}, but dst has dims {dst}")
+
+        def _get(self, name: str) -> MemoryDesc:
+            return super()._get(name.replace("_", ""))
+
+    class primitive_desc(PrimitiveDesc):
+        _inputs, _outputs, _in_place = (
+            ("src_0", "src_1"),
+            ("dst",),
+            (("src_0", "dst"), ("src_1", "dst")),
+        )
+        _queries: ClassVar = {**QUERIES, query.src_md: (keys.SRC_0, keys.SRC_1)}
+        _may_flush_subnormals, _takes_post_ops = False, True
+
+        def src0_desc(self) -> MemoryDesc:
+            """The first source."""
+            return self.src_desc(0)
+
+        def src1_desc(self) -> MemoryDesc:
+            """The second source."""
+            return self.src_desc(1)
+
+        @classmethod
+        def _choose_layouts(
+            cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
+        ) -> Mapping[str, MemoryDesc]:
+            common_float_type(cls._name(), tensors)
+            whole = [md for md in tensors.values() if md.dims == desc.dst_desc.dims]
+            model = row_major(next((md for md in whole if not md.is_any), desc.dst_desc))
+            return {
+                n: like(md, model) if md in whole else row_major(md) for n, md in tensors.items()
+            }
+
+        @classmethod
+        def _plan(cls, desc: Any, lowering: Lowering) -> None:
+            axes = any_axes(desc.dst_desc.ndims)
+            sources = [lowering.operand(name, axes, ["batch"]) for name in cls._inputs]
+            dst = lowering.view("dst", axes, ["batch"])
+            lowering.apply(
+                BINARY[desc.algorithm], dst, *sources, then=lowering.epilogue(dst, ["batch"])
+            )
+
+        def _problem(self) -> str:
+            return ":".join("x".join(map(str, self.src_desc(i).dims)) for i in range(2))
