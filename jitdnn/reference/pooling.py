@@ -23,14 +23,16 @@ def forward(src: ArrayLike, *, algorithm: str, **geometry: Sequence[int]) -> NDA
 def backward(
     src: ArrayLike, diff_dst: ArrayLike, *, algorithm: str, **geometry: Sequence[int]
 ) -> NDArray[np.float64]:
-    """The winner of a window is its first NaN, or else its first maximum; never the padding."""
+    """The winner of a window is its last NaN, or else its first maximum; never the padding."""
     src, diff_dst = np.asarray(src, np.float64), np.asarray(diff_dst, np.float64)
     places = _places(src.shape, **geometry)
     if algorithm == "pooling_max":
         windows = _windows(src, places, -np.inf)
-        is_best = np.isnan(windows) | (windows == windows.max(axis=2, keepdims=True))
-        is_best &= places >= 0
-        shares = np.where(is_best & (is_best.cumsum(axis=2) == 1), diff_dst[:, :, None], 0)
+        is_nan = np.isnan(windows)
+        is_best = (windows == windows.max(axis=2, keepdims=True)) & (places >= 0)
+        wins = is_best & (is_best.cumsum(axis=2) == 1)
+        wins |= is_nan & (is_nan.cumsum(axis=2) == is_nan.sum(axis=2, keepdims=True))
+        shares = np.where(wins, diff_dst[:, :, None], 0)
     else:
         shares = (diff_dst / _divisor(algorithm, places))[:, :, None].repeat(len(places), axis=2)
     flat = np.zeros((*src.shape[:2], math.prod(src.shape[2:]) + 1))

@@ -1,0 +1,104 @@
+"""What the two directions of pooling check and share."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.enums import algorithm as Algorithm
+from jitdnn.core.enums import prop_kind
+from jitdnn.core.tags import spell_tag
+from jitdnn.primitives.pooling.window import Window
+from jitdnn.primitives.stencil.descriptors import LIMIT, StencilDesc, StencilPrimitiveDesc
+from jitdnn.primitives.weighted import spatial_axes
+
+_ALGORITHMS = (
+    Algorithm.pooling_max,
+    Algorithm.pooling_avg_include_padding,
+    Algorithm.pooling_avg_exclude_padding,
+)
+_LOWEST = {"strides": 1, "kernel": 1, "padding_l": 0, "padding_r": 1 - LIMIT, "dilates": 0}
+
+
+class PoolingDesc(StencilDesc):
+    algorithm: Algorithm
+    strides: Sequence[int]
+    kernel: Sequence[int]
+    padding_l: Sequence[int]
+    padding_r: Sequence[int]
+    dilates: Sequence[int]
+
+    def __post_init__(self) -> None:
+        self._check_tensors()
+        self._require_algorithm("algorithm", _ALGORITHMS)
+        self._check_images()
+        for name, lowest in _LOWEST.items():
+            vars(self)[name] = self._per_axis(name, lowest)
+        if math.prod(self.kernel) >= LIMIT:
+            self._refuse(f"kernel is {self.kernel}, but its volume must be below 2**31")
+        for window, right in zip(self._windows(), self.padding_r, strict=True):
+            self._check_window(window, right)
+
+    def _per_axis(self, name: str, lowest: int) -> tuple[int, ...]:
+        given, count = vars(self)[name], self._images[0].ndims - 2
+        try:
+            values = tuple(map(operator.index, () if given is None else given))
+        except TypeError:
+            self._refuse(f"{name} must be a sequence of integers, but got {given!r}")
+        if name == "dilates" and not values:
+            return (0,) * count
+        if len(values) != count:
+            self._refuse(f"{name} is {given!r}, but needs a value for each of {count} spatial axes")
+        if not all(lowest <= value < LIMIT for value in values):
+            self._refuse(f"{name} is {values}, but each must be from {lowest} to 2**31 - 1")
+        return values
+
+    def _check_window(self, w: Window, right: int) -> None:
+        spare = w.inputs + w.padding + right - (w.taps - 1) * w.dilation - 1
+        dilation = f", dilates {w.dilation - 1}" * (w.dilation > 1)
+        problem = (
+            f"{w.name} {w.inputs} with kernel {w.taps}{dilation}, stride {w.stride} "
+            f"and padding ({w.padding}, {right})"
+        )
+        if (expected := max(spare // w.stride + 1, 0)) != w.outputs:
+            self._refuse(
+                f"{self._names[1]} has {w.name} {w.outputs}, but {problem} gives {expected}"
+            )
+        if self.algorithm is Algorithm.pooling_avg_exclude_padding and not w.forward().count.all():
+            self._refuse(
+                f"{problem} has a window wholly in the padding, "
+                "so pooling_avg_exclude_padding has nothing to average"
+            )
+
+    def _windows(self) -> list[Window]:
+        src, dst = self._images
+        dilations = [gaps + 1 for gaps in self.dilates]
+        places = [math.prod(self.kernel[axis + 1 :]) for axis in range(len(self.kernel))]
+        sizes = src.dims[2:], dst.dims[2:], self.kernel, self.strides, dilations, self.padding_l
+        return [Window(*axis) for axis in zip(spatial_axes(src.ndims), *sizes, places, strict=True)]
+
+    @property
+    def _has_workspace(self) -> bool:
+        is_inference = vars(self).get("prop_kind") is prop_kind.forward_inference
+        return self.algorithm is Algorithm.pooling_max and not is_inference
+
+    def _get(self, name: str) -> MemoryDesc:
+        if name != "workspace" or not self._has_workspace:
+            return super()._get(name)
+        dims = self._images[1].dims
+        channels_last = spell_tag((0, *range(2, len(dims)), 1), ())
+        return MemoryDesc(dims, "u8" if math.prod(self.kernel) < 256 else "s32", channels_last)
+
+
+class PoolingPrimitiveDesc(StencilPrimitiveDesc):
+    def _problem(self) -> str:
+        desc: Any = self._desc
+        parts = ["mb{}ic{}".format(*desc._images[0].dims)]
+        for w in desc._windows():
+            sizes = w.inputs, w.outputs, w.taps, w.stride, w.dilation - 1, w.padding
+            pairs = zip("ioksdp", sizes, strict=True)
+            parts.append("".join(f"{key}{w.name[0]}{n}" for key, n in pairs if n or key != "d"))
+        return "_".join(parts)

@@ -1,0 +1,149 @@
+"""Cuts a stencil into tiles and tasks, and turns what each output reads into tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.tiling import even_size, tiles
+from jitdnn.codegen.view import View, scratch
+from jitdnn.core.data_types import data_type
+from jitdnn.primitives.lowering import Lowering
+from jitdnn.primitives.stencil.step import Combine, Stencil, StencilAxis
+from jitdnn.primitives.weighted import spatial_axes
+
+_LONGEST_F32_SUM = 1024
+_PATCH_VECTORS = 4
+_TASK_CHANNELS = 512
+
+
+@dataclass(frozen=True)
+class Reads:
+    """Along one axis, output o reads input `first[o] + tap * step` for each tap below `count[o]`.
+
+    That tap has the label `label[o] + tap * label_step`, which indexes `weights` if there are any.
+    """
+
+    first: NDArray[Any]
+    count: NDArray[Any]
+    label: NDArray[Any]
+    step: int = 1
+    label_step: int = 1
+    weights: NDArray[Any] | None = None
+
+    def patches(self, length: int) -> tuple[NDArray[Any], int]:
+        """For blocks of `length` outputs: where each one's inputs start, and a length for all."""
+        edges, reads = np.arange(0, len(self.first), length), self.count > 0
+        stops = np.where(reads, self.first + (self.count - 1) * self.step + 1, 0)
+        end = stops.max()
+        starts = np.minimum.reduceat(np.where(reads, self.first, end), edges)
+        longest = max(1, int((np.maximum.reduceat(stops, edges) - starts).max()))
+        return np.minimum(starts, max(end - longest, 0)), longest
+
+
+def image(lowering: Lowering, name: str, rank: int) -> View:
+    return lowering.view(name, ["batch", "channel", *spatial_axes(rank)], ["batch"])
+
+
+def plan(
+    lowering: Lowering,
+    combine: Combine,
+    source: View,
+    result: View,
+    reads: Sequence[Reads],
+    *,
+    winners: View | None = None,
+    divisor: int | None = None,
+    then: Epilogue | None = None,
+) -> None:
+    """Adds the step, for a result that is not empty."""
+    target, then = lowering.target, then or Epilogue()
+    names, channels = spatial_axes(2 + len(reads)), lowering.value(result["channel"].size)
+    taps = math.prod(int(each.count.max()) for each in reads)
+    dtype = compute_type(source.dtype, *(operand.dtype for operand in then.operands))
+    if combine is not Combine.MAX and taps > _LONGEST_F32_SUM:
+        dtype = data_type.f64
+
+    width = _width(target.lanes(dtype), channels, source, result)
+    stage_source, stage_result = (
+        width > 1 and lowering.elements(view) > 0 and not view["channel"].holds_vectors(width)
+        for view in (source, result)
+    )
+    is_staged = stage_source or stage_result
+    vectors = target.registers // (4 if winners and combine is Combine.MAX else 2)
+    vectors = even_size(-(-channels // width), min(vectors, _PATCH_VECTORS if is_staged else 8))
+    cut = tiles(channels, vectors * width)
+    is_channels_last = not (is_staged or source["channel"].blocks or result["channel"].blocks)
+    groups = cut.in_runs(max(1, _TASK_CHANNELS // cut.size) if is_channels_last else 1)
+    pixel_bytes = min(lowering.value(groups.longest), channels) * dtype.itemsize
+    lengths = _task_lengths(reads, target.l2_bytes // 2 // pixel_bytes)
+
+    def patch(name: str, stored: data_type, sizes: Sequence[int]) -> View:
+        box = dict(zip(names, sizes, strict=True))
+        return scratch(name, stored, {**box, "channel": cut.size}, per_worker=True)
+
+    axes = tuple(_axis(lowering, dtype, *each) for each in zip(names, reads, lengths, strict=True))
+    reach = _reach(reads, lengths)
+    step = Stencil(
+        combine,
+        source,
+        result,
+        winners,
+        axes,
+        groups,
+        width,
+        dtype,
+        patch("source_patch", source.dtype, reach) if stage_source else None,
+        patch("result_patch", result.dtype, lengths) if stage_result else None,
+        divisor,
+        then,
+    )
+    lowering.add(step, lowering.elements(result) * (taps + 2) / width)
+
+
+def _width(lanes: int, channels: int, *views: View) -> int:
+    """No wider than the channels need, nor than a block that is worth reading in place."""
+    for blocks in (view["channel"].blocks for view in views):
+        if blocks and math.gcd(lanes, blocks[-1][0]) >= 4:
+            lanes = math.gcd(lanes, blocks[-1][0])
+    return min(lanes, 1 << (channels - 1).bit_length())
+
+
+def _reach(reads: Sequence[Reads], lengths: Sequence[int]) -> list[int]:
+    return [each.patches(length)[1] for each, length in zip(reads, lengths, strict=True)]
+
+
+def _task_lengths(reads: Sequence[Reads], room: int) -> list[int]:
+    """Halves a task, outermost axis first, until its inputs and outputs are `room` pixels."""
+    lengths = [len(each.first) for each in reads]
+    # Cutting an axis shorter than a window would mostly add overlap.
+    for axis, each in enumerate(reads):
+        while (
+            math.prod(lengths) + math.prod(_reach(reads, lengths)) > room
+            and lengths[axis] > 1
+            and (each.patches(lengths[axis])[1] >= 2 * each.patches(1)[1] or lengths[axis] > 8)
+        ):
+            lengths[axis] = -(-lengths[axis] // 2)
+    return lengths
+
+
+def _axis(
+    lowering: Lowering, dtype: data_type, name: str, reads: Reads, length: int
+) -> StencilAxis:
+    outputs, most = len(reads.first), int(reads.count.max())
+    starts = reads.patches(length)[0].repeat(length)[:outputs]
+    rows = np.stack([reads.first, reads.count, reads.label, starts], axis=1)
+    table = lowering.constant(f"{name}_reads", rows, data_type.s32, ["output", "column"])
+    weights = None
+    if reads.weights is not None and reads.weights.size:
+        weights = lowering.constant(f"{name}_weights", reads.weights, dtype, ["label"])
+    count = most if reads.count.min() == most else None
+    blocks = tiles(outputs, 1).in_runs(length)
+    return StencilAxis(name, blocks, table, reads.step, reads.label_step, weights, count)

@@ -1,0 +1,68 @@
+from functools import partial
+
+import pytest
+
+import jitdnn
+from jitdnn import memory
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.primitives.resampling import resampling_backward, resampling_forward
+from jitdnn.reference import resampling
+from tests.check import check, check_post_ops, describe
+
+NEAREST, LINEAR = jitdnn.algorithm.resampling_nearest, jitdnn.algorithm.resampling_linear
+forward_desc = partial(resampling_forward.desc, jitdnn.prop_kind.forward_training)
+SOURCE = memory.desc((2, 11, 4, 10), "f32", "nhwc")
+
+
+@pytest.mark.parametrize("algorithm", [NEAREST, LINEAR])
+@pytest.mark.parametrize(
+    ("dims", "sizes", "tags", "dtype"),
+    [
+        ((1, 16, 50, 45), (100, 90), ("nchw", "nchw"), "f32"),
+        ((2, 75, 9, 4), (4, 11), ("nhwc", "nChw16c"), "f32"),
+        ((2, 3, 1, 7, 5), (3, 1, 5), ("ndhwc", "ncdhw"), "f64"),
+        ((2, 1, 30), (7,), ("ncw", "ncw"), "f32"),
+        ((2, 3, 4), (0,), ("ncw", "ncw"), "f32"),
+    ],
+)
+def test_matches_the_reference(algorithm, dims, sizes, tags, dtype):
+    src, dst = memory.desc(dims, dtype, tags[0]), memory.desc(dims[:2] + sizes, dtype, tags[1])
+    pd = describe(resampling_forward, forward_desc(algorithm, src, dst))
+    reference = partial(resampling.forward, algorithm=algorithm.name, dst_dims=dst.dims)
+    check(resampling_forward, pd, reference)
+    pd = describe(resampling_backward, resampling_backward.desc(algorithm, src, dst))
+    reference = partial(resampling.backward, algorithm=algorithm.name, src_dims=dims)
+    check(resampling_backward, pd, reference)
+
+
+def test_post_ops():
+    desc = forward_desc(LINEAR, (2, 0.5), SOURCE)
+    reference = partial(resampling.forward, algorithm=LINEAR.name, dst_dims=(2, 11, 8, 5))
+    check_post_ops(resampling_forward, partial(describe, resampling_forward, desc, None), reference)
+
+
+def test_constructor_forms_agree():
+    dst = memory.desc((2, 11, 6, 7), "f32", "any")
+    desc = forward_desc(LINEAR, SOURCE, dst)
+    assert desc == forward_desc(LINEAR, (1.6, 0.7), SOURCE)
+    assert desc == forward_desc(LINEAR, [1.5, 0.7], SOURCE, dst)
+    assert desc == forward_desc(LINEAR, src_desc=SOURCE, factors=(1.5, 0.7))
+    assert describe(resampling_forward, desc).dst_desc() == memory.desc(dst.dims, "f32", "nhwc")
+    backward = partial(resampling_backward.desc, LINEAR)
+    assert backward((1.5, 0.7), SOURCE, dst) == backward(SOURCE, dst)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((SOURCE,), "factors or a dst_desc"),
+        (((2,), SOURCE), "each of 2 spatial axes"),
+        (((2, -1), SOURCE), "between 0 and"),
+        ((2, SOURCE), "sequence of numbers"),
+        ((SOURCE, memory.desc((2, 3, 4, 4), "f32")), "the channels of src"),
+        ((memory.desc((2, 11, 0, 4), "f32"), SOURCE), "no pixel"),
+    ],
+)
+def test_bad_descriptors(arguments, message):
+    with pytest.raises(InvalidArgumentsError, match=message):
+        forward_desc(NEAREST, *arguments)
