@@ -1,0 +1,273 @@
+"""The one reducing loop nest: passes over a group of elements, while they are still in the cache.
+
+Vectors lie along whichever axis is innermost in memory. If that is a reduced axis, a group is one
+line and a statistic is the same in every lane. If it is kept, each lane has a line of its own.
+Either way elements and statistics are vectors of one type, so the mathematics is written once.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from jitdnn.codegen import access
+from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.index import Index, ceil_div, product
+from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.target import CACHE_LINE
+from jitdnn.codegen.tile import TileShape
+from jitdnn.codegen.tiling import Span, tiles
+from jitdnn.codegen.value import Type, Value
+from jitdnn.codegen.view import View, scratch
+
+# Gives the vector that the tensor of this name has at the current position.
+Elements = Callable[[str], Value]
+
+_TASK_ELEMENTS = 1 << 13
+# So many registers at a time hide the latency of an addition.
+_REGISTERS = 4
+# A lane adds this many terms in the data's type, and then passes their sum on to one in f64.
+_RUN = 32
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Named tensors, and the axes `over` which to reduce them. The first tensor guides the loops.
+
+    With a `part_length`, each such stretch of the one reduced axis is a group of its own.
+    """
+
+    tensors: Mapping[str, View]
+    kept: tuple[str, ...]
+    over: tuple[str, ...]
+    lanes: str
+    part_length: int = 0
+
+    @staticmethod
+    def of(tensors: Mapping[str, View], over: Sequence[str]) -> Reduction:
+        """Drops axes of size 1, and joins neighbours that all tensors lay out as one."""
+        first = next(iter(tensors))
+        single = {name: 0 for name, size in tensors[first].sizes.items() if size == 1}
+        views = {name: view.at(**single) for name, view in tensors.items()}
+        for outer, inner in itertools.pairwise(views[first].by_stride()):
+            joined = {
+                name: merged
+                for name, view in views.items()
+                if (outer in view.axes) == (inner in view.axes)
+                and (merged := view.merged(inner, [outer, inner]) if inner in view.axes else view)
+            }
+            if (outer in over) == (inner in over) and len(joined) == len(views):
+                views = joined
+        varying = views[first].by_stride()
+        order = [name for name in views[first].axes if name not in varying] + varying
+        kept = tuple(name for name in order if name not in over) or ("line",)
+        reduced = tuple(name for name in order if name in over) or ("element",)
+        return Reduction(views, kept, reduced, (order or reduced)[-1])
+
+    @property
+    def guide(self) -> View:
+        return next(iter(self.tensors.values()))
+
+    def in_parts(self, *names: str) -> tuple[Reduction, dict[str, View]]:
+        """Cut into parts that are compact in memory, with scratch for each part's results."""
+        guide, (*outer, inner) = self.guide, self.over
+        step = guide[inner].step
+        length = max(_RUN, _TASK_ELEMENTS // max(1, abs(step)) if isinstance(step, int) else 0)
+        length -= length % (64 if inner == self.lanes and length > 64 else 1)
+        sizes = {name: guide[name].size for name in outer}
+        sizes["part"] = ceil_div(guide[inner].size, length)
+        sizes |= {name: guide[name].size for name in self.kept}
+        partials = {name: scratch(f"partial_{name}", guide.dtype, sizes) for name in names}
+        tensors = {**self.tensors, **partials}
+        return Reduction(tensors, (*outer, *self.kept), (inner,), self.lanes, length), partials
+
+    def groups(self, k: KernelBuilder, phase: str) -> Iterator[Group]:
+        """A parallel phase. What is done with the group that it yields is done with each."""
+        guide, lanes = self.guide, self.lanes
+        width, size = k.target.lanes(guide.dtype), guide[lanes].size
+        for view in self.tensors.values():
+            if view[lanes].blocks and math.gcd(width, view[lanes].blocks[-1][0]) >= 4:
+                width = math.gcd(width, view[lanes].blocks[-1][0])
+        needed = -(-size // width) if isinstance(size, int) else _REGISTERS
+        breadth = width * min(_REGISTERS, 1 << (needed - 1).bit_length())
+
+        inner = lanes if lanes in self.kept else self.kept[-1]
+        cut = tiles(guide[inner].size, breadth if inner == lanes else 1)
+        length = product(guide[name].size for name in self.over)
+        per_task = _TASK_ELEMENTS // (length * cut.size) if isinstance(length, int) else 1
+        grid = {name: guide[name].size for name in self.kept if name != inner}
+        if self.part_length:
+            parts = tiles(guide[self.over[0]].size, 1).in_runs(self.part_length)
+            grid["part"], per_task = parts.count, _RUN if inner == lanes else 1
+        for where in k.parallel(phase, **grid, **{inner: cut.in_runs(max(1, per_task))}):
+            if self.part_length:
+                where[self.over[0]] = parts[where["part"]]
+            for span in k.tiles(inner, where[inner].tiles):
+                place = {inner: span if inner == lanes else span.start}
+                views = {name: view.at(**where).at(**place) for name, view in self.tensors.items()}
+                yield Group(k, replace(self, tensors=views), width, breadth)
+
+    def __str__(self) -> str:
+        parts = f" in parts of {self.part_length}" if self.part_length else ""
+        return f"over {', '.join(self.over)}{parts}, with vectors along {self.lanes}"
+
+
+class Group:
+    """The elements that share their statistics. A vector has `breadth` lanes, in registers of
+    `width`; LLVM splits each operation on it into independent instructions."""
+
+    def __init__(self, k: KernelBuilder, plan: Reduction, width: int, breadth: int) -> None:
+        self._k, self._plan, self._width, self._breadth = k, plan, width, breadth
+        self._type = self._shape(1).vector_type._replace(lanes=breadth)
+        self._is_one_line = plan.lanes in plan.over
+        self._is_cached = False
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._plan.tensors
+
+    def __getitem__(self, name: str) -> Value:
+        """A tensor that has one element for the whole group."""
+        return self._load(self._plan.tensors[name], self._lines)
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        view = self._plan.tensors[name]
+        if self._is_one_line:
+            access.store(self._k, view, self._plan.lanes, 0, 1, value)
+        else:
+            self._shape(self._lines).split(value).store(view)
+
+    @property
+    def count(self) -> Value:
+        """How many elements each line has."""
+        count = self._k.integer(product(self._plan.guide[name].size for name in self._plan.over))
+        return count.cast("sitofp", self._type.element).broadcast(self._breadth)
+
+    def maximum(self, name: str) -> Value:
+        """Ignores NaN."""
+        top = self._k.variable(self._k.constant(self._type, -math.inf), "top")
+        for run in self._runs():
+            for at in run:
+                top.set(_larger(at.masked(at(name), -math.inf), top.get()))
+        return self._across_lanes(top.get(), _larger)
+
+    def sums(self, terms: Callable[[Position], Sequence[Value]], count: int) -> list[Value]:
+        """The sums of `count` terms, in one pass."""
+        k, plan = self._k, self._plan
+        length = plan.part_length or plan.guide[plan.over[-1]].size
+        run_length = _RUN * (self._breadth if self._is_one_line else 1)
+        is_short = not plan.over[1:] and isinstance(length, int) and length <= run_length
+        wide = Type(
+            self._type.element if is_short else "double",
+            self._width if self._is_one_line else self._breadth,
+        )
+        totals = [k.variable(k.constant(wide, 0), "total") for _ in range(count)]
+        for run in self._runs():
+            sums = [k.variable(k.constant(self._type, 0), "sum") for _ in totals]
+            for at in run:
+                for partial, term in zip(sums, terms(at), strict=True):
+                    partial.set(partial.get() + at.masked(term, 0))
+            for total, partial in zip(totals, sums, strict=True):
+                folded = _fold(partial.get(), operator.add, wide.lanes)
+                total.set(total.get() + folded.cast("fpext", wide.element))
+        return [self._across_lanes(total.get(), operator.add) for total in totals]
+
+    def sum(self, term: Callable[[Position], Value]) -> Value:
+        return self.sums(lambda at: [term(at)], 1)[0]
+
+    def positions(self) -> Iterator[Position]:
+        """A pass over the elements."""
+        return itertools.chain.from_iterable(self._runs())
+
+    @property
+    def _lines(self) -> Index:
+        return self._breadth if self._is_one_line else self._plan.guide[self._plan.lanes].size
+
+    def _runs(self) -> Iterator[Iterator[Position]]:
+        k, guide, (*outer, inner) = self._k, self._plan.guide, self._plan.over
+        cut = tiles(guide[inner].size, self._breadth if self._is_one_line else 1)
+        for where in k.nest({name: guide[name].size for name in outer}):
+            for run in k.blocks(inner, cut.in_runs(_RUN)):
+                spans = (span.moved(run.start) for span in k.tiles(inner, run.tiles))
+                yield (self._position(where, span) for span in spans)
+        self._is_cached = True
+
+    def _position(self, outer: Mapping[str, Index], span: Span) -> Position:
+        inner = self._plan.over[-1]
+        if self._is_one_line:
+            return Position(self, {**outer, inner: span}, span.size)
+        return Position(self, {**outer, inner: span.start}, self._lines)
+
+    def _shape(self, size: Index) -> TileShape:
+        plan = self._plan
+        return TileShape(self._k, {plan.lanes: size}, plan.lanes, self._width, plan.guide.dtype)
+
+    def _load(self, view: View, size: Index) -> Value:
+        vector = self._shape(size).load(view).joined()
+        if vector.type.lanes == self._breadth:
+            return vector
+        return vector.shuffle([lane % vector.type.lanes for lane in range(self._breadth)])
+
+    def _prefetch_next_group(self, view: View) -> None:
+        """A first pass across lines jumps from page to page, which hardware does not foresee."""
+        if not (self._is_one_line or self._is_cached) and view[self._plan.lanes].step == 1:
+            for ahead in range(0, self._breadth, CACHE_LINE // view.dtype.itemsize):
+                self._k.prefetch(view.at(**{self._plan.lanes: 2 * self._breadth + ahead}))
+
+    def _across_lanes(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        if not self._is_one_line:
+            return value.cast("fptrunc", self._type.element)
+        single = _fold(value, combine, 1).cast("fptrunc", self._type.element)
+        return single.shuffle([0] * self._breadth)
+
+
+class Position:
+    """One step of a pass. Called with a tensor's name, it gives that tensor's elements here."""
+
+    def __init__(self, group: Group, where: Mapping[str, Index | Span], size: Index) -> None:
+        self._group, self._where, self._size = group, where, size
+        self._elements: Elements = cache(self._load)
+
+    def __call__(self, name: str) -> Value:
+        return self._elements(name)
+
+    def store(self, name: str, value: Value) -> None:
+        self._group._shape(self._size).split(value).store(self._view(name))
+
+    def finish(self, name: str, value: Value, then: Epilogue) -> None:
+        """Stores a result after an epilogue, whose tensors `operands_of` has named."""
+        operands = map(self, operands_of(then))
+        self.store(name, then.function(value, *operands) if then.function else value)
+
+    def masked(self, value: Value, neutral: float) -> Value:
+        """With `neutral` in the lanes that lie past the end of the line."""
+        group = self._group
+        if not group._is_one_line or self._size == group._breadth:
+            return value
+        return value.where(access._mask(group._k, self._size, group._breadth), neutral)
+
+    def _view(self, name: str) -> View:
+        return self._group._plan.tensors[name].at(**self._where)
+
+    def _load(self, name: str) -> Value:
+        if self._group._plan.over[-1] in self._group._plan.tensors[name].axes:
+            self._group._prefetch_next_group(self._view(name))
+        return self._group._load(self._view(name), self._size)
+
+
+def operands_of(epilogue: Epilogue) -> dict[str, View]:
+    return {f"operand{number}": view for number, view in enumerate(epilogue.operands)}
+
+
+def _larger(a: Value, b: Value) -> Value:
+    return a.where(a > b, b)
+
+
+def _fold(value: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
+    while value.type.lanes > lanes:
+        half = value.type.lanes // 2
+        value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+    return value

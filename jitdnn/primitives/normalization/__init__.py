@@ -1,0 +1,1 @@
+"""Batch and layer normalization, which differ only in the axes of their tensors."""
