@@ -18,9 +18,9 @@ from jitdnn.core.memory import memory
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc, common_float_type
 from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc
-from jitdnn.primitives.rnn import planner
 from jitdnn.primitives.rnn.cells import Cell
-from jitdnn.primitives.rnn.planner import Network, Planner
+from jitdnn.primitives.rnn.network import Network, choose_layouts
+from jitdnn.primitives.rnn.planner import Planner
 
 _SOURCES = ("src_layer", "src_iter", "src_iter_c")
 _WEIGHTS = ("weights_layer", "weights_iter", "bias")
@@ -223,7 +223,7 @@ class RnnPrimitiveDesc(PrimitiveDesc):
         numbers = {
             name: md for name, md in tensors.items() if name not in ("workspace", "seq_lengths")
         }
-        return planner.choose_layouts(
+        return choose_layouts(
             desc._network, tensors, common_float_type(cls._name(), numbers), target
         )
 

@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import cast
 
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.index import Index, ceil_div, clamp, minimum
-from jitdnn.codegen.kernel import WORKERS, KernelBuilder
-from jitdnn.codegen.target import Target
-from jitdnn.codegen.tile import TileShape
-from jitdnn.codegen.tiling import Span, even_size, even_tiles, tiles
+from jitdnn.codegen.index import Index
+from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, Buffer, View, scratch
-from jitdnn.core.data_types import data_type
-from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import rnn_direction
 from jitdnn.core.traced_math import where
-from jitdnn.primitives.lowering import Lowering, laid_out, row_major
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.product.planner import plan_product
-from jitdnn.primitives.register_tiles import most_rows, panel_vectors, panel_width, unroll_for
-from jitdnn.primitives.rnn.cells import Cell
-from jitdnn.primitives.rnn.recurrence import Backward, Recurrence
+from jitdnn.primitives.register_tiles import panel_width
+from jitdnn.primitives.rnn.mask import Mask
+from jitdnn.primitives.rnn.network import Network
+from jitdnn.primitives.rnn.recurrence import Backward
+from jitdnn.primitives.rnn.recurrence_planner import plan_recurrence
 from jitdnn.primitives.steps import Sum
 
-# A thread's share of one step must outlast the wait for the others by this much.
-_CYCLES_PER_SHARE = 4000
 _RUN_TIME = ("time", "batch")
 _AXES = {
     "layer": ("time", "batch", "unit"),
@@ -36,59 +30,6 @@ _AXES = {
     "bias": ("layer", "direction", "gate", "unit"),
 }
 _STATE_NAMES = {"h": "iter", "c": "iter_c"}
-
-
-@dataclass(frozen=True)
-class Network:
-    """What a descriptor says beyond its tensors."""
-
-    cell: Cell
-    direction: rnn_direction
-    layers: int
-    units: int
-    # The size of the initial hidden state, which a single step allows to differ.
-    state_units: int
-
-    @property
-    def directions(self) -> int:
-        return 2 if self.direction.name.startswith("bi") else 1
-
-    @property
-    def record_length(self) -> int:
-        return (len(self.cell.equations.slots) - 1) * self.units + max(self.units, self.state_units)
-
-    def workspace_length(self, steps: int, batch: int) -> int:
-        return self.layers * self.directions * (steps + 2) * batch * self.record_length
-
-
-def choose_layouts(
-    network: Network, tensors: Mapping[str, MemoryDesc], dtype: data_type, target: Target
-) -> dict[str, MemoryDesc]:
-    """Weights are panels along whichever axis the pass does not sum over."""
-    chosen, panel = (
-        {name: row_major(md) for name, md in tensors.items()},
-        panel_width(target, dtype),
-    )
-    for name, md in tensors.items():
-        if name.startswith("weights") and "diff_src_layer" in tensors:
-            chosen[name] = laid_out(md, range(5), ((2, panel),))
-        elif name.endswith("weights_layer"):
-            chosen[name] = laid_out(md, (0, 1, 3, 4, 2), ((4, panel),))
-        elif name.endswith("weights_iter"):
-            width = _forward_panel(network.cell, target, dtype)
-            is_together = len(network.cell.equations.forward) == 1
-            chosen[name] = laid_out(
-                md, (0, 1, 4, 2, 3) if is_together else (0, 1, 3, 4, 2), ((4, width),)
-            )
-    return chosen
-
-
-def _forward_panel(cell: Cell, target: Target, dtype: data_type) -> int:
-    """The units in a tile, which has a vector or more of them for each gate of a stage."""
-    gates = min(len(stage.gates) for stage in cell.equations.forward)
-    widest = max(len(stage.gates) for stage in cell.equations.forward)
-    vectors = max(1, min(panel_vectors(target) // gates, 4 // widest))
-    return vectors * target.lanes(dtype)
 
 
 class Planner:
@@ -105,7 +46,7 @@ class Planner:
         lengths = lowering.optional_view("seq_lengths", ["batch"], _RUN_TIME)
         if lengths and lowering.elements(self.src):
             self.mask = scratch("mask", self.dtype, {"time": self.steps, "batch": self.batch})
-            lowering.add(_Mask(lengths, self.mask), lowering.elements(self.mask))
+            lowering.add(Mask(lengths, self.mask), lowering.elements(self.mask))
 
     def forward(self, is_training: bool) -> None:
         lowering, equations, network = self.lowering, self.equations, self.network
@@ -125,7 +66,8 @@ class Planner:
                 size = network.state_units if state == "h" else network.units
                 lowering.copy(given, initial.resized({"unit": size}))
             second_bias = bias.at(gate=gates.stop) if bias and equations.second_bias else None
-            self._recur(records, layer, second_bias, None)
+            weights = self._tensor("weights_iter").at(layer=layer)
+            plan_recurrence(lowering, network, records, weights, self.mask, second_bias)
             for state in equations.states:
                 if final := self._optional(f"dst_{_STATE_NAMES[state]}", layer):
                     last = self._slot(self._shifted(records, self.steps - 1, 0), state)
@@ -161,7 +103,11 @@ class Planner:
                 lowering.copy(
                     self._optional(f"diff_dst_{_STATE_NAMES[state]}", layer), carry.at(slot=slot)
                 )
-            self._recur(records, layer, None, Backward(gradients, carry, above))
+            weights, own = (
+                self._tensor("weights_iter").at(layer=layer),
+                Backward(gradients, carry, above),
+            )
+            plan_recurrence(lowering, network, records, weights, self.mask, backward=own)
             self._state_gradients(layer, gradients, carry)
             self._weight_gradients(layer, records, gradients, overwrites)
             weights = self._tensor("weights_layer").at(layer=layer)
@@ -227,65 +173,6 @@ class Planner:
                 )
             elif overwrites:
                 self.lowering.copy(None, total)
-
-    def _recur(
-        self, records: View, layer: Index, second_bias: View | None, backward: Backward | None
-    ) -> None:
-        lowering, target, network = self.lowering, self.lowering.target, self.network
-        batch, lanes = lowering.value(self.batch), target.lanes(self.dtype)
-        if not batch or self.steps == 0:
-            return
-        weights = self._tensor("weights_iter").at(layer=layer)
-        if backward:
-            weights = weights.renamed(term="unit", unit="term")
-            panel, gates, order = panel_width(target, self.dtype), 1, ("unit", "gate", "term")
-        else:
-            panel = _forward_panel(network.cell, target, self.dtype)
-            gates = max(len(stage.gates) for stage in self.equations.forward)
-            order = (
-                ("unit", "term", "gate")
-                if len(self.equations.forward) == 1
-                else ("gate", "unit", "term")
-            )
-        is_panels = weights["unit"].step == 1 and weights["unit"].run(0) == panel
-        if not is_panels or weights["term"].blocks:
-            sizes = {name: weights[name].size for name in ("direction", *order)}
-            lowering.copy(
-                weights,
-                weights := scratch("packed_weights_iter", self.dtype, sizes, ("unit", panel)),
-            )
-
-        vectors = gates * panel // lanes
-        rows = even_size(batch, most_rows(target, vectors))
-        # With few samples, more panels at once give enough independent sums.
-        panels = max(1, 8 // (rows * vectors))
-        samples, units = even_tiles(self.batch, rows), tiles(network.units, panel * panels)
-
-        # Weights that overflow L2 are shared out first, and otherwise the samples are.
-        elements = lowering.elements(weights) // network.directions
-        cycles = max(batch, 4) * elements // (2 * lanes)
-        most = lowering.run_time_size("step.workers", max(1, cycles // _CYCLES_PER_SHARE))
-        most, threads = minimum(most, units.count), ceil_div(WORKERS, network.directions)
-        if elements * self.dtype.itemsize > target.l2_bytes:
-            by_unit = minimum(threads, most)
-            by_sample = clamp(threads // by_unit, 1, samples.count)
-        else:
-            by_sample = minimum(threads, samples.count)
-            by_unit = clamp(threads // by_sample, 1, most)
-        is_reversed = network.direction is rnn_direction.unidirectional_right2left
-        step = Recurrence(
-            network.cell,
-            records,
-            weights,
-            second_bias,
-            self.mask,
-            backward,
-            is_reversed,
-            samples.in_blocks(by_sample),
-            units.in_blocks(by_unit),
-            unroll_for(target),
-        )
-        lowering.add(step, cycles * lowering.value(self.steps) * network.directions)
 
     def _multiply(
         self, a: View, b: View, result: View, bias: View | None, axes: tuple[str, str, str]
@@ -385,22 +272,3 @@ class Planner:
     def _view(self, name: str) -> View | None:
         role = name.removeprefix("diff_").removeprefix("src_").removeprefix("dst_")
         return self.lowering.optional_view(name, _AXES.get(role, _AXES["weights"]), _RUN_TIME)
-
-
-@dataclass(frozen=True)
-class _Mask:
-    """Writes each sample's length minus each time, which is positive within the sample."""
-
-    lengths: View
-    mask: View
-
-    def emit(self, k: KernelBuilder) -> None:
-        shape = TileShape(k, {"batch": 1}, "batch", 1, data_type.f64)
-        for task in k.parallel("mask", time=self.mask["time"].size):
-            time = k.integer(task["time"]).cast("sitofp", "double").broadcast(1)
-            for sample in k.range("batch", self.mask["batch"].size):
-                length = shape.load(self.lengths.at(batch=sample))
-                length.map(time.__rsub__).store(self.mask.at(**task, batch=sample))
-
-    def describe(self, sizes: Mapping[str, int]) -> str:
-        return "Mark the steps that lie within each sample's length."
