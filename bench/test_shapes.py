@@ -5,12 +5,14 @@ from pathlib import Path
 import pytest
 
 from jitdnn.cli.drivers import DRIVERS
+from jitdnn.cli.drivers.memory_bound import MemoryBound
 from jitdnn.cli.measure.own_side import create, own_side
 from jitdnn.cli.measure.run import random_inputs, worst_error
 from jitdnn.cli.measure.timing import wait_for_idle_workers
 from jitdnn.cli.problems.batch import Reader
 
 VARIANTS = {"dir": ("fwd", "bwd_d", "bwd_w"), "layout": ("any", "plain")}
+MEMORY_BOUND_VARIANTS = {"dir": ("fwd", "bwd"), "layout": ("plain", "last")}
 RNN_VARIANTS = VARIANTS | {"dir": ("fwd", "bwd")}
 
 
@@ -19,6 +21,8 @@ def listed_problems():
     for path in sorted(Path(__file__).with_name("shapes").glob("*.txt")):
         driver = DRIVERS["rnn" if path.stem == "gru" else path.stem]
         variants = RNN_VARIANTS if driver.driver == "rnn" else VARIANTS
+        if issubclass(driver, MemoryBound):
+            variants = MEMORY_BOUND_VARIANTS
         reader = Reader(driver, {k: v for k, v in variants.items() if k in driver.options})
         reader.add_file(str(path))
         for problem in reader.problems:

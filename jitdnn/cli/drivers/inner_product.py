@@ -7,7 +7,7 @@ import numpy as np
 
 from jitdnn.cli.drivers.weighted import Weighted
 from jitdnn.cli.errors import PeerError
-from jitdnn.cli.problems.notation import parse_pairs
+from jitdnn.cli.problems.notation import format_pairs, parse_pairs, spatial_sizes
 from jitdnn.cli.problems.problem import Call
 from jitdnn.cli.problems.tensor import Arrays
 from jitdnn.reference import inner_product
@@ -20,12 +20,9 @@ class InnerProduct(Weighted):
 
     def parse(self, sizes: str) -> None:
         given = parse_pairs(sizes, required=("ic", "oc"), optional=("mb", "id", "ih", "iw"))
-        for outer, inner in ("id", "ih"), ("ih", "iw"):
-            if outer in given:
-                given.setdefault(inner, given[outer])
         mb, oc = self.settings.mb or given.get("mb", 2), given["oc"]
-        features = {key: given[key] for key in ("ic", "id", "ih", "iw") if key in given}
-        self.text = f"mb{mb}{''.join(f'{key}{size}' for key, size in features.items())}oc{oc}"
+        features = {"ic": given["ic"]} | spatial_sizes(given, "i")
+        self.text = f"mb{mb}{format_pairs(features)}oc{oc}"
         self.flops = 2 * mb * oc * math.prod(features.values())
         self.set_tensors((mb, *features.values()), (oc, *features.values()), (mb, oc))
 

@@ -10,6 +10,7 @@ from jitdnn.cli.drivers.weighted import DIRECTIONS
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import Dims, format_dims, parse_dims, parse_pairs
+from jitdnn.cli.problems.post_ops import apply_chain, attributes
 from jitdnn.cli.problems.problem import Call, Problem
 from jitdnn.cli.problems.tensor import Arrays, Tensor
 from jitdnn.reference import matmul
@@ -19,7 +20,7 @@ ARGUMENTS = ("src", "weights", "bias", "dst")
 
 class Matmul(Problem):
     driver = "matmul"
-    options = frozenset({"dir", "mb", "layout", "stag", "wtag", "dtag", "dtype"})
+    options = frozenset({"dir", "mb", "layout", "stag", "wtag", "dtag", "dtype", "post_ops"})
     primitive = jitdnn.matmul
 
     def parse(self, sizes: str) -> None:
@@ -45,13 +46,13 @@ class Matmul(Problem):
 
     def primitive_desc(self, engine: jitdnn.engine) -> Any:
         desc = self.primitive.desc(**{f"{name}_desc": md for name, md in self.descs.items()})
-        return self.primitive.primitive_desc(desc, engine)
+        return self.primitive.primitive_desc(desc, attributes(self.post_ops), engine)
 
     def reference(self, inputs: Arrays) -> Arrays:
-        return {"dst": matmul.forward(**inputs)}
+        return {"dst": apply_chain(self.post_ops, matmul.forward(**inputs))}
 
     def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
-        return library.primitive_desc("matmul", *map(descs.get, ARGUMENTS))
+        return library.primitive_desc("matmul", *map(descs.get, ARGUMENTS), post_ops=self.post_ops)
 
     def torch(self, torch: Any, arrays: Arrays) -> Call:
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}

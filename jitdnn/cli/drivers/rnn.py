@@ -94,7 +94,7 @@ class Rnn(Problem):
         self.inputs, self.outputs = (
             self.tensors | {f"diff_{name}": each for name, each in self.outputs.items()},
             {
-                f"diff_{name}": replace(each, accumulates=not name.startswith("src"))
+                f"diff_{name}": replace(each, start=None if name.startswith("src") else 0.0)
                 for name, each in self.inputs.items()
             },
         )

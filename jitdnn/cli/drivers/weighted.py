@@ -7,6 +7,7 @@ import jitdnn
 from jitdnn import prop_kind
 from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import Dims
+from jitdnn.cli.problems.post_ops import apply_chain, attributes
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays, Tensor
 
@@ -41,7 +42,7 @@ SIGNATURES = {
 
 
 class Weighted(Problem):
-    options = frozenset({"dir", "mb", "layout", "stag", "wtag", "dtag", "dtype"})
+    options = frozenset({"dir", "mb", "layout", "stag", "wtag", "dtag", "dtype", "post_ops"})
     kind: ClassVar[str]
     """How the primitives' names begin, in jitdnn and in oneDNN."""
     references: ClassVar[ModuleType]
@@ -81,11 +82,12 @@ class Weighted(Problem):
     def primitive_desc(self, engine: jitdnn.engine) -> Any:
         arguments = self.desc_arguments(self.direction.name, self.descs)
         prop = [self.direction.prop] if self.direction.prop else []
-        return self.primitive.primitive_desc(self.primitive.desc(*prop, *arguments), engine)
+        desc = self.primitive.desc(*prop, *arguments)
+        return self.primitive.primitive_desc(desc, attributes(self.post_ops), engine)
 
     def reference(self, inputs: Arrays, **keywords: Any) -> Arrays:
         results = getattr(self.references, self.direction.name)(**inputs, **keywords)
-        results = results if isinstance(results, tuple) else (results,)
+        results = results if isinstance(results, tuple) else (apply_chain(self.post_ops, results),)
         return dict(zip(self.outputs, results, strict=False))  # diff_bias may be unwanted.
 
     def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
@@ -95,6 +97,7 @@ class Weighted(Problem):
             f"{self.kind}_forward",
             prop or prop_kind.forward_training,
             *self.desc_arguments("forward", roles),
+            post_ops=self.post_ops,
         )
         if name == "forward":
             return forward

@@ -31,7 +31,8 @@ def own_side(
         workspace = memory(pd.workspace_desc(), engine, allocate(pd.workspace_desc().get_size()))
     if forward := problem.forward_pass:
         made = own_side(forward, create(forward)[0], inputs, workspace).outputs()
-        inputs = inputs | {name: problem.inputs[name].array(each) for name, each in made.items()}
+        read = made.keys() & problem.inputs.keys()
+        inputs = inputs | {name: problem.inputs[name].array(made[name]) for name in read}
     arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
     memories = {}
     for name, tensor in problem.tensors.items():

@@ -66,6 +66,10 @@ class Result:
     """Why a peer could not run the problem."""
     interference: float | None = None
     """The share of the machine that others took during the timing."""
+    copy_seconds: float | None = None
+    """The time of a copy that moves as many bytes as a problem without flops."""
+    fusion: Ratio | None = None
+    """jitdnn's time with the post-ops over its time without them."""
 
     @property
     def disturbed(self) -> bool:
@@ -125,7 +129,7 @@ class Suite:
                 words.append(value)
             elif name == "mb" and value and problem.name:
                 words.append(f"mb{value}")
-            elif name != "mb" and value and varies:
+            elif name != "mb" and varies and (value or name == "axis"):
                 words.append(f"{name}={value}")
         return " ".join(words)
 
@@ -187,12 +191,18 @@ def _result_json(result: Result) -> dict[str, Any]:
         "problem": problem.text,
         "name": problem.name,
         "arguments": str(problem),
-        "options": {k: v for k, v in vars(problem.settings).items() if v and k in problem.options},
+        "options": {
+            k: v
+            for k, v in vars(problem.settings).items()
+            if k in problem.options and (v or k == "axis")
+        },
         "threads": result.threads,
         "flops": problem.flops,
         "bytes": problem.nbytes,
         "creation": asdict(result.creation),
         "peak_share": result.peak_share,
+        "copy_seconds": result.copy_seconds,
+        "fusion": result.fusion and asdict(result.fusion),
         "interference": result.interference,
         "libraries": outcomes,
         "skipped": result.skipped,

@@ -11,6 +11,7 @@ from jitdnn.cli.errors import PeerError
 from jitdnn.cli.measure.own_side import create, own_side
 from jitdnn.cli.measure.results import Outcome, Ratio, Result
 from jitdnn.cli.measure.timing import alternate, foreign_seconds
+from jitdnn.cli.measure.yardsticks import copies, without_post_ops
 from jitdnn.cli.peers.peer import Peer, Side
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays
@@ -46,7 +47,7 @@ def measure(
                 outcome.error = worst_error(side.outputs(), expected)
                 outcome.passed = outcome.error <= problem.tolerance
         if seconds and all(outcome.passed is not False for outcome in outcomes.values()):
-            _time(result, outcomes, seconds)
+            _time(result, outcomes, inputs, seconds)
         # A library is shown by its fastest side, unless another one is wrong.
         for library in dict.fromkeys(side.library for side in sides):
             own = (outcome for side, outcome in outcomes.items() if side.library == library)
@@ -56,9 +57,13 @@ def measure(
 
 def random_inputs(problem: Problem) -> Arrays:
     rng = np.random.default_rng(0)
+    # A backward pass may not read all that its forward pass does.
+    readers = {
+        name: each for each in (problem.forward_pass, problem) if each for name in each.inputs
+    }
     return {
-        name: tensor.array(problem.random_values(name, rng))
-        for name, tensor in problem.inputs.items()
+        name: reader.inputs[name].array(reader.random_values(name, rng))
+        for name, reader in readers.items()
     }
 
 
@@ -70,21 +75,29 @@ def _precedence(outcome: Outcome) -> tuple[bool, float]:
     return outcome.passed is not False, outcome.ratio.median if outcome.ratio else 0
 
 
-def _time(result: Result, outcomes: dict[Side, Outcome], seconds: float) -> None:
+def _time(result: Result, outcomes: dict[Side, Outcome], inputs: Arrays, seconds: float) -> None:
     """Fill in what timing finds. The first side is jitdnn's."""
     problem = result.problem
     calls = [side.call for side in outcomes]
+    if problem.post_ops:
+        calls.append(without_post_ops(problem, inputs))
     if problem.flops:
         peak_call, peak_flops = fma_loop(as_data_type(problem.settings.dtype))
         calls.append(peak_call)
+    else:
+        calls += copies(problem.nbytes)
 
     foreign, start = foreign_seconds(), time.perf_counter()
     rounds = alternate(calls, seconds)
     result.interference = max(0.0, foreign_seconds() - foreign) / (time.perf_counter() - start)
 
-    ours = rounds[0]
+    ours, yardsticks = rounds[0], rounds[len(outcomes) :]
+    if problem.post_ops:
+        result.fusion = Ratio.of(ours, yardsticks.pop(0))
     if problem.flops:
-        result.peak_share = Ratio.of(rounds.pop(), ours).median * problem.flops / peak_flops
-    for outcome, times in zip(outcomes.values(), rounds, strict=True):
+        result.peak_share = Ratio.of(yardsticks[0], ours).median * problem.flops / peak_flops
+    else:
+        result.copy_seconds = min(map(statistics.median, yardsticks))
+    for outcome, times in zip(outcomes.values(), rounds, strict=False):
         outcome.seconds = statistics.median(times)
         outcome.ratio = None if times is ours else Ratio.of(times, ours)

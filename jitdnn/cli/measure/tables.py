@@ -27,8 +27,10 @@ def show(report: Report) -> None:
 
 def _table(suite: Suite, peers: list[str]) -> Table:
     timed = any(result.speed("jitdnn") is not None for result in suite.results)
+    fused = any(result.fusion for result in suite.results)
     if timed:
-        headers = ["time", suite.unit, "peak", "create", *peers]
+        limit = "copy" if suite.unit == "GB/s" else "peak"
+        headers = ["time", suite.unit, limit, *["fusion"] * fused, "create", *peers]
     else:
         headers = ["create", *(f"{name} error" for name in ("jitdnn", *peers))]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
@@ -39,19 +41,30 @@ def _table(suite: Suite, peers: list[str]) -> Table:
         own, *others = (result.outcomes.get(name) for name in ("jitdnn", *peers))
         create = f"{_duration(result.creation.seconds)} {CREATIONS[result.creation.source]:4}"
         if timed:
-            cells = [*_speeds(result), create, *map(_ratio, others)]
+            cells = [
+                *_speeds(result, suite),
+                *[_fusion(result)] * fused,
+                create,
+                *map(_ratio, others),
+            ]
         else:
             cells = [create, *map(_error, (own, *others))]
         table.add_row(suite.label(result) + "*" * result.disturbed, *cells)
     return table
 
 
-def _speeds(result: Result) -> list[str | Text]:
+def _speeds(result: Result, suite: Suite) -> list[str | Text]:
     seconds = result.outcomes["jitdnn"].seconds
     if seconds is None:
         return [Text("FAILED", "red"), "-", "-"]
-    peak = "-" if result.peak_share is None else f"{result.peak_share:.0%}"
-    return [_duration(seconds), f"{result.speed('jitdnn'):.1f}", peak]
+    limit = "-" if result.peak_share is None else f"{result.peak_share:.0%}"
+    if result.copy_seconds and suite.unit == "GB/s":
+        limit = f"{result.problem.nbytes / result.copy_seconds / 1e9:.1f}"
+    return [_duration(seconds), f"{result.speed('jitdnn'):.1f}", limit]
+
+
+def _fusion(result: Result) -> str:
+    return f"{result.fusion.median - 1:+.1%}" if result.fusion else "-"
 
 
 def _ratio(outcome: Outcome | None) -> Text:

@@ -63,6 +63,8 @@ def _side(
 ) -> Side:
     if any(tensor.is_blocked for tensor in problem.tensors.values()):
         raise PeerError("it has no blocked layouts")
+    if problem.post_ops:
+        raise PeerError("it has no post-ops")
     given = {name: tensor.array() for name, tensor in problem.outputs.items()}
     call = prepare(inputs | given)
 

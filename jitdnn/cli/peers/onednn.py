@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 from jitdnn import DST, SRC, WORKSPACE
@@ -10,7 +11,9 @@ from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.peers.peer import Peer, Side
 from jitdnn.cli.problems.problem import Call, Problem
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor, allocate, argument_key
-from jitdnn.core.tags import parse_tag, spell_tag
+
+# Version 3 takes the two rows of these tensors as two arguments.
+ROW_KEYS = {"scale_shift": (51, 52), "diff_scale_shift": (255, 256)}
 
 
 class Buffer(NamedTuple):
@@ -65,13 +68,17 @@ class OneDNN(Peer):
         after: list[Call] = []
         read: list[Call] = []
         for name, tensor in problem.tensors.items():
+            if name in ROW_KEYS:
+                for key, row in zip(ROW_KEYS[name], arrays[name], strict=True):
+                    memories[key] = self._wrap(replace(tensor, dims=row.shape), row).memory
+                continue
             # Between the array and the layout asked for, reorders are free. From there to the
             # primitive's own layout, they are timed.
             own = library.argument_desc(pd, argument_key(name))
             asked = own if tensor.layout == "any" else self._desc(tensor)
             buffer = self._wrap(tensor, arrays[name])
             if tensor.accumulates:
-                clear.append(functools.partial(arrays[name].fill, 0))
+                clear.append(functools.partial(arrays[name].fill, tensor.start))
             for desc, timed in (asked, False), (own, True):
                 if library.equal(buffer.desc, desc):
                     continue
@@ -106,9 +113,7 @@ class OneDNN(Peer):
         return all(library.equal(*(library.argument_desc(pd, key) for pd in pds)) for key in keys)
 
     def _desc(self, tensor: Tensor) -> Handle:
-        tag = spell_tag(*parse_tag(tensor.tag)) if tensor.is_blocked else tensor.tag
-        layout = tensor.desc.strides if tensor.is_strided else tag
-        return self._library.memory_desc(tensor.dims, tensor.dtype, layout)
+        return tensor.onednn_desc(self._library)
 
     def _wrap(self, tensor: Tensor, array: Array) -> Buffer:
         desc = self._desc(tensor.as_array)

@@ -7,12 +7,13 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NoReturn
 
 from jitdnn import algorithm, prop_kind, rnn_direction
 from jitdnn.cli.errors import PeerError
+from jitdnn.cli.problems.post_ops import Chain
 
 INSTALL = (
     "install it with `micromamba create -p DIR -c conda-forge onednn` "
@@ -29,8 +30,36 @@ ALGORITHMS = {
     algorithm.deconvolution_winograd: 0xB,
     algorithm.eltwise_relu: 0x20,
     algorithm.eltwise_tanh: 0x21,
+    algorithm.eltwise_elu: 0x22,
+    algorithm.eltwise_square: 0x23,
+    algorithm.eltwise_abs: 0x24,
+    algorithm.eltwise_sqrt: 0x25,
+    algorithm.eltwise_linear: 0x26,
+    algorithm.eltwise_soft_relu: 0x27,
     algorithm.eltwise_logistic: 0x29,
+    algorithm.eltwise_exp: 0x2A,
+    algorithm.eltwise_gelu: 0x2B,
+    algorithm.eltwise_swish: 0x2C,
+    algorithm.eltwise_log: 0x2D,
+    algorithm.eltwise_clip: 0x2E,
+    algorithm.eltwise_gelu_erf: 0x31,
+    algorithm.eltwise_mish: 0x33,
+    algorithm.eltwise_hardswish: 0x34,
+    algorithm.pooling_max: 0x1FF,
+    algorithm.pooling_avg_include_padding: 0x2FF,
+    algorithm.pooling_avg_exclude_padding: 0x3FF,
+    algorithm.lrn_across_channels: 0xAFF,
+    algorithm.lrn_within_channel: 0xBFF,
+    algorithm.binary_add: 0x1FFF0,
+    algorithm.binary_mul: 0x1FFF1,
+    algorithm.binary_max: 0x1FFF2,
+    algorithm.binary_min: 0x1FFF3,
+    algorithm.binary_div: 0x1FFF4,
+    algorithm.binary_sub: 0x1FFF5,
+    algorithm.resampling_nearest: 0x2FFF0,
+    algorithm.resampling_linear: 0x2FFF1,
 }
+SOFTMAX_ACCURATE, SOFTMAX_LOG = 0x30000, 0x30001
 CPU_ENGINE = IN_ORDER_STREAM = 1
 QUERY_IMPL_INFO_STR, QUERY_EXEC_ARG_MD = 8, 255
 MAX_RANK = 12
@@ -87,6 +116,16 @@ def _dims(sizes: Sequence[int]) -> ctypes.Array[c_int64]:
     return (c_int64 * MAX_RANK)(*sizes)
 
 
+def eltwise_arguments(kind: algorithm, alpha: float, beta: float) -> list[Any]:
+    """Version 3's algorithm, alpha and beta for the same function."""
+    kind, alpha, beta = {
+        algorithm.eltwise_bounded_relu: (algorithm.eltwise_clip, 0.0, alpha),
+        algorithm.eltwise_soft_relu: (kind, 1.0, 0.0),
+        algorithm.eltwise_hardswish: (kind, 1 / 6, 0.5),
+    }.get(kind, (kind, alpha, beta))
+    return [ALGORITHMS[kind], c_float(alpha), c_float(beta)]
+
+
 def _to_c(argument: Any) -> Any:
     if isinstance(argument, algorithm):
         return ALGORITHMS[argument]
@@ -139,10 +178,11 @@ class Library:
         memory.keeps_alive = array
         return memory
 
-    def primitive_desc(self, name: str, *arguments: Any) -> Handle:
+    def primitive_desc(self, name: str, *arguments: Any, post_ops: Chain = ()) -> Handle:
         """`arguments` are those between the engine and the attributes."""
         function = f"{name}_primitive_desc_create"
-        return self._create("primitive_desc", function, self._engine, *map(_to_c, arguments), None)
+        attr = self._attributes(post_ops) if post_ops else None
+        return self._create("primitive_desc", function, self._engine, *map(_to_c, arguments), attr)
 
     def reorder_desc(self, src: Handle, dst: Handle) -> Handle:
         arguments = src, self._engine, dst, self._engine, None
@@ -166,6 +206,18 @@ class Library:
         execution = primitive, self._stream, len(memories), arguments
         self._call("primitive_execute", *execution)  # The timed calls ignore their status.
         return functools.partial(self._c.dnnl_primitive_execute, *execution)
+
+    def _attributes(self, chain: Chain) -> Handle:
+        ops = self._create("post_ops", "post_ops_create")
+        for activation, alpha, beta in chain:
+            if activation:
+                arguments = eltwise_arguments(activation, alpha, beta)
+                self._call("post_ops_append_eltwise", ops, *arguments)
+            else:
+                self._call("post_ops_append_sum", ops, c_float(alpha), 0, 0)  # In dst's own type.
+        attr = self._create("primitive_attr", "primitive_attr_create")
+        self._call("primitive_attr_set_post_ops", attr, ops)
+        return attr
 
     def _create(self, kind: str, function: str, *arguments: Any) -> Handle:
         handle = Handle()

@@ -1,12 +1,15 @@
 """The pieces of benchdnn's problem notation."""
 
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jitdnn.cli.errors import BadInputError
 
 Dims = tuple[int, ...]
+
+NUMBER = r"-?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?"
 
 
 def split_name(token: str) -> tuple[str, str]:
@@ -26,6 +29,12 @@ def parse_count(text: str) -> int:
             f"got {text!r}, expected a whole number from 0 up, of 18 digits at most"
         )
     return int(text)
+
+
+def parse_number(text: str) -> float:
+    if not re.fullmatch(NUMBER, text) or not math.isfinite(float(text)):
+        raise BadInputError(f"got {text!r}, expected a finite number such as 0.75 or 1e-5")
+    return float(text)
 
 
 def parse_list(text: str, parse: Callable[[str], Any]) -> tuple[Any, ...]:
@@ -48,6 +57,34 @@ def parse_pairs(text: str, required: Sequence[str], optional: Sequence[str]) -> 
     if missing := [key for key in required if key not in sizes]:
         raise BadInputError(f"{' and '.join(missing)} must be given")
     return sizes
+
+
+def take_numbers(text: str, **defaults: float) -> tuple[str, dict[str, float]]:
+    """Remove the pairs whose values need not be whole, such as `eps1e-5`, and give the values."""
+    pair = re.compile(rf"(?<![a-z])({'|'.join(defaults)})({NUMBER})_?")
+    numbers = {key: parse_number(value) for key, value in pair.findall(text)}
+    return pair.sub("", text), defaults | numbers
+
+
+def spatial_sizes(given: Mapping[str, int], prefix: str) -> dict[str, int]:
+    """The sizes from the outermost axis given to `w`. A missing one copies the one before it."""
+    sizes: dict[str, int] = {}
+    for key in (prefix + axis for axis in "dhw"):
+        if key in given or sizes:
+            sizes[key] = given[key] if key in given else [*sizes.values()][-1]
+    return sizes
+
+
+def parse_image(
+    text: str, mb: int, others: Sequence[str] = ()
+) -> tuple[dict[str, int], dict[str, int]]:
+    """The dims of `mb2ic8ih7` by key, with `mb` replaced unless it is 0; and every pair given."""
+    given = parse_pairs(text, required=("ic",), optional=("mb", "id", "ih", "iw", *others))
+    return {"mb": mb or given.get("mb", 2), "ic": given["ic"]} | spatial_sizes(given, "i"), given
+
+
+def format_pairs(values: Mapping[str, float]) -> str:
+    return "".join(f"{key}{value}" for key, value in values.items())
 
 
 def parse_dims(text: str) -> Dims:

@@ -1,21 +1,32 @@
 """The options that shape a problem, on the command line and in batch files alike."""
 
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from jitdnn.cli.errors import BadInputError
-from jitdnn.cli.problems.notation import parse_count
+from jitdnn.cli.problems.notation import parse_count, parse_number
+from jitdnn.cli.problems.post_ops import ELTWISE, parse_chain
 
 T = TypeVar("T")
 
 # benchdnn's names are case-sensitive here, since its BWD_W has no diff_bias and our bwd_w has.
 DIRECTIONS = (
     *("fwd", "bwd", "bwd_d", "bwd_w"),
-    *("FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB"),
+    *("FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB", "BWD_DW"),
 )
-ALGORITHMS = ("auto", "direct", "wino", "vanilla_rnn", "vanilla_lstm", "vanilla_gru", "lbr_gru")
+ALGORITHMS = {
+    "conv, deconv": ("direct", "wino"),
+    "rnn": ("vanilla_rnn", "vanilla_lstm", "vanilla_gru", "lbr_gru"),
+    "eltwise": tuple(ELTWISE),
+    "softmax": ("softmax", "logsoftmax"),
+    "pool": ("max", "avg_np", "avg_p"),
+    "lrn": ("across", "within"),
+    "resampling": ("nearest", "linear"),
+    "binary": ("add", "sub", "mul", "div", "min", "max"),
+}
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
@@ -35,6 +46,23 @@ def _tag(text: str) -> str:
 
 def _either_case(*choices: str) -> Callable[[str], str]:
     return lambda text: one_of(*choices)(text.lower() if text.isupper() else text)
+
+
+def _flags(text: str) -> str:
+    letters = text.replace("CH", "S")  # benchdnn 3 names scale and shift apart.
+    if text != "none" and not re.fullmatch("[GSR]+", letters):
+        raise BadInputError(f"got {text!r}, expected none or letters from G, S (or CH) and R")
+    return "".join(letter for letter in "GSR" if letter in letters)
+
+
+def _scales(text: str) -> str:
+    for scale in text.split(":"):
+        parse_number(scale)
+    return text
+
+
+def _post_ops(text: str) -> str:
+    return text if text != "none" and parse_chain(text) else ""
 
 
 _data_type = one_of("f32", "f64", "f16", "bf16", "s32", "s8", "u8")
@@ -58,8 +86,9 @@ class Settings:
     dir: str = _option("fwd", one_of(*DIRECTIONS), f"Directions: {', '.join(DIRECTIONS)}.")
     alg: str = _option(
         "auto",
-        _either_case(*ALGORITHMS),
-        f"A convolution's algorithm or an RNN's cell: {', '.join(ALGORITHMS)}.",
+        _either_case("auto", *dict.fromkeys(itertools.chain(*ALGORITHMS.values()))),
+        "auto, or for "
+        + "; ".join(f"{drivers}: {', '.join(names)}" for drivers, names in ALGORITHMS.items()),
     )
     prop: str = _option(
         "",
@@ -74,12 +103,24 @@ class Settings:
     activation: str = _option(
         "relu", _either_case("relu", "tanh", "logistic"), "A plain RNN's: relu, tanh or logistic."
     )
+    alpha: float = _option(0.0, parse_number, "An eltwise algorithm's alpha.")
+    beta: float = _option(0.0, parse_number, "An eltwise algorithm's beta.")
+    axis: int = _option(1, parse_count, "The axis of a softmax, shuffle or concat.")
+    group: int = _option(1, parse_count, "The size of a shuffle's groups.")
+    flags: str = _option(
+        "", _flags, "A normalization's: G (global statistics), S (scale and shift), R (ReLU)."
+    )
+    scales: str = _option("1:1", _scales, "A sum's scales, one for each source, such as 1:0.5.")
+    post_ops: str = _option(
+        "", _post_ops, "Chains to fuse, such as sum+relu or clip:0:6, or none.", "attr-post-ops"
+    )
     mb: int = _option(0, parse_count, "Batch sizes; 0 keeps the problem's own.")
     layout: str = _option(
         "any",
         one_of("any", "plain", "last"),
         "any (each library chooses), plain (C order) or last (channels last).",
     )
+    tag: str = _option("", _tag, "The data's format tag, for a primitive without weights.")
     stag: str = _option("", _tag, "The source's format tag, in place of --layout.")
     wtag: str = _option("", _tag, "The weights' format tag.")
     dtag: str = _option("", _tag, "The destination's format tag.")
@@ -95,4 +136,13 @@ class Settings:
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings)}
-SPELLINGS = {alias: name for name, option in OPTIONS.items() for alias in (name, *option.aliases)}
+SPELLINGS = {
+    spelling: name
+    for name, option in OPTIONS.items()
+    for spelling in (name.replace("_", "-"), *option.aliases)
+}
+
+
+def flag_of(name: str) -> str:
+    """The option that sets a field of `Settings`."""
+    return f"--{name.replace('_', '-')}"

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,8 @@ import jitdnn
 from jitdnn.cli.errors import BadInputError, PeerError, blaming
 from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import split_name
-from jitdnn.cli.problems.options import Settings, one_of
+from jitdnn.cli.problems.options import Settings, flag_of, one_of
+from jitdnn.cli.problems.post_ops import PREVIOUS_DST, parse_chain
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
 from jitdnn.reference.compare import TOLERANCE
 
@@ -41,14 +43,19 @@ class Problem(ABC):
 
     def __init__(self, token: str, settings: Settings) -> None:
         if unused := sorted(settings.changed().keys() - self.options):
-            raise BadInputError(f"--{unused[0]} does not apply to {self.driver}")
+            raise BadInputError(f"{flag_of(unused[0])} does not apply to {self.driver}")
         self.settings = settings
         sizes, self.name = split_name(token)
+        self.post_ops = parse_chain(settings.post_ops)
         self.parse(sizes)
+        if self.post_ops and "dst" not in self.outputs:
+            raise BadInputError(f"--post-ops needs a forward pass, not --dir={settings.dir}")
+        if any(each.activation is None for each in self.post_ops):
+            self.outputs["dst"] = replace(self.outputs["dst"], start=PREVIOUS_DST)
 
     def __str__(self) -> str:
         """Arguments that state this problem again."""
-        flags = [f"--{name}={value}" for name, value in self.flags.items()]
+        flags = [f"{flag_of(name)}={value}" for name, value in self.flags.items()]
         return " ".join([*flags, self.text + (f'_n"{self.name}"' if self.name else "")])
 
     @property

@@ -12,7 +12,7 @@ from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.problems.batch import Reader
 from jitdnn.cli.problems.notation import parse_count, parse_list
-from jitdnn.cli.problems.options import OPTIONS
+from jitdnn.cli.problems.options import OPTIONS, flag_of
 from jitdnn.cli.problems.problem import Problem
 
 Command = Callable[..., Any]
@@ -79,7 +79,7 @@ def selects_problems(command: Command) -> Command:
         click.option("--batch", multiple=True, metavar="FILE", help="Read problems from a file."),
         click.option("--match", default="", metavar="REGEX", help="Keep only matching problems."),
         *(
-            comma_list(*(f"--{s}" for s in (name, *each.aliases)), parse=each.parse, help=each.help)
+            comma_list(*map(flag_of, (name, *each.aliases)), parse=each.parse, help=each.help)
             for name, each in OPTIONS.items()
         ),
         comma_list("--threads", parse=_thread_count, help="Thread counts."),

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 import jitdnn
 from jitdnn import memory
+from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import Dims
+from jitdnn.core.tags import parse_tag, spell_tag
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
@@ -21,6 +23,8 @@ PAGE_BYTES = 4096
 
 def argument_key(name: str) -> int:
     """The key of the tensor called `name`, in jitdnn and in oneDNN."""
+    if name.startswith("multiple_src_"):
+        return jitdnn.MULTIPLE_SRC + int(name.removeprefix("multiple_src_"))
     return int(getattr(jitdnn, name.upper()))
 
 
@@ -39,8 +43,12 @@ class Tensor:
     """`any`, `plain`, `last` or a format tag."""
     channel_axis: int = 1
     """The axis that `last` makes innermost."""
-    accumulates: bool = False
-    """An output that the primitive adds to, and which so starts at zero."""
+    start: float | None = None
+    """What an output that the primitive adds to holds before a checked call."""
+
+    @property
+    def accumulates(self) -> bool:
+        return self.start is not None
 
     @property
     def tag(self) -> str:
@@ -75,6 +83,11 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.dims) * self.numpy_dtype.itemsize
 
+    def onednn_desc(self, library: Library) -> Handle:
+        tag = spell_tag(*parse_tag(self.tag)) if self.is_blocked else self.tag
+        layout = self.desc.strides if self.is_strided else tag
+        return library.memory_desc(self.dims, self.dtype, layout)
+
     def array(self, values: Array | None = None) -> Array:
         """A new array of `values`, or of poison that shows what a primitive left unwritten."""
         dtype = self.numpy_dtype
@@ -83,6 +96,8 @@ class Tensor:
         array: Array = np.ndarray(self.dims, dtype, storage, strides=strides)
         if values is not None:
             array[...] = values
-        elif not self.accumulates:
+        elif self.accumulates:
+            array[...] = self.start
+        else:
             storage.fill(0xFF)  # NaN in every floating-point type.
         return array

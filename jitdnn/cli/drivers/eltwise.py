@@ -1,0 +1,71 @@
+"""`eltwise`: problems such as `32x64x56x56`."""
+
+from typing import Any
+
+import numpy as np
+
+from jitdnn.cli.drivers.memory_bound import Descs, Differentiable
+from jitdnn.cli.errors import PeerError
+from jitdnn.cli.peers.onednn_library import eltwise_arguments
+from jitdnn.cli.problems.notation import format_dims
+from jitdnn.cli.problems.post_ops import ELTWISE
+from jitdnn.cli.problems.tensor import Array, Arrays
+from jitdnn.reference import eltwise
+
+
+class Eltwise(Differentiable):
+    driver = kind = "eltwise"
+    options = Differentiable.options | {"alg", "alpha", "beta"}
+    algorithms = ELTWISE
+    backward_reads = ("src",)
+
+    def parse(self, sizes: str) -> None:
+        self.function = self.algorithm.name.removeprefix("eltwise_")
+        self.parameters = self.settings.alpha, self.settings.beta
+        data = self.data(self.batch_dims(sizes))
+        self.text = format_dims(data.dims)
+        self.set_tensors({"src": data}, {"dst": data})
+
+    def random_values(self, name: str, rng: np.random.Generator) -> Array:
+        values = 8 * super().random_values(name, rng)  # Wide enough to reach every branch.
+        return values + 4.5 if self.function in ("sqrt", "log") else values
+
+    def desc_arguments(self, descs: Descs) -> list[Any]:
+        return [self.algorithm, *self.data_descs(descs), *self.parameters]
+
+    def onednn_arguments(self, descs: Descs) -> list[Any]:
+        kind, *parameters = eltwise_arguments(self.algorithm, *self.parameters)
+        return [kind, *self.onednn_data_descs(descs), *parameters]
+
+    def reference(self, inputs: Arrays) -> Arrays:
+        name, src = self.function, inputs["src"]
+        if self.is_backward:
+            return {"diff_src": eltwise.backward(name, src, inputs["diff_dst"], *self.parameters)}
+        return {"dst": eltwise.forward(name, src, *self.parameters)}
+
+    def torch_forward(self, torch: Any, src: Any) -> Any:
+        functional, (alpha, beta) = torch.nn.functional, self.parameters
+        match self.function:
+            case "tanh" | "square" | "abs" | "exp" | "sqrt" | "log":
+                return getattr(torch, self.function)(src)
+            case "mish" | "hardswish":
+                return getattr(functional, self.function)(src)
+            case "relu":
+                return functional.leaky_relu(src, alpha) if alpha else src.relu()
+            case "gelu" | "gelu_erf":
+                return functional.gelu(
+                    src, approximate="tanh" if self.function == "gelu" else "none"
+                )
+            case "elu":
+                return functional.elu(src, alpha)
+            case "logistic":
+                return src.sigmoid()
+            case "soft_relu":
+                return functional.softplus(src)
+            case "swish" if alpha == 1:
+                return functional.silu(src)
+            case "clip":
+                return src.clamp(alpha, beta)
+            case "bounded_relu":
+                return src.clamp(0, alpha)
+        raise PeerError("it has no linear, and no swish but that with alpha 1")
