@@ -42,14 +42,14 @@ def compute_type(*stored: data_type) -> data_type:
 
 
 def widen(value: Value, stored: data_type, compute: data_type) -> Value:
-    """Exact, given that `compute` is `stored` or a `compute_type` of it."""
+    """Exact if `compute` is `stored` or a `compute_type` of it, and otherwise rounded."""
     element = element_type(compute)
     if stored == compute:
         return value
     if stored in _NARROW:
         value = _decode(value, _NARROW[stored])
     if value.type.is_float:
-        return value.cast("fpext", element)
+        return value.cast("fptrunc" if stored == data_type.f64 else "fpext", element)
     return value.cast("uitofp" if stored == data_type.u8 else "sitofp", element)
 
 

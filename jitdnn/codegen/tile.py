@@ -65,10 +65,10 @@ class TileShape:
     def vectors(self, view: View, zero_tail: bool = False) -> Iterator[Value]:
         """Loads the registers one by one, as they are asked for, and none of them twice."""
         loaded: dict[Position, Value] = {}
-        varying = [view[name].step != 0 for name in self.sizes]
+        varying = [not view[name].is_constant for name in self.sizes]
         for position in self.positions:
             key = tuple(itertools.compress(position, varying))
-            if key not in loaded or (zero_tail and view[self.lanes].step == 0):
+            if key not in loaded or (zero_tail and view[self.lanes].is_constant):
                 loaded[key] = self._vector(view, position, zero_tail)
             yield loaded[key]
 
@@ -87,7 +87,7 @@ class TileShape:
         start = where.pop(self.lanes)
         inside = {name: _at_most(at, self.sizes[name]) for name, at in where.items()}
         line, count = view.at(**inside), self.sizes[self.lanes] - start
-        if view[self.lanes].step == 0 and not zero_tail:
+        if view[self.lanes].is_constant and not zero_tail:
             return access.load_broadcast(self.k, line, self.width, self.dtype)
         has_slack = view.buffer.length is not None and view[self.lanes].step == 1
         if has_slack and not zero_tail and view[self.lanes].run(0) >= start + self.width:

@@ -51,6 +51,10 @@ class Axis:
         """The distance between neighbours in the innermost block."""
         return self.blocks[-1][1] if self.blocks else self.stride
 
+    @property
+    def is_constant(self) -> bool:
+        return self.stride == 0 and all(stride == 0 for _, stride in self.blocks)
+
     def run(self, position: Index) -> int:
         """How many elements from `position` on are sure to be `step` apart."""
         if not self.blocks:
@@ -149,7 +153,9 @@ class View:
 
     def by_stride(self) -> list[str]:
         """The axes along which it varies, from the outermost in memory to the innermost."""
-        varying = [name for name, axis in self.axes.items() if axis.size != 1 and axis.step != 0]
+        varying = [
+            name for name, axis in self.axes.items() if axis.size != 1 and not axis.is_constant
+        ]
         return sorted(varying, key=lambda name: -magnitude(self[name].step))
 
     def merged(self, name: str, parts: Sequence[str]) -> View | None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from numbers import Integral
+
+import numpy as np
 
 from jitdnn.core.enums import scratchpad_mode
 from jitdnn.core.errors import InvalidArgumentsError, checked_number
@@ -52,7 +55,7 @@ class primitive_attr:
 
         Bit d of `mask` gives a scale to each index of dst's dim d, in row-major order.
         """
-        if not isinstance(mask, int) or mask < 0 or not isinstance(scales, Iterable):
+        if not isinstance(mask, Integral) or int(mask) < 0 or not np.iterable(scales):
             raise InvalidArgumentsError(
                 "set_output_scales: expected a mask from 0 up and a sequence of scales, "
                 f"but got {mask!r} and {type(scales).__name__}"

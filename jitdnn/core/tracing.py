@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
+
 from jitdnn.core.errors import InvalidArgumentsError
 
 Number: TypeAlias = "Traced | float"
@@ -50,7 +52,7 @@ class Traced:
         return apply("divide", other, self)
 
     def __pow__(self, exponent: Number) -> Traced:
-        """Whole exponents take any base. Others need one that is not negative."""
+        """A constant whole exponent takes any base. Any other needs one that is not negative."""
         if isinstance(exponent, Traced) or _constant(exponent) * 4 % 1 != 0:
             return apply("exp", apply("log", self) * exponent)
         if exponent < 0:
@@ -233,11 +235,14 @@ def _chain_rule(operation: str, result: Traced, operands: list[Any], slopes: lis
 
 def _times(a: Number, b: Number) -> Number:
     is_one = [isinstance(factor, float) and factor == 1 for factor in (a, b)]
+    if isinstance(a, Traced) and isinstance(b, Traced):
+        # A factor of 0 ends the chain, even if the other is infinite, as for sqrt(relu(x)).
+        return apply("where", (a == 0) | (b == 0), 0, a * b)
     return b if is_one[0] else a if is_one[1] else a * b
 
 
 def _constant(value: object) -> float:
-    if not isinstance(value, Real):
+    if not isinstance(value, Real | np.bool_):
         raise InvalidArgumentsError(
             f"expected a traced value or a number, but got {type(value).__name__}; "
             "a tensor must be passed as an operand"

@@ -109,7 +109,8 @@ class Lowering:
         run_time: Sequence[str] = (),
     ) -> View:
         """A tensor that the primitive owns. Its values are data, so other values share the code."""
-        array = self._constants[name] = np.array(values, dtype.numpy_dtype, order="C")
+        with np.errstate(over="ignore"):
+            array = self._constants[name] = np.array(values, dtype.numpy_dtype, order="C")
         self._parameters[name] = Parameter(0, name, MemoryDesc(array.shape, dtype), False)
         return self.operand(name, axes, run_time)
 

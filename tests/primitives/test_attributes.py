@@ -5,6 +5,7 @@ import jitdnn
 from jitdnn import ATTR_MULTIPLE_POST_OP, DST, SCRATCHPAD, SRC, SRC_1, WEIGHTS, algorithm, memory
 from jitdnn.reference import inner_product, matmul
 from tests.check import (
+    check,
     check_post_ops,
     convolution_desc,
     describe,
@@ -160,3 +161,19 @@ def test_the_user_can_provide_the_scratchpad():
     finally:
         jitdnn.set_num_threads(before)
     assert (args[SCRATCHPAD] != 0xFF).any()
+
+
+@pytest.mark.parametrize("tags", [ANY, PLAIN], ids=["any", "plain"])
+@pytest.mark.parametrize("dims", [(1, 1, 7, 1), (2, 1, 1, 7), (2, 40, 1, 1), (1, 40, 7, 1)])
+@pytest.mark.parametrize("outputs", [1, 40])
+def test_an_operand_of_any_type_broadcasts_along_any_axes(tags, dims, outputs):
+    dims = (dims[0], min(dims[1], outputs), *dims[2:])
+    kind, desc, reference = convolution_desc(
+        "forward", (2, 8, 7, 7), outputs, 3, 1, 0, 1, tags=tags
+    )
+    attr = with_ops(("binary", algorithm.binary_add, memory.desc(dims, "f64")))
+
+    def plus_operand(src, weights, bias, **operand):
+        return reference(src, weights, bias) + sum(operand.values())
+
+    check(kind, describe(kind, desc, attr=attr), plus_operand)

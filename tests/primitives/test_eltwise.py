@@ -221,3 +221,9 @@ def test_only_the_very_same_tensor_works_in_place():
     desc = forward.desc(TRAINING, algorithm.eltwise_exp, memory.desc((8,), "f32"))
     with pytest.raises(jitdnn.InvalidArgumentsError, match="dst overlaps src"):
         forward(describe(forward, desc))({SRC: data[1:], DST: data[:-1]})
+
+
+def test_a_zero_in_the_chain_rule_outweighs_an_infinity():
+    assert slope(lambda x: x**1.5, [0]) == 0
+    assert slope(lambda x: m.sqrt(m.relu(x)), [-1]) == 0
+    assert slope(lambda x: 1 / (1 + m.exp(-x)), [-100]) == 0

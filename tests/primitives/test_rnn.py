@@ -302,3 +302,19 @@ def test_bad_arguments_are_refused_with_nothing_written(key, value, message):
     with pytest.raises(jitdnn.InvalidArgumentsError, match=message):
         kind(pd)(args | {key: value})
     assert np.isnan(args[jitdnn.DST_LAYER].numpy()).all()
+
+
+def test_a_stream_can_keep_its_state_in_one_buffer():
+    kind, desc = rnn_desc(prop_kind.forward_inference, "lstm", "sum", 2, 3, 2, 8, 8)
+    pd, rng = describe(kind, desc), np.random.default_rng(0)
+    args = {
+        key: memory(pd.query_md(query.exec_arg_md, key), jitdnn.engine())
+        for key in pd.inputs + pd.outputs
+    }
+    for tensor in args.values():
+        tensor.write(rng.random(tensor.get_desc().dims, np.float32))
+    kind(pd)(args)
+    same = {jitdnn.DST_ITER: args[jitdnn.SRC_ITER], jitdnn.DST_ITER_C: args[jitdnn.SRC_ITER_C]}
+    kind(pd)(args | same)
+    for key, state in same.items():
+        np.testing.assert_array_equal(state.numpy(), args[key].numpy())

@@ -110,7 +110,8 @@ class RnnDesc(OperationDesc):
             if (got := self._get(name).dims) and got != dims:
                 pairs = zip(axes.split(), dims, got, strict=False)
                 wrong = "".join([f", with {n} {axis}" for axis, n, m in pairs if n != m][:1])
-                setting = f"{self.algorithm.name} running {self.direction.name}"
+                setting = f"{self.algorithm.name} running {self.direction.name} with the units of "
+                setting += "weights_iter"
                 self._refuse(f"{name} has dims {got}, but {setting} needs {dims}{wrong}")
         if network.layers > 1 and inputs != units:
             self._refuse(
@@ -141,6 +142,11 @@ class RnnDesc(OperationDesc):
 class RnnPrimitiveDesc(PrimitiveDesc):
     _inputs: ClassVar[tuple[str, ...]] = (*_SOURCES, *_WEIGHTS, "seq_lengths")
     _outputs: ClassVar[tuple[str, ...]] = (*_RESULTS, "workspace")
+    # Each state is copied in before its successor is written, so a stream can keep one buffer.
+    _in_place: ClassVar[tuple[tuple[str, str], ...]] = (
+        ("src_iter", "dst_iter"),
+        ("src_iter_c", "dst_iter_c"),
+    )
     _queries: ClassVar[Mapping[query, tuple[int, ...]]] = {
         **QUERIES,
         **{
@@ -257,3 +263,4 @@ class RnnPrimitiveDesc(PrimitiveDesc):
 class RnnBackwardPrimitiveDesc(RnnPrimitiveDesc):
     _inputs = (*_TENSORS, *_gradients(_RESULTS), "workspace", "seq_lengths")
     _outputs = _gradients(_SOURCES + _WEIGHTS)
+    _in_place = ()
