@@ -41,8 +41,16 @@ from jitdnn.primitives.inner_product import (
 )
 from jitdnn.primitives.lrn import lrn_backward, lrn_forward
 from jitdnn.primitives.matmul import matmul
+from jitdnn.primitives.normalization.classes import (
+    batch_normalization_backward,
+    batch_normalization_forward,
+    layer_normalization_backward,
+    layer_normalization_forward,
+)
+from jitdnn.primitives.pooling.classes import pooling_backward, pooling_forward
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.reorder import reorder
+from jitdnn.primitives.resampling import resampling_backward, resampling_forward
 from jitdnn.primitives.rnn.classes import (
     gru_backward,
     gru_forward,
@@ -54,6 +62,12 @@ from jitdnn.primitives.rnn.classes import (
     vanilla_rnn_forward,
 )
 from jitdnn.primitives.shuffle import shuffle_backward, shuffle_forward
+from jitdnn.primitives.softmax import (
+    logsoftmax_backward,
+    logsoftmax_forward,
+    softmax_backward,
+    softmax_forward,
+)
 from jitdnn.runtime.cache import cache_clear, cache_info, set_primitive_cache_capacity
 from jitdnn.runtime.settings import get_num_threads, set_num_threads, set_verbose
 
@@ -64,6 +78,8 @@ __all__ = [
     "OutOfMemoryError",
     "UnimplementedError",
     "algorithm",
+    "batch_normalization_backward",
+    "batch_normalization_forward",
     "binary",
     "cache_clear",
     "cache_info",
@@ -84,8 +100,12 @@ __all__ = [
     "inner_product_backward_data",
     "inner_product_backward_weights",
     "inner_product_forward",
+    "layer_normalization_backward",
+    "layer_normalization_forward",
     "lbr_gru_backward",
     "lbr_gru_forward",
+    "logsoftmax_backward",
+    "logsoftmax_forward",
     "lrn_backward",
     "lrn_forward",
     "lstm_backward",
@@ -94,12 +114,16 @@ __all__ = [
     "matmul",
     "memory",
     "normalization_flags",
+    "pooling_backward",
+    "pooling_forward",
     "post_ops",
     "primitive",
     "primitive_attr",
     "prop_kind",
     "query",
     "reorder",
+    "resampling_backward",
+    "resampling_forward",
     "rnn_direction",
     "rnn_flags",
     "scratchpad_mode",
@@ -108,6 +132,8 @@ __all__ = [
     "set_verbose",
     "shuffle_backward",
     "shuffle_forward",
+    "softmax_backward",
+    "softmax_forward",
     "status",
     "stream",
     "sum",

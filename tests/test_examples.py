@@ -38,3 +38,8 @@ def test_the_autoencoder_redraws_the_digits(tmp_path):
     pairs = image.imread(picture)[..., 0].reshape(10, 90, 5, 174)[:, 3:-3, :, 3:-3]
     digits, reconstructions = np.split(pairs, 2, axis=-1)
     assert np.corrcoef(digits.ravel(), reconstructions.ravel())[0, 1] > 0.8
+
+
+def test_the_cnn_learns_the_digits():
+    accuracies = re.findall(r"accuracy ([\d.]+)%", run("mnist_cnn.py", "--epochs=2"))
+    assert float(accuracies[-1]) >= 93
