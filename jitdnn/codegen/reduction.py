@@ -32,6 +32,8 @@ _TASK_ELEMENTS = 1 << 13
 _REGISTERS = 4
 # A lane adds this many terms in the data's type, and then passes their sum on to one in f64.
 _RUN = 32
+# Hardware follows longer lines by itself, and two of their groups may not fit the cache.
+_LONGEST_PREFETCH = 2048
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,21 @@ class Reduction:
             for span in k.tiles(inner, where[inner].tiles):
                 place = {inner: span if inner == lanes else span.start}
                 views = {name: view.at(**where).at(**place) for name, view in self.tensors.items()}
-                yield Group(k, replace(self, tensors=views), width, breadth)
+                following = {inner: span.moved(2 * breadth) if inner == lanes else span.start + 1}
+                upcoming = [view.at(**where).at(**following) for view in self._streams()]
+                yield Group(k, replace(self, tensors=views), width, breadth, upcoming)
+
+    def _streams(self) -> list[View]:
+        """The tensors to prefetch: those that a group reads as short, scattered lines."""
+        length = self.part_length or self.guide[self.over[-1]].size
+        is_in_order = self.over == (self.lanes,)
+        if is_in_order or not isinstance(length, int) or length > _LONGEST_PREFETCH:
+            return []
+        return [
+            view
+            for view in self.tensors.values()
+            if view.sizes == self.guide.sizes and view[self.lanes].step == 1
+        ]
 
     def __str__(self) -> str:
         parts = f" in parts of {self.part_length}" if self.part_length else ""
@@ -120,11 +136,13 @@ class Group:
     """The elements that share their statistics. A vector has `breadth` lanes, in registers of
     `width`; LLVM splits each operation on it into independent instructions."""
 
-    def __init__(self, k: KernelBuilder, plan: Reduction, width: int, breadth: int) -> None:
+    def __init__(
+        self, k: KernelBuilder, plan: Reduction, width: int, breadth: int, upcoming: Sequence[View]
+    ) -> None:
         self._k, self._plan, self._width, self._breadth = k, plan, width, breadth
         self._type = self._shape(1).vector_type._replace(lanes=breadth)
         self._is_one_line = plan.lanes in plan.over
-        self._is_cached = False
+        self._upcoming = upcoming
 
     def __contains__(self, name: str) -> bool:
         return name in self._plan.tensors
@@ -168,11 +186,13 @@ class Group:
         for run in self._runs():
             sums = [k.variable(k.constant(self._type, 0), "sum") for _ in totals]
             for at in run:
+                self._prefetch_next_group(at.where)
                 for partial, term in zip(sums, terms(at), strict=True):
                     partial.set(partial.get() + at.masked(term, 0))
             for total, partial in zip(totals, sums, strict=True):
                 folded = _fold(partial.get(), operator.add, wide.lanes)
                 total.set(total.get() + folded.cast("fpext", wide.element))
+        self._upcoming = ()
         return [self._across_lanes(total.get(), operator.add) for total in totals]
 
     def sum(self, term: Callable[[Position], Value]) -> Value:
@@ -193,7 +213,6 @@ class Group:
             for run in k.blocks(inner, cut.in_runs(_RUN)):
                 spans = (span.moved(run.start) for span in k.tiles(inner, run.tiles))
                 yield (self._position(where, span) for span in spans)
-        self._is_cached = True
 
     def _position(self, outer: Mapping[str, Index], span: Span) -> Position:
         inner = self._plan.over[-1]
@@ -211,11 +230,11 @@ class Group:
             return vector
         return vector.shuffle([lane % vector.type.lanes for lane in range(self._breadth)])
 
-    def _prefetch_next_group(self, view: View) -> None:
-        """A first pass across lines jumps from page to page, which hardware does not foresee."""
-        if not (self._is_one_line or self._is_cached) and view[self._plan.lanes].step == 1:
+    def _prefetch_next_group(self, where: Mapping[str, Index | Span]) -> None:
+        """Hardware does not foresee the jumps between short lines."""
+        for view in self._upcoming:
             for ahead in range(0, self._breadth, CACHE_LINE // view.dtype.itemsize):
-                self._k.prefetch(view.at(**{self._plan.lanes: 2 * self._breadth + ahead}))
+                self._k.prefetch(view.at(**where).at(**{self._plan.lanes: ahead}))
 
     def _across_lanes(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         if not self._is_one_line:
@@ -228,7 +247,7 @@ class Position:
     """One step of a pass. Called with a tensor's name, it gives that tensor's elements here."""
 
     def __init__(self, group: Group, where: Mapping[str, Index | Span], size: Index) -> None:
-        self._group, self._where, self._size = group, where, size
+        self._group, self.where, self._size = group, where, size
         self._elements: Elements = cache(self._load)
 
     def __call__(self, name: str) -> Value:
@@ -250,11 +269,9 @@ class Position:
         return value.where(access._mask(group._k, self._size, group._breadth), neutral)
 
     def _view(self, name: str) -> View:
-        return self._group._plan.tensors[name].at(**self._where)
+        return self._group._plan.tensors[name].at(**self.where)
 
     def _load(self, name: str) -> Value:
-        if self._group._plan.over[-1] in self._group._plan.tensors[name].axes:
-            self._group._prefetch_next_group(self._view(name))
         return self._group._load(self._view(name), self._size)
 
 

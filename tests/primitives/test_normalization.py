@@ -2,6 +2,8 @@ from functools import partial
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import jitdnn
 from jitdnn import DIFF_DST, DST, MEAN, SCALE_SHIFT, SRC, VARIANCE, WORKSPACE, memory, prop_kind
@@ -33,6 +35,21 @@ def kind_of(kind, direction="forward"):
     ],
 )
 def test_both_directions(kind, dims, tag, dtype, flags):
+    check_both_directions(kind, dims, tag, dtype, flags)
+
+
+@settings(max_examples=8, derandomize=True, deadline=None)
+@given(
+    st.sampled_from(["batch", "layer"]),
+    st.tuples(st.integers(1, 5), st.integers(1, 40), st.integers(1, 40)),
+    st.sampled_from(["abc", "acb", "bca", "cab", "aBc8b", "ABc4a16b"]),
+    st.integers(0, G | S),
+)
+def test_random_problems(kind, dims, tag, flags):
+    check_both_directions(kind, dims, tag, "f32", flags)
+
+
+def check_both_directions(kind, dims, tag, dtype, flags):
     md, rng = memory.desc(dims, dtype, tag), np.random.default_rng(0)
     forward, backward = kind_of(kind), kind_of(kind, "backward")
     options = {"kind": kind, "epsilon": 0.01, "relu": bool(flags & R)}
