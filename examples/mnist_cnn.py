@@ -15,7 +15,7 @@ from digits import load_digits
 import jitdnn
 from jitdnn import algorithm, memory, normalization_flags, prop_kind, query
 
-BATCH, RATE, MOMENTUM, EPSILON = 50, 0.05, 0.9, 1e-5
+BATCH, RATE, MOMENTUM, EPSILON = 50, 0.01, 0.9, 1e-5
 ENGINE, RANDOM = jitdnn.engine(), np.random.default_rng(0)
 Call = Callable[[], None]
 
