@@ -19,6 +19,7 @@ class Lrn(Differentiable):
         "within": algorithm.lrn_within_channel,
     }
     backward_reads = ("src",)
+    onednn_likes_blocks = True
 
     def parse(self, sizes: str) -> None:
         sizes, numbers = take_numbers(sizes, alpha=1 / 8192, beta=0.75, k=1.0)

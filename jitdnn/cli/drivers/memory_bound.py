@@ -12,6 +12,7 @@ from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import Dims, parse_dims
 from jitdnn.cli.problems.problem import Call, Problem
 from jitdnn.cli.problems.tensor import Arrays, Tensor
+from jitdnn.runtime.host import host_target
 
 Descs = dict[str, Any]
 """One library's memory descriptors, by tensor name."""
@@ -31,6 +32,8 @@ class MemoryBound(Problem):
     options = frozenset({"mb", "layout", "tag", "dtype"})
     algorithms: ClassVar[Mapping[str, algorithm]]
     """By the names that `--alg` takes. `auto` is the first."""
+    onednn_likes_blocks: ClassVar[bool] = False
+    """Whether oneDNN may be faster on blocked channels, even with reorders."""
 
     @property
     def algorithm(self) -> algorithm:
@@ -48,7 +51,14 @@ class MemoryBound(Problem):
         return Tensor(dims, settings.dtype, "plain" if layout == "any" else layout)
 
     def free_descs(self, library: Library) -> dict[str, Handle]:
-        return {name: tensor.onednn_desc(library) for name, tensor in self.tensors.items()}
+        """oneDNN takes no `any` here, so this names the layout that it was tuned for."""
+        block = 16 if host_target().isa == "avx512" else 8
+        descs = {}
+        for name, tensor in self.tensors.items():
+            if self.onednn_likes_blocks and 3 <= len(tensor.dims) <= 5:
+                tensor = replace(tensor, layout=f"{'aBcde'[: len(tensor.dims)]}{block}b")
+            descs[name] = tensor.onednn_desc(library)
+        return descs
 
 
 class Differentiable(MemoryBound):
@@ -116,10 +126,14 @@ class Differentiable(MemoryBound):
         return self.primitive.primitive_desc(desc, engine, *hint)
 
     def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
-        forward = self.forward_pass
-        hint = [forward.onednn(library, forward.free_descs(library))] if forward else []
+        hint = [self.onednn_forward(library, descs)] if self.is_backward else []
         arguments = self.onednn_arguments(descs)
         return library.primitive_desc(self._name(self.kind), *self._head, *arguments, *hint)
+
+    def onednn_forward(self, library: Library, descs: dict[str, Handle]) -> Handle:
+        assert self.forward_pass
+        src, dst = self.ends(descs)
+        return self.forward_pass.onednn(library, {"src": src, "dst": dst})
 
     def torch(self, torch: Any, arrays: Arrays) -> Call:
         src = torch.from_numpy(arrays["src"]).requires_grad_(self.is_backward)

@@ -103,6 +103,7 @@ class Normalization(Differentiable):
 class BatchNormalization(Normalization):
     driver = "bnorm"
     kind = "batch_normalization"
+    onednn_likes_blocks = True
 
     def parse(self, sizes: str) -> None:
         sizes, numbers = take_numbers(sizes, eps=EPSILON)

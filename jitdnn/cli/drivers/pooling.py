@@ -20,6 +20,7 @@ class Pooling(Differentiable):
         "avg_np": algorithm.pooling_avg_exclude_padding,
         "avg_p": algorithm.pooling_avg_include_padding,
     }
+    onednn_likes_blocks = True
 
     def parse(self, sizes: str) -> None:
         self.is_max = self.algorithm is algorithm.pooling_max

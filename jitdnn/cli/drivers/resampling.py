@@ -17,6 +17,7 @@ class Resampling(Differentiable):
         "nearest": algorithm.resampling_nearest,
         "linear": algorithm.resampling_linear,
     }
+    onednn_likes_blocks = True
 
     def parse(self, sizes: str) -> None:
         self.is_linear = self.algorithm is algorithm.resampling_linear

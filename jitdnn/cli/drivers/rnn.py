@@ -124,9 +124,9 @@ class Rnn(Problem):
         tail: list[Any] = [jitdnn.rnn_flags.undef.value]
         if self.setup.cell == "vanilla_rnn":
             tail += c_float(0), c_float(0)  # alpha and beta.
-        if forward := self.forward_pass:
+        if self.forward_pass:
             names += [f"diff_{name}" for name in names]
-            tail.append(forward.onednn(library, forward.free_descs(library)))
+            tail.append(self.onednn_forward(library, descs))
         return library.primitive_desc(
             self._primitive_name, *self._head, *map(descs.get, names), *tail
         )

@@ -44,11 +44,17 @@ class OneDNN(Peer):
             if not pds:
                 raise
         else:
-            # Its scalar loops can take minutes. An RNN that is called just "ref" is not one.
-            is_scalar = "ref:" in library.implementation(direct)
-            if not pds or not (is_scalar or self._same_layouts(problem, direct, pds[0])):
+            if pds and self._is_scalar(pds[0]):
+                pds = [direct]  # Reorders would buy nothing.
+            elif not pds or not (
+                self._is_scalar(direct) or self._same_layouts(problem, direct, pds[0])
+            ):
                 pds.append(direct)
         return [self._side(problem, inputs, pd, self._workspace(pd)) for pd in pds]
+
+    def _is_scalar(self, pd: Handle) -> bool:
+        """Its scalar loops can take minutes. An RNN that is called just "ref" is not one."""
+        return "ref:" in self._library.implementation(pd)
 
     def _workspace(self, pd: Handle) -> dict[int, Handle]:
         desc = self._library.argument_desc(pd, WORKSPACE)
@@ -59,8 +65,14 @@ class OneDNN(Peer):
     ) -> Side:
         library = self._library
         if forward := problem.forward_pass:
-            forward_pd = forward.onednn(library, forward.free_descs(library))
-            inputs = inputs | self._side(forward, inputs, forward_pd, workspace).outputs()
+            descs = {
+                name: library.argument_desc(pd, argument_key(name)) for name in problem.tensors
+            }
+            forward_pd = problem.onednn_forward(library, descs)
+            # An LRN may write a workspace that its backward pass does not read.
+            written = workspace or self._workspace(forward_pd)
+            made = self._side(forward, inputs, forward_pd, written).outputs()
+            inputs = inputs | made
         arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
         memories = dict(workspace)
         clear: list[Call] = []

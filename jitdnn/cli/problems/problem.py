@@ -90,6 +90,11 @@ class Problem(ABC):
             name: library.memory_desc(t.dims, t.dtype, "any") for name, t in self.tensors.items()
         }
 
+    def onednn_forward(self, library: Library, descs: dict[str, Handle]) -> Handle:
+        """oneDNN's forward pass for a backward pass that works on `descs`."""
+        assert self.forward_pass
+        return self.forward_pass.onednn(library, self.forward_pass.free_descs(library))
+
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
         """What the input called `name` holds."""
         tensor = self.inputs[name]
