@@ -31,7 +31,7 @@ def load(
         last = position + (lane if isinstance(count, int) else minimum(lane, count - 1))
         vector = vector.with_lane(lane, _load(k, view.at(**{axis: last}), Type(type.element)))
     if not isinstance(count, int):
-        vector = vector.where(_mask(k, count, width), 0)
+        vector = vector.where(lane_mask(k, count, width), 0)
     return widen(vector, view.dtype, to)
 
 
@@ -59,7 +59,7 @@ def _load_run(k: KernelBuilder, view: View, count: Index, type: Type) -> Value:
     if isinstance(count, int) and count.bit_count() == 1:
         part = _load(k, view, Type(type.element, count))
         return part.shuffle([min(lane, count) for lane in range(type.lanes)], part.like(0))
-    operands = k.locate(view)[0], _mask(k, count, type.lanes), k.constant(type, 0)
+    operands = k.locate(view)[0], lane_mask(k, count, type.lanes), k.constant(type, 0)
     return k.call(f"llvm.masked.load.{type.suffix}.p0", *operands, returns=type)
 
 
@@ -78,7 +78,7 @@ def _store_run(k: KernelBuilder, view: View, count: Index, vector: Value) -> Non
     elif isinstance(count, int) and (count.bit_count() == 1 or not k.target.mask_registers):
         _store(k, view, vector.shuffle(range(count)))
     else:
-        operands = vector, k.locate(view)[0], _mask(k, count, width)
+        operands = vector, k.locate(view)[0], lane_mask(k, count, width)
         k.call(f"llvm.masked.store.{vector.type.suffix}.p0", *operands)
 
 
@@ -92,7 +92,7 @@ def _store(k: KernelBuilder, view: View, value: Value) -> None:
     k.emit(f"store {value}, {address}, align {aligned}")
 
 
-def _mask(k: KernelBuilder, count: Index, width: int) -> Value:
+def lane_mask(k: KernelBuilder, count: Index, width: int) -> Value:
     if isinstance(count, int):
         bits = ", ".join(f"i1 {int(lane < count)}" for lane in range(width))
         return Value(k, Type("i1", width), f"<{bits}>")

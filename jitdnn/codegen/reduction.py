@@ -266,7 +266,7 @@ class Position:
         group = self._group
         if not group._is_one_line or self._size == group._breadth:
             return value
-        return value.where(access._mask(group._k, self._size, group._breadth), neutral)
+        return value.where(access.lane_mask(group._k, self._size, group._breadth), neutral)
 
     def _view(self, name: str) -> View:
         return self._group._plan.tensors[name].at(**self.where)

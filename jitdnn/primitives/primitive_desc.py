@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from numbers import Integral
 from types import NoneType
@@ -22,7 +23,7 @@ from jitdnn.core.enums import prop_kind, query, scratchpad_mode
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.primitives.attributed import post_op_parameters
 from jitdnn.primitives.explain import explain
-from jitdnn.primitives.lowering import Lowered, Lowering
+from jitdnn.primitives.lowering import Lowered, Lowering, like
 from jitdnn.primitives.operation import ABSENT, OperationDesc, identity, operation_name
 from jitdnn.runtime import host, llvm
 
@@ -57,6 +58,8 @@ class PrimitiveDesc:
     _queries: ClassVar[Mapping[query, tuple[int, ...]]] = QUERIES
     _may_flush_subnormals: ClassVar[bool] = True
     _takes_post_ops: ClassVar[bool] = False
+    # The tensor whose `any` means the layout of the hint's dst, if there is one.
+    _follows_hint: ClassVar[str] = ""
     # Each input and output that may be the same tensor.
     _in_place: ClassVar[tuple[tuple[str, str], ...]] = ()
 
@@ -109,6 +112,11 @@ class PrimitiveDesc:
         if hint is not None and type(hint) is not self._forward:
             expected = self._forward.__qualname__ if self._forward else "no hint"
             raise self._refusal(f"hint_fwd_pd is a {type(hint).__qualname__}; expected {expected}")
+
+        if hint and self._follows_hint:
+            own, model = vars(desc)[f"{self._follows_hint}_desc"], hint.dst_desc()
+            if own.dims == model.dims:
+                desc = replace(desc, **{f"{self._follows_hint}_desc": like(own, model)})
 
         self._desc, self._engine = desc, checked_engine(self._name(), engine)
         self._attributes = Attributes() if attr is None else attr._values

@@ -122,3 +122,4 @@ class shuffle_backward(primitive):
     class primitive_desc(_PrimitiveDesc):
         _inputs, _outputs = ("diff_dst",), ("diff_src",)
         _direction, _forward = PropKind.backward_data, shuffle_forward.primitive_desc
+        _follows_hint = "diff_data"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, ClassVar
 
 from jitdnn.codegen.epilogue import Epilogue
@@ -79,10 +78,7 @@ class _Desc(OperationDesc):
 
     def __post_init__(self) -> None:
         self._check_tensors()
-        axis, rank = vars(self)["axis"], self.data_desc.ndims
-        if isinstance(axis, bool) or not isinstance(axis, Integral) or not 0 <= int(axis) < rank:
-            self._refuse(f"axis must be an integer from 0 to {rank - 1}, but got {axis!r}")
-        vars(self)["axis"] = int(axis)
+        vars(self)["axis"] = self._axis(self.axis, self.data_desc)
 
     def _get(self, name: str) -> MemoryDesc:
         return super()._get("diff_data" if name.startswith("diff_") else "data")

@@ -116,8 +116,9 @@ def test_shuffle(tag, axis, size):
     )
     check(forward, hint, partial(rearrange.shuffle, **options))
     pd = backward.primitive_desc(
-        backward.desc(data, axis, size), ENGINE, hint, jitdnn.primitive_attr()
+        backward.desc(md(data.dims, "any"), axis, size), ENGINE, hint, jitdnn.primitive_attr()
     )
+    assert pd.diff_src_desc() == data
     check(backward, pd, lambda diff_dst: rearrange.shuffle(diff_dst, **options, backward=True))
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
-from jitdnn.primitives.lowering import Lowering, like
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.pooling.descriptors import PoolingDesc, PoolingPrimitiveDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.stencil.planner import image, plan
@@ -88,16 +88,7 @@ class pooling_backward(primitive):
     class primitive_desc(PoolingPrimitiveDesc):
         _inputs, _outputs = ("diff_dst", "workspace"), ("diff_src",)
         _direction, _forward = PropKind.backward_data, pooling_forward.primitive_desc
-
-        def __init__(self, desc: Any, *positional: Any, **keywords: Any) -> None:
-            # A diff_dst of `any` takes the layout of the hint's dst.
-            options = *positional, keywords.get("hint_fwd_pd")
-            hint = next((x for x in options if isinstance(x, pooling_forward.primitive_desc)), None)
-            if hint and isinstance(desc, pooling_backward.desc):
-                dst, diff_dst = hint.dst_desc(), desc.diff_dst_desc
-                if dst.dims == diff_dst.dims:
-                    desc = replace(desc, diff_dst_desc=like(diff_dst, dst))
-            super().__init__(desc, *positional, **keywords)
+        _follows_hint = "diff_dst"
 
         @classmethod
         def _plan(cls, desc: Any, lowering: Lowering) -> None:
