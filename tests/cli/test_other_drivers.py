@@ -1,0 +1,106 @@
+"""The drivers of the primitives without weights, and --post-ops."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from jitdnn.cli.peers.onednn_library import find_library
+
+SHAPES = Path(__file__).parents[2] / "bench" / "shapes"
+SELECTIONS = [
+    "eltwise 2x5x3 --alg=BRELU --alpha=2 --dir=fwd,bwd",
+    "softmax 2x5x3 --alg=LOGSOFTMAX --axis=2 --dir=fwd,bwd",
+    "pool ic3iw7kw3sw2pw1 --dir=fwd,bwd",
+    "lrn ic5ih2ls3alpha0.5k2 --dir=fwd,bwd",
+    "bnorm ic3iw4 --flags=S --dir=fwd,bwd --layout=last",
+    "lnorm 3x5 --flags=S --dir=fwd,bwd",
+    "shuffle 2x6x3 --group=2 --dir=fwd,bwd",
+    "resampling ic3iw3ow5 --alg=linear --dir=fwd,bwd",
+    "binary 2x3x4:1x3x1 --alg=DIV",
+    "sum 2x3x4 --scales=1:-2",
+    "concat 2x3x4:2x1x4 --layout=last",
+]
+FUSED = "ip mb3ic4oc5 --post-ops=sum:2+clip:0:0.6"
+
+
+def verdicts(run):
+    return [
+        {name: outcome["passed"] for name, outcome in result["libraries"].items()}
+        for result in run.json["results"]
+    ]
+
+
+@pytest.mark.parametrize("selection", SELECTIONS)
+def test_agrees_with_the_reference_and_with_torch(cli, selection):
+    peers = ["torch"] if importlib.util.find_spec("torch") else []
+    run = cli(f"bench {selection} --check --time=0 --json {'--vs=torch' * len(peers)}")
+    for verdict in verdicts(run):
+        assert verdict == dict.fromkeys(["jitdnn", *peers], True)
+
+
+@pytest.mark.skipif(not find_library(), reason="needs oneDNN")
+@pytest.mark.parametrize("selection", [*SELECTIONS, FUSED])
+def test_onednn_agrees(cli_process, selection):
+    run = cli_process(f"bench {selection} --check --time=0 --json --vs=onednn")
+    for verdict in verdicts(run):
+        assert verdict == {"jitdnn": True, "onednn": True}
+
+
+def test_post_ops_are_checked_and_timed_beside_the_bare_primitive(cli):
+    [result] = cli(f"bench {FUSED} --check --time=0.01 --json").json["results"]
+    assert result["libraries"]["jitdnn"]["passed"]
+    assert set(result["fusion"]) == {"low", "median", "high"}
+    assert result["copy_seconds"] is None
+
+
+def test_a_memory_bound_kind_is_shown_beside_a_copy(cli):
+    lines = cli("bench sum 2x3x4 --scales=1:-2 --time=0.01").lines
+    assert ["problem", "time", "GB/s", "copy", "create"] in map(str.split, lines)
+
+
+def test_dump_shows_the_backward_kernel(cli):
+    assert "diff_src" in cli("dump eltwise 2x5x3 --dir=bwd --emit=ir").out
+
+
+@pytest.mark.parametrize(
+    ("given", "listed"),
+    [
+        ("lrn k2_ic8ih3beta.5", "mb2ic8ih3iw3ls5alpha0.0001220703125beta0.5k2.0"),
+        ("bnorm ic8eps1e-5_nlate --mb=4 --flags=CHG", '--flags=GS mb4ic8eps1e-05_n"late"'),
+        ("resampling ic8ih3oh6ow9", "mb2ic8_ih3oh6_iw3ow9"),
+        ("binary 2x3:1x3 --mb=5", "5x3:1x3"),
+        ("ip ic2oc3 --attr-post-ops=sum+relu", "--post-ops=sum+relu mb2ic2oc3"),
+    ],
+)
+def test_notation(cli, given, listed):
+    assert cli(f"bench {given} --list").lines == [listed]
+    assert cli(f"bench {given.split()[0]} {listed} --list").lines == [listed]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("pool ic3iw7kw3 --alg=relu", "expected one of auto, max, avg_np, avg_p"),
+        ("softmax 2x3 --axis=2", "axis"),
+        ("shuffle 2x6 --group=4", "group_size"),
+        ("eltwise 2x3 --dir=bwd_w", "--dir"),
+        ("eltwise 2x3 --alpha=nan", "finite number"),
+        ("eltwise 2x3 --post-ops=relu", "--post-ops does not apply"),
+        ("lnorm 2x3 --flags=R", "R applies to bnorm"),
+        ("bnorm ic3 --flags=X", "letters from G"),
+        ("resampling ic3ih4", "both its sizes"),
+        ("binary 2x3", "two sources"),
+        ("concat 2x3:2", "same number of dims"),
+        ("concat 2x3:2x3 --axis=2", "expected 0 to 1"),
+        ("ip ic2oc3 --post-ops=sum+", "expected sum[:SCALE]"),
+        ("ip ic2oc3 --post-ops=relu --dir=bwd_d", "needs a forward pass"),
+    ],
+)
+def test_bad_input(cli, given, cause):
+    assert cause in cli(f"bench {given}").complaint
+
+
+@pytest.mark.parametrize("driver", [selection.split()[0] for selection in SELECTIONS])
+def test_listed_shapes_parse(cli, driver):
+    assert len(cli(f"bench {driver} --batch={SHAPES / driver}.txt --list").lines) >= 2
