@@ -92,12 +92,19 @@ def softplus(x: Value) -> Value:
 
 def erfc(x: Value) -> Value:
     z = minimum(abs(x), 30)
-    t = (z - ERFC_CENTRE) / (z + ERFC_CENTRE)
-    scaled = polynomial(t, erfc_coefficients(12 if x.type.bits == 32 else 26)) / (z * 2 + 1)
-    # The square of a short head is exact, so the exponential does not magnify a rounding error.
-    anchor = 1.5 * 2.0 ** (_fraction_bits(x) - 6)
-    head = z + anchor - anchor
-    tail = scaled * exp((head - z) * (head + z)) * exp(-head * head)
+    reciprocal = 1 / ((z + ERFC_CENTRE) * (z * 2 + 1))
+    t = (z - ERFC_CENTRE) * (z * 2 + 1) * reciprocal
+    flat = polynomial(t, erfc_coefficients(12 if x.type.bits == 32 else 26))
+    # The exponential would magnify the rounding of the square, so that is taken back out.
+    square = z * z
+    if x.k.target.fused_multiply_add:
+        excess = square.add_product(-z, z)
+    else:
+        anchor = 1.5 * 2.0 ** (_fraction_bits(x) - 6)
+        head = z + anchor - anchor
+        excess = (square - head * head) - (z - head) * (z + head)
+    scaled = flat * ((z + ERFC_CENTRE) * reciprocal)
+    tail = scaled.add_product(scaled, excess) * exp_of_nonpositive(-square)
     return (2 - tail).where(x < 0, tail)
 
 

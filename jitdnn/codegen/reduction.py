@@ -116,10 +116,9 @@ class Reduction:
                 yield Group(k, replace(self, tensors=views), width, breadth, upcoming)
 
     def _streams(self) -> list[View]:
-        """The tensors to prefetch: those that a group reads as short, scattered lines."""
+        """The tensors to prefetch: those that a group reads as short lines."""
         length = self.part_length or self.guide[self.over[-1]].size
-        is_in_order = self.over == (self.lanes,)
-        if is_in_order or not isinstance(length, int) or length > _LONGEST_PREFETCH:
+        if not isinstance(length, int) or length > _LONGEST_PREFETCH:
             return []
         return [
             view
@@ -231,7 +230,7 @@ class Group:
         return vector.shuffle([lane % vector.type.lanes for lane in range(self._breadth)])
 
     def _prefetch_next_group(self, where: Mapping[str, Index | Span]) -> None:
-        """Hardware does not foresee the jumps between short lines."""
+        """Hardware neither foresees a jump between lines, nor fetches during the later passes."""
         for view in self._upcoming:
             for ahead in range(0, self._breadth, CACHE_LINE // view.dtype.itemsize):
                 self._k.prefetch(view.at(**where).at(**{self._plan.lanes: ahead}))

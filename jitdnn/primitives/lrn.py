@@ -25,7 +25,7 @@ from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.weighted import spatial_axes
 
-_BLOCK_ELEMENTS = 1 << 13
+_BLOCK_ELEMENTS = 1 << 15
 _VECTOR_GRAIN = 16
 
 
@@ -94,7 +94,7 @@ class _Normalize:
     def describe(self, sizes: Mapping[str, int]) -> str:
         return (
             f"Normalize {self.src.buffer.name} by sums along {', '.join(self.radii)}, in blocks "
-            "that fit the L1 cache, with the terms between zeros so that edges are not special."
+            "that fit the L2 cache, with the terms between zeros so that edges are not special."
         )
 
 
