@@ -29,7 +29,8 @@ def engine_for(isa):
         yield jitdnn.engine(isa=isa)
         return
     wide = TARGETS["avx512"]
-    target = replace(host.host_target(), vector_bytes=wide.vector_bytes, registers=wide.registers)
+    planned_for = ("vector_bytes", "registers", "mask_registers", "l2_bytes")
+    target = replace(host.host_target(), **{name: getattr(wide, name) for name in planned_for})
     with mock.patch.object(host, "host_target", return_value=target):
         yield jitdnn.engine()
 
