@@ -124,6 +124,9 @@ def _measure_all(
             progress.update(task, completed=done, description=str(problem), refresh=True)
             if progress.disable and len(problems) > 1:
                 stderr.print(f"{done + 1}/{len(problems)} {problem}")
+            if len(problems) > 1 and (reason := problem.undefined()):
+                stderr.print(f"skipped {problem}: {reason}")
+                continue
             with blaming(problem):
                 results += measure(problem, threads, peers, seconds, check)
     return results

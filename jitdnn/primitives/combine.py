@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, ClassVar, overload
 
+import numpy as np
+
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.target import Target
@@ -78,7 +80,7 @@ class _PrimitiveDesc(PrimitiveDesc):
         given = dict(zip(names, args, strict=False))
         if (
             len(args) > len(names)
-            or given.keys() & options
+            or options.keys() - {"dst", "allow_empty", *names[len(args) :]}
             or not {*given, *options} >= {self._setting, "srcs"}
         ):
             raise self._refusal(
@@ -92,13 +94,6 @@ class _PrimitiveDesc(PrimitiveDesc):
     def _arguments(cls, desc: Any) -> tuple[Sequence[str], Sequence[str]]:
         return [f"multiple_src_{number}" for number in range(len(desc.srcs))], ["dst"]
 
-    def _problem(self) -> str:
-        return ":".join(
-            "x".join(map(str, self.src_desc(i).dims))
-            for i in range(len(self.inputs))
-            if self.src_desc(i).dims
-        )
-
 
 class sum(primitive):
     """dst = the sum of scales[i] * source i, whose key is `MULTIPLE_SRC + i`.
@@ -111,7 +106,7 @@ class sum(primitive):
 
     class _desc(_Desc):
         def _checked_dims(self) -> tuple[int, ...]:
-            scales = list(self.setting) if isinstance(self.setting, Iterable) else None
+            scales = list(self.setting) if np.iterable(self.setting) else None
             if scales is None or len(scales) != len(self.srcs):
                 self._refuse(
                     f"{len(self.srcs)} sources need as many scales, but got {self.setting!r}"
@@ -167,6 +162,9 @@ class sum(primitive):
             each = (scales.at(source=number) for number in range(len(names)))
             lowering.apply(weighted, dst, *sources, *each, then=lowering.epilogue(dst, ["batch"]))
 
+        def _problem(self) -> str:
+            return "x".join(map(str, self.dst_desc().dims))
+
 
 class concat(primitive):
     """Joins the sources, whose keys are `MULTIPLE_SRC + i`, along an axis."""
@@ -174,6 +172,9 @@ class concat(primitive):
     kind = primitive_kind.concat
 
     class _desc(_Desc):
+        def _settings(self) -> str:
+            return f"axis:{self.setting}"
+
         def _checked_dims(self) -> tuple[int, ...]:
             first = self.srcs[0]
             vars(self)["setting"] = axis = self._axis(self.setting, first)
@@ -235,3 +236,9 @@ class concat(primitive):
                 piece = lowering.view(name, own, own[:1]).renamed(**{own[desc.setting]: axis})
                 lowering.copy(piece, dst.at(**{axis: Span(start, piece[axis].size)}))
                 start += piece[axis].size
+
+        def _problem(self) -> str:
+            return ":".join(
+                "x".join(map(str, p.desc.dims))
+                for p in self._lowered.parameters[: len(self.inputs)]
+            )

@@ -57,6 +57,24 @@ class OperationDesc:
     def _refuse(self, message: str) -> NoReturn:
         raise InvalidArgumentsError(f"{operation_name(type(self))}: {message}")
 
+    def _settings(self) -> str:
+        """The parameters that a problem's text leaves out, as DNNL's verbose lines spell them."""
+        labels = {"algorithm": "alg", "group_size": "group"}
+        names = (
+            "algorithm",
+            "activation",
+            "direction",
+            "axis",
+            "group_size",
+            "flags",
+            "alpha",
+            "beta",
+        )
+        found = {name: getattr(self, name) for name in names if hasattr(self, name)}
+        return " ".join(
+            f"{labels.get(name, name)}:{_spelled(value)}" for name, value in found.items()
+        )
+
     def _check_tensors(self) -> None:
         """For a descriptor whose `__init__` is a dataclass's own."""
         for name, value in vars(self).items():
@@ -126,6 +144,12 @@ def identity(value: object) -> object:
         parts = (identity(getattr(value, field.name)) for field in dataclasses.fields(value))
         return type(value).__qualname__, *parts
     return value
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, int | float):
+        return f"{value:g}" if isinstance(value, float) else str(int(value))
+    return getattr(value, "name", "function")
 
 
 def _suits(name: str, value: object) -> bool:

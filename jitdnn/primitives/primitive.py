@@ -82,7 +82,6 @@ class primitive:
 
     def _report(self, event: str, started: float) -> None:
         elapsed, pd = perf_counter() - started, self._pd
-        algorithm = getattr(pd._desc, "algorithm", None)
         verbose.report(
             event,
             self.kind.name,
@@ -90,7 +89,7 @@ class primitive:
             getattr(pd._desc, "prop_kind", pd._direction).name,
             " ".join(verbose.describe(p.name, p.desc) for p in pd._lowered.parameters),
             str(pd._attributes),
-            f"alg:{getattr(algorithm, 'name', 'function')}" if algorithm else "",
+            pd._desc._settings(),
             pd._problem(),
             seconds=elapsed,
         )

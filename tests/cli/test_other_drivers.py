@@ -104,3 +104,9 @@ def test_bad_input(cli, given, cause):
 @pytest.mark.parametrize("driver", [selection.split()[0] for selection in SELECTIONS])
 def test_listed_shapes_parse(cli, driver):
     assert len(cli(f"bench {driver} --batch={SHAPES / driver}.txt --list").lines) >= 2
+
+
+def test_a_batch_goes_on_past_an_average_over_nothing(cli):
+    run = cli("bench pool ic2iw5kw3pw3 --alg=avg_np,max --check --time=0 --json")
+    assert verdicts(run) == [{"jitdnn": True}]
+    assert "nothing to average" in run.err

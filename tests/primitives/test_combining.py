@@ -159,3 +159,16 @@ def test_shuffle_deals_out_each_group():
 def test_bad_descriptors_are_explained(make, message):
     with pytest.raises(jitdnn.InvalidArgumentsError, match=message):
         make()
+
+
+def test_verbose_lines_state_the_problem_as_bench_takes_it(capsys):
+    data = md((2, 6))
+    jitdnn.set_verbose(2)
+    try:
+        jitdnn.sum(jitdnn.sum.primitive_desc([1, 2], [data, data], ENGINE))
+        concat(concat.primitive_desc(1, [data, data], ENGINE))
+        forward(forward.primitive_desc(forward.desc(TRAINING, data, 1, 3), ENGINE))
+    finally:
+        jitdnn.set_verbose(0)
+    fields = [line.split(",")[8:10] for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert fields == [["", "2x6"], ["axis:1", "2x6:2x6"], ["axis:1 group:3", "2x6"]]

@@ -154,3 +154,12 @@ def test_batch_sizes_share_code(name, tag):
     )
     few, many = (describe(kind, kind.desc(prop_kind.backward, md, md, 0.1, S)) for md in layouts)
     assert few.llvm_ir() == many.llvm_ir()
+
+
+def test_the_workspace_does_not_depend_on_the_layout_of_the_data():
+    def workspace(tag):
+        kind, data = jitdnn.batch_normalization_forward, memory.desc((2, 16, 4, 4), "f32", tag)
+        desc = kind.desc(prop_kind.forward, data, 1e-5, R)
+        return kind.primitive_desc(desc, jitdnn.engine()).workspace_desc()
+
+    assert workspace("nchw") == workspace("nhwc") == workspace("nChw8c")

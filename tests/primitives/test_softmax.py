@@ -52,7 +52,7 @@ def test_post_ops():
 @pytest.mark.parametrize("axis", [-1, 2, 1.0, None])
 def test_bad_axis(axis):
     with pytest.raises(
-        jitdnn.InvalidArgumentsError, match="softmax_forward: axis is .* the axes 0 to 1"
+        jitdnn.InvalidArgumentsError, match=r"softmax_forward: axis is .* the axes 0 to 1"
     ):
         softmax.softmax_forward.desc(prop_kind.forward, memory.desc((2, 3), "f32"), axis)
 

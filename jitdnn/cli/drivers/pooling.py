@@ -31,6 +31,16 @@ class Pooling(Differentiable):
         src, self.dst = (self.data((mb, ic, *self._each(end))) for end in ("src", "dst"))
         self.set_tensors({"src": src}, {"dst": self.dst})
 
+    def undefined(self) -> str:
+        def is_empty(w: Any, output: int) -> bool:
+            start = output * w.stride - w.padding_l
+            return not any(0 <= start + tap * (w.dilate + 1) < w.src for tap in range(w.kernel))
+
+        excludes = self.algorithm is algorithm.pooling_avg_exclude_padding
+        if excludes and any(is_empty(w, end) for w in self.windows for end in (0, w.dst - 1)):
+            return "a window wholly in the padding has nothing to average"
+        return ""
+
     def desc_keywords(self) -> dict[str, Any]:
         return {"dilates": self._each("dilate")}
 

@@ -102,6 +102,10 @@ class Problem(ABC):
         values -= 0.5
         return values
 
+    def undefined(self) -> str:
+        """Why these sizes have no meaning under these options, so that a batch can go on."""
+        return ""
+
     @abstractmethod
     def parse(self, sizes: str) -> None: ...
 

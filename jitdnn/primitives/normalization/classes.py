@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -58,7 +59,8 @@ class _Desc(OperationDesc):
         if name.endswith("scale_shift"):
             return MemoryDesc((2, channels), dtype)
         if name == "workspace":
-            return MemoryDesc(dims, data_type.u8, "any")
+            # One layout for all data, so that any backward pass takes it.
+            return laid_out(MemoryDesc(dims, data_type.u8, "any"), [0, *range(2, len(dims)), 1])
         if name not in _STATISTICS:
             return super()._get("diff_data" if name.startswith("diff_") else "data")
         if not (stat := super()._get("stat")).is_zero():
@@ -88,8 +90,11 @@ class _PrimitiveDesc(PrimitiveDesc):
         }
 
     @staticmethod
-    def _planner(desc: Any, lowering: Lowering) -> Planner:
-        return Planner(lowering, desc.data_desc.ndims, desc._is_layer, desc.epsilon)
+    @contextmanager
+    def _planner(desc: Any, lowering: Lowering) -> Iterator[Planner]:
+        planner = Planner(lowering, desc.data_desc.ndims, desc._is_layer, desc.epsilon)
+        with planner.workspace_like_data():
+            yield planner
 
     def mean_desc(self) -> MemoryDesc:
         """The mean; the zero descriptor if a call neither reads nor writes it."""
@@ -134,11 +139,12 @@ class _Forward(_PrimitiveDesc):
 
     @classmethod
     def _plan(cls, desc: Any, lowering: Lowering) -> None:
-        cls._planner(desc, lowering).forward(
-            is_training=desc.prop_kind is PropKind.forward_training,
-            global_stats=Flags.use_global_stats in desc.flags,
-            relu=Flags.fuse_norm_relu in desc.flags,
-        )
+        with cls._planner(desc, lowering) as planner:
+            planner.forward(
+                is_training=desc.prop_kind is PropKind.forward_training,
+                global_stats=Flags.use_global_stats in desc.flags,
+                relu=Flags.fuse_norm_relu in desc.flags,
+            )
 
 
 class _Backward(_PrimitiveDesc):
@@ -154,7 +160,8 @@ class _Backward(_PrimitiveDesc):
 
     @classmethod
     def _plan(cls, desc: Any, lowering: Lowering) -> None:
-        cls._planner(desc, lowering).backward(Flags.use_global_stats in desc.flags)
+        with cls._planner(desc, lowering) as planner:
+            planner.backward(Flags.use_global_stats in desc.flags)
 
 
 class batch_normalization_forward(primitive):

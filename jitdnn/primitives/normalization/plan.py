@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from jitdnn.codegen.reduction import Reduction, operands_of
 from jitdnn.codegen.view import View, scratch
@@ -45,6 +46,19 @@ class Planner:
         if "gamma" not in self.views:
             pair = lowering.constant("identity", [1, 0], self.src.dtype, ["row"])
             self.views |= {"gamma": pair.at(row=0), "beta": pair.at(row=1)}
+
+    @contextmanager
+    def workspace_like_data(self) -> Iterator[None]:
+        """The workspace has its channels last. For other data it goes through a transposed copy."""
+        workspace, order = self.views.get("workspace"), self.src.by_stride()
+        if workspace is None or order[-1:] == workspace.by_stride()[-1:]:
+            yield
+            return
+        sizes = {axis: size for axis, size in workspace.sizes.items() if axis not in order}
+        sizes |= {axis: workspace[axis].size for axis in order}
+        space = scratch("dense_workspace", workspace.dtype, sizes)
+        with self.lowering.staged(workspace, space) as self.views["workspace"]:
+            yield
 
     def forward(self, is_training: bool, global_stats: bool, relu: bool) -> None:
         lowering, views = self.lowering, self.views

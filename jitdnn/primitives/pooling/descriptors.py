@@ -63,7 +63,9 @@ class PoolingDesc(StencilDesc):
             f"{w.name} {w.inputs} with kernel {w.taps}{dilation}, stride {w.stride} "
             f"and padding ({w.padding}, {right})"
         )
-        if (expected := max(spare // w.stride + 1, 0)) != w.outputs:
+        # DNNL rounds towards zero, which keeps a window that overhangs by less than a stride.
+        further = -(-spare // w.stride) if spare < 0 else spare // w.stride
+        if (expected := max(further + 1, 0)) != w.outputs:
             self._refuse(
                 f"{self._names[1]} has {w.name} {w.outputs}, but {problem} gives {expected}"
             )
