@@ -13,7 +13,6 @@ from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tile import Tile, TileShape, TileVariable
 from jitdnn.codegen.tiling import Span, Tiles, tiles
-from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import Axis, View
 from jitdnn.core.data_types import data_type
 
@@ -67,7 +66,9 @@ def contract(
     each_chain = zip(*(chain.get().vectors.values() for chain in chains), strict=True)
     totals = (reduce(add, vectors) for vectors in each_chain)
     if is_dot:
-        return TileShape(k, kept | {lanes: 1}, lanes, 1, dtype).tile(map(_sum_of_lanes, totals))
+        return TileShape(k, kept | {lanes: 1}, lanes, 1, dtype).tile(
+            total.folded(add) for total in totals
+        )
     return shape.tile(totals)
 
 
@@ -116,9 +117,3 @@ def _steps(
             places = k.range(innermost, size, 3 if size == 3 and unroll > 1 else unroll)
         for place in places:
             yield {**outer, innermost: place}
-
-
-def _sum_of_lanes(vector: Value) -> Value:
-    while half := vector.type.lanes // 2:
-        vector = vector.shuffle(range(half)) + vector.shuffle(range(half, 2 * half))
-    return vector

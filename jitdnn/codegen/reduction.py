@@ -92,8 +92,7 @@ class Reduction:
         guide, lanes = self.guide, self.lanes
         width, size = k.target.lanes(guide.dtype), guide[lanes].size
         for view in self.tensors.values():
-            if view[lanes].blocks and math.gcd(width, view[lanes].blocks[-1][0]) >= 4:
-                width = math.gcd(width, view[lanes].blocks[-1][0])
+            width = view[lanes].vector_width(width)
         needed = -(-size // width) if isinstance(size, int) else _REGISTERS
         breadth = width * min(_REGISTERS, 1 << (needed - 1).bit_length())
 
@@ -189,7 +188,7 @@ class Group:
                 for partial, term in zip(sums, terms(at), strict=True):
                     partial.set(partial.get() + at.masked(term, 0))
             for total, partial in zip(totals, sums, strict=True):
-                folded = _fold(partial.get(), operator.add, wide.lanes)
+                folded = partial.get().folded(operator.add, wide.lanes)
                 total.set(total.get() + folded.cast("fpext", wide.element))
         self._upcoming = ()
         return [self._across_lanes(total.get(), operator.add) for total in totals]
@@ -238,7 +237,7 @@ class Group:
     def _across_lanes(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         if not self._is_one_line:
             return value.cast("fptrunc", self._type.element)
-        single = _fold(value, combine, 1).cast("fptrunc", self._type.element)
+        single = value.folded(combine).cast("fptrunc", self._type.element)
         return single.shuffle([0] * self._breadth)
 
 
@@ -280,10 +279,3 @@ def operands_of(epilogue: Epilogue) -> dict[str, View]:
 
 def _larger(a: Value, b: Value) -> Value:
     return a.where(a > b, b)
-
-
-def _fold(value: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
-    while value.type.lanes > lanes:
-        half = value.type.lanes // 2
-        value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
-    return value

@@ -100,9 +100,7 @@ class _Nest:
         ]
         tiled = list(dict.fromkeys([lanes, *finest[:1]]))
         for view, name in itertools.product(views, tiled):
-            # A vector that stays inside one block is a single load.
-            if view[name].blocks and math.gcd(width, view[name].blocks[-1][0]) >= 4:
-                width = math.gcd(width, view[name].blocks[-1][0])
+            width = view[name].vector_width(width)
         runs = [view[lanes].blocks[-1][0] for view in views if view[lanes].blocks]
         length = width if tiled[1:] else max(width, math.gcd(width * vectors, *runs))
         cuts = {

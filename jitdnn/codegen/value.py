@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -155,6 +155,15 @@ class Value:
             Type(self.type.element, len(lanes)),
             f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{chosen}>",
         )
+
+    def folded(self, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+        """Combines its two halves again and again, until it has `lanes` lanes."""
+        value = self
+        while (whole := value.type.lanes) > lanes:
+            value = combine(
+                value.shuffle(range(whole // 2)), value.shuffle(range(whole // 2, whole))
+            )
+        return value
 
     def lane(self, lane: int) -> Value:
         return self.k.define(Type(self.type.element), f"extractelement {self}, i32 {lane}")

@@ -78,6 +78,11 @@ class Axis:
         """Whether `width` elements from any multiple of `width` on are contiguous."""
         return self.step == 1 and not (self.blocks and self.blocks[-1][0] % width)
 
+    def vector_width(self, most: int) -> int:
+        """Narrower if that keeps a vector of 4 or more inside one block, where it is one load."""
+        within = math.gcd(most, self.blocks[-1][0]) if self.blocks else most
+        return within if within >= 4 else most
+
     def joined(self, inner: Axis) -> Axis | None:
         """This axis and `inner` as one, if a step along this one just continues `inner`."""
         block = math.prod(size for size, _ in inner.blocks)

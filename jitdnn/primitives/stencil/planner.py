@@ -110,9 +110,8 @@ def plan(
 
 def _width(lanes: int, channels: int, *views: View) -> int:
     """No wider than the channels need, nor than a block that is worth reading in place."""
-    for blocks in (view["channel"].blocks for view in views):
-        if blocks and math.gcd(lanes, blocks[-1][0]) >= 4:
-            lanes = math.gcd(lanes, blocks[-1][0])
+    for view in views:
+        lanes = view["channel"].vector_width(lanes)
     return min(lanes, 1 << (channels - 1).bit_length())
 
 
