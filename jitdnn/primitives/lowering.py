@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -27,6 +27,7 @@ from jitdnn.core.layout import factors
 from jitdnn.core.tags import Blocks, spell_tag
 from jitdnn.core.tracing import Formula
 from jitdnn.primitives.attributed import epilogue_of, scales_dims
+from jitdnn.primitives.choices import Choice, Choices, Setting
 from jitdnn.primitives.steps import Copy, Map, Repeat, When
 from jitdnn.runtime.launch import Plan
 
@@ -36,27 +37,41 @@ SERVER_CORES = 64
 WANTED_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 4 * WORKERS)
 
 
+class _HasCycles(Protocol):
+    @property
+    def cycles(self) -> float: ...
+
+
+Priced = TypeVar("Priced", bound=_HasCycles)
+
+
 @dataclass(frozen=True)
 class Lowered:
     """A descriptor with its layouts chosen and its work planned."""
 
     parameters: tuple[Parameter, ...]
     plan: Plan
+    choices: Mapping[str, Choice]
 
     def with_scratchpad(self) -> Lowered:
         """With its scratch, if it needs any, as a last argument that suits today's threads."""
         plan, size = self.plan.with_callers_scratch()
         scratchpad = Parameter(SCRATCHPAD, "scratchpad", MemoryDesc((size,), "u8"), is_output=True)
-        return Lowered((*self.parameters, scratchpad), plan) if size else self
+        return Lowered((*self.parameters, scratchpad), plan, self.choices) if size else self
 
 
 class Lowering:
     """Collects the run-time sizes and the steps of one primitive."""
 
     def __init__(
-        self, name: str, target: Target, parameters: Sequence[Parameter], attributes: Attributes
+        self,
+        name: str,
+        target: Target,
+        parameters: Sequence[Parameter],
+        attributes: Attributes,
+        forced: Mapping[str, Setting],
     ) -> None:
-        self.name, self.target = name, target
+        self.name, self.target, self.choose = name, target, Choices(name, forced)
         self._parameters = {parameter.name: parameter for parameter in parameters}
         self._attributes = attributes
         self._constants: dict[str, NDArray[Any]] = {}
@@ -140,11 +155,16 @@ class Lowering:
     def trial(self) -> Lowering:
         """A copy on which to work out a plan that may not be chosen."""
         trial = copy.copy(self)
-        trial._sizes = dict(self._sizes)
+        trial._sizes, trial.choose = dict(self._sizes), self.choose.copy()
         return trial
 
     def adopt(self, trial: Lowering) -> None:
-        self._sizes = trial._sizes
+        self._sizes, self.choose = trial._sizes, trial.choose
+
+    def cheapest(self, field: str, options: Mapping[str, Priced], constraint: str) -> Priced:
+        """The option with the lowest estimate, unless the plan names another."""
+        names = sorted(options, key=lambda name: options[name].cycles)
+        return options[self.choose.among(field, names, constraint)]
 
     def copy(self, source: View | None, destination: View, portion: str = "") -> None:
         """Appends a copy, or with no source a fill with zeros."""
@@ -210,6 +230,7 @@ class Lowering:
             del self._steps[first:]
 
     def finish(self, may_flush_subnormals: bool, works_in_place: bool) -> Lowered:
+        self.choose.check_all_used()
         for padding in self._padding:
             self.copy(None, padding, "the padding of ")
         flush = may_flush_subnormals and self._attributes.flush_subnormals
@@ -218,7 +239,7 @@ class Lowering:
             self.name, self.target, flush, sizes, names, tuple(self._steps), works_in_place
         )
         plan = Plan(kernel, self._sizes, int(self._cycles), tuple(self._constants.values()))
-        return Lowered(tuple(p for p in self._parameters.values() if p.key), plan)
+        return Lowered(tuple(p for p in self._parameters.values() if p.key), plan, self.choose.made)
 
     def run_time_size(self, name: str, value: int) -> Index:
         """A number that the kernel gets at launch, so that its code does not depend on it."""

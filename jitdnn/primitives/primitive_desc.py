@@ -301,7 +301,7 @@ class PrimitiveDesc:
             parameters += post_op_parameters(cls._name(), attributes, tensors["dst"])
         elif attributes.post_ops or attributes.has_scales:
             raise UnimplementedError(f"{cls._name()}: it takes no post-ops or output scales")
-        lowering = Lowering(cls._name(), target, parameters, attributes)
+        lowering = Lowering(cls._name(), target, parameters, attributes, {})
         cls._plan(desc, lowering)
         return lowering.finish(cls._may_flush_subnormals, bool(cls._in_place))
 

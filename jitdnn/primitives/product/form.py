@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import even_size
@@ -14,6 +14,7 @@ from jitdnn.primitives.register_tiles import most_rows, move_cycles, panel_vecto
 
 # Long enough to make a tile's start and end cheap, and short enough for L1 to keep its rows.
 _DEPTH, _DOT_DEPTH = 512, 2048
+_DEPTHS = range(16, 1 << 14, 16)
 # As many rows as the hardware can prefetch side by side.
 _STREAMS = 16
 # A copy of a scattered factor pays only if it serves more tiles than this.
@@ -36,6 +37,11 @@ class Form:
     packs_b: bool = False
 
     @property
+    def name(self) -> str:
+        kind = "dot" if self.lanes == "k" else "transposed" if self.transposed else "outer"
+        return f"{kind}_{self.rows}x{self.columns}"
+
+    @property
     def streams(self) -> bool:
         """Whether it reads a scattered factor in place, a few long lines of it at a time."""
         return self.depth == _STREAMS
@@ -47,7 +53,10 @@ def best_form(lowering: Lowering, a: View, b: View, result: View) -> Form:
         *_outer_products(lowering, transposed(b), transposed(a), transposed(result), True),
         *_dot_products(lowering, a, b),
     ]
-    return min(forms, key=lambda form: form.cycles)
+    named = {form.name: form for form in forms}
+    form = lowering.cheapest("form", named, "a tile must fit the registers and the layouts")
+    depth = lowering.choose.number("depth", form.depth, _DEPTHS, "vectors of terms stay whole")
+    return replace(form, depth=depth)
 
 
 def transposed(view: View) -> View:
