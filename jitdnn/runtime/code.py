@@ -7,7 +7,7 @@ from collections.abc import Callable
 from jitdnn.codegen.kernel import Kernel, generate
 from jitdnn.codegen.target import Target
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.runtime import cache, disk_cache, host, llvm, settings
+from jitdnn.runtime import cache, disk_cache, host, llvm, perf_map, settings
 
 
 class KernelCode:
@@ -35,20 +35,22 @@ def kernel_code(kernel: Kernel) -> KernelCode:
 
 def load(key: str, target: Target, write_ir: Callable[[], str]) -> tuple[llvm.LoadedObject, bool]:
     """The code for `key`, and whether it had to be compiled."""
-    key = f"{key} for {target} on {sorted(llvm.host().features)}"
-    code = stored = disk_cache.load(key)
+    disk_key = f"{key} for {target} on {sorted(llvm.host().features)}"
+    code = stored = disk_cache.load(disk_key)
     if code is None:
         code = llvm.object_code(write_ir(), target)
-        disk_cache.store(key, code)
-    return llvm.LoadedObject(code, target), stored is None
+        disk_cache.store(disk_key, code)
+    loaded = llvm.LoadedObject(code, target)
+    if perf_map.is_wanted():
+        perf_map.add(loaded, _label(key, target))
+    return loaded, stored is None
 
 
 def dump(kernel: Kernel) -> None:
     """Writes the kernel's IR and assembly to the folder that `JITDNN_DUMP` names, if any."""
     if (folder := settings.dump_directory()) is None:
         return
-    digest = hashlib.sha256(repr(kernel).encode()).hexdigest()
-    stem = f"{kernel.name}_{kernel.target.isa}_{digest[:12]}"
+    stem = f"{kernel.name}_{_label(repr(kernel), kernel.target)}"
     ir = generate(kernel).llvm_ir
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -57,3 +59,8 @@ def dump(kernel: Kernel) -> None:
     except OSError as failure:
         message = f"JITDNN_DUMP is {str(folder)!r}, which cannot be written: {failure.strerror}"
         raise InvalidArgumentsError(message) from failure
+
+
+def _label(key: str, target: Target) -> str:
+    """Tells kernels of one kind apart, and leads from a profile's line to the dumped files."""
+    return f"{target.isa}_{hashlib.sha256(key.encode()).hexdigest()[:12]}"

@@ -1,6 +1,7 @@
 """Everything that calls LLVM: from IR text to optimised IR, assembly or running code."""
 
 import os
+import struct
 import threading
 import weakref
 from collections.abc import Iterator
@@ -18,6 +19,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
+
+_ELF_TABLES = b".symtab", b".strtab"
+_ELF_SYMBOL = struct.Struct("=IB3xQQ")  # name, binding and type, offset, size
+_ELF_FUNCTION = 2
 
 
 class Host(NamedTuple):
@@ -53,10 +58,17 @@ def object_code(ir: str, target: Target) -> bytes:
         return bytes(machine.emit_object(module))
 
 
+class LoadedFunction(NamedTuple):
+    name: str
+    address: int
+    size: int
+
+
 class LoadedObject:
     """Object code in executable memory, which is freed with this."""
 
     def __init__(self, code: bytes, target: Target) -> None:
+        self._code = code
         with _lock:
             # An engine, which owns its machine, must start with a module. Left in, that module
             # would take a millisecond to compile.
@@ -71,6 +83,20 @@ class LoadedObject:
     def address(self, function: str) -> int:
         with _lock:
             return int(self._engine.get_function_address(function))
+
+    def functions(self) -> list[LoadedFunction]:
+        """Every function of an ELF object, internal ones included."""
+        with _lock, binding.ObjectFileRef.from_data(self._code) as file:
+            tables = {s.name(): s.data() for s in file.sections() if s.name() in _ELF_TABLES}
+        symbols, names = (tables[name] for name in _ELF_TABLES)
+        found = [
+            (names[name : names.index(0, name)].decode(), offset, size)
+            for name, info, offset, size in _ELF_SYMBOL.iter_unpack(symbols)
+            if info & 0xF == _ELF_FUNCTION
+        ]
+        # The engine knows only the exported ones, but all lie in one section.
+        start = next(known - offset for name, offset, _ in found if (known := self.address(name)))
+        return [LoadedFunction(name, start + offset, size) for name, offset, size in found]
 
 
 @contextmanager
