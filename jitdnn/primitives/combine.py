@@ -80,7 +80,7 @@ class _PrimitiveDesc(PrimitiveDesc):
         given = dict(zip(names, args, strict=False))
         if (
             len(args) > len(names)
-            or options.keys() - {"dst", "allow_empty", *names[len(args) :]}
+            or options.keys() - {"dst", "allow_empty", "plan", *names[len(args) :]}
             or not {*given, *options} >= {self._setting, "srcs"}
         ):
             raise self._refusal(
@@ -129,14 +129,17 @@ class sum(primitive):
         def __init__(
             self, dst: MemoryDesc | None, scales: Iterable[float], srcs: Sequence[MemoryDesc],
             engine: Engine, attr: primitive_attr | None = None,
+            *, plan: Mapping[str, int | str] | None = None,
         ) -> None: ...
         @overload
         def __init__(
             self, scales: Iterable[float], srcs: Sequence[MemoryDesc], engine: Engine,
-            attr: primitive_attr | None = None,
+            attr: primitive_attr | None = None, *, plan: Mapping[str, int | str] | None = None,
         ) -> None: ...
         @overload
-        def __init__(self, other_pd: PrimitiveDesc, /) -> None: ...
+        def __init__(
+            self, other_pd: PrimitiveDesc, /, *, plan: Mapping[str, int | str] | None = None
+        ) -> None: ...
         # fmt: on
         def __init__(self, *args: Any, **options: Any) -> None:
             self._create(sum._desc, args, options)
@@ -200,15 +203,17 @@ class concat(primitive):
         @overload
         def __init__(
             self, dst: MemoryDesc | None, axis: int, srcs: Sequence[MemoryDesc], engine: Engine,
-            attr: primitive_attr | None = None,
+            attr: primitive_attr | None = None, *, plan: Mapping[str, int | str] | None = None,
         ) -> None: ...
         @overload
         def __init__(
             self, axis: int, srcs: Sequence[MemoryDesc], engine: Engine,
-            attr: primitive_attr | None = None,
+            attr: primitive_attr | None = None, *, plan: Mapping[str, int | str] | None = None,
         ) -> None: ...
         @overload
-        def __init__(self, other_pd: PrimitiveDesc, /) -> None: ...
+        def __init__(
+            self, other_pd: PrimitiveDesc, /, *, plan: Mapping[str, int | str] | None = None
+        ) -> None: ...
         # fmt: on
         def __init__(self, *args: Any, **options: Any) -> None:
             self._create(concat._desc, args, options)

@@ -4,14 +4,17 @@ import textwrap
 
 from jitdnn.codegen.index import evaluate
 from jitdnn.codegen.kernel import Listing
+from jitdnn.primitives.choices import Choice
 from jitdnn.primitives.lowering import Lowered
+from jitdnn.primitives.planned import Origin
 
 
-def explain(title: str, lowered: Lowered, listing: Listing) -> str:
+def explain(title: str, lowered: Lowered, origin: Origin, listing: Listing) -> str:
     plan, sizes = lowered.plan, lowered.plan.launch_sizes()
     threads = f"{sizes['workers']} now; the work is worth at most {plan.most_workers}"
     sections = {
         "tensors": [f"{parameter.name}: {parameter.desc}" for parameter in lowered.parameters],
+        f"plan ({origin})": [_field(name, choice) for name, choice in lowered.choices.items()],
         "steps": [line for step in plan.kernel.steps for line in step.describe(sizes).splitlines()],
         "threads": [threads],
         "phases": [f"{name}, tasks: {evaluate(tasks, sizes):,}" for name, tasks in listing.phases],
@@ -27,3 +30,8 @@ def explain(title: str, lowered: Lowered, listing: Listing) -> str:
         for item in items or ["none"]:
             lines += textwrap.wrap(item, 100, initial_indent="  ", subsequent_indent="    ")
     return "\n".join(lines)
+
+
+def _field(name: str, choice: Choice) -> str:
+    others = ", ".join(map(str, choice.alternatives))
+    return f"{name}={choice.value}" + f" (or {others})" * bool(others)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache, partial
 from numbers import Integral
-from types import NoneType
+from types import MappingProxyType, NoneType
 from typing import Any, ClassVar
 
 from jitdnn.codegen.hot_loops import HotLoop, hot_loops
@@ -25,7 +25,8 @@ from jitdnn.primitives.attributed import post_op_parameters
 from jitdnn.primitives.explain import explain
 from jitdnn.primitives.lowering import Lowered, Lowering, like
 from jitdnn.primitives.operation import ABSENT, OperationDesc, identity, operation_name
-from jitdnn.runtime import host, llvm
+from jitdnn.primitives.planned import Fields, Forced, Planned, checked_plan, fields_of, plan_for
+from jitdnn.runtime import host, llvm, tuning_records
 
 # The argument that each query means at index 0, 1...
 QUERIES: Mapping[query, tuple[int, ...]] = {
@@ -43,11 +44,12 @@ QUERIES: Mapping[query, tuple[int, ...]] = {
 class PrimitiveDesc:
     """An operation with its layouts chosen and its work planned. Creating one compiles nothing.
 
-        K.primitive_desc(desc, [attr,] engine, [hint_fwd_pd], allow_empty=False)
-        K.primitive_desc(other_pd)
+        K.primitive_desc(desc, [attr,] engine, [hint_fwd_pd], allow_empty=False, plan=None)
+        K.primitive_desc(other_pd, plan=None)
 
     With `allow_empty`, an operation that jitdnn cannot carry out gives a descriptor that is false,
-    and not an `UnimplementedError`.
+    and not an `UnimplementedError`. `plan` forces some or all of the fields that `pd.plan` shows.
+    Without it, a plan that `jitdnn.tune` kept is used if there is one; `plan={}` ignores that.
     """
 
     # What a kind of primitive defines: its tensors, named as the fields of its descriptor are...
@@ -98,9 +100,12 @@ class PrimitiveDesc:
         engine: Engine | None = None,
         hint_fwd_pd: PrimitiveDesc | None = None,
         allow_empty: bool = False,
+        plan: Mapping[str, int | str] | None = None,
     ) -> None:
         if isinstance(desc, type(self)) and not (positional or attr or engine):
             vars(self).update(vars(desc))
+            if plan is not None:
+                self._make_plan(plan, allow_empty)
             return
         if not isinstance(desc, OperationDesc) or operation_name(type(desc)) != self._name():
             raise self._refusal(
@@ -120,14 +125,23 @@ class PrimitiveDesc:
 
         self._desc, self._engine = desc, checked_engine(self._name(), engine)
         self._attributes = Attributes() if attr is None else attr._values
+        self._make_plan(plan, allow_empty)
+
+    def _make_plan(self, plan: Fields | None, allow_empty: bool) -> None:
+        forced = None if plan is None else checked_plan(self._name(), plan)
+        target, attributes = host.target_for(self._engine.isa), self._attributes
         self._result: Lowered | None = None
         try:
-            self._result = self._lower(desc, self._attributes, host.target_for(self._engine.isa))
-            if self._attributes.scratchpad_mode is scratchpad_mode.user:
-                self._result = self._result.with_scratchpad()
+            planned = self._lower(self._desc, attributes, target, forced, tuning_records.revision)
         except UnimplementedError:
-            if not allow_empty:
-                raise
+            if allow_empty:
+                return
+            raise
+        self._planned, self._result = planned, planned.lowered
+        if attributes.scratchpad_mode is scratchpad_mode.user:
+            self._result = self._result.with_scratchpad()
+        # Equal exactly when two descriptors may share a primitive.
+        self._key = planned.key, self._result.plan.scratchpad_workers
 
     def _options(self, positional: list[Any], keywords: tuple[Any, ...]) -> list[Any]:
         """Attr, engine, hint and allow_empty, told apart by type where they come by position."""
@@ -163,11 +177,15 @@ class PrimitiveDesc:
         """The keys of the arguments that a call writes."""
         return tuple(p.key for p in self._lowered.parameters if p.is_output)
 
-    @cached_property
+    @property
     def cache_key(self) -> str:
-        """The descriptor hash, in hex: equal for equal problems, in any process."""
-        described = identity(self._desc), identity(self._attributes)
-        return hashlib.sha256(repr(described).encode()).hexdigest()
+        """The descriptor hash, in hex: equal for equal problems, in any process, under any plan."""
+        return self._planned.cache_key if self else _problem_hash(self._desc, self._attributes)
+
+    @property
+    def plan(self) -> Mapping[str, int | str]:
+        """The value of each of the plan's fields. As `plan=`, it gives this kernel again."""
+        return MappingProxyType(fields_of(self._lowered))
 
     def get_engine(self) -> Engine:
         """The engine that it was made for."""
@@ -243,13 +261,14 @@ class PrimitiveDesc:
         return False
 
     def impl_info_str(self) -> str:
-        """The name of the implementation, such as "jit:avx2"."""
-        return f"jit:{self._target.isa}"
+        """The name of the implementation, such as "jit:avx2" or "jit_winograd:avx2"."""
+        method, isa = self.plan.get("method", "direct"), self._target.isa
+        return f"jit:{isa}" if method == "direct" else f"jit_{method}:{isa}"
 
     def explain(self) -> str:
         """The plan in words: layouts, tiles, work split, scratch, and why."""
         title = f"{self._name()} {self._problem()}, {self.impl_info_str()}"
-        return explain(title, self._lowered, self._listing)
+        return explain(title, self._lowered, self._planned.origin, self._listing)
 
     def llvm_ir(self, optimized: bool = False) -> str:
         """The kernel's LLVM IR, as it was written or as it goes to code generation."""
@@ -287,10 +306,26 @@ class PrimitiveDesc:
 
     @classmethod
     @lru_cache(maxsize=256)
-    def _lower(cls, desc: OperationDesc, attributes: Attributes, target: Target) -> Lowered:
+    def _lower(
+        cls,
+        desc: OperationDesc,
+        attributes: Attributes,
+        target: Target,
+        forced: Forced | None,
+        records_revision: int,
+    ) -> Planned:
+        """Remembered with its look at the tuning records, until their revision changes."""
+        lower = partial(cls._lower_with, desc, attributes, target)
+        return plan_for(_problem_hash(desc, attributes), target, forced, lower)
+
+    @classmethod
+    def _lower_with(
+        cls, desc: OperationDesc, attributes: Attributes, target: Target, forced: Fields
+    ) -> Lowered:
         inputs, outputs = cls._arguments(desc)
         described = {name: desc._get(name) for name in (*inputs, *outputs)}
         present = {name: tensor for name, tensor in described.items() if not tensor.is_zero()}
+        # The plan has no say in layouts, so that tuning never outdates a copy of the weights.
         tensors = cls._choose_layouts(desc, present, target)
         for name in present.keys() & outputs:
             check_writable_layout(cls._name(), name, tensors[name])
@@ -301,9 +336,14 @@ class PrimitiveDesc:
             parameters += post_op_parameters(cls._name(), attributes, tensors["dst"])
         elif attributes.post_ops or attributes.has_scales:
             raise UnimplementedError(f"{cls._name()}: it takes no post-ops or output scales")
-        lowering = Lowering(cls._name(), target, parameters, attributes, {})
+        lowering = Lowering(cls._name(), target, parameters, attributes, forced)
         cls._plan(desc, lowering)
         return lowering.finish(cls._may_flush_subnormals, bool(cls._in_place))
+
+
+def _problem_hash(desc: OperationDesc, attributes: Attributes) -> str:
+    # Tuning records are filed under this, so it must not change from one release to the next.
+    return hashlib.sha256(repr((identity(desc), identity(attributes))).encode()).hexdigest()
 
 
 def _key(name: str) -> int:

@@ -65,6 +65,8 @@ class reorder(primitive):
             /,
             attr: primitive_attr | None = None,
             allow_empty: bool = False,
+            *,
+            plan: Mapping[str, int | str] | None = None,
         ) -> None: ...
         @overload
         def __init__(
@@ -74,9 +76,13 @@ class reorder(primitive):
             /,
             attr: primitive_attr | None = None,
             allow_empty: bool = False,
+            *,
+            plan: Mapping[str, int | str] | None = None,
         ) -> None: ...
         @overload
-        def __init__(self, other_pd: PrimitiveDesc, /) -> None: ...
+        def __init__(
+            self, other_pd: PrimitiveDesc, /, *, plan: Mapping[str, int | str] | None = None
+        ) -> None: ...
         def __init__(self, *args: Any, **options: Any) -> None:
             match args:
                 case (PrimitiveDesc() as other,):

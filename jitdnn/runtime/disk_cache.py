@@ -41,15 +41,8 @@ def load(key: str) -> bytes | None:
     """What was stored under `key`, if it is still there and intact."""
     if (path := _entry_path(key)) is None:
         return None
-    try:
-        if others_can_write(path.parent.stat()):
-            return None
-        with path.open("rb") as file:
-            if others_can_write(os.fstat(file.fileno())):
-                return None
-            checksum, payload = file.read(_CHECKSUM_SIZE), file.read()
-    except OSError:
-        return None
+    content = read_private(path) or b""
+    checksum, payload = content[:_CHECKSUM_SIZE], content[_CHECKSUM_SIZE:]
     return payload if checksum == _checksum(path, payload) else None
 
 
@@ -59,21 +52,14 @@ def store(key: str, payload: bytes) -> None:
         return
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if others_can_write(path.parent.stat()):
-            return
-        handle, partial = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
-        try:
-            with open(handle, "wb") as file:
-                file.write(_checksum(path, payload) + payload)
-            os.replace(partial, path)  # so that a reader sees all of an entry or none of it
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        if not others_can_write(path.parent.stat()):
+            write_whole(path, _checksum(path, payload) + payload)
 
 
 def usage() -> tuple[int, int]:
     """The number of entries, and the bytes that they take."""
     sizes = []
-    for path in _our_files():
+    for path in files_in(cache_directory(), _OUR_FILE):
         with suppress(OSError):  # another process may be clearing the cache
             if path.suffix == ".kernel":
                 sizes.append(path.stat().st_size)
@@ -82,9 +68,43 @@ def usage() -> tuple[int, int]:
 
 def clear() -> None:
     """Remove the entries, and what killed writers left behind. Other files stay."""
-    for path in _our_files():
+    for path in files_in(cache_directory(), _OUR_FILE):
         with suppress(OSError):
             path.unlink()
+
+
+def read_private(path: Path) -> bytes | None:
+    """A file's bytes, unless it cannot be read or another user could have written it."""
+    with suppress(OSError):
+        if not others_can_write(path.parent.stat()):
+            with path.open("rb") as file:
+                if not others_can_write(os.fstat(file.fileno())):
+                    return file.read()
+    return None
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Write a file for this user alone, so that a reader sees all of it or none."""
+    handle, partial = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
+    try:
+        with open(handle, "wb") as file:
+            file.write(content)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def check_writable(folder: Path) -> None:
+    """Raise an `OSError` if no file can be made in the folder."""
+    tempfile.TemporaryFile(dir=folder).close()
+
+
+def files_in(folder: Path | None, names: re.Pattern[str]) -> list[Path]:
+    """The files whose names match, if the folder can be listed."""
+    if folder is not None:
+        with suppress(OSError):
+            return [path for path in folder.iterdir() if names.fullmatch(path.name)]
+    return []
 
 
 def _entry_path(key: str) -> Path | None:
@@ -97,10 +117,3 @@ def _entry_path(key: str) -> Path | None:
 def _checksum(path: Path, payload: bytes) -> bytes:
     # The name stands for the key, so an entry under another's name counts as damaged.
     return hashlib.sha256(path.name.encode() + payload).digest()
-
-
-def _our_files() -> list[Path]:
-    if (folder := cache_directory()) is not None:
-        with suppress(OSError):
-            return [path for path in folder.iterdir() if _OUR_FILE.fullmatch(path.name)]
-    return []

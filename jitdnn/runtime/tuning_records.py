@@ -1,0 +1,109 @@
+"""The plans that tuning found, kept between processes: a JSON file for each problem and CPU.
+
+They cost their owner time, so every later release must read them, and one that is of no use is
+passed over but kept. The version is in the name too, so that two releases can share a folder.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jitdnn.codegen.target import Target
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.runtime import disk_cache
+from jitdnn.runtime.settings import cache_directory
+from jitdnn.runtime.system import cpu_model, others_can_write
+
+VERSION = 1
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.v\d+\.(json|unreadable)(\.\w+\.partial)?")
+
+revision = 0
+"""Changes when this process changes a record. Whoever remembers a lookup keys it by this."""
+
+
+def load(problem: str, target: Target) -> dict[str, int | str] | None:
+    """The tuned plan for the problem with this `cache_key`, if there is a readable one."""
+    if (folder := _folder()) is None:
+        return None
+    subject = _subject(problem, target)
+    return _plan_in(folder / _file_name(subject), subject)
+
+
+def store(problem: str, target: Target, plan: Mapping[str, int | str], **notes: Any) -> Path:
+    """Keep a plan, with notes for people, in place of any earlier one."""
+    subject = _subject(problem, target)
+    path = writable_folder() / _file_name(subject)
+    record = {"version": VERSION, **subject, "plan": dict(plan), **notes}
+    if path.exists() and _plan_in(path, subject) is None:
+        path.replace(path.with_suffix(".unreadable"))
+    disk_cache.write_whole(path, f"{json.dumps(record, indent=2)}\n".encode())
+    forget_lookups()
+    return path
+
+
+def writable_folder() -> Path:
+    """The records' folder, made if need be. Raises if a record there would be lost or ignored."""
+    if (folder := _folder()) is None:
+        raise InvalidArgumentsError("tune: the cache folder is off; set JITDNN_CACHE_DIR to one")
+    try:
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        disk_cache.check_writable(folder)
+    except OSError as failure:
+        message = f"tune: cannot keep records in {folder}: {failure.strerror}"
+        raise InvalidArgumentsError(message) from failure
+    if others_can_write(folder.stat()):
+        raise InvalidArgumentsError(f"tune: cannot keep records in {folder}: others can write it")
+    return folder
+
+
+def count() -> int:
+    """The number of records, of any version and CPU."""
+    return sum(path.suffix == ".json" for path in disk_cache.files_in(_folder(), _OUR_FILE))
+
+
+def clear() -> None:
+    """Remove every record. Other files stay."""
+    for path in disk_cache.files_in(_folder(), _OUR_FILE):
+        with suppress(OSError):
+            path.unlink()
+    forget_lookups()
+
+
+def forget_lookups() -> None:
+    global revision
+    revision += 1
+
+
+def _folder() -> Path | None:
+    parent = cache_directory()
+    return parent and parent / "tuned"
+
+
+def _subject(problem: str, target: Target) -> dict[str, str]:
+    # Not the thread count: results are the same bits at any count only under one plan.
+    # Virtual machines give many CPUs one model name, so LLVM's name for it counts too.
+    return {"cache_key": problem, "isa": target.isa, "cpu": f"{cpu_model()} ({target.cpu})"}
+
+
+def _file_name(subject: Mapping[str, str]) -> str:
+    return f"{hashlib.sha256(' '.join(subject.values()).encode()).hexdigest()}.v{VERSION}.json"
+
+
+def _plan_in(path: Path, subject: Mapping[str, str]) -> dict[str, int | str] | None:
+    try:
+        record = json.loads(disk_cache.read_private(path) or b"null")
+    except (ValueError, RecursionError):
+        return None
+    match record:
+        case {"version": version, "plan": dict(plan)} if (
+            version == VERSION
+            and subject.items() <= record.items()
+            and all(type(value) in (int, str) for value in plan.values())
+        ):
+            return plan
+    return None
