@@ -1,7 +1,10 @@
 """Raw access to other libraries' tensors, never through a copy."""
 
 import ctypes
+import mmap
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +15,7 @@ from jitdnn.core.data_types import data_type
 from jitdnn.core.errors import InvalidArgumentsError, OutOfMemoryError
 
 ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
 
 _read_pointer = ctypes.c_size_t.from_address
 _OBJECT_HEADER = object.__basicsize__
@@ -24,13 +28,24 @@ def address_of(array: NDArray[Any]) -> int:
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
-    """`size` zero bytes that start on a cache line."""
+    """`size` zero bytes that start on a cache line, or on a huge page if they would fill one."""
+    alignment = HUGE_PAGE if size >= HUGE_PAGE else ALIGNMENT
     try:
-        spacious = np.zeros(size + ALIGNMENT, np.uint8)
-    except MemoryError:
+        spacious = _zeros(size + alignment, wants_huge_pages=alignment == HUGE_PAGE)
+    except (MemoryError, OSError, OverflowError):
         raise OutOfMemoryError(f"could not allocate {size:,} bytes") from None
-    start = -address_of(spacious) % ALIGNMENT
+    start = -address_of(spacious) % alignment
     return spacious[start : start + size]
+
+
+def _zeros(size: int, wants_huge_pages: bool) -> NDArray[np.uint8]:
+    if sys.platform == "linux" and wants_huge_pages:
+        # The advice must come before the first write, so the pages cannot be malloc's used ones.
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with suppress(OSError, AttributeError):  # a kernel or a Python that is built without it
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(pages, np.uint8)
+    return np.zeros(size, np.uint8)
 
 
 def array_at(
