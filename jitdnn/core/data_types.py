@@ -46,6 +46,7 @@ _NUMPY_DTYPES: dict[data_type, np.dtype[Any]] = {
     data_type.s8: np.dtype(np.int8),
     data_type.u8: np.dtype(np.uint8),
 }
+_BY_NAME = dict(data_type.__members__)
 _BY_NUMPY_DTYPE = {dtype: member for member, dtype in _NUMPY_DTYPES.items()}
 
 
@@ -54,8 +55,8 @@ def as_data_type(value: data_type | DTypeLike) -> data_type:
     if isinstance(value, data_type):
         return value
     # DNNL's spelling comes first: to NumPy, "u8" is uint64 and "f16" is a long double.
-    if isinstance(value, str) and value in data_type.__members__:
-        return data_type[value]
+    if isinstance(value, str) and value in _BY_NAME:
+        return _BY_NAME[value]
     if value is not None:  # NumPy reads None as float64
         with suppress(TypeError, ValueError, SyntaxError, KeyError):
             return _BY_NUMPY_DTYPE[np.dtype(value)]

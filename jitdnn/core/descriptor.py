@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -61,35 +62,7 @@ class MemoryDesc:
         layout = tag_or_strides.name if isinstance(tag_or_strides, format_tag) else tag_or_strides
         if not isinstance(layout, str):
             layout = _integers("strides", layout)
-
-        padded = dims
-        strides: Ints = ()
-        blocks: Blocks = ()
-        if not dims or layout == "undef":
-            dims, padded, dtype = (), (), DataType.undef
-        elif dtype is DataType.undef:
-            raise InvalidArgumentsError(f"memory.desc: dims {dims} need a data type, such as f32")
-        elif layout == ():
-            padded, strides = dense_layout(dims, range(len(dims)), blocks)
-        elif not isinstance(layout, str):
-            strides = _one_per_dim("strides", layout, dims)
-        elif layout != "any":
-            order, blocks = parse_tag(layout)
-            if len(order) != len(dims):
-                raise InvalidArgumentsError(
-                    f"memory.desc: tag {layout!r} has rank {len(order)}, "
-                    f"but dims {dims} have rank {len(dims)}"
-                )
-            padded, strides = dense_layout(dims, order, blocks)
-        self._assign(
-            dims=dims,
-            data_type=dtype,
-            strides=strides,
-            padded_dims=padded,
-            inner_blocks=blocks,
-            offset0=0,
-            _is_submemory=False,
-        )
+        vars(self).update(vars(_described(dims, dtype, layout)))
 
     @property
     def ndims(self) -> int:
@@ -215,22 +188,7 @@ class MemoryDesc:
         return f"memory.desc({self.dims}, {self.data_type.name!r}, {layout}{offset})"
 
     def _replace(self, **changes: Any) -> MemoryDesc:
-        changed = object.__new__(MemoryDesc)
-        changed._assign(**vars(self) | changes)
-        return changed
-
-    def _assign(self, **fields: Any) -> None:
-        vars(self).update(fields)
-        self._check_size()
-        vars(self)["_identity"] = (
-            self.dims,
-            self.data_type.name,
-            live_strides(self),
-            self.padded_dims,
-            self.inner_blocks,
-            self.offset0,
-            int(self._is_submemory),
-        )
+        return _assembled(**vars(self) | changes)
 
     def _check_size(self) -> None:
         count = prod(filter(None, self.padded_dims))
@@ -242,6 +200,55 @@ class MemoryDesc:
                 f"memory.desc: the size of dims {self.dims}{strides} overflows; "
                 "the element count and the extent in bytes must stay below 2**56"
             )
+
+
+@lru_cache(maxsize=1024)
+def _described(dims: Ints, dtype: DataType, layout: str | Ints) -> MemoryDesc:
+    """Remembered, because programs describe the same few tensors again and again."""
+    padded = dims
+    strides: Ints = ()
+    blocks: Blocks = ()
+    if not dims or layout == "undef":
+        dims, padded, dtype = (), (), DataType.undef
+    elif dtype is DataType.undef:
+        raise InvalidArgumentsError(f"memory.desc: dims {dims} need a data type, such as f32")
+    elif layout == ():
+        padded, strides = dense_layout(dims, range(len(dims)), blocks)
+    elif not isinstance(layout, str):
+        strides = _one_per_dim("strides", layout, dims)
+    elif layout != "any":
+        order, blocks = parse_tag(layout)
+        if len(order) != len(dims):
+            raise InvalidArgumentsError(
+                f"memory.desc: tag {layout!r} has rank {len(order)}, "
+                f"but dims {dims} have rank {len(dims)}"
+            )
+        padded, strides = dense_layout(dims, order, blocks)
+    return _assembled(
+        dims=dims,
+        data_type=dtype,
+        strides=strides,
+        padded_dims=padded,
+        inner_blocks=blocks,
+        offset0=0,
+        _is_submemory=False,
+    )
+
+
+def _assembled(**fields: Any) -> MemoryDesc:
+    desc = object.__new__(MemoryDesc)
+    vars(desc).update(fields)
+    desc._check_size()
+    vars(desc)["_identity"] = (
+        desc.dims,
+        desc.data_type.name,
+        live_strides(desc),
+        desc.padded_dims,
+        desc.inner_blocks,
+        desc.offset0,
+        int(desc._is_submemory),
+    )
+    return desc
 
 
 def live_strides(desc: MemoryDesc) -> Ints:

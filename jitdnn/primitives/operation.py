@@ -30,21 +30,19 @@ class OperationDesc:
     _optional: ClassVar[tuple[str, ...]] = ()
 
     def _bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-        names = tuple(self.__dataclass_fields__)
+        names, count = tuple(self.__dataclass_fields__), len(args) + len(kwargs)
         for form in _forms(names, self._optional):
-            values = dict(zip(form, args, strict=False))
-            is_complete = len(args) <= len(form) and kwargs.keys() == set(form[len(args) :])
-            if is_complete and all(map(_suits, values, values.values())):
+            is_complete = len(form) == count and kwargs.keys() == set(form[len(args) :])
+            if is_complete and all(map(_suits, form, args)):
                 break
         else:
             listed = ", ".join(f"[{name}]" if name in self._optional else name for name in names)
             got = [type(value).__name__ for value in args] + [f"{name}=..." for name in kwargs]
             self._refuse(f"desc takes ({listed}), but got ({', '.join(got)})")
+        values, fields = dict(zip(form, args, strict=False), **kwargs), vars(self)
         for name in names:
-            value = (values | dict(kwargs)).get(name)
-            if name.endswith("_desc"):
-                value = self._tensor(name, value)
-            object.__setattr__(self, name, value)
+            value = values.get(name)
+            fields[name] = self._tensor(name, value) if name.endswith("_desc") else value
 
     def _tensor(self, name: str, value: object) -> MemoryDesc:
         desc = ABSENT if value is None else value
@@ -122,7 +120,7 @@ class OperationDesc:
 
 def operation_name(nested_class: type) -> str:
     """The name of the primitive that a `desc` or `primitive_desc` class belongs to."""
-    return nested_class.__qualname__.split(".")[0]
+    return nested_class.__qualname__.partition(".")[0]
 
 
 def common_float_type(operation: str, tensors: Mapping[str, MemoryDesc]) -> data_type:
