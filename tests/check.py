@@ -118,7 +118,7 @@ def run_guarded(kind, pd, values):
         with threads(count):
             size = pd.query_s64(jitdnn.query.memory_consumption_s64)
             scratch = guarded_bytes(size, at_end)
-            space = mock.Mock(capacity=size, address=scratch.ctypes.data)
+            space = mock.Mock(space=(size, scratch.ctypes.data, scratch))
             jitdnn.cache_clear()  # A cached primitive remembers how many threads it is worth.
             with mock.patch.object(launch, "_scratch", space):
                 kind(pd)(args)
@@ -222,6 +222,7 @@ def convolution_desc(
     tags=((), (), ()),
     dtype="f32",
     bias=True,
+    algorithm="direct",
 ):
     """The class, the descriptor and the reference. One number stands for all spatial axes."""
     right = left if right is None else right
@@ -242,7 +243,7 @@ def convolution_desc(
     geometry = [tuple(values.tolist()) for values in (strides, dilates, left, right)]
     b, algorithm = (
         memory.desc((outputs,), dtype) if bias else None,
-        jitdnn.algorithm[f"{family}_direct"],
+        jitdnn.algorithm[f"{family}_{algorithm}"] if algorithm != "auto" else jitdnn.algorithm.convolution_auto,
     )
     kind, desc = weighted_desc(family, direction, x, w, b, y, *geometry, algorithm=algorithm)
     reference = getattr(convolution if family == "convolution" else deconvolution, direction)

@@ -51,11 +51,11 @@ class Signature:
         self._in_place = in_place
         self.operation = operation
         self.parameters = tuple(parameters)
-        self._slots = [_Slot(operation, parameter) for parameter in parameters]
+        self.slots = [_Slot(operation, parameter) for parameter in parameters]
         # Two byte ranges meet when the distance between their addresses lies within these bounds.
-        self._hazards = [
+        self.hazards = [
             (i, j, b.first - a.end, b.end - a.first)
-            for (i, a), (j, b) in combinations(enumerate(self._slots), 2)
+            for (i, a), (j, b) in combinations(enumerate(self.slots), 2)
             if (a.is_output or b.is_output) and not (a.is_empty or b.is_empty)
         ]
 
@@ -68,7 +68,7 @@ class Signature:
             )
         addresses: list[int] = []
         owners: list[object] = []
-        for slot in self._slots:
+        for slot in self.slots:
             value = args.get(slot.key)
             if type(value) is np.ndarray:
                 address = slot.bind_array(value)
@@ -83,10 +83,15 @@ class Signature:
             owners.append(value)
         if len(args) != len(addresses):
             self._check_other_keys(args)
-        for i, j, low, high in self._hazards:
+        for i, j, low, high in self.hazards:
             if low < addresses[i] - addresses[j] < high:
                 self._check_disjoint(i, j, addresses)
         return addresses, owners
+
+    def may_be_same(self, i: int, j: int) -> bool:
+        """Whether one tensor may be given for both of these parameters."""
+        a, b = self.parameters[i], self.parameters[j]
+        return a.desc == b.desc and (a.name, b.name) in self._in_place
 
     def _keys(self) -> str:
         return ", ".join(key_name(parameter.key) for parameter in self.parameters)
@@ -103,8 +108,7 @@ class Signature:
 
     def _check_disjoint(self, i: int, j: int, addresses: list[int]) -> None:
         a, b = self.parameters[i], self.parameters[j]
-        is_same = addresses[i] == addresses[j] and a.desc == b.desc
-        if is_same and (a.name, b.name) in self._in_place:
+        if addresses[i] == addresses[j] and self.may_be_same(i, j):
             return
         if may_overlap(a.desc, addresses[i], b.desc, addresses[j]):
             output, other = (b, a) if b.is_output else (a, b)
@@ -150,7 +154,7 @@ class _Slot:
 
     def bind_memory(self, value: memory) -> tuple[int, object]:
         given = value._desc
-        raw, address, writable = value._storage
+        raw, address, writable, _ = value._storage
         if given is not self.desc and given != self.desc:
             address += self._offset_in(given) * self.itemsize
         if self.is_output and not writable:

@@ -21,6 +21,7 @@ class Storage(NamedTuple):
     raw: NDArray[np.uint8]
     address: int  # of logical element 0
     writable: bool
+    identity: tuple[object, ...]  # of the descriptor
 
 
 class memory:
@@ -175,7 +176,7 @@ def _storage(md: MemoryDesc, raw: NDArray[np.uint8]) -> Storage:
             f"memory: the buffer is not aligned to the {md.data_type.itemsize} bytes "
             f"of one {md.data_type.name}"
         )
-    return Storage(raw, address, raw.flags.writeable)
+    return Storage(raw, address, raw.flags.writeable, md.identity())
 
 
 def _factored_view(md: MemoryDesc, storage: Storage) -> NDArray[Any]:

@@ -10,9 +10,11 @@ from jitdnn.core.arguments import Signature
 from jitdnn.core.engine import stream as Stream
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.keys import SEQ_LENGTHS
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.runtime import cache, code, settings, verbose
 from jitdnn.runtime.launch import Executable
+from jitdnn.runtime.shortcut import Shortcut
 
 
 class primitive:
@@ -35,24 +37,30 @@ class primitive:
             raise InvalidArgumentsError(f"primitive: this is the base class; use {pd._name()}(pd)")
         started, lowered, outcome = perf_counter(), pd._lowered, "cache_hit"
 
-        def create() -> tuple[Signature, Executable]:
+        def create() -> tuple[Signature, Executable, Shortcut | None]:
             nonlocal outcome
             outcome = "cache_miss"
-            return Signature(pd._name(), lowered.parameters, pd._in_place), Executable(lowered.plan)
+            signature = Signature(pd._name(), lowered.parameters, pd._in_place)
+            executable = Executable(lowered.plan)
+            # Only the long way through a call looks at the values in a tensor.
+            shortcut = None if SEQ_LENGTHS in pd.inputs else Shortcut(signature, executable)
+            return signature, executable, shortcut
 
         self._pd = pd
-        key = pd.cache_key, lowered.plan.kernel.target, lowered.plan.scratchpad_workers
-        self._signature, self._executable = cache.primitives.get_or_create(key, create)
+        parts = cache.primitives.get_or_create(pd._key, create)
+        self._signature, self._executable, self._shortcut = parts
         if settings.verbose_level() > 1:
             self._report(f"create:{outcome}", started)
         code.dump(lowered.plan.kernel)
 
     def __call__(self, args: Mapping[int, Any]) -> None:
         """Run on `args`, a map from keys such as `SRC` to memories, arrays or DLPack tensors."""
+        is_verbose = settings.verbose_level()
+        if not is_verbose and self._shortcut and self._shortcut.run(args):
+            return
         started = perf_counter()
         addresses, _keep_alive = self._signature.bind(args)
         self._pd._check_values(args)
-        is_verbose = settings.verbose_level()
         self._executable(addresses)
         if is_verbose:
             self._report("exec", started)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
 
-from jitdnn.codegen.index import evaluate
+from jitdnn.codegen.entry import SCRATCH_WORD
+from jitdnn.codegen.index import Index, evaluate
 from jitdnn.codegen.kernel import HEADER, Kernel, generate
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.core.buffers import address_of, allocate
@@ -38,7 +41,7 @@ class Plan:
 
     def with_callers_scratch(self) -> tuple[Plan, int]:
         """The plan and its bytes of scratch, for up to today's thread count and any alignment."""
-        needed, workers = generate(self.kernel).scratch_bytes, self.launch_sizes()["workers"]
+        needed, workers = self._scratch_bytes, self.launch_sizes()["workers"]
         size = max(evaluate(needed, {**self.sizes, "workers": n + 1}) for n in range(workers))
         return replace(self, scratchpad_workers=workers), size and size + CACHE_LINE
 
@@ -46,20 +49,28 @@ class Plan:
         """The value of every run-time symbol, at today's thread count."""
         return {"workers": min(settings.get_num_threads(), self.most_workers), **self.sizes}
 
+    @cached_property
+    def _scratch_bytes(self) -> Index:
+        return generate(self.kernel).scratch_bytes
+
 
 class _Scratch(threading.local):
     """Each calling thread keeps its scratch, so that calls do not pay for fresh pages."""
 
-    capacity = address = 0
-    _storage: object
+    # Its bytes, address and owner, as one value so that it is replaced at once.
+    space: tuple[int, int, object] = (0, 0, None)
 
-    def grow(self, size: int) -> None:
-        self.capacity, self._storage = 0, None
-        self._storage = allocate(size)
-        self.capacity, self.address = size, address_of(self._storage)
+    def grow(self, size: int) -> tuple[int, int, object]:
+        self.space = _Scratch.space  # frees the old first
+        storage = allocate(size)
+        space = self.space = size, address_of(storage), storage
+        return space
 
 
 _scratch = _Scratch()
+
+# The words of a kernel's `HEADER`, then what keeps the scratch alive.
+Header = tuple[int, int, int, int, object]
 
 
 class Executable:
@@ -67,25 +78,47 @@ class Executable:
 
     def __init__(self, plan: Plan) -> None:
         kernel = plan.kernel
-        self._code = code.kernel_code(kernel)
+        self._plan, self._code = plan, code.kernel_code(kernel)
         self._most_workers = plan.most_workers
-        self._sizes = [plan.sizes[name] for name in kernel.sizes]
-        words = f"{len(HEADER)}P{len(kernel.sizes)}q{len(kernel.tensors)}P"
-        self._table = struct.Struct(words).pack
         self._scratch_bytes: dict[int, int] = {}
-        self._plan, self._constants = plan, [address_of(array) for array in plan.constants]
+        self._pack = struct.Struct(f"{len(HEADER)}P{len(kernel.sizes)}q{len(kernel.tensors)}P").pack
+        self.address = ctypes.cast(self._code.run, ctypes.c_void_p).value or 0
+
+        sizes = [plan.sizes[name] for name in kernel.sizes]
+        first, given = len(HEADER) + len(sizes), len(kernel.tensors) - len(plan.constants)
+        # The kernel's table, with zeros for what a call brings.
+        self.table = (*[0] * len(HEADER), *sizes, *[0] * given, *map(address_of, plan.constants))
+        # The word of the table that takes each address of a call.
+        self.places = [
+            *range(first, first + given),
+            *[SCRATCH_WORD] * (plan.scratchpad_workers > 0),
+        ]
 
     def __call__(self, addresses: list[int]) -> None:
-        workers = min(settings.get_num_threads(), self._most_workers)
-        scratch = addresses.pop() if self._plan.scratchpad_workers else None
-        words = workers, *self._sizes, *addresses, *self._constants
-        if scratch is None:
-            if (needed := self._scratch_bytes.get(workers)) is None:
-                needed = self._scratch_bytes[workers] = self._code.scratch_bytes(
-                    self._table(0, 0, 0, *words)
-                )
-            if needed > _scratch.capacity:
-                _scratch.grow(needed)
-            scratch = _scratch.address
+        header = self.header()
+        words = [*header[:-1], *self.table[len(HEADER) :]]
+        for place, address in zip(self.places, addresses, strict=True):
+            words[place] = address
+        words[SCRATCH_WORD] += -words[SCRATCH_WORD] % CACHE_LINE
+        self._code.run(self._pack(*words))
+
+    def header(self) -> Header:
+        """The threads and the scratch for a call that this thread makes now."""
+        workers = settings.get_num_threads()
+        if workers > self._most_workers:
+            workers = self._most_workers
+        if (needed := self._scratch_bytes.get(workers)) is None:
+            needed = self._scratch_bytes[workers] = self._own_scratch_bytes(workers)
+        capacity, scratch, owner = _scratch.space
+        if needed > capacity:
+            del owner
+            _, scratch, owner = _scratch.grow(needed)
         parallel, pool = threads.with_workers(workers)
-        self._code.run(self._table(parallel, pool, scratch + -scratch % CACHE_LINE, *words))
+        return parallel, pool, scratch, workers, owner
+
+    def _own_scratch_bytes(self, workers: int) -> int:
+        if self._plan.scratchpad_workers:
+            return 0
+        return int(
+            self._code.scratch_bytes(self._pack(0, 0, 0, workers, *self.table[len(HEADER) :]))
+        )

@@ -58,6 +58,11 @@ def yield_address() -> int:
     return ctypes.c_size_t.from_buffer(function).value
 
 
+def python_address(name: str) -> int:
+    """The address of a function of Python's C API."""
+    return ctypes.c_size_t.from_buffer(ctypes.pythonapi[name]).value
+
+
 def after_fork(reset: Callable[[], object]) -> None:
     """Have each forked child call `reset`, on systems that can fork."""
     if hasattr(os, "register_at_fork"):

@@ -19,10 +19,6 @@ def _python_function(name: str, parameters: int) -> "ctypes._CFunctionType":
     return ctypes.PYFUNCTYPE(_WORD, *[_WORD] * parameters)((name, ctypes.pythonapi))
 
 
-def _python_address(name: str) -> int:
-    return ctypes.cast(_python_function(name, 0), ctypes.c_void_p).value or 0
-
-
 def _allocated(address: int) -> int:
     if not address:
         raise OutOfMemoryError("cannot allocate the thread pool")
@@ -67,9 +63,12 @@ class _Pool:
         size = pool.SLOTS + pool.SLOT_BYTES * (settings.MAX_THREADS + 1)
         state = _allocated(_python_function("PyMem_RawCalloc", 2)(1, size))
         state += -state % pool.SLOT_BYTES
-        _WORD.from_address(state + pool.ACQUIRE).value = _python_address("PyThread_acquire_lock")
-        _WORD.from_address(state + pool.RELEASE).value = _python_address("PyThread_release_lock")
-        _WORD.from_address(state + pool.YIELD).value = system.yield_address()
+        for field, function in {
+            pool.ACQUIRE: system.python_address("PyThread_acquire_lock"),
+            pool.RELEASE: system.python_address("PyThread_release_lock"),
+            pool.YIELD: system.yield_address(),
+        }.items():
+            _WORD.from_address(state + field).value = function
         return state
 
     @staticmethod

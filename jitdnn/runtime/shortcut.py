@@ -1,0 +1,154 @@
+"""The quick way through a call: generated code checks the usual arguments and runs the kernel.
+
+It only accepts or declines. `Signature.bind` judges what it declines, and words every refusal.
+"""
+
+import ctypes
+import struct
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property
+from operator import itemgetter
+
+import numpy as np
+
+from jitdnn.codegen import entry
+from jitdnn.core.arguments import Signature
+from jitdnn.core.errors import OutOfMemoryError
+from jitdnn.core.memory import memory
+from jitdnn.core.tags import MAX_RANK
+from jitdnn.runtime import code, host, system
+from jitdnn.runtime.launch import Executable, Header
+
+_Enter = Callable[[bytes, tuple[object, ...], Header], bool]
+
+_METH_FASTCALL = 0x80
+_HEAD = object.__basicsize__
+_LAYOUT = entry.ObjectLayout(
+    type=_HEAD - 8,
+    length=_HEAD,
+    bytes_data=bytes.__basicsize__ - 1,
+    tuple_items=tuple.__basicsize__,
+    data=_HEAD,
+    rank=_HEAD + 8,
+    dims=_HEAD + 16,
+    strides=_HEAD + 24,
+    dtype=_HEAD + 40,
+    flags=_HEAD + 48,
+)
+_OBJECTS = {"ndarray": np.ndarray, "memory": memory, "_storage": sys.intern("_storage")}
+
+
+class Shortcut:
+    """Runs a primitive on plain arrays and memories that have exactly its layouts."""
+
+    def __init__(self, signature: Signature, executable: Executable) -> None:
+        # The table points into both.
+        self._signature, self._executable = signature, executable
+        self._count = len(signature.slots)
+        self._in_order = itemgetter(*(slot.key for slot in signature.slots))
+
+    def run(self, args: object) -> bool:
+        """Runs on a map of arguments, or does nothing and returns False."""
+        if type(args) is not dict or len(args) != self._count:
+            return False
+        try:
+            # The tuple keeps the values alive, whatever another thread does to the dict.
+            values = self._in_order(args)
+        except KeyError:
+            return False
+        return self.run_in_order(values)
+
+    def run_in_order(self, values: tuple[object, ...]) -> bool:
+        """The same for a tuple of values, in the order of the signature's parameters."""
+        try:
+            header = self._executable.header()
+        except OutOfMemoryError:  # a wrong argument is the better thing to report
+            return False
+        return self._enter(self._table, values, header)
+
+    @cached_property
+    def _enter(self) -> _Enter:
+        is_usual = self._count > 1 and not any(slot.is_empty for slot in self._signature.slots)
+        return _entry_point() if is_usual else _decline
+
+    @cached_property
+    def _table(self) -> bytes:
+        signature, executable = self._signature, self._executable
+        places, kernel_table = executable.places, executable.table
+        hazards = [
+            entry.Hazard(places[i], places[j], low, high, signature.may_be_same(i, j))
+            for i, j, low, high in signature.hazards
+        ]
+        call = entry.Call(executable.address, len(kernel_table), self._count, len(hazards))
+        records = [call, kernel_table, *self._tensors(), *hazards]
+        words = [word for record in records for word in record]
+        return struct.pack(f"{len(words)}q", *words)
+
+    def _tensors(self) -> Iterator[tuple[int, ...]]:
+        for slot, place in zip(self._signature.slots, self._executable.places, strict=True):
+            identity, rank = id(slot.desc.identity()), len(slot.byte_strides) or -1
+            yield entry.Tensor(place, slot.is_output, identity, id(slot.dtype), slot.itemsize, rank)
+            for axes in slot.desc.dims, slot.byte_strides:
+                yield axes + (0,) * (MAX_RANK - len(axes))
+
+
+def _decline(table: bytes, values: tuple[object, ...], header: Header) -> bool:
+    return False
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@cache
+def _entry_point() -> _Enter:
+    """The generated function as a Python builtin, if this interpreter's objects are as it needs."""
+    if sysconfig.get_config_var("Py_GIL_DISABLED") or not _describes_objects(_LAYOUT):
+        return _decline
+    target = host.target_for(host.runnable_isas()[0])
+    loaded, _ = code.load(f"entry for {_LAYOUT}", target, lambda: entry.entry_ir(target, _LAYOUT))
+    definition = _MethodDef(b"enter", loaded.address("enter"), _METH_FASTCALL, None)
+    # A daemon thread may be inside the function while the interpreter frees its objects.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((loaded, definition, _OBJECTS)))
+    addresses = [
+        id(_OBJECTS[name]) if name in _OBJECTS else system.python_address(name)
+        for name in entry.IMPORTS
+    ]
+    create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    imports = struct.pack(f"{len(addresses)}P", *addresses)
+    function: _Enter = create(("PyCFunction_NewEx", ctypes.pythonapi))(
+        ctypes.addressof(definition), imports, None
+    )
+    return function
+
+
+def _describes_objects(at: entry.ObjectLayout) -> bool:
+    """Whether some samples have their fields at these offsets."""
+
+    def read(format: str, address: int) -> tuple[int, ...]:
+        return struct.unpack(format, ctypes.string_at(address, struct.calcsize(format)))
+
+    array, data = np.empty((3, 5, 14), np.float32)[:, :, 1::2], b"sample"
+    items = array, data
+    fields = [
+        ("P", id(array) + at.type, id(np.ndarray)),
+        ("6s", id(data) + at.bytes_data, data),
+        ("n", id(items) + at.length, len(items)),
+        ("P", id(items) + at.tuple_items, id(array)),
+        ("P", id(array) + at.data, array.ctypes.data),
+        ("i", id(array) + at.rank, array.ndim),
+        ("P", id(array) + at.dtype, id(array.dtype)),
+        ("i", id(array) + at.flags, array.flags.num | entry.WRITEABLE),
+    ]
+    # Pointers are followed only once the fields on both sides of them have been found.
+    return all(read(format, address) == (value,) for format, address, value in fields) and all(
+        read("3n", *read("P", id(array) + offset)) == axes
+        for offset, axes in ((at.dims, array.shape), (at.strides, array.strides))
+    )
