@@ -56,7 +56,7 @@ class primitive:
     def __call__(self, args: Mapping[int, Any]) -> None:
         """Run on `args`, a map from keys such as `SRC` to memories, arrays or DLPack tensors."""
         is_verbose = settings.verbose_level()
-        if not is_verbose and self._shortcut and self._shortcut.run(args):
+        if not is_verbose and self._shortcut is not None and self._shortcut.run(args):
             return
         started = perf_counter()
         addresses, _keep_alive = self._signature.bind(args)

@@ -113,7 +113,7 @@ class Executable:
         if needed > capacity:
             del owner
             _, scratch, owner = _scratch.grow(needed)
-        parallel, pool = threads.with_workers(workers)
+        parallel, pool = threads.with_workers(workers) if workers > 1 else (0, 0)
         return parallel, pool, scratch, workers, owner
 
     def _own_scratch_bytes(self, workers: int) -> int:

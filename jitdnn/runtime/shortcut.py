@@ -8,7 +8,7 @@ import struct
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property
+from functools import cache
 from operator import itemgetter
 
 import numpy as np
@@ -48,6 +48,7 @@ class Shortcut:
         self._signature, self._executable = signature, executable
         self._count = len(signature.slots)
         self._in_order = itemgetter(*(slot.key for slot in signature.slots))
+        self._prepared: tuple[_Enter, bytes] | None = None
 
     def run(self, args: object) -> bool:
         """Runs on a map of arguments, or does nothing and returns False."""
@@ -66,14 +67,15 @@ class Shortcut:
             header = self._executable.header()
         except OutOfMemoryError:  # a wrong argument is the better thing to report
             return False
-        return self._enter(self._table, values, header)
+        enter, table = self._prepared or self._prepare()
+        return enter(table, values, header)
 
-    @cached_property
-    def _enter(self) -> _Enter:
+    def _prepare(self) -> tuple[_Enter, bytes]:
+        """Left for the first call, since many primitives are made only to be looked at."""
         is_usual = self._count > 1 and not any(slot.is_empty for slot in self._signature.slots)
-        return _entry_point() if is_usual else _decline
+        self._prepared = (_entry_point(), self._table()) if is_usual else (_decline, b"")
+        return self._prepared
 
-    @cached_property
     def _table(self) -> bytes:
         signature, executable = self._signature, self._executable
         places, kernel_table = executable.places, executable.table
