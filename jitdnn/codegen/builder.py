@@ -100,7 +100,9 @@ class Builder:
         return Value(self, VOID, "")
 
     def _declare(self, name: str, returns: Type, parameters: list[Type]) -> None:
-        self._declarations[name] = f"declare {returns} @{name}({', '.join(map(str, parameters))})"
+        if name not in self._declarations:
+            listed = ", ".join(map(str, parameters))
+            self._declarations[name] = f"declare {returns} @{name}({listed})"
 
     # Functions and control flow
 
@@ -137,7 +139,7 @@ class Builder:
         elif isinstance(count, int) and count <= 1:
             yield from range(count)
         else:
-            yield from self._counted_loop(self.fresh(name), self.integer(count).name)
+            yield from self._counted_loop(self.fresh(name), count)
 
     def tiles(self, name: str, tiles: Tiles, unroll: int = 1) -> Iterator[Span]:
         """A loop over register tiles, whose body is traced once for each size of tile."""
@@ -194,15 +196,17 @@ class Builder:
         jump = f"  br label %{label}"
         self._scopes[-1].lines += [jump, f"{label}:", *lines, jump, f"{label}.end:"]
 
-    def _counted_loop(self, name: str, count: str) -> Iterator[Index]:
+    def _counted_loop(self, name: str, count: Index) -> Iterator[Index]:
+        end = self.integer(count)
         with self._scope() as lines:
             self._scopes[-1].symbols[name] = Value(self, I64, f"%{name}")
             yield symbol(name)
         hint = f"!{len(self._loop_hints) + 2}"
         self._loop_hints.append(f"{hint} = distinct !{{{hint}, !0, !1}}")
+        # No pass that we run would fold a constant test, and a way round the loop costs spills.
+        runs = "true" if isinstance(count, int) else (end > 0).name
         self._scopes[-1].lines += [
-            f"  %{name}.any = icmp sgt i64 {count}, 0",
-            f"  br i1 %{name}.any, label %{name}.begin, label %{name}.end",
+            f"  br i1 {runs}, label %{name}.begin, label %{name}.end",
             f"{name}.begin:",
             f"  br label %{name}.loop",
             f"{name}.loop:",
@@ -211,7 +215,7 @@ class Builder:
             f"  br label %{name}.repeat",
             f"{name}.repeat:",
             f"  %{name}.next = add nuw nsw i64 %{name}, 1",
-            f"  %{name}.done = icmp eq i64 %{name}.next, {count}",
+            f"  %{name}.done = icmp eq i64 %{name}.next, {end.name}",
             f"  br i1 %{name}.done, label %{name}.end, label %{name}.loop, !llvm.loop {hint}",
             f"{name}.end:",
         ]
@@ -305,8 +309,8 @@ class Builder:
         return self._open[-1].parameters.setdefault(name, Value(self, type, f"%{name}")).name, 0
 
     def _compute(self, template: str, *operands: Placed, hint: str = "i") -> Placed:
-        instruction = template.format(*(name for name, _ in operands))
-        depth = max(depth for _, depth in operands)
+        names, depths = zip(*operands, strict=True)
+        instruction, depth = template.format(*names), max(depths)
         scope, key = self._scopes[depth], (instruction,)
         if key not in scope.computed:
             scope.computed[key] = "%" + self.fresh(hint)

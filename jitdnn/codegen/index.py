@@ -43,7 +43,9 @@ class Expr:
 
     def __mul__(self, other: Index) -> Index:
         if isinstance(other, int):
-            return from_terms({monomial: a * other for monomial, a in self.terms.items()})
+            if other in (0, 1):
+                return self if other else 0
+            return Expr({monomial: a * other for monomial, a in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in terms_of(other).items():
@@ -125,7 +127,8 @@ def terms_of(index: Index) -> dict[Monomial, int]:
 
 
 def from_terms(terms: dict[Monomial, int]) -> Index:
-    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    if 0 in terms.values():
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
     return Expr(terms) if any(terms) else terms.get((), 0)
 
 
