@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: test demo bench lint venv
 
 test: .venv/extra-dev .venv/extra-plot .venv/extra-examples
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 demo: .venv/extra-examples
 	$(BIN)/python examples/mnist_mlp.py

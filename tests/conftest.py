@@ -1,5 +1,12 @@
+import gc
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+from jitdnn.codegen.kernel import generate
+from jitdnn.primitives import primitive_desc
+from jitdnn.runtime import code
 
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -7,9 +14,32 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 
+def pytest_collection_finish():
+    """Spares every later garbage collection a walk through all that was imported."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def temporary_disk_cache(tmp_path_factory):
     """Keeps the tests, and the processes that they start, out of the user's cache."""
+    own = tmp_path_factory.getbasetemp()
+    shared_by_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JITDNN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("JITDNN_CACHE_DIR", str(shared_by_workers / "cache"))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def write_each_kernel_once():
+    """A check asks for a kernel's scratch size, its code and its plan, and each writes the IR."""
+    listings = {}
+
+    def remembered(kernel):
+        if (key := repr(kernel)) not in listings:
+            listings[key] = generate(kernel)
+        return listings[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in primitive_desc, code:
+            patch.setattr(module, "generate", remembered, raising=False)
         yield
