@@ -70,12 +70,14 @@ from jitdnn.primitives.softmax import (
 )
 from jitdnn.runtime.cache import cache_clear, cache_info, set_primitive_cache_capacity
 from jitdnn.runtime.settings import get_num_threads, set_num_threads, set_verbose
+from jitdnn.tuning.tuner import TuningResult, tune
 
 __version__ = "0.1.0"
 
 __all__ = [
     "InvalidArgumentsError",
     "OutOfMemoryError",
+    "TuningResult",
     "UnimplementedError",
     "algorithm",
     "batch_normalization_backward",
@@ -137,6 +139,7 @@ __all__ = [
     "status",
     "stream",
     "sum",
+    "tune",
     "vanilla_rnn_backward",
     "vanilla_rnn_forward",
 ]

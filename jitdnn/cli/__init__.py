@@ -11,11 +11,13 @@ from jitdnn.cli.dump import dump
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.info import info
 from jitdnn.cli.peers.onednn_library import NeedsPreloadError
+from jitdnn.cli.tune import tune
 from jitdnn.runtime.settings import check_environment
 
 
 @click.group(
-    commands=[info, bench, dump, cache], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[info, bench, tune, dump, cache],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(jitdnn.__version__, prog_name="jitdnn")
 def commands() -> None:

@@ -3,20 +3,23 @@
 import json
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import jitdnn
-from jitdnn.cli.errors import BadInputError, PeerError, blaming
+from jitdnn.cli.errors import BadInputError, PeerError, PlanError, blaming
 from jitdnn.cli.measure import plot, tables
 from jitdnn.cli.measure.results import Report, Result
-from jitdnn.cli.measure.run import measure
+from jitdnn.cli.measure.run import measure, side_name
 from jitdnn.cli.peers.array_libraries import NumPy, Torch
+from jitdnn.cli.peers.checkout import PREFIX, Checkout
 from jitdnn.cli.peers.onednn import OneDNN
 from jitdnn.cli.peers.peer import Peer
 from jitdnn.cli.problems.options import one_of
+from jitdnn.cli.problems.plans import USUAL_PLAN, PlanRequest, takes_plans
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.selection import Selection, comma_list, selects_problems
 from jitdnn.cli.terminal import console
@@ -25,9 +28,18 @@ from jitdnn.cli.terminal import console
 PEERS: dict[str, Callable[[], Peer]] = {peer.name: peer for peer in (OneDNN, Torch, NumPy)}
 
 
+def _peer_name(text: str) -> str:
+    return text if text.startswith(PREFIX) else one_of(*PEERS, f"{PREFIX}PATH")(text)
+
+
 @click.command()
 @selects_problems
-@comma_list("--vs", parse=one_of(*PEERS), help=f"Peers to compare with: {', '.join(PEERS)}.")
+@takes_plans
+@comma_list(
+    "--vs",
+    parse=_peer_name,
+    help=f"Peers to compare with: {', '.join(PEERS)}, or {PREFIX}PATH for another checkout.",
+)
 @click.option("--check", is_flag=True, help="Compare every side with the float64 reference.")
 @click.option(
     "--time",
@@ -47,6 +59,7 @@ PEERS: dict[str, Callable[[], Peer]] = {peer.name: peer for peer in (OneDNN, Tor
 )
 def bench(
     selection: Selection,
+    plans: list[PlanRequest],
     vs: tuple[str, ...],
     check: bool,
     seconds: float,
@@ -59,6 +72,7 @@ def bench(
     \b
     jitdnn bench ip mb512ic768oc3072 --dir fwd,bwd_d,bwd_w --vs onednn,torch --check
     jitdnn bench conv mb8ic64ih56oc64kh3ph1 --layout any,plain
+    jitdnn bench ip mb512ic768oc3072 --plan default --plan depth=256 --vs jitdnn=../old
     jitdnn bench matmul 8x128x64:8x64x128 --threads 1,2
     jitdnn bench rnn t25mb32sic512 --alg vanilla_lstm --dir fwd,bwd
     jitdnn bench reorder 32x64x56x56 --stag nchw --dtag nChw16c
@@ -77,8 +91,15 @@ def bench(
         jitdnn.set_verbose(0)  # Its lines would go into the same stream.
 
     peers = _load_peers(vs)  # First, since a restart could not read a pipe again.
-    results = _measure_all(selection.read(), selection.threads, peers, seconds, check)
-    report = Report({peer.name: peer.version for peer in peers}, results)
+    problems = selection.read()
+    with ExitStack() as children:
+        for name in dict.fromkeys(name for name in vs if name not in PEERS):
+            checkout = Checkout(name, uses_tuned=USUAL_PLAN in plans)
+            children.callback(checkout.close)
+            peers.append(checkout)
+        results = _measure_all(problems, selection.threads, plans, peers, seconds, check)
+    other_plans = dict.fromkeys(map(side_name, plans[1:]), jitdnn.__version__)
+    report = Report(other_plans | {peer.name: peer.version for peer in peers}, results)
     if as_json:
         print(report.to_json())
     else:
@@ -101,6 +122,7 @@ def _load_peers(names: tuple[str, ...]) -> list[Peer]:
 def _measure_all(
     problems: list[Problem],
     threads: tuple[int, ...],
+    plans: list[PlanRequest],
     peers: list[Peer],
     seconds: float,
     check: bool,
@@ -128,5 +150,10 @@ def _measure_all(
                 stderr.print(f"skipped {problem}: {reason}")
                 continue
             with blaming(problem):
-                results += measure(problem, threads, peers, seconds, check)
+                try:
+                    results += measure(problem, threads, plans, peers, seconds, check)
+                except PlanError as refusal:
+                    if problem is problems[-1] and not results:
+                        raise
+                    stderr.print(f"skipped {problem}: {refusal}")
     return results

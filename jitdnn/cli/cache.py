@@ -4,26 +4,36 @@ import click
 from rich.filesize import decimal
 
 from jitdnn.cli.terminal import print_facts
-from jitdnn.runtime import disk_cache
+from jitdnn.runtime import disk_cache, tuning_records
 from jitdnn.runtime.settings import cache_directory
 
 
 @click.group()
 def cache() -> None:
-    """Inspect or empty the disk cache of compiled kernels."""
+    """Inspect or empty the disk cache of compiled kernels and tuned plans."""
 
 
 @cache.command()
 def info() -> None:
     """Show where the cache is and how much it holds."""
     entries, size = disk_cache.usage()
-    print_facts({"Folder": cache_directory() or "off", "Entries": entries, "Size": decimal(size)})
+    print_facts(
+        {
+            "Folder": cache_directory() or "off",
+            "Entries": entries,
+            "Size": decimal(size),
+            "Tuned": tuning_records.count(),
+        }
+    )
 
 
 @cache.command()
-def clear() -> None:
-    """Remove every entry."""
-    before, _ = disk_cache.usage()
+@click.option("--tuned", is_flag=True, help="Also remove the plans that `jitdnn tune` kept.")
+def clear(tuned: bool) -> None:
+    """Remove the compiled kernels. Tuned plans stay, unless asked for."""
+    before = disk_cache.usage()[0] + tuning_records.count()
     disk_cache.clear()
-    after, _ = disk_cache.usage()
-    print_facts({"Removed": before - after, "Left": after})
+    if tuned:
+        tuning_records.clear()
+    left, records = disk_cache.usage()[0], tuning_records.count()
+    print_facts({"Removed": before - left - records, "Left": left, "Tuned": records})

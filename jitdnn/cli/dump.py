@@ -1,5 +1,6 @@
 """`jitdnn dump`"""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -8,6 +9,7 @@ import click
 
 import jitdnn
 from jitdnn.cli.errors import blaming
+from jitdnn.cli.problems.plans import PlanRequest, takes_plans
 from jitdnn.cli.problems.selection import Selection, selects_problems
 
 
@@ -31,18 +33,18 @@ EMITTERS: dict[str, Callable[[Any], str]] = {
 
 @click.command()
 @selects_problems
+@takes_plans
 @click.option(
     "--emit", type=click.Choice(EMITTERS), default="plan", help="What to print.  [default: plan]"
 )
 @click.option("--isa", metavar="ISA", help="Emit for sse2, avx2, avx512 or neon, on any host.")
-def dump(selection: Selection, emit: str, isa: str | None) -> None:
+def dump(selection: Selection, plans: list[PlanRequest], emit: str, isa: str | None) -> None:
     """Print the plan or the code of each problem's kernel."""
     engine = jitdnn.engine(isa=isa) if isa else jitdnn.engine()
-    problems = selection.read()
-    for problem in problems:
-        for threads in selection.threads:
-            jitdnn.set_num_threads(threads)
-            if len(problems) * len(selection.threads) > 1:
-                print(f"==> --threads={threads} {problem} <==")
-            with blaming(problem):
-                print(EMITTERS[emit](problem.primitive_desc(engine)))
+    cases = list(itertools.product(selection.read(), selection.threads, plans))
+    for problem, threads, plan in cases:
+        jitdnn.set_num_threads(threads)
+        if len(cases) > 1:
+            print(f"==> --threads={threads} {f'--plan={plan} ' * (len(plans) > 1)}{problem} <==")
+        with blaming(problem):
+            print(EMITTERS[emit](plan.primitive_desc(problem, engine)))

@@ -10,6 +10,10 @@ class BadInputError(Exception):
     """The user's mistake. It ends the command with one line."""
 
 
+class PlanError(BadInputError):
+    """A `--plan` does not suit a problem. A benchmark of several goes on without that one."""
+
+
 class PeerError(Exception):
     """A peer is missing, or cannot run a problem. The benchmark goes on without it."""
 

@@ -25,17 +25,17 @@ revision = 0
 """Changes when this process changes a record. Whoever remembers a lookup keys it by this."""
 
 
-def load(problem: str, target: Target) -> dict[str, int | str] | None:
+def load(cache_key: str, target: Target) -> dict[str, int | str] | None:
     """The tuned plan for the problem with this `cache_key`, if there is a readable one."""
     if (folder := _folder()) is None:
         return None
-    subject = _subject(problem, target)
+    subject = _subject(cache_key, target)
     return _plan_in(folder / _file_name(subject), subject)
 
 
-def store(problem: str, target: Target, plan: Mapping[str, int | str], **notes: Any) -> Path:
+def store(cache_key: str, target: Target, plan: Mapping[str, int | str], **notes: Any) -> Path:
     """Keep a plan, with notes for people, in place of any earlier one."""
-    subject = _subject(problem, target)
+    subject = _subject(cache_key, target)
     path = writable_folder() / _file_name(subject)
     record = {"version": VERSION, **subject, "plan": dict(plan), **notes}
     if path.exists() and _plan_in(path, subject) is None:
@@ -84,10 +84,10 @@ def _folder() -> Path | None:
     return parent and parent / "tuned"
 
 
-def _subject(problem: str, target: Target) -> dict[str, str]:
+def _subject(cache_key: str, target: Target) -> dict[str, str]:
     # Not the thread count: results are the same bits at any count only under one plan.
     # Virtual machines give many CPUs one model name, so LLVM's name for it counts too.
-    return {"cache_key": problem, "isa": target.isa, "cpu": f"{cpu_model()} ({target.cpu})"}
+    return {"cache_key": cache_key, "isa": target.isa, "cpu": f"{cpu_model()} ({target.cpu})"}
 
 
 def _file_name(subject: Mapping[str, str]) -> str:

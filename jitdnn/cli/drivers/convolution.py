@@ -26,6 +26,7 @@ class Convolution(Weighted):
         "direct": algorithm.convolution_direct,
         "wino": algorithm.convolution_winograd,
     }
+    onednn_algorithm: ClassVar[algorithm] = algorithm.convolution_auto
 
     def parse(self, sizes: str) -> None:
         self.require("alg", self.algorithms)
@@ -62,6 +63,10 @@ class Convolution(Weighted):
             *super().desc_arguments(direction, descs),
             *map(self._each, ("stride", "dilate", "padding_l", "padding_r")),
         ]
+
+    def onednn_arguments(self, direction: str, descs: dict[str, Any]) -> list[Any]:
+        """oneDNN is given its best, whatever `--alg` asks of jitdnn."""
+        return [self.onednn_algorithm, *self.desc_arguments(direction, descs)[1:]]
 
     def reference(self, inputs: Arrays, **keywords: Any) -> Arrays:
         return super().reference(inputs, geometry=self.geometry)
@@ -131,7 +136,8 @@ class Deconvolution(Convolution):
     references: ClassVar = deconvolution
     transposed = True
     algorithms: ClassVar[dict[str, algorithm]] = {
-        "auto": algorithm.deconvolution_direct,  # oneDNN has no other default.
+        "auto": algorithm.convolution_auto,
         "direct": algorithm.deconvolution_direct,
         "wino": algorithm.deconvolution_winograd,
     }
+    onednn_algorithm = algorithm.deconvolution_direct  # It has no auto.

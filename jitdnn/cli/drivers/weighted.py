@@ -75,6 +75,9 @@ class Weighted(Problem):
         names, _ = SIGNATURES[direction]
         return [descs.get(name) for name in names]
 
+    def onednn_arguments(self, direction: str, descs: dict[str, Any]) -> list[Any]:
+        return self.desc_arguments(direction, descs)
+
     @property
     def primitive(self) -> Any:
         return getattr(jitdnn, f"{self.kind}_{self.direction.name}")
@@ -96,10 +99,10 @@ class Weighted(Problem):
         forward = library.primitive_desc(
             f"{self.kind}_forward",
             prop or prop_kind.forward_training,
-            *self.desc_arguments("forward", roles),
+            *self.onednn_arguments("forward", roles),
             post_ops=self.post_ops,
         )
         if name == "forward":
             return forward
-        arguments = self.desc_arguments(name, descs)
+        arguments = self.onednn_arguments(name, descs)
         return library.primitive_desc(f"{self.kind}_{name}", *arguments, forward)

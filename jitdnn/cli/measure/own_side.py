@@ -8,15 +8,16 @@ import jitdnn
 from jitdnn import WORKSPACE, memory, query
 from jitdnn.cli.measure.results import Creation
 from jitdnn.cli.peers.peer import Side
+from jitdnn.cli.problems.plans import USUAL_PLAN, PlanRequest, origin_of
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays, allocate, argument_key
 
 
-def create(problem: Problem) -> tuple[Any, Creation]:
+def create(problem: Problem, plan: PlanRequest = USUAL_PLAN) -> tuple[Any, Creation]:
     """The primitive, and what it cost from the descriptors on."""
     engine = jitdnn.engine()
     before, start = jitdnn.cache_info(), time.perf_counter()
-    primitive = problem.primitive(problem.primitive_desc(engine))
+    primitive = problem.primitive(plan.primitive_desc(problem, engine))
     seconds, after = time.perf_counter() - start, jitdnn.cache_info()
     if after.compiles > before.compiles:
         return primitive, Creation(seconds, "compiled")
@@ -54,4 +55,6 @@ def own_side(
         call()
         return {name: memories[name].numpy() for name in problem.outputs}
 
-    return Side("jitdnn", pd.impl_info_str(), call, outputs)
+    return Side(
+        "jitdnn", pd.impl_info_str(), call, outputs, plan=dict(pd.plan), plan_origin=origin_of(pd)
+    )

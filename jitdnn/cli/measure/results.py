@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import jitdnn
 from jitdnn.cli.problems.problem import Problem
+from jitdnn.primitives.planned import Fields
 from jitdnn.runtime.host import host_target
 from jitdnn.runtime.system import cpu_model
 
@@ -17,6 +18,11 @@ JSON_VERSION = 1
 
 FASTEST = "fastest"
 """Stands for whichever peer is the fastest on each problem."""
+
+
+def is_rival(name: str) -> bool:
+    """False for jitdnn under another plan, or from another checkout."""
+    return not name.startswith("jitdnn")
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,10 @@ class Outcome:
     passed: bool | None = None
     seconds: float | None = None
     ratio: Ratio | None = None
+    tolerance: float | None = None
+    plan: Fields | None = None
+    plan_origin: str | None = None
+    """`default`, `tuned` or `forced`. Only jitdnn has plans."""
 
 
 @dataclass
@@ -82,7 +92,8 @@ class Result:
     @property
     def ratios(self) -> dict[str, float]:
         ratios = {name: each.ratio.median for name, each in self.outcomes.items() if each.ratio}
-        return ratios | {FASTEST: min(ratios.values())} if ratios else {}
+        rivals = [ratio for name, ratio in ratios.items() if is_rival(name)]
+        return ratios | {FASTEST: min(rivals)} if rivals else ratios
 
     def speed(self, library: str) -> float | None:
         """In the unit of the result's suite."""
@@ -158,7 +169,9 @@ class Report:
 
     @property
     def title(self) -> str:
-        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        versions = ", ".join(
+            f"{name} {version}" for name, version in self.versions.items() if "jitdnn:" not in name
+        )
         return f"{self.cpu} ({self.isa}); {versions}"
 
     def suites(self) -> list[Suite]:
@@ -180,12 +193,7 @@ class Report:
         return json.dumps(document, indent=2, allow_nan=False)
 
 
-def _result_json(result: Result) -> dict[str, Any]:
-    problem = result.problem
-    outcomes = {name: asdict(outcome) for name, outcome in result.outcomes.items()}
-    for outcome in outcomes.values():
-        if outcome["error"] == math.inf:  # JSON has no infinity; `passed` tells the story.
-            outcome["error"] = None
+def problem_json(problem: Problem) -> dict[str, Any]:
     return {
         "driver": problem.driver,
         "problem": problem.text,
@@ -196,6 +204,16 @@ def _result_json(result: Result) -> dict[str, Any]:
             for k, v in vars(problem.settings).items()
             if k in problem.options and (v or k == "axis")
         },
+    }
+
+
+def _result_json(result: Result) -> dict[str, Any]:
+    problem = result.problem
+    outcomes = {name: asdict(outcome) for name, outcome in result.outcomes.items()}
+    for outcome in outcomes.values():
+        if outcome["error"] == math.inf:  # JSON has no infinity; `passed` tells the story.
+            outcome["error"] = None
+    return problem_json(problem) | {
         "threads": result.threads,
         "flops": problem.flops,
         "bytes": problem.nbytes,

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,30 +11,41 @@ import jitdnn
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.measure.own_side import create, own_side
 from jitdnn.cli.measure.results import Outcome, Ratio, Result
-from jitdnn.cli.measure.timing import alternate, foreign_seconds
+from jitdnn.cli.measure.timing import alternate, foreign_seconds, turn_of
 from jitdnn.cli.measure.yardsticks import copies, without_post_ops
 from jitdnn.cli.peers.peer import Peer, Side
+from jitdnn.cli.problems.plans import PlanRequest
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays
 from jitdnn.core.data_types import as_data_type
 from jitdnn.reference.compare import relative_error
 from jitdnn.runtime.peak import fma_loop
+from jitdnn.tuning.trial import allowance
 
 
 def measure(
-    problem: Problem, threads: Sequence[int], peers: Sequence[Peer], seconds: float, check: bool
+    problem: Problem,
+    threads: Sequence[int],
+    plans: Sequence[PlanRequest],
+    peers: Sequence[Peer],
+    seconds: float,
+    check: bool,
 ) -> Iterator[Result]:
-    """One result for each thread count."""
+    """One result for each thread count. The first plan is jitdnn's; the others are like peers."""
     jitdnn.set_num_threads(threads[0])
-    primitive, creation = create(problem)  # First, to refuse a bad problem before allocating.
+    # First, to refuse a bad problem before allocating.
+    primitive, creation = create(problem, plans[0])
+    others = {side_name(plan): create(problem, plan)[0] for plan in plans[1:]}
     inputs = random_inputs(problem)
     expected = problem.reference(inputs) if check else None
     for count in threads:
         jitdnn.set_num_threads(count)
         if count != threads[0]:
-            primitive, creation = create(problem)
+            primitive, creation = create(problem, plans[0])
         result = Result(problem, count, creation)
         sides = [own_side(problem, primitive, inputs)]
+        for name, other in others.items():
+            sides.append(replace(own_side(problem, other, inputs), library=name))
         for peer in peers:
             peer.set_threads(count)
             try:
@@ -41,18 +53,28 @@ def measure(
             except PeerError as error:
                 result.skipped[peer.name] = str(error)
 
-        outcomes = {side: Outcome(side.implementation) for side in sides}
+        outcomes = {
+            side: Outcome(side.implementation, plan=side.plan, plan_origin=side.plan_origin)
+            for side in sides
+        }
         if expected is not None:
             for side, outcome in outcomes.items():
                 outcome.error = worst_error(side.outputs(), expected)
-                outcome.passed = outcome.error <= problem.tolerance
+                outcome.tolerance = allowance(
+                    side.implementation, problem.settings.dtype, problem.tolerance
+                )
+                outcome.passed = outcome.error <= outcome.tolerance
         if seconds and all(outcome.passed is not False for outcome in outcomes.values()):
-            _time(result, outcomes, inputs, seconds)
+            _time(result, outcomes, inputs, plans[0], seconds)
         # A library is shown by its fastest side, unless another one is wrong.
         for library in dict.fromkeys(side.library for side in sides):
             own = (outcome for side, outcome in outcomes.items() if side.library == library)
             result.outcomes[library] = min(own, key=_precedence)
         yield result
+
+
+def side_name(plan: PlanRequest) -> str:
+    return f"jitdnn:{plan}"
 
 
 def random_inputs(problem: Problem) -> Arrays:
@@ -75,20 +97,22 @@ def _precedence(outcome: Outcome) -> tuple[bool, float]:
     return outcome.passed is not False, outcome.ratio.median if outcome.ratio else 0
 
 
-def _time(result: Result, outcomes: dict[Side, Outcome], inputs: Arrays, seconds: float) -> None:
+def _time(
+    result: Result, outcomes: dict[Side, Outcome], inputs: Arrays, plan: PlanRequest, seconds: float
+) -> None:
     """Fill in what timing finds. The first side is jitdnn's."""
     problem = result.problem
-    calls = [side.call for side in outcomes]
+    turns = [side.own_turn or turn_of(side.call) for side in outcomes]
     if problem.post_ops:
-        calls.append(without_post_ops(problem, inputs))
+        turns.append(turn_of(without_post_ops(problem, inputs, plan)))
     if problem.flops:
         peak_call, peak_flops = fma_loop(as_data_type(problem.settings.dtype))
-        calls.append(peak_call)
+        turns.append(turn_of(peak_call))
     else:
-        calls += copies(problem.nbytes)
+        turns += map(turn_of, copies(problem.nbytes))
 
     foreign, start = foreign_seconds(), time.perf_counter()
-    rounds = alternate(calls, seconds)
+    rounds = alternate(turns, seconds)
     result.interference = max(0.0, foreign_seconds() - foreign) / (time.perf_counter() - start)
 
     ours, yardsticks = rounds[0], rounds[len(outcomes) :]

@@ -6,8 +6,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from jitdnn.cli.measure.results import FASTEST, Outcome, Report, Result, Suite
+from jitdnn.cli.measure.results import FASTEST, Outcome, Report, Result, Suite, is_rival
 from jitdnn.cli.terminal import console
+from jitdnn.primitives.planned import spelled
 
 CREATIONS = {"compiled": "jit", "disk": "disk", "memory": "mem"}
 
@@ -18,7 +19,7 @@ def show(report: Report) -> None:
     for suite in report.suites():
         out.print(f"\n{suite.title}", style="bold")
         out.print(_table(suite, list(report.peers)))
-        for line in _figures(suite, len(report.peers)):
+        for line in _figures(suite, sum(map(is_rival, report.peers))):
             out.print(line)
     out.print()
     for line in dict.fromkeys(_notes(report)):
@@ -37,9 +38,11 @@ def _table(suite: Suite, peers: list[str]) -> Table:
     table.add_column("problem", overflow="fold")
     for header in headers:
         table.add_column(f" {header}", justify="right", no_wrap=True)
+    if planned := any(result.outcomes["jitdnn"].plan for result in suite.results):
+        table.add_column("plan", overflow="fold")
     for result in suite.results:
         own, *others = (result.outcomes.get(name) for name in ("jitdnn", *peers))
-        create = f"{_duration(result.creation.seconds)} {CREATIONS[result.creation.source]:4}"
+        create = f"{duration(result.creation.seconds)} {CREATIONS[result.creation.source]:4}"
         if timed:
             cells = [
                 *_speeds(result, suite),
@@ -49,7 +52,9 @@ def _table(suite: Suite, peers: list[str]) -> Table:
             ]
         else:
             cells = [create, *map(_error, (own, *others))]
-        table.add_row(suite.label(result) + "*" * result.disturbed, *cells)
+        table.add_row(
+            suite.label(result) + "*" * result.disturbed, *cells, *[_plan(result)] * planned
+        )
     return table
 
 
@@ -60,7 +65,13 @@ def _speeds(result: Result, suite: Suite) -> list[str | Text]:
     limit = "-" if result.peak_share is None else f"{result.peak_share:.0%}"
     if result.copy_seconds and suite.unit == "GB/s":
         limit = f"{result.problem.nbytes / result.copy_seconds / 1e9:.1f}"
-    return [_duration(seconds), f"{result.speed('jitdnn'):.1f}", limit]
+    return [duration(seconds), f"{result.speed('jitdnn'):.1f}", limit]
+
+
+def _plan(result: Result) -> Text:
+    own = result.outcomes["jitdnn"]
+    origin = "" if own.plan_origin == "default" else f"{own.plan_origin}: "
+    return Text.assemble((origin, "bold"), (spelled(own.plan or {}), "dim"))
 
 
 def _fusion(result: Result) -> str:
@@ -80,7 +91,7 @@ def _error(outcome: Outcome | None) -> Text:
     return Text(f"{outcome.error:.1e}") if outcome.passed else Text("FAILED", "red")
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for unit, size in ("us", 1e-6), ("ms", 1e-3):
         if seconds < 999.5 * size:
             return f"{seconds / size:#.3g}".rstrip(".") + unit
@@ -115,6 +126,6 @@ def _notes(report: Report) -> Iterator[str]:
     for result in results:
         for name, outcome in result.failures.items():
             yield (
-                f"FAILED: {name} is off by {outcome.error:.1e} (limit {result.problem.tolerance:g})"
+                f"FAILED: {name} is off by {outcome.error:.1e} (limit {outcome.tolerance:g})"
                 f" on --threads={result.threads} {result.problem}"
             )

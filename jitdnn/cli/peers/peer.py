@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
 
 from jitdnn.cli.problems.problem import Call, Problem
 from jitdnn.cli.problems.tensor import Arrays
+from jitdnn.primitives.planned import Fields
+from jitdnn.tuning.timing import Turn
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,12 +19,16 @@ class Side:
     call: Call
     outputs: Callable[[], Arrays]
     """Runs the call and reads what it gave."""
+    own_turn: Turn | None = None
+    """A side in another process times itself."""
+    plan: Fields | None = None
+    plan_origin: str | None = None
 
 
 class Peer(ABC):
     """Making one loads its library, or raises a `PeerError` that says how to install it."""
 
-    name: ClassVar[str]
+    name: str
     version: str
 
     @abstractmethod

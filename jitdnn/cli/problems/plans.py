@@ -1,0 +1,74 @@
+"""`--plan` and `--no-tuned`, which `bench` and `dump` share."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+import jitdnn
+from jitdnn.cli.errors import BadInputError, PlanError
+from jitdnn.cli.problems.problem import Problem
+from jitdnn.cli.problems.selection import Command
+from jitdnn.primitives.planned import Fields, spelled
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    fields: Fields | None = None
+    """As `plan=` takes them: None is the tuned plan if there is one."""
+
+    def __str__(self) -> str:
+        return "tuned" if self.fields is None else spelled(self.fields) or "default"
+
+    def primitive_desc(self, problem: Problem, engine: jitdnn.engine) -> Any:
+        pd = problem.primitive_desc(engine)
+        try:
+            # Planning again for nothing would count as time to create the primitive.
+            is_wanted = not self.fields and (self.fields is None or origin_of(pd) == "default")
+            return pd if is_wanted else type(pd)(pd, plan=self.fields)
+        except jitdnn.error as refusal:
+            raise PlanError(str(refusal)) from refusal
+
+
+USUAL_PLAN = PlanRequest()
+
+
+def origin_of(pd: Any) -> str:
+    """`default`, `tuned` or `forced`."""
+    return str(pd._planned.origin)
+
+
+def parse_plan(text: str) -> PlanRequest:
+    if text in ("default", "tuned"):
+        return PlanRequest({} if text == "default" else None)
+    fields: dict[str, int | str] = {}
+    for part in text.split(","):
+        field, _, value = (word.strip() for word in part.partition("="))
+        if not field or not value:
+            raise BadInputError(f"--plan: got {part!r}, expected FIELD=VALUE, default or tuned")
+        if field in fields:
+            raise BadInputError(f"--plan: {field} comes twice; give each plan its own --plan")
+        fields[field] = int(value) if re.fullmatch(r"-?[0-9]{1,18}", value) else value
+    return PlanRequest(fields)
+
+
+def takes_plans(command: Command) -> Command:
+    """Add the options to a command, which receives `plans`: one request or more."""
+
+    @click.option(
+        "--plan",
+        multiple=True,
+        metavar="FIELD=VALUE,...",
+        help="Force fields of the plan, or name `default` or `tuned`. Repeat it to compare plans.",
+    )
+    @click.option("--no-tuned", is_flag=True, help="Ignore what `jitdnn tune` has kept.")
+    @functools.wraps(command)
+    def with_plans(*args: Any, plan: tuple[str, ...], no_tuned: bool, **others: Any) -> Any:
+        plans = list({str(each): each for each in map(parse_plan, plan)}.values())
+        if no_tuned and USUAL_PLAN in plans:
+            raise BadInputError("--plan tuned contradicts --no-tuned")
+        return command(*args, plans=plans or [PlanRequest({} if no_tuned else None)], **others)
+
+    return with_plans

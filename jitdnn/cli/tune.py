@@ -1,0 +1,111 @@
+"""`jitdnn tune`"""
+
+import json
+import math
+from dataclasses import asdict
+
+import click
+from rich import box
+from rich.table import Table
+
+import jitdnn
+from jitdnn.cli.errors import BadInputError, blaming
+from jitdnn.cli.measure.results import Report, problem_json
+from jitdnn.cli.measure.tables import duration
+from jitdnn.cli.problems.problem import Problem
+from jitdnn.cli.problems.selection import Selection, selects_problems
+from jitdnn.cli.terminal import console
+from jitdnn.primitives.planned import spelled
+from jitdnn.runtime.settings import cache_directory
+from jitdnn.tuning.tuner import DEFAULT_SECONDS, TuningResult
+
+JSON_VERSION = 1
+"""Fields may be added under one version, but never removed or changed."""
+
+Results = list[tuple[Problem, TuningResult]]
+
+
+@click.command()
+@selects_problems
+@click.option(
+    "--time",
+    "seconds",
+    type=float,
+    default=DEFAULT_SECONDS,
+    metavar="SECONDS",
+    help=f"Time to spend on each problem, compiles included.  [default: {DEFAULT_SECONDS:g}]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def tune(selection: Selection, seconds: float, as_json: bool) -> int:
+    """Find each problem's fastest plan, and keep it for later.
+
+    \b
+    jitdnn tune ip mb512ic768oc3072 --dir fwd,bwd_d,bwd_w
+    jitdnn tune conv --batch layers.txt --layout plain --time 30
+    """
+    if not 0 < seconds < math.inf:
+        raise BadInputError(f"--time: expected a positive number of seconds, got {seconds:g}")
+    if len(selection.threads) > 1:
+        raise BadInputError("--threads: one plan serves every thread count, so name only one")
+    jitdnn.set_num_threads(selection.threads[0])
+    if as_json:
+        jitdnn.set_verbose(0)  # Its lines would go into the same stream.
+
+    results = _tune_all(selection.read(), seconds)
+    if as_json:
+        print(_to_json(results))
+    else:
+        _show(results)
+    return 1 if any(result.rejected for _, result in results) else 0
+
+
+def _tune_all(problems: list[Problem], seconds: float) -> Results:
+    stderr, pds, results = console(stderr=True), [], []
+    for problem in problems:  # First, so that a bad last problem does not end a long run.
+        if len(problems) > 1 and (reason := problem.undefined()):
+            stderr.print(f"skipped {problem}: {reason}")
+            continue
+        with blaming(problem):
+            pds.append((problem, problem.primitive_desc(jitdnn.engine())))
+    for number, (problem, pd) in enumerate(pds, 1):
+        stderr.print(f"{number}/{len(pds)} {problem}")
+        with blaming(problem):
+            result = jitdnn.tune(pd, seconds, lambda line: stderr.print(f"  {line}", style="dim"))
+        results.append((problem, result))
+    return results
+
+
+def _show(results: Results) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    table.add_column("problem", overflow="fold")
+    for header in "default", "tuned", "speed-up", "tried":
+        table.add_column(f" {header}", justify="right", no_wrap=True)
+    table.add_column("plan", overflow="fold")
+    for problem, result in results:
+        times = map(duration, (result.default_seconds, result.seconds))
+        plan = spelled(result.plan) or "has no fields"
+        table.add_row(str(problem), *times, f"{result.speedup:.2f}", str(result.tried), plan)
+    out = console()
+    out.print(f"{Report({}, []).title}; threads: {jitdnn.get_num_threads()}\n")
+    out.print(table)
+    if paths := {result.path for _, result in results if result.path}:
+        out.print(f"\nRecords kept in {min(paths).parent}: {len(paths)}")
+    elif cache_directory() is None:
+        out.print("\nNothing was kept, because JITDNN_CACHE_DIR is empty.")
+    else:
+        out.print("\nNothing was kept, because no other plan was tried.")
+    for problem, result in results:
+        for fields in result.rejected:
+            out.print(f"FAILED: --plan {spelled(fields)} differs from the default on {problem}")
+
+
+def _to_json(results: Results) -> str:
+    machine = Report({}, [])
+    document = {
+        "version": JSON_VERSION,
+        "cpu": machine.cpu,
+        "isa": machine.isa,
+        "threads": jitdnn.get_num_threads(),
+        "results": [problem_json(problem) | asdict(result) for problem, result in results],
+    }
+    return json.dumps(document, indent=2, default=str)

@@ -1,0 +1,1 @@
+"""Finds the fastest plan for a problem by timing the alternatives."""

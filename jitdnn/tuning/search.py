@@ -1,0 +1,128 @@
+"""Coordinate descent over a plan's fields: change one, and keep the change if it is faster."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from jitdnn.core.errors import InvalidArgumentsError, OutOfMemoryError, UnimplementedError
+from jitdnn.primitives.planned import Fields, spelled
+from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.tuning.timing import Turn, alternate, turn_of
+from jitdnn.tuning.trial import Trial
+
+# Among many equal plans one looks faster by luck, so a winner must clear the margin twice.
+MARGIN = 1.02
+SCREENING_ROUNDS = 4
+CONFIRMING_ROUNDS = 12
+
+
+@dataclass(frozen=True)
+class Candidate:
+    pd: PrimitiveDesc
+    # What was changed. The planner proposes the other fields to suit these.
+    forced: Fields
+
+
+@dataclass(frozen=True)
+class Duel:
+    """Two plans, timed in alternation."""
+
+    old_seconds: float
+    new_seconds: float
+    # The median and the lower quartile of the rounds' ratios.
+    speedup: float
+    sure_speedup: float
+
+    @classmethod
+    def between(cls, old: Turn, new: Turn, rounds: int) -> "Duel":
+        olds, news = alternate([old, new], 0, rounds)
+        ratios = [before / after for before, after in zip(olds, news, strict=True)]
+        low, median, _ = statistics.quantiles(ratios, method="inclusive")
+        return cls(statistics.median(olds), statistics.median(news), median, low)
+
+
+class Search:
+    """Holds the best plan so far, which is the default until another beats it."""
+
+    def __init__(self, pd: PrimitiveDesc, report: Callable[[str], object]) -> None:
+        self.default = self.best = Candidate(type(pd)(pd, plan={}), {})
+        self.tried = 0
+        self.rejected: list[Fields] = []
+        self._report, self._trial = report, Trial(self.default.pd)
+        self._default_turn = self._best_turn = turn_of(self._trial.call(self.default.pd))
+        self._seen = {_work(self.default.pd)}
+
+    def neighbours(self) -> Iterator[Candidate]:
+        """Untried plans one field away from whichever is the best at the time."""
+        start = None
+        while start is not self.best:
+            start = self.best
+            for candidate in filter(self._is_new, self._changes()):
+                yield candidate
+                if start is not self.best:
+                    break
+
+    def consider(self, candidate: Candidate) -> None:
+        """Times a plan, which becomes the best if it is clearly faster, and right."""
+        if not self._is_new(candidate):
+            return
+        self._seen.add(_work(candidate.pd))
+        self.tried += 1
+        try:
+            verdict = self._challenge(candidate)
+        except OutOfMemoryError:
+            verdict = "needs too much memory"
+        self._report(f"{spelled(candidate.pd.plan)}: {verdict}")
+
+    def conclude(self) -> Duel:
+        """The best against the default, afresh, since the rounds that chose it flatter it."""
+        if self.best is not self.default:
+            duel = Duel.between(self._default_turn, self._best_turn, CONFIRMING_ROUNDS)
+            if duel.speedup > 1:
+                return duel
+            self.best, self._best_turn = self.default, self._default_turn
+        seconds = statistics.median(alternate([self._default_turn], 0)[0])
+        return Duel(seconds, seconds, 1.0, 1.0)
+
+    def _challenge(self, candidate: Candidate) -> str:
+        turn = turn_of(self._trial.call(candidate.pd))
+        duel = Duel.between(self._best_turn, turn, SCREENING_ROUNDS)
+        if duel.speedup > MARGIN:
+            duel = Duel.between(self._best_turn, turn, CONFIRMING_ROUNDS)
+        speed = f"{duel.speedup:.2f} times the best so far"
+        if duel.speedup <= MARGIN or duel.sure_speedup <= 1:
+            return speed
+        if not self._trial.agrees(candidate.pd):
+            self.rejected.append(candidate.pd.plan)
+            return "rejected, because its outputs differ from the default plan's"
+        self.best, self._best_turn = candidate, turn
+        return f"{speed}, kept"
+
+    def _is_new(self, candidate: Candidate) -> bool:
+        return _work(candidate.pd) not in self._seen
+
+    def _changes(self) -> Iterator[Candidate]:
+        """Each field's first alternative, then each one's second: a short search visits all."""
+        choices = self.best.pd._lowered.choices
+        for values in itertools.zip_longest(*(each.alternatives for each in choices.values())):
+            for field, value in zip(choices, values, strict=True):
+                if value is not None and (candidate := self._changed(field, value)):
+                    yield candidate
+
+    def _changed(self, field: str, value: int | str) -> Candidate | None:
+        """Fields depend on earlier ones, so the later changes are dropped if they no longer fit."""
+        pd, forced = self.best.pd, self.best.forced
+        earlier = itertools.takewhile(field.__ne__, pd.plan)
+        for kept in forced, {name: forced[name] for name in earlier if name in forced}:
+            with suppress(InvalidArgumentsError, UnimplementedError):
+                fields = {**kept, field: value}
+                return Candidate(type(pd)(pd, plan=fields), fields)
+        return None
+
+
+def _work(pd: PrimitiveDesc) -> Hashable:
+    """Equal for plans that differ in name alone."""
+    plan = pd._lowered.plan
+    return repr(plan.kernel), tuple(sorted(plan.sizes.items()))
