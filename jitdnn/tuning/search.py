@@ -74,7 +74,11 @@ class Search:
             verdict = self._challenge(candidate)
         except OutOfMemoryError:
             verdict = "needs too much memory"
-        self._report(f"{spelled(candidate.pd.plan)}: {verdict}")
+        usual = self.default.pd.plan
+        changes = {
+            name: value for name, value in candidate.pd.plan.items() if value != usual.get(name)
+        }
+        self._report(f"{spelled(changes)}: {verdict}")
 
     def conclude(self) -> Duel:
         """The best against the default, afresh, since the rounds that chose it flatter it."""

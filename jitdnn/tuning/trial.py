@@ -13,6 +13,7 @@ from jitdnn.core import keys
 from jitdnn.core.arguments import Parameter
 from jitdnn.core.memory import memory
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.primitives.rnn.descriptors import RnnPrimitiveDesc
 from jitdnn.reference.compare import TOLERANCE, relative_error
 
 WINOGRAD_TOLERANCE = {"f32": 1e-4}
@@ -68,8 +69,10 @@ class Trial:
             tensor.write(np.full(desc.dims, self._default.src_desc().dims[0], np.int32))
             return
         dtype = desc.data_type.numpy_dtype
-        if np.issubdtype(dtype, np.integer) and parameter.key == keys.WORKSPACE:
-            return  # It holds positions, and 0 is always one.
+        if parameter.key == keys.WORKSPACE and np.issubdtype(dtype, np.integer):
+            if not isinstance(self._default, RnnPrimitiveDesc):
+                return  # It holds positions, and 0 is always one.
+            dtype = self._default.src_desc().data_type.numpy_dtype  # Its bytes hold gates.
         # Elements of an input may share an address, so a strided one is filled as it lies.
         storage = tensor.get_data_handle().view(dtype)
         values = rng.random(desc.dims if desc.inner_blocks else storage.shape, np.float32)

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from jitdnn.cli.measure.results import FASTEST, Outcome, Report, Result, Suite, is_rival
-from jitdnn.cli.terminal import console
+from jitdnn.cli.terminal import UNLIMITED_WIDTH, console
 from jitdnn.primitives.planned import spelled
 
 CREATIONS = {"compiled": "jit", "disk": "disk", "memory": "mem"}
@@ -18,7 +18,15 @@ def show(report: Report) -> None:
     out.print(report.title)
     for suite in report.suites():
         out.print(f"\n{suite.title}", style="bold")
-        out.print(_table(suite, list(report.peers)))
+        planned = any(result.outcomes["jitdnn"].plan for result in suite.results)
+        table = _table(suite, list(report.peers), planned)
+        unlimited = out.options.update_width(UNLIMITED_WIDTH)
+        if planned and out.measure(table, options=unlimited).maximum > out.width:
+            out.print(_table(suite, list(report.peers), planned=False))
+            for result in suite.results:
+                out.print(f"plan of {suite.label(result)}:", _plan(result), soft_wrap=True)
+        else:
+            out.print(table)
         for line in _figures(suite, sum(map(is_rival, report.peers))):
             out.print(line)
     out.print()
@@ -26,7 +34,7 @@ def show(report: Report) -> None:
         out.print(line)
 
 
-def _table(suite: Suite, peers: list[str]) -> Table:
+def _table(suite: Suite, peers: list[str], planned: bool) -> Table:
     timed = any(result.speed("jitdnn") is not None for result in suite.results)
     fused = any(result.fusion for result in suite.results)
     if timed:
@@ -38,7 +46,7 @@ def _table(suite: Suite, peers: list[str]) -> Table:
     table.add_column("problem", overflow="fold")
     for header in headers:
         table.add_column(f" {header}", justify="right", no_wrap=True)
-    if planned := any(result.outcomes["jitdnn"].plan for result in suite.results):
+    if planned:
         table.add_column("plan", overflow="fold")
     for result in suite.results:
         own, *others = (result.outcomes.get(name) for name in ("jitdnn", *peers))
