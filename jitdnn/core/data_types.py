@@ -4,7 +4,6 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -29,6 +28,11 @@ class data_type(NamedEnum):
         """NumPy's type for the same bits."""
         if self is data_type.undef:
             raise InvalidArgumentsError("data_type.undef has no NumPy counterpart")
+        if self is data_type.bf16:
+            import ml_dtypes  # It can take over a second to load, so only bf16's users pay.
+
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return _NUMPY_DTYPES[self]
 
     @cached_property
@@ -39,7 +43,6 @@ class data_type(NamedEnum):
 
 _NUMPY_DTYPES: dict[data_type, np.dtype[Any]] = {
     data_type.f16: np.dtype(np.float16),
-    data_type.bf16: np.dtype(ml_dtypes.bfloat16),
     data_type.f32: np.dtype(np.float32),
     data_type.f64: np.dtype(np.float64),
     data_type.s32: np.dtype(np.int32),
@@ -60,7 +63,10 @@ def as_data_type(value: data_type | DTypeLike) -> data_type:
     if value is not None:  # NumPy reads None as float64
         with suppress(TypeError, ValueError, SyntaxError, KeyError):
             return _BY_NUMPY_DTYPE[np.dtype(value)]
-    known = ", ".join(member.name for member in _NUMPY_DTYPES)
+        with suppress(TypeError, ValueError, SyntaxError):
+            if data_type.bf16.numpy_dtype == np.dtype(value):
+                return data_type.bf16
+    known = ", ".join(member.name for member in data_type if member is not data_type.undef)
     raise InvalidArgumentsError(
         f"unsupported data type {value!r}; expected one of {known}, in native byte order"
     )

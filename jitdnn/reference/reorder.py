@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
@@ -23,6 +22,8 @@ def _round_to_integer(values: Values, dtype: np.dtype[Any]) -> Values:
 
 
 def _round_to_float(values: Values, dtype: np.dtype[Any]) -> Values:
+    import ml_dtypes  # It is slow to load.
+
     # A plain cast to bfloat16 goes through float32, and so rounds twice.
     limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
     exponent = np.maximum(np.frexp(values)[1] - 1, limits.minexp)
