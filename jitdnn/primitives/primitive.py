@@ -10,7 +10,6 @@ from jitdnn.core.arguments import Signature
 from jitdnn.core.engine import stream as Stream
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.keys import SEQ_LENGTHS
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.runtime import cache, code, settings, verbose
 from jitdnn.runtime.launch import Executable
@@ -42,9 +41,8 @@ class primitive:
             outcome = "cache_miss"
             signature = Signature(pd._name(), lowered.parameters, pd._in_place)
             executable = Executable(lowered.plan)
-            # Only the long way through a call looks at the values in a tensor.
-            shortcut = None if SEQ_LENGTHS in pd.inputs else Shortcut(signature, executable)
-            return signature, executable, shortcut
+            checks_values = pd._value_checked.intersection(pd.inputs)
+            return signature, executable, None if checks_values else Shortcut(signature, executable)
 
         self._pd = pd
         parts = cache.primitives.get_or_create(pd._key, create)

@@ -39,6 +39,7 @@ QUERIES: Mapping[query, tuple[int, ...]] = {
     query.workspace_md: (keys.WORKSPACE,),
     query.scratchpad_md: (keys.SCRATCHPAD,),
 }
+_NO_ATTRIBUTES = Attributes()
 
 
 class PrimitiveDesc:
@@ -64,6 +65,8 @@ class PrimitiveDesc:
     _follows_hint: ClassVar[str] = ""
     # Each input and output that may be the same tensor.
     _in_place: ClassVar[tuple[tuple[str, str], ...]] = ()
+    # The inputs that `_check_values` reads. A call that has none of them may skip it.
+    _value_checked: ClassVar[frozenset[int]] = frozenset({keys.SEQ_LENGTHS})
 
     @classmethod
     def _arguments(cls, desc: Any) -> tuple[Sequence[str], Sequence[str]]:
@@ -83,7 +86,7 @@ class PrimitiveDesc:
         raise NotImplementedError
 
     def _check_values(self, args: Mapping[int, Any]) -> None:
-        """Refuses a call whose arguments have the right form, but values that make no sense."""
+        """Refuses a call whose `_value_checked` inputs have the right form, but make no sense."""
 
     def _problem(self) -> str:
         """The problem in benchdnn's notation."""
@@ -124,7 +127,7 @@ class PrimitiveDesc:
                 desc = replace(desc, **{f"{self._follows_hint}_desc": like(own, model)})
 
         self._desc, self._engine = desc, checked_engine(self._name(), engine)
-        self._attributes = Attributes() if attr is None else attr._values
+        self._attributes = _NO_ATTRIBUTES if attr is None else attr._values
         self._make_plan(plan, allow_empty)
 
     def _make_plan(self, plan: Fields | None, allow_empty: bool) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from jitdnn.codegen.entry import SCRATCH_WORD
-from jitdnn.codegen.index import Index, evaluate
+from jitdnn.codegen.index import evaluate
 from jitdnn.codegen.kernel import HEADER, Kernel, generate
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.core.buffers import address_of, allocate
@@ -41,17 +41,21 @@ class Plan:
 
     def with_callers_scratch(self) -> tuple[Plan, int]:
         """The plan and its bytes of scratch, for up to today's thread count and any alignment."""
-        needed, workers = self._scratch_bytes, self.launch_sizes()["workers"]
-        size = max(evaluate(needed, {**self.sizes, "workers": n + 1}) for n in range(workers))
-        return replace(self, scratchpad_workers=workers), size and size + CACHE_LINE
+        workers, known = self.launch_sizes()["workers"], self._callers_scratch
+        if workers not in known:
+            needed = generate(self.kernel).scratch_bytes
+            size = max(evaluate(needed, {**self.sizes, "workers": n + 1}) for n in range(workers))
+            known[workers] = replace(self, scratchpad_workers=workers), size and size + CACHE_LINE
+        return known[workers]
 
     def launch_sizes(self) -> dict[str, int]:
         """The value of every run-time symbol, at today's thread count."""
         return {"workers": min(settings.get_num_threads(), self.most_workers), **self.sizes}
 
     @cached_property
-    def _scratch_bytes(self) -> Index:
-        return generate(self.kernel).scratch_bytes
+    def _callers_scratch(self) -> dict[int, tuple[Plan, int]]:
+        """Kept for each count of workers, because finding it means writing the kernel's IR."""
+        return {}
 
 
 class _Scratch(threading.local):
