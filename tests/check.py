@@ -96,9 +96,9 @@ def padding_is_zero(tensor):
     )
 
 
-def describe(kind, desc, isa=None, attr=None):
+def describe(kind, desc, isa=None, attr=None, plan=None):
     with engine_for(isa) as engine:
-        return kind.primitive_desc(desc, attr, engine)
+        return kind.primitive_desc(desc, attr, engine, plan=plan)
 
 
 def desc_of(pd, key):
@@ -241,15 +241,13 @@ def convolution_desc(
         for size, tag in zip(dims, tags, strict=True)
     )
     geometry = [tuple(values.tolist()) for values in (strides, dilates, left, right)]
-    b, algorithm = (
-        memory.desc((outputs,), dtype) if bias else None,
-        jitdnn.algorithm[f"{family}_{algorithm}"] if algorithm != "auto" else jitdnn.algorithm.convolution_auto,
-    )
+    b = memory.desc((outputs,), dtype) if bias else None
+    algorithm = jitdnn.algorithm[f"{'convolution' if algorithm == 'auto' else family}_{algorithm}"]
     kind, desc = weighted_desc(family, direction, x, w, b, y, *geometry, algorithm=algorithm)
     reference = getattr(convolution if family == "convolution" else deconvolution, direction)
     return kind, desc, partial(reference, geometry=convolution.Geometry(*dims, *geometry[:3]))
 
 
-def check_convolution(*problem, isa=None, **options):
+def check_convolution(*problem, isa=None, plan=None, **options):
     kind, desc, reference = convolution_desc(*problem, **options)
-    return check(kind, describe(kind, desc, isa), reference)
+    return check(kind, describe(kind, desc, isa, plan=plan), reference)

@@ -11,6 +11,9 @@ from jitdnn.codegen.value import I32, Type, Value
 from jitdnn.codegen.view import Axis, View
 from jitdnn.core.data_types import data_type
 
+# What a streaming store needs, and NumPy's arrays have.
+_STREAM_ALIGNMENT = 16
+
 
 def is_contiguous(view: View, axis: str, position: int, count: int) -> bool:
     return view[axis].step == 1 and view[axis].run(position) >= count
@@ -89,7 +92,16 @@ def _load(k: KernelBuilder, view: View, type: Type) -> Value:
 
 def _store(k: KernelBuilder, view: View, value: Value) -> None:
     address, aligned = k.locate(view)
-    k.emit(f"store {value}, {address}, align {aligned}")
+    size = value.type.lanes * view.dtype.itemsize
+    if not view.buffer.is_streamed or size < _STREAM_ALIGNMENT:
+        k.emit(f"store {value}, {address}, align {aligned}")
+        return
+    excess = address.cast("ptrtoint", "i64") & _STREAM_ALIGNMENT - 1
+    with k.when(excess > 0):
+        # Were it not volatile, LLVM would merge the two stores into an ordinary one.
+        k.emit(f"store volatile {value}, {address}, align {aligned}")
+    with k.when(excess < 1):
+        k.stream(value, address, _STREAM_ALIGNMENT)
 
 
 def lane_mask(k: KernelBuilder, count: Index, width: int) -> Value:

@@ -92,12 +92,28 @@ class KernelBuilder(Builder):
         self.phases: list[tuple[str, Index]] = []
         self.scratch_offsets: dict[Buffer, Index] = {}
         self.scratch_bytes: Index = 0
+        self._task: tuple[Grid, Index] = {}, 0
+        self._has_streamed = False
 
     def parallel(self, phase: str, **grid: Index | Blocks) -> Iterator[dict[str, Any]]:
         """A phase with a task for each point of the grid, whose last axis varies fastest."""
         with self._phase(phase, points(grid)):
             for step in self.range("task", symbol("last") - symbol("first")):
-                yield self.point(grid, symbol("first") + step)
+                self._task = grid, symbol("first") + step
+                yield self.point(*self._task)
+
+    def later_task(self, distance: Index) -> dict[str, Any]:
+        """The point of a task after this one, which the same worker is likely to run."""
+        grid, number = self._task
+        return self.point(grid, number + distance)
+
+    @contextmanager
+    def routine(self, name: str) -> Iterator[None]:
+        """Moves part of a task to a function of its own, which a profile then shows apart."""
+        name = self.fresh(f"{self.kernel.name}.{name}")
+        with self.function(name, {}, pointer_attributes=self._promises) as body:
+            yield
+        self._call_with_symbols(body)
 
     def point(self, grid: Grid, number: Index) -> dict[str, Any]:
         """A point of a grid by its number: a position for each count, a `Block` for `Blocks`."""
@@ -127,6 +143,11 @@ class KernelBuilder(Builder):
         for_reading, to_l2, as_data = (self.constant(I32, flag) for flag in (0, 2, 1))
         self.call("llvm.prefetch.p0", self.locate(view)[0], for_reading, to_l2, as_data)
 
+    def stream(self, value: Value, address: Value, aligned: int) -> None:
+        """A store that bypasses the caches."""
+        self.emit(f"store {value}, {address}, align {aligned}, !nontemporal !{{i32 1}}")
+        self._has_streamed = True
+
     def unpack(self, table: str, words: Mapping[str, Type]) -> None:
         for slot, (name, type) in enumerate(words.items()):
             self.bind(
@@ -140,24 +161,29 @@ class KernelBuilder(Builder):
         name = f"{self.kernel.name}.{phase}.{len(self.phases)}"
         share = {"first": I64, "last": I64, "worker": I64}
 
-        def promises(pointer: str) -> str:
-            if pointer == "scratch":
-                return f"noalias align {CACHE_LINE} "
-            return "" if self.kernel.works_in_place else "noalias "
-
-        with self.function(name, share, pointer_attributes=promises) as body:
+        with self.function(name, share, pointer_attributes=self._promises) as body:
             yield
+            if self._has_streamed:
+                self.emit("fence seq_cst")  # Other threads may otherwise see such stores late.
         captured = {name: v.type for name, v in body.parameters.items() if name not in share}
         with self.function(f"{name}.tasks", {"frame": POINTER} | share) as tasks:
             self.unpack("frame", captured)
             self._call_in_own_float_mode(body)
         self._launch(tasks, captured, count)
 
+    def _promises(self, pointer: str) -> str:
+        if pointer == "scratch":
+            return f"noalias align {CACHE_LINE} "
+        return "" if self.kernel.works_in_place else "noalias "
+
+    def _call_with_symbols(self, body: Function) -> None:
+        self.call(body.name, *(self.lookup(name, v.type) for name, v in body.parameters.items()))
+
     def _call_in_own_float_mode(self, body: Function) -> None:
         family = self.target.family
         mode = family.ieee_mode | family.flush_bits * self.kernel.flush_subnormals
         callers = family.swap_float_mode(self, self.constant(Type(family.mode_type), mode))
-        self.call(body.name, *(self.lookup(name, v.type) for name, v in body.parameters.items()))
+        self._call_with_symbols(body)
         family.swap_float_mode(self, callers)
 
     def _launch(self, tasks: Function, captured: Mapping[str, Type], count: Index) -> None:

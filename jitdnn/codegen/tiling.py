@@ -5,9 +5,10 @@ All remainder arithmetic lives here.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from jitdnn.codegen.index import Index, ceil_div, maximum, minimum
+from jitdnn.codegen.index import Index, ceil_div, maximum, minimum, product
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,11 @@ class Blocks:
         return Block(start, stop - start, replace(tiles, extent=stop - start))
 
 
+def loop_count(loops: Mapping[str, Index | Tiles]) -> Index:
+    """How many times the body of these nested loops runs."""
+    return product(loop.count if isinstance(loop, Tiles) else loop for loop in loops.values())
+
+
 def tiles(extent: Index, size: int) -> Tiles:
     """Full tiles, then one with the remainder. This suits an axis that lies along the lanes."""
     tail = extent % size
@@ -111,6 +117,11 @@ def even_tiles(extent: Index, size: int) -> Tiles:
     if extent % size == 0:
         return tiles(extent, size)
     return Tiles(extent, size, size - 1, even=True)
+
+
+def can_cover(extent: int, size: int) -> bool:
+    """Whether `even_tiles` can cover the extent with tiles of this size."""
+    return extent >= -(-extent // size) * (size - 1)
 
 
 def even_size(extent: int, most: int) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from jitdnn.codegen.index import Index, alignment, ceil_div, constant_part, magnitude
+from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Span
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import SIZE_LIMIT
@@ -23,6 +24,8 @@ class Buffer:
     dtype: data_type
     length: Index | None = None
     per_worker: bool = False
+    # Whether stores bypass the caches, which spares them reading each line first.
+    is_streamed: bool = False
 
 
 @dataclass(frozen=True)
@@ -176,6 +179,12 @@ class View:
 
 
 _CONSTANT = Axis(1, 0)
+
+
+def odd_lines(length: Index, dtype: data_type) -> Index:
+    """Rounds up to an odd number of cache lines. Rows that far apart use all the cache's sets."""
+    line = CACHE_LINE // dtype.itemsize
+    return (ceil_div(length, line) // 2 * 2 + 1) * line
 
 
 def scratch(

@@ -1,4 +1,4 @@
-"""The decisions that make a plan. A planner proposes each, and a person or the tuner may overrule."""
+"""The decisions in a plan. A planner proposes each, and a person or the tuner may overrule it."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Choices:
         """`proposed`, unless another legal number is forced."""
         field = self._numbered(field)
         value = self._forced.get(field, proposed)
-        if field in self._forced and value not in legal:
+        if field in self._forced and (isinstance(value, str) or value not in legal):
             step = f" in steps of {legal.step}" * (legal.step > 1)
             raise self._refusal(field, f"from {legal[0]} to {legal[-1]}{step}", constraint)
         nearby = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
@@ -35,6 +35,8 @@ from jitdnn.runtime.launch import Plan
 SERVER_CORES = 64
 # Several tasks for each worker leave some to steal, when one core is slower than the rest.
 WANTED_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 4 * WORKERS)
+# An output of this size would not stay in the last cache until it is read.
+_STREAMED_BYTES = 16 << 20
 
 
 class _HasCycles(Protocol):
@@ -78,7 +80,7 @@ class Lowering:
         self._sizes: dict[str, int] = {}
         self._steps: list[Step] = []
         self._padding: list[View] = []
-        self._cycles = 0.0
+        self.cycles = 0.0
 
     def view(self, name: str, axes: Sequence[str], run_time: Sequence[str] = ()) -> View:
         """The parameter with its dims named `axes`.
@@ -147,29 +149,59 @@ class Lowering:
     def elements(self, view: View) -> int:
         return self.value(product(view.sizes.values()))
 
+    def overflows_l2(self, *views: View, times: int = 1) -> bool:
+        size = sum(self.elements(view) * view.dtype.itemsize for view in views)
+        return size > times * self.target.l2_bytes
+
     def add(self, step: Step, cycles: float) -> None:
         """Appends a step, with a rough idea of its time on one core."""
         self._steps.append(step)
-        self._cycles += cycles
+        self.cycles += cycles
 
     def trial(self) -> Lowering:
         """A copy on which to work out a plan that may not be chosen."""
         trial = copy.copy(self)
-        trial._sizes, trial.choose = dict(self._sizes), self.choose.copy()
+        trial._sizes, trial._steps = dict(self._sizes), list(self._steps)
+        trial.choose = self.choose.copy()
         return trial
 
     def adopt(self, trial: Lowering) -> None:
-        self._sizes, self.choose = trial._sizes, trial.choose
+        self._sizes, self._steps, self.cycles = trial._sizes, trial._steps, trial.cycles
+        self.choose.made |= trial.choose.made
 
     def cheapest(self, field: str, options: Mapping[str, Priced], constraint: str) -> Priced:
         """The option with the lowest estimate, unless the plan names another."""
         names = sorted(options, key=lambda name: options[name].cycles)
         return options[self.choose.among(field, names, constraint)]
 
+    def block_room(self, dtype: data_type, share: float) -> int:
+        """How many elements a cache block may have: by default, this share of the L2 cache."""
+        proposed = int(self.target.l2_bytes * share) >> 10
+        kilobytes = self.choose.number("room", proposed, range(1, 1 << 16), "it counts kilobytes")
+        return (kilobytes << 10) // dtype.itemsize
+
+    def depth(self, proposed: int) -> int:
+        """The most terms that a register tile sums before it stores."""
+        return self.choose.number("depth", proposed, range(16, 1 << 14, 16), "vectors stay whole")
+
+    def prefetches(self, proposed: bool) -> bool:
+        """Whether a task asks for its next block while it works on the present one."""
+        ways = ["next_block", "none"][:: 1 if proposed else -1]
+        return self.choose.among("prefetch", ways, "nothing else is fetched ahead") != "none"
+
     def copy(self, source: View | None, destination: View, portion: str = "") -> None:
         """Appends a copy, or with no source a fill with zeros."""
         if elements := self.elements(destination):
             self.add(Copy(source, destination, portion), elements * destination.dtype.itemsize / 16)
+
+    def streamed_if_large(self, output: View) -> View:
+        """For an output that is written once, in order."""
+        size = self.elements(output) * output.dtype.itemsize
+        if output.buffer.length is not None or size < self.target.l2_bytes:
+            return output
+        ways = ["cached", "streamed"][:: -1 if size >= _STREAMED_BYTES else 1]
+        is_streamed = self.choose.among("stores", ways, "those are the kinds of store") != "cached"
+        return replace(output, buffer=replace(output.buffer, is_streamed=is_streamed))
 
     @contextmanager
     def staged(self, view: View, space: View | None) -> Iterator[View]:
@@ -198,6 +230,7 @@ class Lowering:
         if elements := self.elements(destination):
             sources += then.operands if then else ()
             formula = Formula.of(whole, len(sources))
+            destination = self.streamed_if_large(destination)
             self.add(
                 Map(formula, sources or (destination,), destination),
                 elements * len(formula.steps) / 8,
@@ -213,11 +246,11 @@ class Lowering:
     @contextmanager
     def repeated(self, name: str, count: int) -> Iterator[Index]:
         """Makes a loop of the steps added meanwhile, and gives its counter."""
-        first, cycles = len(self._steps), self._cycles
+        first, cycles = len(self._steps), self.cycles
         yield symbol(name) if count > 1 else 0
         if count > 1:
             self._steps[first:] = [Repeat(name, count, tuple(self._steps[first:]))]
-            self._cycles += (self._cycles - cycles) * (count - 1)
+            self.cycles += (self.cycles - cycles) * (count - 1)
 
     @contextmanager
     def when(self, condition: Index) -> Iterator[None]:
@@ -238,7 +271,7 @@ class Lowering:
         kernel = Kernel(
             self.name, self.target, flush, sizes, names, tuple(self._steps), works_in_place
         )
-        plan = Plan(kernel, self._sizes, int(self._cycles), tuple(self._constants.values()))
+        plan = Plan(kernel, self._sizes, int(self.cycles), tuple(self._constants.values()))
         return Lowered(tuple(p for p in self._parameters.values() if p.key), plan, self.choose.made)
 
     def run_time_size(self, name: str, value: int) -> Index:

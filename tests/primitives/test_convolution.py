@@ -302,8 +302,8 @@ def test_bad_descriptors_are_explained(family, changes, message):
         getattr(jitdnn, f"{family}convolution_forward").desc(HEAD[0], **tensors, **options)
 
 
-def test_winograd_is_not_implemented():
-    kind = jitdnn.convolution_forward
-    desc = kind.desc(HEAD[0], algorithm.convolution_winograd, X, W, Y, (1, 1), (0, 0), (0, 0))
-    with pytest.raises(jitdnn.UnimplementedError, match="convolution_winograd"):
-        kind.primitive_desc(desc, jitdnn.engine())
+@every_direction
+@pytest.mark.parametrize("tags", [ANY, PLAIN], ids=["any", "plain"])
+def test_prefetching_past_the_end_is_harmless(direction, tags):
+    plan = {"prefetch": "next_block", "room": 8, "depth": 64}
+    check_convolution(direction, (3, 24, 11, 12), 20, 3, 2, 0, 1, tags=tags, plan=plan)

@@ -41,13 +41,14 @@ def block_pixels(
     windows: Sequence[Window],
     fits: Callable[[Mapping[str, int]], bool],
     wanted: int = 1,
+    row_grain: int = _ROW_GRAIN,
 ) -> PixelBlocks:
     """The largest blocks that `fits` accepts, or smaller ones to give `wanted` in all."""
     extents: dict[str, Index] = {"batch": batch, **{w.name: w.positions for w in windows}}
     names = list(extents)
     longest = {"batch": 1 << 12 if batch != 1 else 1, **{w.name: w.positions for w in windows}}
     for cut in names:
-        grain = min(_ROW_GRAIN, longest[cut]) if cut == names[-1] else 1
+        grain = min(row_grain, longest[cut]) if cut == names[-1] else 1
         lengths = range(grain, longest[cut] + grain, grain)
         fitting = bisect.bisect(lengths, False, key=lambda n: not fits(longest | {cut: n}))
         # A block of one image is one of all its rows, which can still be cut to make more tasks.

@@ -9,9 +9,10 @@ from typing import Any
 from jitdnn.codegen.contract import accumulate, contract
 from jitdnn.codegen.index import Index, clamp, evaluate, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.prefetch import Prefetcher
 from jitdnn.codegen.sweep import pack, sweep
 from jitdnn.codegen.tile import Tile
-from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles
+from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, loop_count
 from jitdnn.codegen.view import View
 from jitdnn.primitives.convolution.patch import Patch
 
@@ -37,6 +38,9 @@ class Correlate:
     rows_per_tile: int
     # The axis along the vectors: output, group, or the last spatial one, which is summed.
     lanes: str
+    unroll: int
+    # Whether it prefetches the next block of src and dst.
+    prefetches: bool
     # Where a task keeps its block of each tensor, unless it works on the tensor in place.
     packed_dst: View | None
     packed_weights: View | None
@@ -50,12 +54,21 @@ class Correlate:
                 src = self.src.at(**task, batch=block["batch"])
                 patch = self.patch.fill(k, src, block)
                 dst = pack(k, self.dst.at(**task, **block), self.packed_dst)
-                self._multiply(k, patch, dst, sums, task, block, step > 0)
+                coming = self._footprints(k, task, step) if self.prefetches else []
+                self._multiply(k, patch, dst, sums, task, block, step > 0, coming)
                 if self.bias:
                     with k.when(task["input"].start < 1):
                         self._add_up(k, dst, self.bias.at(**task), task, step > 0)
             if self.packed_weights:
                 sweep(k, weights, sums)
+
+    def _footprints(self, k: KernelBuilder, task: Mapping[str, Any], step: Index) -> list[View]:
+        """What the next step reads of src and dst."""
+        is_last = step + 1 >= self.parts[task["part"]].size
+        later = k.later_task(is_last)
+        block = k.point(self.pixels, self.parts[later["part"]].start + (step + 1) * (1 - is_last))
+        src = self.src.at(**later, batch=block["batch"])
+        return [self.patch.footprint(src, block), self.dst.at(**later, **block)]
 
     def _multiply(
         self,
@@ -66,6 +79,7 @@ class Correlate:
         task: Mapping[str, Block],
         block: Mapping[str, Block],
         continues: Index,
+        coming: list[View],
     ) -> None:
         taps = {w.tap: w.taps for w in self.patch.windows if w.tap not in self.flat}
         rows = even_tiles(product(patch[name].size for name in self.flat), self.rows_per_tile)
@@ -74,9 +88,12 @@ class Correlate:
         has_edges = self.patch.space is None and width.overhangs
         interior = {width.name: width.interior(block[width.name])} if has_edges else {}
         by_row, row_sums = (view.flattened("row", self.flat) for view in (patch, sums))
-        for outer in k.nest({**self._channel_loops(task), **taps, **inputs}):
+        loops = {**self._channel_loops(task), **taps, **inputs}
+        prefetcher = Prefetcher(k, coming, loop_count(loops) * rows.count)
+        for outer in k.nest(loops):
             real = self._real_pixels(block, outer)
             for row in k.tiles("row", rows):
+                prefetcher.take_turn()
                 factors = [v.at(**outer, **real | interior, row=row) for v in (by_row, dst)]
                 accumulate(self._sum(k, factors), row_sums.at(**outer, row=row), continues)
             # In place, the pixels at each end of a row add to only some taps, one tap at a time.
@@ -104,7 +121,7 @@ class Correlate:
                 break
             factors = [view for view in merged if view]
             del over[-2]
-        return contract(k, factors, over, self.lanes, self.dst.dtype)
+        return contract(k, factors, over, self.lanes, self.dst.dtype, self.unroll)
 
     def _channel_loops(self, task: Mapping[str, Block]) -> dict[str, Index | Tiles]:
         if self.lanes == "group":

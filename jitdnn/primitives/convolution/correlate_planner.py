@@ -13,12 +13,18 @@ from jitdnn.codegen.tiling import even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.primitives.convolution.blocking import block_pixels
 from jitdnn.primitives.convolution.correlate import Correlate
-from jitdnn.primitives.convolution.layer import GROUP_VECTORS, Form, Layer, at_most, longest
+from jitdnn.primitives.convolution.layer import (
+    FORM_CONSTRAINT,
+    GROUP_VECTORS,
+    Form,
+    Layer,
+    at_most,
+    longest,
+)
 from jitdnn.primitives.convolution.patch import Patch, patch_sizes, pixel_space
 from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
-from jitdnn.primitives.register_tiles import most_rows, panel_vectors, step_cycles
+from jitdnn.primitives.register_tiles import most_rows, panel_vectors, step_cycles, unroll_for
 from jitdnn.primitives.steps import Sum
-from jitdnn.primitives.weighted import plan_bias_gradient
 
 # Steps in a tile's sum. Each may read a new cache line, which L1 must keep for the next tile.
 _STEPS = 256
@@ -29,14 +35,11 @@ _SHORTEST_PART = 1024
 
 
 def plan_correlate(lowering: Lowering, layer: Layer) -> None:
-    if not lowering.elements(layer.src) or not lowering.elements(layer.dst):
-        lowering.copy(None, layer.weights)
-        plan_bias_gradient(lowering, layer.dst, layer.bias)
-        return
     forms = [form for form in layer.forms() if form.lanes == "pixel" or not form.spans_rows]
-    best = min((_Candidate(lowering.trial(), layer, f) for f in forms), key=lambda c: c.cycles)
-    lowering.adopt(best.lowering)
+    candidates = {form.name(): _Candidate(lowering.trial(), layer, form) for form in forms}
+    best = lowering.cheapest("form", candidates, FORM_CONSTRAINT)
     step = best.step()
+    lowering.adopt(best.lowering)
     lowering.add(step, best.cycles)
     for parts, total in (step.weights, layer.weights), (step.bias, layer.bias):
         if parts and total and step.parts.count != 1:
@@ -48,7 +51,7 @@ class _Candidate:
         self.lowering, self.layer, self.form = lowering, layer, form
         target, self.is_dot = lowering.target, form.lanes == "pixel"
         self.width = target.lanes(layer.dst.dtype)
-        self.room = target.l2_bytes // 2 // layer.dst.dtype.itemsize
+        self.room, self.depth = lowering.block_room(layer.dst.dtype, 1 / 2), lowering.depth(_STEPS)
         self.along = layer.windows[-1].name if self.is_dot else form.lanes
 
         self.reads_in_place = form.lanes == "group" and layer.src["group"].holds_vectors(self.width)
@@ -106,6 +109,7 @@ class _Candidate:
         elif weights["input"].blocks or not has_vectors:
             own = sizes | self._channels("group", "output", "input")
             packed_weights = scratch(f"packed_{weights.buffer.name}", dtype, own, self.panel, True)
+        is_far = self.lowering.overflows_l2(layer.src, layer.dst, times=4)
         return Correlate(
             layer.src,
             weights,
@@ -118,6 +122,8 @@ class _Candidate:
             self.flat,
             self.rows,
             self.along,
+            unroll_for(self.lowering.target) if self.form.lanes == "output" else 1,
+            self.lowering.prefetches(is_far and not self.reads_in_place),
             self.packed_dst,
             packed_weights,
         )
@@ -195,5 +201,5 @@ class _Candidate:
             self._channels("group", "input", "output").values(),
         )
         elements = groups * (math.prod(patch.values()) * inputs + pixels * outputs)
-        steps = _STEPS if self.form.lanes == "output" else _STEPS * self.width
+        steps = self.depth * (1 if self.form.lanes == "output" else self.width)
         return elements <= self.room and pixels <= steps

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NoReturn
 from jitdnn.codegen.target import Target
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
-from jitdnn.core.errors import UnimplementedError
 from jitdnn.primitives.convolution import planner
 from jitdnn.primitives.convolution.window import Window
 from jitdnn.primitives.lowering import Lowering
@@ -177,11 +176,9 @@ class ConvolutionPrimitiveDesc(WeightedPrimitiveDesc):
 
     @classmethod
     def _plan(cls, desc: Any, lowering: Lowering) -> None:
-        if desc.algorithm.name.endswith("winograd"):
-            raise UnimplementedError(
-                f"{cls._name()}: {desc.algorithm.name} is not implemented; use convolution_auto"
-            )
-        planner.plan(lowering, cls._roles, desc._windows(), desc._groups, desc._is_deconvolution)
+        algorithm = desc.algorithm.name.partition("_")[2]
+        layer = desc._windows(), desc._groups, desc._is_deconvolution
+        planner.plan(lowering, cls._roles, *layer, algorithm)
 
     def _problem(self) -> str:
         desc: Any = self._desc

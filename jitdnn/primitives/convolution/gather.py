@@ -11,13 +11,15 @@ from jitdnn.codegen.contract import accumulate, contract, share_of_panel
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, evaluate, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.prefetch import Prefetcher
 from jitdnn.codegen.sweep import pack, sweep
-from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, tiles
+from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, loop_count, tiles
 from jitdnn.codegen.view import Axis, View
 from jitdnn.primitives.convolution.patch import Patch
 from jitdnn.primitives.convolution.window import Taps, Window
 
 Task = Mapping[str, Block]
+Loops = dict[str, "Index | Tiles"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Gather:
     unroll: int
     # How many pixels ahead to prefetch the data, where the hardware would not; or 0.
     lookahead: int
+    # Whether it prefetches the whole of the next block of src and dst.
+    prefetches: bool
     # Where a task keeps its weights, and its outputs phase by phase, unless it works in place.
     packed_weights: View | None
     packed_dst: View | None
@@ -61,12 +65,12 @@ class Gather:
             for inputs in k.blocks("input", self.inputs):
                 patch = self.patch.fill(k, src.at(input=inputs), task)
                 panels = pack(k, weights.at(input=inputs), self.packed_weights)
+                prefetcher = self._prefetcher(k, task, inputs)
                 for phase in k.nest({w.phase: w.phases for w in self.windows}):
                     taps = {w: w.taps_of(phase[w.phase]) for w in self.windows}
                     factors = _of_phase(patch, panels, taps)
-                    self._multiply(
-                        k, *factors, sums.at(**phase), then.at(**phase), task, taps, inputs
-                    )
+                    results = sums.at(**phase), then.at(**phase)
+                    self._multiply(k, *factors, *results, task, taps, inputs, prefetcher)
             if self.packed_dst:
                 self._unpack(k, sums, task)
 
@@ -80,14 +84,15 @@ class Gather:
         task: Task,
         taps: Mapping[Window, Taps],
         inputs: Block,
+        prefetcher: Prefetcher,
     ) -> None:
         patch, sums = (view.flattened("pixel", self.flat) for view in (patch, sums))
         then = then.viewed(lambda view: view.flattened("pixel", self.flat))
-        cut = tiles if self.lanes == "pixel" else even_tiles
-        pixels = cut(product(task[name].size for name in self.flat), self.pixels_per_tile)
+        pixels = self._pixels(task)
         over = [*(w.tap for w in self.windows), "input"]
         for tile in self._tiles(k, task, pixels):
             self._prefetch_data(k, patch, sums, tile)
+            prefetcher.take_turn()
             real = self._real_taps(task, tile, taps)
             factors = patch.at(**tile, **real), weights.at(**tile, **real)
             ahead = None
@@ -100,18 +105,37 @@ class Gather:
             is_last = inputs.stop >= self.inputs.tiles.extent
             accumulate(tile_sums, sums.at(**tile), inputs.start > 0, is_last, then.at(**tile))
 
-    def _tiles(self, k: KernelBuilder, task: Task, pixels: Tiles) -> Iterator[dict[str, Any]]:
-        """The operand that lies along the vectors stays put while the other's tiles pass."""
+    def _prefetcher(self, k: KernelBuilder, task: Task, inputs: Block) -> Prefetcher:
+        if not self.prefetches:
+            return Prefetcher(k, [], 1)
+        is_last = inputs.stop >= self.inputs.tiles.extent
+        later = k.later_task(is_last)
+        channels = {name: later[name] for name in ("batch", "group")}
+        src = self.src.at(**channels, input=Span(inputs.stop * (1 - is_last), inputs.size))
+        views = [self.patch.footprint(src, later), split_phases(self.dst, self.windows).at(**later)]
+        outer, inner = self._loops(task)
+        loops = {**outer, **inner, "pixel": self._pixels(task)}
+        return Prefetcher(k, views, loop_count(loops | {w.phase: w.phases for w in self.windows}))
+
+    def _pixels(self, task: Task) -> Tiles:
+        cut = tiles if self.lanes == "pixel" else even_tiles
+        return cut(product(task[name].size for name in self.flat), self.pixels_per_tile)
+
+    def _loops(self, task: Task) -> tuple[Loops, Loops]:
+        """Those round the pixels and within them: the operand along the vectors stays put."""
         rows = {
             name: task[name].size for name in task if name not in ("group", "output", *self.flat)
         }
         groups, outputs = task["group"], task["output"]
-        loops: dict[str, tuple[dict[str, Index | Tiles], dict[str, Index | Tiles]]] = {
+        loops: dict[str, tuple[Loops, Loops]] = {
             "output": ({"group": groups.size, "output": outputs.tiles, **rows}, {}),
             "pixel": ({"group": groups.size, **rows}, {"output": outputs.tiles}),
             "group": ({"output": outputs.size, **rows}, {"group": groups.tiles}),
         }
-        outer, inner = loops[self.lanes]
+        return loops[self.lanes]
+
+    def _tiles(self, k: KernelBuilder, task: Task, pixels: Tiles) -> Iterator[dict[str, Any]]:
+        outer, inner = self._loops(task)
         for row in k.nest(outer):
             for stretch in self._stretches(k, task, pixels):
                 yield from ({**row, **stretch, **rest} for rest in k.nest(inner))

@@ -9,11 +9,18 @@ from typing import NamedTuple
 
 from jitdnn.codegen.index import ceil_div, clamp
 from jitdnn.codegen.kernel import points
-from jitdnn.codegen.tiling import Blocks, Span, even_size, even_tiles, tiles
+from jitdnn.codegen.tiling import Blocks, Span, can_cover, even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.primitives.convolution.blocking import block_pixels
 from jitdnn.primitives.convolution.gather import Gather, split_phases
-from jitdnn.primitives.convolution.layer import GROUP_VECTORS, Form, Layer, at_most, longest
+from jitdnn.primitives.convolution.layer import (
+    FORM_CONSTRAINT,
+    GROUP_VECTORS,
+    Form,
+    Layer,
+    at_most,
+    longest,
+)
 from jitdnn.primitives.convolution.patch import Patch, patch_sizes, pixel_space
 from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
 from jitdnn.primitives.register_tiles import most_rows, panel_vectors, step_cycles, unroll_for
@@ -27,18 +34,15 @@ _TILE_CYCLES, _LOOP_CYCLES = 24, 3
 
 
 def plan_gather(lowering: Lowering, layer: Layer) -> None:
-    if not lowering.elements(layer.src) or not lowering.elements(layer.dst):
-        lowering.fill(layer.dst, layer.then)
-        return
     width = lowering.target.lanes(layer.dst.dtype)
-    candidates = [
-        _Candidate(lowering.trial(), layer, form, copies)
+    candidates = {
+        form.name(copies): _Candidate(lowering.trial(), layer, form, copies)
         for form in layer.forms()
         for copies in _ways_to_read(layer, form, width)
-    ]
-    best = min(candidates, key=lambda candidate: candidate.cycles)
-    lowering.adopt(best.lowering)
+    }
+    best = lowering.cheapest("form", candidates, FORM_CONSTRAINT)
     step = best.step()
+    lowering.adopt(best.lowering)
     if step.weights is not layer.weights:
         lowering.copy(layer.weights, step.weights)
     lowering.add(step, best.cycles)
@@ -67,11 +71,11 @@ class _Candidate:
         self.lowering, self.layer, self.form, self.copies = lowering, layer, form, copies
         self.target, self.windows = lowering.target, layer.windows
         self.width = self.target.lanes(layer.dst.dtype)
-        self.room = self.target.l2_bytes // 3 // layer.dst.dtype.itemsize
+        self.room = lowering.block_room(layer.dst.dtype, 1 / 4)
         self.phases = {w.phase: w.phases for w in self.windows}
         self.taps = math.prod(w.most_taps for w in self.windows)
 
-        most_inputs = max(1, _TERMS[form.lanes] // self.taps)
+        most_inputs = max(1, lowering.depth(_TERMS[form.lanes]) // self.taps)
         self.inputs = at_most(tiles(layer.inputs, 16 if most_inputs >= 16 else 1), most_inputs)
         group_vectors = min(GROUP_VECTORS, -(-layer.groups // self.width))
         self.groups = layer.group_blocks(form, group_vectors * self.width)
@@ -105,6 +109,7 @@ class _Candidate:
         elif self.packs_weights:
             weights = self._panels({})
         is_usual = lanes == "output" and cut.size == panel_vectors(self.target) * self.width
+        is_far = self.lowering.overflows_l2(layer.src, layer.dst, times=4)
         return Gather(
             layer.src,
             weights,
@@ -118,6 +123,9 @@ class _Candidate:
             lanes,
             unroll=unroll_for(self.target) if is_usual and layer.inputs > 1 else 1,
             lookahead=2 * self.tile.pixels * self.has_sparse_pixels,
+            prefetches=self.lowering.prefetches(
+                is_far and not self.lowering.overflows_l2(layer.weights)
+            ),
             packed_weights=packed_weights,
             packed_dst=packed_dst,
         )
@@ -265,7 +273,7 @@ class _Candidate:
             interior = self.lowering.value(last.interior(Span(0, last.positions)).size)
             covered = min(interior, counts[-1]) // rows * len(counts)
             return [(covered, rows), (max(0, sum(counts) - covered * rows), 1)]
-        if any(count < -(-count // rows) * (rows - 1) for count in counts):
+        if not all(can_cover(count, rows) for count in counts):
             return []
         number = sum(-(-count // rows) for count in counts)
         return [(number, sum(counts) / number)]

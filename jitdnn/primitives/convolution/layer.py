@@ -9,12 +9,15 @@ from typing import NamedTuple, cast
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.tiling import Blocks, Tiles, tiles
 from jitdnn.codegen.view import View
+from jitdnn.core.data_types import data_type
 from jitdnn.primitives.convolution.window import Window
 
 # Where groups lie side by side, a task takes enough of them to read this many channels in a row.
 _CHANNEL_RUN = 256
 # With groups along the vectors every product needs a load, so a wider tile would gain nothing.
 GROUP_VECTORS = 2
+
+FORM_CONSTRAINT = "forms follow from the groups, the rank and the layouts"
 
 
 class Form(NamedTuple):
@@ -24,6 +27,9 @@ class Form(NamedTuple):
     lanes: str
     # Whether a register tile may run on from one row of the image into the next.
     spans_rows: bool
+
+    def name(self, copies: bool = True) -> str:
+        return f"{self.lanes}s{'_across_rows' * self.spans_rows}{'_in_place' * (not copies)}"
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,10 @@ class Layer:
     # Backward weights has the gradient of a bias, and the other directions an epilogue.
     bias: View | None
     then: Epilogue
+
+    @property
+    def sum_type(self) -> data_type:
+        return self.dst.dtype
 
     @property
     def groups(self) -> int:

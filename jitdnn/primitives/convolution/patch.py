@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import sweep
@@ -29,15 +30,30 @@ class Patch:
     space: View | None
 
     def fill(self, k: KernelBuilder, source: View, block: Mapping[str, Span]) -> View:
-        """What the block reads, with an axis of positions and one of lines for each window."""
-        starts = {w.name: block[w.name].start * w.step + w.lowest for w in self.windows}
-        if self.space is None:
-            patch = source.at(**{name: Span(start, 1) for name, start in starts.items()})
-        else:
-            patch = self.space.resized({n: s for n, s in source.sizes.items() if n not in starts})
+        """Copies what the block reads, and gives that as `over` does."""
+        if self.space:
+            patch = self._sized(self.space, source)
             if any(w.overhangs for w in self.windows):
-                sweep(k, self.space.resized(self._used(self.space, block)))
-            self._copy(k, source, patch, starts, block)
+                sweep(k, self.space.resized(self._used(patch, block)))
+            for lines in k.nest({w.tap: w.used_lines for w in self.windows if w.tap in patch.axes}):
+                sweep(k, *self._overlap(patch, [source], block, lines))
+        return self.over(source, block)
+
+    def drain(
+        self, k: KernelBuilder, destination: View, block: Mapping[str, Span], then: Epilogue
+    ) -> None:
+        """Copies the other way, through an epilogue, and leaves the padding behind."""
+        assert self.space
+        patch = self._sized(self.space, destination)
+        patch, real, *operands = self._overlap(patch, [destination, *then.operands], block, {})
+        sweep(k, real, patch, *operands, function=then.function)
+
+    def over(self, tensor: View, block: Mapping[str, Span]) -> View:
+        """The block's elements, with an axis of positions and one of lines for each window."""
+        if self.space:
+            patch = self._sized(self.space, tensor)
+        else:
+            patch = tensor.at(**{w.name: Span(_start(w, block), 1) for w in self.windows})
         for w in self.windows:
             stride, size = patch[w.name].stride, block[w.name].size
             if w.tap in patch.axes:
@@ -47,38 +63,55 @@ class Patch:
                 patch = patch.with_axes(**axes)
         return patch
 
+    def footprint(self, tensor: View, block: Mapping[str, Span]) -> View:
+        """The part of the tensor that the block touches, but for the padding at the end of rows."""
+        for w in self.windows:
+            first, length = _start(w, block), w.reach(block[w.name].size)
+            if first == w.lowest and block[w.name].size == w.positions and w.step <= w.lines:
+                continue
+            if w.lines == 1:
+                tensor = tensor.stepped(w.name, first, block[w.name].size, w.step)
+            else:
+                tensor = tensor.at(**{w.name: Span(first, length)})
+        return tensor
+
     def describe(self, source: str) -> str:
         if self.space is None:
             return f"It reads {source} in place."
         return f"It first copies what it reads of {source}, with the padding, to a patch."
 
-    def _used(self, space: View, block: Mapping[str, Span]) -> dict[str, Index]:
-        sizes = {w: block[w.name].size for w in self.windows}
-        used = {w.name: n if w.tap in space.axes else w.reach(n) for w, n in sizes.items()}
-        return used | {"batch": block["batch"].size}
+    def _sized(self, space: View, tensor: View) -> View:
+        spatial = [w.name for w in self.windows]
+        return space.resized({n: size for n, size in tensor.sizes.items() if n not in spatial})
 
-    def _copy(
+    def _used(self, patch: View, block: Mapping[str, Span]) -> dict[str, Index]:
+        sizes = {w: block[w.name].size for w in self.windows}
+        used = {w.name: n if w.tap in patch.axes else w.reach(n) for w, n in sizes.items()}
+        return used | {"batch": patch["batch"].size}
+
+    def _overlap(
         self,
-        k: KernelBuilder,
-        source: View,
         patch: View,
-        starts: Mapping[str, Index],
+        tensors: Sequence[View],
         block: Mapping[str, Span],
-    ) -> None:
-        for lines in k.nest({w.tap: w.used_lines for w in self.windows if w.tap in patch.axes}):
-            real, copy = source, patch.at(**lines)
-            for w in self.windows:
-                first, step, count = starts[w.name], 1, w.reach(block[w.name].size)
-                if w.tap in lines:
-                    first, step, count = (
-                        first + w.used_line(lines[w.tap]) * w.grain,
-                        w.step,
-                        block[w.name].size,
-                    )
-                inside = w.inside(first, step, count)
-                real = real.stepped(w.name, first + inside.start * step, inside.size, step)
-                copy = copy.at(**{w.name: inside})
-            sweep(k, copy, real)
+        lines: Mapping[str, Index],
+    ) -> list[View]:
+        """The patch and the tensors, each narrowed to the elements that are not padding."""
+        patch = patch.at(**lines)
+        for w in self.windows:
+            first, step, count = _start(w, block), 1, w.reach(block[w.name].size)
+            if w.tap in lines:
+                first += w.used_line(lines[w.tap]) * w.grain
+                step, count = w.step, block[w.name].size
+            inside = w.inside(first, step, count)
+            start = first + inside.start * step
+            tensors = [tensor.stepped(w.name, start, inside.size, step) for tensor in tensors]
+            patch = patch.at(**{w.name: inside})
+        return [patch, *tensors]
+
+
+def _start(w: Window, block: Mapping[str, Span]) -> Index:
+    return block[w.name].start * w.step + w.lowest
 
 
 def patch_sizes(

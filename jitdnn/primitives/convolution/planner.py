@@ -6,16 +6,20 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import Axis, Buffer, View, scratch
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.errors import UnimplementedError
 from jitdnn.primitives.convolution.correlate_planner import plan_correlate
 from jitdnn.primitives.convolution.gather_planner import plan_gather
 from jitdnn.primitives.convolution.layer import GROUP_VECTORS, Layer
 from jitdnn.primitives.convolution.window import Window
+from jitdnn.primitives.convolution.winograd.planner import plan_winograd
+from jitdnn.primitives.convolution.winograd.tiles import obstacle as winograd_obstacle
 from jitdnn.primitives.lowering import Lowering, laid_out, row_major
 from jitdnn.primitives.product.planner import plan_product
 from jitdnn.primitives.register_tiles import panel_vectors
@@ -58,6 +62,7 @@ def plan(
     windows: Sequence[Window],
     groups: int | None,
     is_deconvolution: bool,
+    algorithm: str,
 ) -> None:
     """`windows` describe the convolution: this one, or the one that a deconvolution reverses."""
     spatial, taps = [w.name for w in windows], [w.tap for w in windows]
@@ -99,10 +104,36 @@ def plan(
             bias and regular(bias, "output"),
             then.viewed(lambda view: _over_all_pixels(regular(view, "output"), dst)),
         )
-        if not is_gather:
-            plan_correlate(lowering, layer)
-        elif not _plan_pointwise(lowering, layer):
-            plan_gather(lowering, layer)
+        _plan_best_method(lowering, layer, algorithm, is_gradient=not is_gather)
+
+
+def _plan_best_method(lowering: Lowering, layer: Layer, algorithm: str, is_gradient: bool) -> None:
+    if not lowering.elements(layer.src) or not lowering.elements(layer.dst):
+        if is_gradient:
+            lowering.copy(None, layer.weights)
+            plan_bias_gradient(lowering, layer.dst, layer.bias)
+        else:
+            lowering.fill(layer.dst, layer.then)
+        return
+    obstacle = winograd_obstacle(layer)
+    if obstacle and algorithm == "winograd":
+        raise UnimplementedError(
+            f"{lowering.name}: Winograd's algorithm does not apply, as {obstacle}; "
+            "use convolution_auto"
+        )
+    planners = {"direct": plan_correlate if is_gradient else _plan_direct_data}
+    if not obstacle:
+        planners["winograd"] = partial(plan_winograd, is_gradient=is_gradient)
+    trials = {name: lowering.trial() for name in planners if algorithm in (name, "auto")}
+    for name, trial in trials.items():
+        planners[name](trial, layer)
+    constraint = obstacle if algorithm == "auto" else "the descriptor's algorithm says so"
+    lowering.adopt(lowering.cheapest("method", trials, constraint or "there are no others"))
+
+
+def _plan_direct_data(lowering: Lowering, layer: Layer) -> None:
+    if not _plan_pointwise(lowering, layer):
+        plan_gather(lowering, layer)
 
 
 def _over_all_pixels(operand: View, dst: View) -> View:

@@ -14,11 +14,12 @@ from jitdnn.primitives.register_tiles import most_rows, move_cycles, panel_vecto
 
 # Long enough to make a tile's start and end cheap, and short enough for L1 to keep its rows.
 _DEPTH, _DOT_DEPTH = 512, 2048
-_DEPTHS = range(16, 1 << 14, 16)
 # As many rows as the hardware can prefetch side by side.
 _STREAMS = 16
 # A copy of a scattered factor pays only if it serves more tiles than this.
-_REUSE_OF_A, _REUSE_OF_B = 4, 8
+_REUSE_OF_A, _REUSE_OF_B = 4, 4
+# If it serves fewer tiles than this, it is copied a few long lines at a time, as memory likes.
+_LITTLE_REUSE, _SHALLOW = 12, 64
 # Addresses this far apart share a set of the L1 cache.
 _SET_PERIOD = 4096
 
@@ -55,8 +56,7 @@ def best_form(lowering: Lowering, a: View, b: View, result: View) -> Form:
     ]
     named = {form.name: form for form in forms}
     form = lowering.cheapest("form", named, "a tile must fit the registers and the layouts")
-    depth = lowering.choose.number("depth", form.depth, _DEPTHS, "vectors of terms stay whole")
-    return replace(form, depth=depth)
+    return replace(form, depth=lowering.depth(form.depth))
 
 
 def transposed(view: View) -> View:
@@ -99,6 +99,8 @@ def _outer_products(
         if streams:
             cycles += depth // _STREAMS * m * n * 2 / lanes
         run = _STREAMS if streams else _DEPTH
+        if scattered_b and packs_b and row_tiles < _LITTLE_REUSE:
+            run = _SHALLOW
         yield Form(cycles, is_transposed, "n", rows, width, run, packs_a, packs_b)
 
 

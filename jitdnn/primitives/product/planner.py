@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum, product
 from jitdnn.codegen.kernel import WORKERS
-from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Blocks, Tiles, even_tiles, tiles
-from jitdnn.codegen.view import View, scratch
+from jitdnn.codegen.view import View, odd_lines, scratch
 from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
 from jitdnn.primitives.product.form import Form, best_form, transposed
 from jitdnn.primitives.product.step import Product
@@ -92,7 +91,7 @@ def _product(
 
     # A block of the inner factor stays in L2 while the outer one streams past it.
     outer, inner = "nm" if own_a or (a_is_smaller and not own_b) else "mn"
-    room = lowering.target.l2_bytes // 2 // result.dtype.itemsize
+    room = max(lowering.block_room(result.dtype, 1 / 4), form.depth, 4 * cuts[outer].size)
     depth = minimum(a["k"].size, form.depth)
     inner_length = minimum(room // depth, cuts[inner].extent)
     if own_result:
@@ -117,6 +116,7 @@ def _product(
         parts,
         form.depth,
         unroll=unroll_for(lowering.target),
+        prefetches=(own_a or own_b) and lowering.prefetches(lowering.overflows_l2(a, b)),
         packed_a=_packed_rows(a, {"m": m, "k": depth}, True) if own_a else None,
         packed_b=_panels(b, {"n": n, "k": depth}, form.columns, True) if own_b else None,
         packed_result=_panels(result, {"n": n, "m": m}, form.columns, True) if own_result else None,
@@ -149,9 +149,8 @@ def _panels(view: View, sizes: dict[str, Index], width: int, per_worker: bool = 
 
 
 def _packed_rows(view: View, sizes: dict[str, Index], per_worker: bool = False) -> View:
-    """Space for rows an odd number of cache lines apart, which keeps them in different sets."""
-    line = CACHE_LINE // view.dtype.itemsize
-    pitch = (ceil_div(sizes["k"], line) // 2 * 2 + 1) * line
+    """Space for rows that are contiguous, and in different cache sets."""
+    pitch = odd_lines(sizes["k"], view.dtype)
     padded = {name: size for name, size in sizes.items() if name != "k"} | {"k": pitch}
     space = scratch(f"packed_{view.buffer.name}", view.dtype, padded, per_worker=per_worker)
     return space.resized(sizes)

@@ -10,8 +10,9 @@ from jitdnn.codegen.contract import accumulate, contract, share_of_panel
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import ceil_div, evaluate
 from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.prefetch import Prefetcher
 from jitdnn.codegen.sweep import pack, sweep
-from jitdnn.codegen.tiling import Block, Blocks
+from jitdnn.codegen.tiling import Block, Blocks, Span, loop_count
 from jitdnn.codegen.view import View
 
 
@@ -36,6 +37,8 @@ class Product:
     # The most of k that is taken at a time.
     depth: int
     unroll: int
+    # Whether it prefetches the next block that it will pack.
+    prefetches: bool
     # Where a task keeps its block of each tensor, unless it works on the tensor in place.
     packed_a: View | None
     packed_b: View | None
@@ -76,7 +79,11 @@ class Product:
         for depth in k.blocks("depth", part.tiles.in_blocks(ceil_div(part.size, self.depth))):
             left = pack(k, a.at(k=depth), self.packed_a)
             right = pack(k, b.at(k=depth), self.packed_b)
-            for tile in k.nest({name: block.tiles for name, block in blocks.items()}):
+            loops = {name: block.tiles for name, block in blocks.items()}
+            coming = self._packed_next(k, depth, part) if self.prefetches else []
+            prefetcher = Prefetcher(k, coming, loop_count(loops))
+            for tile in k.nest(loops):
+                prefetcher.take_turn()
                 factors = left.at(**tile), right.at(**tile)
                 ahead = None
                 if next(iter(blocks)) == "n" and not self.packed_b:
@@ -87,6 +94,15 @@ class Product:
                 sums = contract(k, factors, ["k"], self.lanes, result.dtype, self.unroll, [ahead])
                 continues, is_last = self.accumulates or depth.start > 0, depth.stop >= part.size
                 accumulate(sums, result.at(**tile), continues, is_last, then.at(**tile))
+
+    def _packed_next(self, k: KernelBuilder, depth: Block, part: Block) -> list[View]:
+        is_last = depth.stop >= part.size
+        later = k.later_task(is_last)
+        start = self.parts[later.get("part", 0)].start + depth.stop * (1 - is_last)
+        packed = [
+            view for view, space in ((self.a, self.packed_a), (self.b, self.packed_b)) if space
+        ]
+        return [view.at(**later, k=Span(start, depth.size)) for view in packed]
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         a, b, result = (view.buffer.name for view in (self.a, self.b, self.result))

@@ -1,0 +1,56 @@
+"""Brings the next block into the cache a few lines at a time, while this one is multiplied."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitdnn.codegen.index import Index, ceil_div, magnitude, maximum, product
+from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.target import CACHE_LINE
+from jitdnn.codegen.view import Axis, View
+
+
+class Prefetcher:
+    """Walks through the lines of some views, a share of each at every one of `turns` turns."""
+
+    def __init__(self, k: KernelBuilder, views: Sequence[View], turns: Index) -> None:
+        self._k, self._walks = k, []
+        for view in map(_in_lines, views):
+            share = ceil_div(product(view.sizes.values()), maximum(turns, 1))
+            counters = {name: k.variable(k.integer(0), "fetched") for name in view.axes}
+            self._walks.append((view, share, counters))
+
+    def take_turn(self) -> None:
+        k = self._k
+        for view, share, counters in self._walks:
+            for _ in k.range("fetch", share):
+                place = {name: counter.get() for name, counter in counters.items()}
+                k.prefetch(view.at(**{name: k.index(name, at) for name, at in place.items()}))
+                carry = k.integer(1)
+                for name, counter in counters.items():
+                    moved = place[name] + carry
+                    goes_on = moved < k.integer(view[name].size)
+                    counter.set(moved.where(goes_on, 0))
+                    carry = k.integer(0).where(goes_on, 1)
+
+
+def _in_lines(view: View) -> View:
+    """The same memory with the fewest axes, innermost first, of which that one counts lines."""
+    digits = []
+    for axis in map(view.__getitem__, view.by_stride()):
+        size = axis.size
+        for count, stride in reversed(axis.blocks):
+            digits.append(Axis(count, stride))
+            size = ceil_div(size, count)
+        digits.append(Axis(size, axis.stride))
+    axes: list[Axis] = []
+    for digit in sorted(digits, key=lambda digit: magnitude(digit.stride)):
+        if axes and (joined := digit.joined(axes[-1])):
+            axes[-1] = joined
+        elif digit.size != 1:
+            axes.append(digit)
+    line = CACHE_LINE // view.dtype.itemsize
+    if axes and isinstance(step := axes[0].stride, int) and 0 < step < line:
+        axes[0] = Axis(ceil_div(axes[0].size * step, line), line)
+    start = view.at(**dict.fromkeys(view.axes, 0))
+    return start.with_axes(**{f"digit{number}": axis for number, axis in enumerate(axes)})

@@ -1,0 +1,1 @@
+"""Winograd's minimal filtering: a convolution as one matrix product for each of a few points."""

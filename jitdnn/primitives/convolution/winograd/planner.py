@@ -1,0 +1,206 @@
+"""Plans Winograd's algorithm: the size of its tiles, its blocks, and what tasks share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import cast
+
+from jitdnn.codegen.index import Index, round_up
+from jitdnn.codegen.kernel import points
+from jitdnn.codegen.tiling import Blocks, can_cover, tiles
+from jitdnn.codegen.view import View, odd_lines, scratch
+from jitdnn.primitives.convolution.blocking import block_pixels
+from jitdnn.primitives.convolution.layer import Layer, at_most, longest
+from jitdnn.primitives.convolution.patch import Patch
+from jitdnn.primitives.convolution.winograd.sampling import Sampling, phases, residues, samplings
+from jitdnn.primitives.convolution.winograd.side import Side
+from jitdnn.primitives.convolution.winograd.step import BLOCKS, Winograd
+from jitdnn.primitives.convolution.winograd.tiles import CONSTRAINT, Tiling, tilings
+from jitdnn.primitives.lowering import SERVER_CORES, Lowering
+from jitdnn.primitives.register_tiles import most_rows, panel_width, unroll_for
+from jitdnn.primitives.steps import Sum
+from jitdnn.primitives.weighted import plan_bias_gradient
+
+# Enough tiles to multiply while the points of the weights, or of their sums, pass by.
+_TILES = 30
+# Enough inputs to repay adding to the sums.
+_INPUTS = 64
+# Larger blocks of channels would repeat fewer transforms, but crowd the cache.
+_OUTPUTS, _GRADIENT_CHANNELS = 256, 128
+# A part of the tiles must repay transforming and adding up one more copy of the weights.
+_SHORTEST_PART = 96
+# Cycles to write a shared vector, in all up to `_NEAR` times the L2 cache, and beyond that. Each
+# reading, which overlaps with multiplying, costs a fifth as much.
+_NEAR, _SHARING_CYCLES = 8, (3, 12)
+_COUNTS = range(1, 1 << 12)
+
+
+def plan_winograd(lowering: Lowering, layer: Layer, is_gradient: bool) -> None:
+    tiling = lowering.cheapest("tile", tilings(lowering, layer), CONSTRAINT)
+    schedules = {
+        shared: _Schedule(lowering.trial(), layer, tiling, shared)
+        for shared in (["none"] if is_gradient else ["weights", "src"])
+    }
+    best = lowering.cheapest("shares", schedules, "other transforms belong to one task")
+    best.add_steps()
+    lowering.adopt(best.lowering)
+
+
+class _Schedule:
+    """`shared` names the factor that is transformed once for all tasks.
+
+    Sharing the weights suits many tiles, and sharing the source few. Their gradient shares none.
+    """
+
+    def __init__(self, lowering: Lowering, layer: Layer, tiling: Tiling, shared: str) -> None:
+        self.lowering, self.layer, self.tiling, self.shared = lowering, layer, tiling, shared
+        self.is_gradient, self.dtype, target = shared == "none", layer.sum_type, lowering.target
+        self.row, self.term = ("input", "tile") if self.is_gradient else ("tile", "input")
+        self.width = target.lanes(self.dtype)
+        self.panel = cast(int, round_up(layer.outputs, self.width))
+        self.panel = min(self.panel, panel_width(target, self.dtype))
+        self.of_src, self.of_weights, self.of_dst = zip(
+            *map(samplings, layer.windows, tiling.sizes), strict=True
+        )
+        self.residues = math.prod(map(residues, layer.windows))
+
+        inputs, outputs, most_tiles = self._block_sizes()
+        self.inputs = at_most(tiles(layer.inputs, self.width), inputs)
+        self.outputs = at_most(tiles(layer.outputs, self.panel), outputs)
+        self.blocks = block_pixels(
+            lowering,
+            layer.src["batch"].size,
+            [s.window for s in self.of_src],
+            lambda lengths: math.prod(lengths.values()) * self.residues <= most_tiles,
+            row_grain=1,
+        )
+        self.counts = {
+            "tile": points(self.blocks.grid),
+            "input": self.inputs.count,
+            "output": self.outputs.count,
+        }
+
+    def _block_sizes(self) -> list[int]:
+        src_phases, dst_phases = phases(self.layer.windows)
+        sizes = {"inputs": _INPUTS, "outputs": _OUTPUTS // dst_phases, "tiles": _TILES}
+        if self.is_gradient:
+            sizes |= {"inputs": _GRADIENT_CHANNELS // src_phases, "outputs": _GRADIENT_CHANNELS}
+        elif self.shared == "src":
+            # As many tiles as keep their sums in the cache, to use each transformed weight often.
+            sums = self.tiling.points * dst_phases * self.panel * self.dtype.itemsize
+            sizes |= {
+                "outputs": self.panel,
+                "tiles": max(_TILES, self.lowering.target.l2_bytes // 2 // sums),
+            }
+        return [
+            self.lowering.choose.number(field, max(size, 1), _COUNTS, "it is the most in a block")
+            for field, size in sizes.items()
+        ]
+
+    @cached_property
+    def cycles(self) -> float:
+        tiling, counts = self.tiling, {n: self.lowering.value(c) for n, c in self.counts.items()}
+        right, result = (
+            (tiling.dst, tiling.weights) if self.is_gradient else (tiling.weights, tiling.dst)
+        )
+        cycles = tiling.product_cycles + tiling.pace * result * self.lowering.value(
+            self.parts.count
+        )
+        target = self.lowering.target
+        for vectors, is_shared, users in (
+            (tiling.src, self.shared == "src", counts["output"]),
+            (right, self.shared == "weights", counts[self.row]),
+        ):
+            is_far = vectors * target.vector_bytes > _NEAR * target.l2_bytes
+            shared = tiling.pace + _SHARING_CYCLES[is_far] * (1 + users / 5)
+            cycles += vectors * (shared if is_shared else tiling.pace * users)
+        return cycles
+
+    @cached_property
+    def parts(self) -> Blocks:
+        """With fewer blocks of weights than a large server has cores, tiles are split too."""
+        count: Index = 1
+        if self.is_gradient:
+            tasks = self.layer.groups * self.inputs.count * self.outputs.count
+            most = min(self.tiling.tiles // _SHORTEST_PART, SERVER_CORES // cast(int, tasks))
+            if (wanted := min(most, self.lowering.value(self.counts["tile"]))) > 1:
+                count = self.lowering.run_time_size("parts", wanted)
+        return tiles(self.counts[self.term], 1).in_blocks(count)
+
+    def add_steps(self) -> None:
+        layer, lowering, weights = self.layer, self.lowering, self.layer.weights
+        if self.parts.count != 1:
+            sizes = {name: weights[name].size for name in ("group", "output", *layer.taps, "input")}
+            sizes = {"part": self.parts.count, **sizes}
+            weights = scratch("weight_parts", self.dtype, sizes, ("output", self.panel))
+        filters = weights.renamed(**{w.tap: w.name for w in layer.windows})
+        right, result = (filters, self.of_weights), (layer.dst, self.of_dst)
+        if self.is_gradient:
+            right, result = result, right
+            plan_bias_gradient(lowering, layer.dst, layer.bias)
+        step = Winograd(
+            self._side(layer.src, self.of_src, (self.row, self.term), self.shared == "src"),
+            self._side(*right, ("output", self.term), self.shared == "weights"),
+            self._side(*result, (self.row, "output"), is_shared=False),
+            layer.then,
+            self.row,
+            self.term,
+            self.blocks.grid,
+            self.inputs,
+            self.outputs,
+            self.parts,
+            self._rows_per_tile(),
+            unroll_for(lowering.target),
+            lowering.prefetches(lowering.overflows_l2(layer.src, layer.weights, layer.dst)),
+        )
+        lowering.add(step, self.cycles)
+        if self.parts.count != 1:
+            lowering.add(Sum(weights, layer.weights), lowering.elements(weights) / 4)
+
+    def _rows_per_tile(self) -> int:
+        """The most that lets tiles of two heights cover every block."""
+        if self.is_gradient:
+            counts = {cast(int, self.inputs[n].size) for n in range(cast(int, self.inputs.count))}
+        else:
+            counts = {math.prod(shape.values()) * self.residues for shape in self.blocks.shapes}
+        heights = range(most_rows(self.lowering.target, self.panel // self.width), 0, -1)
+        return next(h for h in heights if all(can_cover(count, h) for count in counts))
+
+    def _side(
+        self, view: View, axes: Sequence[Sampling], matrix: Sequence[str], is_shared: bool
+    ) -> Side:
+        """`matrix` names the two axes that the tensor has in the products."""
+        lanes, run = ("output", self.panel) if "output" in matrix else ("input", self.width)
+        channels = round_up(longest(self.outputs if lanes == "output" else self.inputs), run)
+        is_data = "tile" in matrix
+        rows = dict(self.blocks.longest) if is_data else {"input": longest(self.inputs)}
+
+        windows, space = tuple(s.window for s in axes), None
+        has_vectors = view[lanes].holds_vectors(self.width) and view[lanes].size % run == 0
+        if not has_vectors or any(w.overhangs for w in windows):
+            sizes = rows | {w.name: w.reach(rows.get(w.name, 1)) for w in windows}
+            sizes |= {lanes: channels}
+            space = scratch(f"patch_{view.buffer.name}", self.dtype, sizes, per_worker=True)
+
+        ways = {s.way: s.ways for s in axes if s.ways > 1}
+        by_phase = {name: count for name, count in ways.items() if name.endswith("phase")}
+        if matrix[0] == "output" or not is_data:
+            one = scratch(
+                "", self.dtype, {lanes: channels, **by_phase, **rows, **ways}, (lanes, run)
+            )
+        else:
+            pitch = odd_lines(channels, self.dtype) if self.is_gradient else channels
+            one = scratch("", self.dtype, {**by_phase, **rows, **ways, lanes: pitch})
+        blocks = {"group": self.layer.groups, **{BLOCKS[n]: self.counts[n] for n in matrix}}
+        every = {s.point: len(s.matrix) for s in axes}
+        at_points = self._stacked(view, one, blocks | every if is_shared else every, is_shared)
+        run = 0 if is_data else self.panel // self.width
+        return Side(view, tuple(axes), Patch(windows, space), lanes, run, at_points, is_shared)
+
+    def _stacked(self, like: View, one: View, outer: Mapping[str, Index], is_shared: bool) -> View:
+        """Space for many matrices. A transform takes a line of each, so their sets must differ."""
+        sizes = {**outer, "element": odd_lines(cast(int, one.buffer.length), self.dtype)}
+        space = scratch(f"points_{like.buffer.name}", self.dtype, sizes, per_worker=not is_shared)
+        return space.at(element=0).with_axes(**one.axes)
