@@ -72,6 +72,18 @@ def contract(
     return shape.tile(totals)
 
 
+def fewest_loops(views: Sequence[View], over: Sequence[str]) -> tuple[list[View], list[str]]:
+    """Merges the last of the summed axes, for as long as all the views' layouts allow."""
+    views, over = list(views), list(over)
+    while len(over) > 1:
+        merged = [view.merged(over[-1], over[-2:]) for view in views]
+        if None in merged:
+            break
+        views = [view for view in merged if view]
+        del over[-2]
+    return views, over
+
+
 def accumulate(
     tile: Tile, total: View, continues: Index, is_last: Index = False, then: Epilogue | None = None
 ) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jitdnn.codegen.contract import accumulate, contract
+from jitdnn.codegen.contract import accumulate, contract, fewest_loops
 from jitdnn.codegen.index import Index, clamp, evaluate, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.prefetch import Prefetcher
@@ -113,14 +113,7 @@ class Correlate:
             accumulate(self._sum(k, [dst.at(**tile)]), bias.at(**tile), continues)
 
     def _sum(self, k: KernelBuilder, factors: list[View]) -> Tile:
-        """Over the pixels, in as few loops as the factors' layouts allow."""
-        over = list(self.pixels)
-        while len(over) > 1:
-            merged = [view.merged(over[-1], over[-2:]) for view in factors]
-            if None in merged:
-                break
-            factors = [view for view in merged if view]
-            del over[-2]
+        factors, over = fewest_loops(factors, list(self.pixels))
         return contract(k, factors, over, self.lanes, self.dst.dtype, self.unroll)
 
     def _channel_loops(self, task: Mapping[str, Block]) -> dict[str, Index | Tiles]:

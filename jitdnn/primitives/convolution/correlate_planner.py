@@ -109,7 +109,6 @@ class _Candidate:
         elif weights["input"].blocks or not has_vectors:
             own = sizes | self._channels("group", "output", "input")
             packed_weights = scratch(f"packed_{weights.buffer.name}", dtype, own, self.panel, True)
-        is_far = self.lowering.overflows_l2(layer.src, layer.dst, times=4)
         return Correlate(
             layer.src,
             weights,
@@ -123,7 +122,7 @@ class _Candidate:
             self.rows,
             self.along,
             unroll_for(self.lowering.target) if self.form.lanes == "output" else 1,
-            self.lowering.prefetches(is_far and not self.reads_in_place),
+            self.lowering.prefetches(layer.has_far_data(self.lowering) and not self.reads_in_place),
             self.packed_dst,
             packed_weights,
         )

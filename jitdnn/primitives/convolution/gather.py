@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from jitdnn.codegen.contract import accumulate, contract, share_of_panel
+from jitdnn.codegen.contract import accumulate, contract, fewest_loops, share_of_panel
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, evaluate, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
@@ -89,17 +89,15 @@ class Gather:
         patch, sums = (view.flattened("pixel", self.flat) for view in (patch, sums))
         then = then.viewed(lambda view: view.flattened("pixel", self.flat))
         pixels = self._pixels(task)
-        over = [*(w.tap for w in self.windows), "input"]
         for tile in self._tiles(k, task, pixels):
             self._prefetch_data(k, patch, sums, tile)
             prefetcher.take_turn()
             real = self._real_taps(task, tile, taps)
-            factors = patch.at(**tile, **real), weights.at(**tile, **real)
+            factors = [patch.at(**tile, **real), weights.at(**tile, **real)]
+            factors, over = fewest_loops(factors, [*(w.tap for w in self.windows), "input"])
             ahead = None
             if self.lanes == "output" and not self.packed_weights:
-                following = weights.at(
-                    **tile | {"output": tile["output"].moved(tile["output"].size)}, **real
-                )
+                following = factors[1].at(output=Span(tile["output"].size, tile["output"].size))
                 ahead = share_of_panel(following, "input", tile["pixel"], pixels, self.unroll)
             tile_sums = contract(k, factors, over, self.lanes, sums.dtype, self.unroll, [ahead])
             is_last = inputs.stop >= self.inputs.tiles.extent

@@ -109,7 +109,7 @@ class _Candidate:
         elif self.packs_weights:
             weights = self._panels({})
         is_usual = lanes == "output" and cut.size == panel_vectors(self.target) * self.width
-        is_far = self.lowering.overflows_l2(layer.src, layer.dst, times=4)
+        has_far_weights = self.lowering.overflows_l2(layer.weights)
         return Gather(
             layer.src,
             weights,
@@ -124,7 +124,7 @@ class _Candidate:
             unroll=unroll_for(self.target) if is_usual and layer.inputs > 1 else 1,
             lookahead=2 * self.tile.pixels * self.has_sparse_pixels,
             prefetches=self.lowering.prefetches(
-                is_far and not self.lowering.overflows_l2(layer.weights)
+                layer.has_far_data(self.lowering) and not has_far_weights
             ),
             packed_weights=packed_weights,
             packed_dst=packed_dst,

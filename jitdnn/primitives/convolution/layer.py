@@ -11,6 +11,7 @@ from jitdnn.codegen.tiling import Blocks, Tiles, tiles
 from jitdnn.codegen.view import View
 from jitdnn.core.data_types import data_type
 from jitdnn.primitives.convolution.window import Window
+from jitdnn.primitives.lowering import Lowering
 
 # Where groups lie side by side, a task takes enough of them to read this many channels in a row.
 _CHANNEL_RUN = 256
@@ -67,6 +68,10 @@ class Layer:
     @property
     def taps(self) -> dict[str, int]:
         return {w.tap: w.taps for w in self.windows}
+
+    def has_far_data(self, lowering: Lowering) -> bool:
+        """Whether src and dst are so large that prefetching them repays its instructions."""
+        return lowering.overflows_l2(self.src, self.dst, times=12)
 
     def vector_axes(self) -> list[str]:
         return ["output", "pixel", *["group"] * (self.groups > 1)]

@@ -18,7 +18,9 @@ _DEPTH, _DOT_DEPTH = 512, 2048
 _STREAMS = 16
 # A copy of a scattered factor pays only if it serves more tiles than this.
 _REUSE_OF_A, _REUSE_OF_B = 4, 4
-# If it serves fewer tiles than this, it is copied a few long lines at a time, as memory likes.
+# Any factor that serves more tiles than this is copied, so that no vector straddles two lines.
+_MUCH_REUSE = 64
+# A scattered one that serves fewer than this is copied a few long lines at a time.
 _LITTLE_REUSE, _SHALLOW = 12, 64
 # Addresses this far apart share a set of the L1 cache.
 _SET_PERIOD = 4096
@@ -83,6 +85,7 @@ def _outer_products(
         fits_blocks = block % lanes == 0 and (block % width == 0 or width % block == 0)
         packs_b = (n > 1 and (b["n"].step != 1 or not fits_blocks)) or bool(b["k"].blocks)
         packs_b |= scattered_b and row_tiles > _REUSE_OF_B
+        packs_b |= n > width and not block and row_tiles > _MUCH_REUSE
         packs_a = bool(a["k"].blocks or a["m"].blocks) or (
             scattered_a and column_tiles > _REUSE_OF_A
         )

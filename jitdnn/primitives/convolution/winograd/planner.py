@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import cast
 
-from jitdnn.codegen.index import Index, round_up
-from jitdnn.codegen.kernel import points
+from jitdnn.codegen.index import Index, ceil_div, clamp, round_up
+from jitdnn.codegen.kernel import WORKERS, points
 from jitdnn.codegen.tiling import Blocks, can_cover, tiles
 from jitdnn.codegen.view import View, odd_lines, scratch
 from jitdnn.primitives.convolution.blocking import block_pixels
@@ -34,11 +34,13 @@ _SHORTEST_PART = 96
 # Cycles to write a shared vector, in all up to `_NEAR` times the L2 cache, and beyond that. Each
 # reading, which overlaps with multiplying, costs a fifth as much.
 _NEAR, _SHARING_CYCLES = 8, (3, 12)
+# A direct sum is more accurate and compiles sooner, so it wins unless this is clearly faster.
+_MARGIN = 1.15
 _COUNTS = range(1, 1 << 12)
 
 
 def plan_winograd(lowering: Lowering, layer: Layer, is_gradient: bool) -> None:
-    tiling = lowering.cheapest("tile", tilings(lowering, layer), CONSTRAINT)
+    tiling = lowering.cheapest("tile", tilings(lowering, layer, is_gradient), CONSTRAINT)
     schedules = {
         shared: _Schedule(lowering.trial(), layer, tiling, shared)
         for shared in (["none"] if is_gradient else ["weights", "src"])
@@ -102,20 +104,16 @@ class _Schedule:
     @cached_property
     def cycles(self) -> float:
         tiling, counts = self.tiling, {n: self.lowering.value(c) for n, c in self.counts.items()}
-        right, result = (
-            (tiling.dst, tiling.weights) if self.is_gradient else (tiling.weights, tiling.dst)
-        )
-        cycles = tiling.product_cycles + tiling.pace * result * self.lowering.value(
+        cycles = tiling.product_cycles + tiling.result.cycles * self.lowering.value(
             self.parts.count
         )
-        target = self.lowering.target
-        for vectors, is_shared, users in (
-            (tiling.src, self.shared == "src", counts["output"]),
-            (right, self.shared == "weights", counts[self.row]),
+        near = _NEAR * self.lowering.target.l2_bytes // self.lowering.target.vector_bytes
+        for factor, name, users in (
+            (tiling.src, "src", counts["output"]),
+            (tiling.right, "weights", counts[self.row]),
         ):
-            is_far = vectors * target.vector_bytes > _NEAR * target.l2_bytes
-            shared = tiling.pace + _SHARING_CYCLES[is_far] * (1 + users / 5)
-            cycles += vectors * (shared if is_shared else tiling.pace * users)
+            sharing = factor.vectors * _SHARING_CYCLES[factor.vectors > near] * (1 + users / 5)
+            cycles += factor.cycles + sharing if name == self.shared else factor.cycles * users
         return cycles
 
     @cached_property
@@ -128,6 +126,17 @@ class _Schedule:
             if (wanted := min(most, self.lowering.value(self.counts["tile"]))) > 1:
                 count = self.lowering.run_time_size("parts", wanted)
         return tiles(self.counts[self.term], 1).in_blocks(count)
+
+    @cached_property
+    def outputs_per_task(self) -> Blocks:
+        """Smaller blocks repeat the source's transform, so they are only for idle workers."""
+        cut, others = (
+            self.outputs.tiles,
+            self.layer.groups * self.parts.count * self.counts[self.row],
+        )
+        if self.outputs.count == cut.count:
+            return self.outputs
+        return cut.in_blocks(clamp(ceil_div(WORKERS, others), self.outputs.count, cut.count))
 
     def add_steps(self) -> None:
         layer, lowering, weights = self.layer, self.lowering, self.layer.weights
@@ -149,13 +158,13 @@ class _Schedule:
             self.term,
             self.blocks.grid,
             self.inputs,
-            self.outputs,
+            self.outputs_per_task,
             self.parts,
             self._rows_per_tile(),
             unroll_for(lowering.target),
             lowering.prefetches(lowering.overflows_l2(layer.src, layer.weights, layer.dst)),
         )
-        lowering.add(step, self.cycles)
+        lowering.add(step, _MARGIN * self.cycles)
         if self.parts.count != 1:
             lowering.add(Sum(weights, layer.weights), lowering.elements(weights) / 4)
 
@@ -174,7 +183,7 @@ class _Schedule:
         """`matrix` names the two axes that the tensor has in the products."""
         lanes, run = ("output", self.panel) if "output" in matrix else ("input", self.width)
         channels = round_up(longest(self.outputs if lanes == "output" else self.inputs), run)
-        is_data = "tile" in matrix
+        counts, is_data = self.counts | {"output": self.outputs_per_task.count}, "tile" in matrix
         rows = dict(self.blocks.longest) if is_data else {"input": longest(self.inputs)}
 
         windows, space = tuple(s.window for s in axes), None
@@ -184,6 +193,8 @@ class _Schedule:
             sizes |= {lanes: channels}
             space = scratch(f"patch_{view.buffer.name}", self.dtype, sizes, per_worker=True)
 
+        if is_shared and lanes == "output":
+            channels = self.outputs_per_task.longest
         ways = {s.way: s.ways for s in axes if s.ways > 1}
         by_phase = {name: count for name, count in ways.items() if name.endswith("phase")}
         if matrix[0] == "output" or not is_data:
@@ -193,7 +204,7 @@ class _Schedule:
         else:
             pitch = odd_lines(channels, self.dtype) if self.is_gradient else channels
             one = scratch("", self.dtype, {**by_phase, **rows, **ways, lanes: pitch})
-        blocks = {"group": self.layer.groups, **{BLOCKS[n]: self.counts[n] for n in matrix}}
+        blocks = {"group": self.layer.groups, **{BLOCKS[n]: counts[n] for n in matrix}}
         every = {s.point: len(s.matrix) for s in axes}
         at_points = self._stacked(view, one, blocks | every if is_shared else every, is_shared)
         run = 0 if is_data else self.panel // self.width
@@ -201,6 +212,6 @@ class _Schedule:
 
     def _stacked(self, like: View, one: View, outer: Mapping[str, Index], is_shared: bool) -> View:
         """Space for many matrices. A transform takes a line of each, so their sets must differ."""
-        sizes = {**outer, "element": odd_lines(cast(int, one.buffer.length), self.dtype)}
+        sizes = {**outer, "element": odd_lines(cast(Index, one.buffer.length), self.dtype)}
         space = scratch(f"points_{like.buffer.name}", self.dtype, sizes, per_worker=not is_shared)
         return space.at(element=0).with_axes(**one.axes)

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jitdnn.primitives.convolution.layer import Layer
 from jitdnn.primitives.convolution.winograd import sampling
@@ -19,9 +20,20 @@ _MOST_MAGNIFICATION = 40
 _MOST_POINTS_IN_ALL = 100
 # Cycles for one multiply-add of vectors, and for one vector at one point of a transform.
 _PRODUCT_CYCLES, _TRANSFORM_CYCLES = 0.57, 5
-# With fewer tiles than this, the products wait for each other.
-_FEWEST_TILES = 4
+# Weights have few taps, and seldom need a patch.
+_READING_WEIGHTS = 0.6
+# With fewer rows than this, products wait for each other. Starting a sum costs a few terms.
+_FEWEST_ROWS, _START = 5, 3
 CONSTRAINT = "a larger tile would be less accurate"
+
+
+class Transform(NamedTuple):
+    vectors: int
+    cycles_each: float
+
+    @property
+    def cycles(self) -> float:
+        return self.vectors * self.cycles_each
 
 
 @dataclass(frozen=True)
@@ -30,19 +42,14 @@ class Tiling:
     points: int
     tiles: int
     product_cycles: float
-    # How many vectors each tensor makes at the points.
-    src: int
-    weights: int
-    dst: int
-
-    @property
-    def pace(self) -> float:
-        """Cycles to transform a vector. More points crowd the cache and take more arithmetic."""
-        return _TRANSFORM_CYCLES * (0.5 + self.points / 72)
+    src: Transform
+    # The other factor, and the result: the weights and dst, in the order of the direction.
+    right: Transform
+    result: Transform
 
     @property
     def cycles(self) -> float:
-        return self.product_cycles + self.pace * (self.src + self.weights + self.dst)
+        return self.product_cycles + self.src.cycles + self.right.cycles + self.result.cycles
 
 
 def obstacle(layer: Layer) -> str | None:
@@ -54,7 +61,7 @@ def obstacle(layer: Layer) -> str | None:
     return next(filter(None, map(sampling.obstacle, layer.windows)), None)
 
 
-def tilings(lowering: Lowering, layer: Layer) -> dict[str, Tiling]:
+def tilings(lowering: Lowering, layer: Layer, is_gradient: bool) -> dict[str, Tiling]:
     target, windows, found = lowering.target, layer.windows, {}
     width, panel = target.lanes(layer.sum_type), panel_width(target, layer.sum_type)
     src_phases, dst_phases = sampling.phases(windows)
@@ -68,9 +75,15 @@ def tilings(lowering: Lowering, layer: Layer) -> dict[str, Tiling]:
             sampling.periods(w, size) * sampling.residues(w)
             for w, size in zip(windows, sizes, strict=True)
         )
-        vectors = [layer.groups * points * n for n in (tiles * inputs, weights, tiles * outputs)]
-        products = vectors[1] * max(tiles, _FEWEST_TILES) * _PRODUCT_CYCLES
-        found["x".join(map(str, sizes))] = Tiling(sizes, points, tiles, products, *vectors)
+        # More points crowd the cache, and take more arithmetic each.
+        each, pace = layer.groups * points, _TRANSFORM_CYCLES * (0.5 + points / 72)
+        src, dst = (Transform(each * tiles * n, pace) for n in (inputs, outputs))
+        filters = Transform(each * weights, pace * (1 if is_gradient else _READING_WEIGHTS))
+        rows, terms = (layer.inputs, tiles) if is_gradient else (tiles, layer.inputs * src_phases)
+        columns = each * outputs * (src_phases if is_gradient else 1)
+        products = columns * max(rows, _FEWEST_ROWS) * (terms + _START) * _PRODUCT_CYCLES
+        others = (dst, filters) if is_gradient else (filters, dst)
+        found["x".join(map(str, sizes))] = Tiling(sizes, points, tiles, products, src, *others)
     return found
 
 
