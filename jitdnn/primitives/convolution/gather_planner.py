@@ -71,7 +71,9 @@ class _Candidate:
         self.lowering, self.layer, self.form, self.copies = lowering, layer, form, copies
         self.target, self.windows = lowering.target, layer.windows
         self.width = self.target.lanes(layer.dst.dtype)
-        self.room = lowering.block_room(layer.dst.dtype, 1 / 4)
+        # Weights that pass through for each block need large blocks; others need their own room.
+        self.has_far_weights = lowering.overflows_l2(layer.weights)
+        self.room = lowering.block_room(layer.dst.dtype, 1 / 2 if self.has_far_weights else 1 / 4)
         self.phases = {w.phase: w.phases for w in self.windows}
         self.taps = math.prod(w.most_taps for w in self.windows)
 
@@ -109,7 +111,6 @@ class _Candidate:
         elif self.packs_weights:
             weights = self._panels({})
         is_usual = lanes == "output" and cut.size == panel_vectors(self.target) * self.width
-        has_far_weights = self.lowering.overflows_l2(layer.weights)
         return Gather(
             layer.src,
             weights,
@@ -124,7 +125,7 @@ class _Candidate:
             unroll=unroll_for(self.target) if is_usual and layer.inputs > 1 else 1,
             lookahead=2 * self.tile.pixels * self.has_sparse_pixels,
             prefetches=self.lowering.prefetches(
-                layer.has_far_data(self.lowering) and not has_far_weights
+                layer.has_far_data(self.lowering) and not self.has_far_weights
             ),
             packed_weights=packed_weights,
             packed_dst=packed_dst,
