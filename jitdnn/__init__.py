@@ -68,6 +68,7 @@ from jitdnn.primitives.softmax import (
     softmax_backward,
     softmax_forward,
 )
+from jitdnn.runtime import thread_limits as _thread_limits  # noqa: F401 (it registers itself)
 from jitdnn.runtime.cache import cache_clear, cache_info, set_primitive_cache_capacity
 from jitdnn.runtime.settings import get_num_threads, set_num_threads, set_verbose
 from jitdnn.tuning.tuner import TuningResult, tune

@@ -13,7 +13,7 @@ from jitdnn.codegen.target import Target
 from jitdnn.codegen.value import I32, I64, POINTER, Type, Value
 
 # Byte offsets into the pool's state. What different threads write is 128 bytes apart.
-ACQUIRE, RELEASE, YIELD = 0, 8, 16
+ACQUIRE, RELEASE, YIELD, _THREAD_NUMBER = 0, 8, 16, 24
 _BUSY = 128
 _TASKS, _FRAME, _COUNT, _UNITS = 256, 264, 272, 280
 _FINISHED = 384
@@ -28,13 +28,24 @@ _SPINS_PER_YIELD = 256
 
 
 def pool_ir(target: Target) -> str:
-    """A module with `parallel`, as kernels call it, and `serve(slot)`, the body of a thread."""
+    """A module with `parallel`, as kernels call it, and `serve(slot)`, the body of a thread.
+
+    `parallel_in_team` runs on OpenMP's threads instead. Its `pool` holds the addresses of
+    `GOMP_parallel` and `omp_get_thread_num`.
+    """
     k = Builder(target)
     with k.function("work", {"pool": POINTER, "worker": I64, "workers": I64}):
         _work(k)
     job = {"pool": POINTER, "tasks": POINTER, "frame": POINTER, "count": I64, "workers": I64}
+    with k.function("publish", job):
+        _publish(k)
     with k.function("parallel", job, exported=True):
         _parallel(k)
+    with k.function("member", {"pool": POINTER}):
+        number = k.call(_read(k, _THREAD_NUMBER, POINTER), returns=I32).cast("zext", "i64")
+        k.call("work", k.lookup("pool", POINTER), number, _fields(_read(k, SLOTS + _RANGE))[2])
+    with k.function("parallel_in_team", job, exported=True):
+        _parallel_in_team(k)
     with k.function("serve", {"slot": POINTER}, exported=True):
         _serve(k)
     return k.module()
@@ -44,7 +55,6 @@ def _parallel(k: Builder) -> None:
     pool, tasks, frame = (k.lookup(name, POINTER) for name in ("pool", "tasks", "frame"))
     count, zero = symbol("count"), k.integer(0)
     workers = minimum(symbol("workers"), count)
-    units = minimum(workers * _UNITS_PER_WORKER, count)
 
     inline = k.variable(k.integer(1))
     with k.when(workers > 1):
@@ -52,20 +62,52 @@ def _parallel(k: Builder) -> None:
     with k.when(inline.get() > 0):
         k.call(tasks, frame, zero, k.integer(count), zero)
     with k.when(inline.get().equals(0)):
-        job = {_TASKS: tasks, _FRAME: frame, _COUNT: k.integer(count), _UNITS: k.integer(units)}
-        for field, value in (job | {_FINISHED: zero}).items():
-            k.emit(f"store {value}, {k.address('pool', field)}")
+        k.call("publish", pool, tasks, frame, k.integer(count), k.integer(workers))
         for worker in k.range("worker", workers):
-            first, end = (k.integer(edge * units // workers) for edge in (worker, worker + 1))
-            word = first | end << _FIELD_BITS | k.integer(workers) << 2 * _FIELD_BITS
-            _update(k, "xchg", _slot(worker) + _RANGE, word)
             with k.when(_update(k, "xchg", _slot(worker) + _ASLEEP, zero) > 0):
                 k.call(_read(k, RELEASE, POINTER), _read(k, _slot(worker) + LOCK, POINTER))
         k.call("work", pool, zero, k.integer(workers))
         with k.forever("join") as leave_if:
             for _ in _spins(k, _SPINS_PER_YIELD):
-                leave_if(_read(k, _FINISHED).equals(k.integer(units)))
+                leave_if(_read(k, _FINISHED).equals(k.integer(_units(count, workers))))
         _update(k, "xchg", _BUSY, zero)
+
+
+def _parallel_in_team(k: Builder) -> None:
+    start_team, thread_number = _read(k, 0, POINTER), _read(k, 8, POINTER)
+    workers = minimum(symbol("workers"), symbol("count"))
+    with k.when(workers > 0):
+        # Each calling thread has a team of its own, so the job's state is on its stack.
+        state = k.define(POINTER, f"alloca i8, {k.integer(_slot(workers))}, align {SLOT_BYTES}")
+        k.bind("state", state)
+        k.emit(f"store {thread_number}, {k.address('state', _THREAD_NUMBER)}")
+        k.call(
+            "publish",
+            state,
+            *(k.lookup(n, POINTER) for n in ("tasks", "frame")),
+            *map(k.integer, (symbol("count"), workers)),
+        )
+        # Asking for fewer threads than usual would make the runtime end the rest.
+        usual = no_flags = k.constant(I32, 0)
+        k.call(start_team, Value(k, POINTER, "@member"), state, usual, no_flags)
+
+
+def _publish(k: Builder) -> None:
+    """Describes a job, and then gives each worker its range of it."""
+    count, workers = symbol("count"), symbol("workers")
+    units = _units(count, workers)
+    job = {_TASKS: k.lookup("tasks", POINTER), _FRAME: k.lookup("frame", POINTER)}
+    job |= {_COUNT: k.integer(count), _UNITS: k.integer(units), _FINISHED: k.integer(0)}
+    for field, value in job.items():
+        k.emit(f"store {value}, {k.address('pool', field)}")
+    for worker in k.range("worker", workers):
+        first, end = (k.integer(edge * units // workers) for edge in (worker, worker + 1))
+        word = first | end << _FIELD_BITS | k.integer(workers) << 2 * _FIELD_BITS
+        _update(k, "xchg", _slot(worker) + _RANGE, word)
+
+
+def _units(count: Index, workers: Index) -> Index:
+    return minimum(workers * _UNITS_PER_WORKER, count)
 
 
 def _serve(k: Builder) -> None:

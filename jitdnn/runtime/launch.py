@@ -17,7 +17,7 @@ from jitdnn.codegen.index import evaluate
 from jitdnn.codegen.kernel import HEADER, Kernel, generate
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.core.buffers import address_of, allocate
-from jitdnn.runtime import code, settings, threads
+from jitdnn.runtime import code, openmp, settings
 
 # Below a few microseconds of work each, a second thread costs more than it saves.
 _CYCLES_PER_WORKER = 15_000
@@ -108,7 +108,7 @@ class Executable:
 
     def header(self) -> Header:
         """The threads and the scratch for a call that this thread makes now."""
-        workers = settings.get_num_threads()
+        workers = openmp.thread_count()
         if workers > self._most_workers:
             workers = self._most_workers
         if (needed := self._scratch_bytes.get(workers)) is None:
@@ -117,7 +117,7 @@ class Executable:
         if needed > capacity:
             del owner
             _, scratch, owner = _scratch.grow(needed)
-        parallel, pool = threads.with_workers(workers) if workers > 1 else (0, 0)
+        parallel, pool = openmp.with_workers(workers) if workers > 1 else (0, 0)
         return parallel, pool, scratch, workers, owner
 
     def _own_scratch_bytes(self, workers: int) -> int:

@@ -15,6 +15,8 @@ from pathlib import Path, PurePosixPath
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
 _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_IMPORTED_IN = os.getpid()
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 def usable_cpus() -> int:
@@ -67,6 +69,12 @@ def after_fork(reset: Callable[[], object]) -> None:
     """Have each forked child call `reset`, on systems that can fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
+
+
+def is_forked() -> bool:
+    """Whether this process is a fork of another, even one from before jitdnn was imported."""
+    fields = _read(_PROC / "self/stat").rpartition(")")[2].split()
+    return os.getpid() != _IMPORTED_IN or bool(fields and int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
 def others_can_write(status: os.stat_result) -> bool:

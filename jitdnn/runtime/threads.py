@@ -9,7 +9,7 @@ from functools import cache
 
 from jitdnn.codegen import pool
 from jitdnn.core.errors import OutOfMemoryError
-from jitdnn.runtime import code, host, settings, system
+from jitdnn.runtime import code, host, llvm, settings, system
 
 _WORD = ctypes.c_size_t
 
@@ -26,13 +26,17 @@ def _allocated(address: int) -> int:
 
 
 @cache
-def _entry_points() -> tuple[int, int]:
-    """The addresses of `parallel` and `serve`."""
+def entry_point(function: str) -> int:
+    return _code().address(function)
+
+
+@cache
+def _code() -> llvm.LoadedObject:
     target = host.target_for(host.runnable_isas()[0])
     loaded, _ = code.load("thread pool", target, lambda: pool.pool_ir(target))
     # Workers outlive the interpreter's objects, so their code must never be freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
-    return loaded.address("parallel"), loaded.address("serve")
+    return loaded
 
 
 class _Pool:
@@ -47,7 +51,7 @@ class _Pool:
         """The `parallel` function and its `pool` argument, ready for this many workers."""
         if workers > self._workers:
             with self._lock:
-                self._handles = self._handles or (_entry_points()[0], self._new_state())
+                self._handles = self._handles or (entry_point("parallel"), self._new_state())
                 while self._workers < workers:
                     self._start_worker(self._handles[1], self._workers)
                     self._workers += 1
@@ -79,7 +83,7 @@ class _Pool:
         for field, value in {pool.LOCK: lock, pool.OWNER: state, pool.NUMBER: number}.items():
             _WORD.from_address(slot + field).value = value
         # If the system refuses a thread, the other workers steal its share.
-        _python_function("PyThread_start_new_thread", 2)(_entry_points()[1], slot)
+        _python_function("PyThread_start_new_thread", 2)(entry_point("serve"), slot)
 
 
 with_workers = _Pool().with_workers

@@ -1,0 +1,66 @@
+"""Runs kernels on an OpenMP runtime that another library has loaded.
+
+That library's workers spin for a while after each of its operations, so a second pool would compete
+with them for the cores.
+"""
+
+import ctypes
+import threading
+from functools import cache
+
+import threadpoolctl
+
+from jitdnn.runtime import settings, system, threads
+
+
+class _Loan(threading.local):
+    # How many threads this thread's calls may use; 0 outside `borrowed`.
+    count = 0
+
+
+_loan = _Loan()
+
+
+class borrowed:
+    """Within it, this thread's calls use so many of OpenMP's threads, if that is safe."""
+
+    __slots__ = ("_before", "_count")
+
+    def __init__(self, count: int) -> None:
+        self._count = min(count, settings.MAX_THREADS)
+
+    def __enter__(self) -> None:
+        self._before, _loan.count = _loan.count, self._count
+
+    def __exit__(self, *failure: object) -> None:
+        _loan.count = self._before
+
+
+def thread_count() -> int:
+    """The most threads for a call that this thread makes now."""
+    return _loan.count or settings.get_num_threads()
+
+
+def with_workers(workers: int) -> tuple[int, int]:
+    """The `parallel` function and its `pool` argument, for such a call."""
+    if _loan.count and (functions := _runtime()):
+        return threads.entry_point("parallel_in_team"), ctypes.addressof(functions)
+    return threads.with_workers(workers)
+
+
+@cache
+def _runtime() -> "ctypes.Array[ctypes.c_void_p] | None":
+    """The functions that start a team and number its threads. Every runtime offers GNU's names."""
+    # A forked child has the runtime's record of its threads, but not the threads, and would hang.
+    if system.is_forked():
+        return None
+    loaded = threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers
+    # scikit-learn, for one, brings a runtime of its own.
+    for library in sorted(loaded, key=lambda library: "torch" not in library.filepath):
+        found = [getattr(library.dynlib, n, None) for n in ("GOMP_parallel", "omp_get_thread_num")]
+        if None not in found:
+            return (ctypes.c_void_p * 2)(*(ctypes.c_void_p.from_buffer(f) for f in found if f))
+    return None
+
+
+system.after_fork(_runtime.cache_clear)
