@@ -1,0 +1,94 @@
+"""Gives a model's layers their jitdnn classes, and says which it left."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.parametrize import is_parametrized
+
+from jitdnn.torch.layer import Layer
+
+Model = TypeVar("Model", bound=nn.Module)
+
+LAYERS: tuple[type[Layer], ...] = ()
+CONVERTERS: dict[type, type[Layer]] = {layer.__bases__[-1]: layer for layer in LAYERS}
+
+
+@dataclass(frozen=True)
+class Report:
+    """Which of a model's layers run on jitdnn, by their names in `named_modules()`."""
+
+    converted: tuple[str, ...]
+    left: Mapping[str, str]
+    """The reason for each of the others."""
+
+    def __str__(self) -> str:
+        names_by_reason: dict[str, list[str]] = {}
+        for name, reason in self.left.items():
+            names_by_reason.setdefault(reason, []).append(name or "the model")
+        lines = [f"Layers on jitdnn: {len(self.converted)}. Left to PyTorch: {len(self.left)}."]
+        lines += [f"  {reason}: {', '.join(names)}" for reason, names in names_by_reason.items()]
+        return "\n".join(lines)
+
+
+def convert(model: Model) -> Model:
+    """Move the layers of `model` to jitdnn, in place, and return it.
+
+    Each layer stays the same object, with the same parameters, buffers and hooks, and an
+    instance of its stock class. `report(model)` says which layers were left, and why.
+    """
+    _require_module(model, "convert")
+    for module in model.modules():
+        if not isinstance(module, Layer) and _obstacle(module) is None:
+            layer = CONVERTERS[_class_of(module)]
+            if is_parametrized(module):
+                # PyTorch's generated class holds the properties, and copies of a model share it.
+                layer = type(type(module).__name__, (layer,), dict(vars(type(module))))
+            module.__class__ = layer
+    return model
+
+
+def report(model: nn.Module) -> Report:
+    """Which layers of `model` are on jitdnn, and why the others are not. It prints as a summary."""
+    _require_module(model, "report")
+    converted, left = [], {}
+    for name, module in model.named_modules():
+        if isinstance(module, Layer):
+            converted.append(name)
+        elif _is_layer(module) and "parametrizations" not in name.split("."):
+            left[name] = _obstacle(module) or "convert has not been called on it"
+    return Report(tuple(converted), left)
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    kind = _class_of(module)
+    stock = next((base for base in kind.__mro__ if base in CONVERTERS), None)
+    if stock is None:
+        return f"jitdnn does not replace {kind.__name__}"
+    if isinstance(module, LazyModuleMixin):
+        return f"{kind.__name__} has no shape yet; run the model once, then convert it"
+    if kind is not stock:
+        return f"{kind.__name__} is a subclass of {stock.__name__}, and may compute something else"
+    if "forward" in vars(module):
+        return "its forward method has been replaced"
+    return CONVERTERS[stock].obstacle(module)
+
+
+def _class_of(module: nn.Module) -> type:
+    return type(module).__bases__[0] if is_parametrized(module) else type(module)
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """Whether it computes something itself, as opposed to only holding other modules."""
+    return (
+        isinstance(module, tuple(CONVERTERS))
+        or not any(True for _ in module.children())
+        or any(True for _ in module.parameters(recurse=False))
+    )
+
+
+def _require_module(model: object, function: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function}: model is a {type(model).__name__}, not a torch.nn.Module")

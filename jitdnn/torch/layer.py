@@ -1,0 +1,21 @@
+"""What all converted layers share."""
+
+from typing import Any
+
+from torch import nn
+
+
+class Layer(nn.Module):
+    """The base of the classes that `convert` gives to stock layers.
+
+    A subclass also derives from the stock class, last. It is never initialised and adds no
+    state, so that parameters, hooks, copies and pickles stay PyTorch's business.
+    """
+
+    @staticmethod
+    def obstacle(module: Any) -> str | None:
+        """Why this stock layer must stay as it is, if it must."""
+        return None
+
+    def _get_name(self) -> str:
+        return f"jitdnn.{super()._get_name()}"  # type: ignore[no-untyped-call]

@@ -1,0 +1,113 @@
+"""Kernels as PyTorch operators.
+
+`torch.compile` sees them through `torch.library`. Eager calls go straight to the same functions,
+because each trip through the dispatcher and back to Python costs as much as a small kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitdnn.runtime.openmp import borrowed
+from jitdnn.torch.tensors import accepts
+
+_LIBRARY = torch.library.Library("jitdnn", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+Gradients = Sequence[Tensor | None]
+
+
+class Operator:
+    """`torch.ops.jitdnn.<name>`, for tensors that `accepts` has passed.
+
+    `allocate(*arguments)` makes the results, a tensor or a tuple of them, and
+    `compute(results, *arguments)` fills them. The first is also the fake implementation, so the
+    compiler is never wrong about a stride.
+    """
+
+    def __init__(
+        self, schema: str, allocate: Callable[..., Any], compute: Callable[..., None]
+    ) -> None:
+        def kernel(*arguments: Any) -> Any:
+            results = allocate(*arguments)
+            with borrowed(torch.get_num_threads()):
+                compute(results, *arguments)
+            return results
+
+        name = _LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(name, kernel, "CPU")  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"jitdnn::{name}", allocate, lib=_LIBRARY)
+        self._name = name
+        self._registered = getattr(torch.ops.jitdnn, name).default
+        self._kernel = kernel
+        self._recorded: Callable[..., Any] = self._registered
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+            return self._registered(*arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):  # type: ignore[attr-defined]
+            return self._recorded(*arguments)
+        return self._kernel(*arguments)
+
+    def differentiate(
+        self, tensors: int, backward: Callable[..., Gradients], stock: Callable[..., Tensor]
+    ) -> None:
+        """Teach autograd the gradient of the first result in the first `tensors` arguments.
+
+        `backward(needed, gradient, *other_results, *arguments)` gives one entry for each.
+        `stock(*arguments)` is the first result in PyTorch's own operators. It serves second
+        derivatives, and gradients that the kernels cannot take.
+        """
+        kernel = self._kernel
+
+        def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            others = output[1:] if isinstance(output, tuple) else ()
+            ctx.mark_non_differentiable(*others)
+            ctx.set_materialize_grads(False)
+            ctx.save_for_backward(*others, *inputs[:tensors])
+            ctx.settings = inputs[tensors:]
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            results = kernel(*arguments)
+            save(ctx, arguments, results)
+            return results
+
+        def pull_back(ctx: Any, gradient: Tensor | None, *_: None) -> Gradients:
+            saved, needed = ctx.saved_tensors, ctx.needs_input_grad[:tensors]
+            if gradient is None:
+                found: Gradients = [None] * tensors
+            elif torch.is_grad_enabled() or not (accepts(gradient) or _is_traced(gradient)):
+                found = _stock_gradients(stock, needed, gradient, saved[-tensors:], ctx.settings)
+            else:
+                found = backward(needed, gradient, *saved, *ctx.settings)
+            wanted = [each if need else None for each, need in zip(found, needed, strict=True)]
+            return (*wanted, *[None] * len(ctx.settings))
+
+        torch.library.register_autograd(
+            f"jitdnn::{self._name}", pull_back, setup_context=save, lib=_LIBRARY
+        )
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(pull_back)}
+        function: Any = type(f"jitdnn_{self._name}", (torch.autograd.Function,), methods)
+        self._recorded = function.apply
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    return torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def _stock_gradients(
+    stock: Callable[..., Tensor],
+    needed: Sequence[bool],
+    gradient: Tensor,
+    tensors: Sequence[Tensor | None],
+    settings: Sequence[Any],
+) -> Gradients:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):  # type: ignore[no-untyped-call]
+        # Fresh views, lest the gradient also follow a path by which one input depends on another.
+        views: list[Any] = [None if each is None else each.view_as(each) for each in tensors]
+        result = stock(*views, *settings)
+    wanted = [view for view, need in zip(views, needed, strict=True) if need]
+    found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=create_graph))
+    return [next(found) if need else None for need in needed]

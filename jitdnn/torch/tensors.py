@@ -1,0 +1,104 @@
+"""Which tensors the kernels can take, and how they cross to NumPy without a copy."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, overload
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+}
+
+
+def accepts(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether a call on these tensors is ours. If not, a layer runs its stock forward.
+
+    They must be plain, dense, not empty, on the CPU and of one of our types, and nothing may be
+    rewriting PyTorch's operators, since it would not know ours.
+    """
+    if type(first) not in (Tensor, nn.Parameter) or first.dtype not in DTYPES or _is_intercepted():
+        return False
+    dtype, is_eager = first.dtype, not torch.compiler.is_dynamo_compiling()
+    for tensor in (first, *others):
+        if tensor is not None and not (
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.dtype == dtype
+            and tensor.is_cpu
+            and tensor.layout == torch.strided
+            and not tensor.is_nested
+            and tensor.numel() > 0
+            and (not is_eager or _is_in_memory(tensor))
+        ):
+            return False
+    return True
+
+
+def _is_intercepted() -> bool:
+    """Autocast, forward-mode AD, `torch.func`, a dispatch mode or the TorchScript tracer."""
+    if (
+        torch.is_autocast_enabled("cpu")
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return True
+    return not torch.compiler.is_dynamo_compiling() and bool(
+        torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
+    )
+
+
+def _is_in_memory(tensor: Tensor) -> bool:
+    """Batched gradients, lazy zeros and lazy negations look like plain tensors."""
+    return torch._C._has_storage(tensor) and not tensor.is_neg() and tensor.data_ptr() != 0
+
+
+@overload
+def as_array(tensor: Tensor) -> NDArray[Any]: ...
+@overload
+def as_array(tensor: Tensor | None) -> NDArray[Any] | None: ...
+def as_array(tensor: Tensor | None) -> NDArray[Any] | None:
+    """An array on the tensor's memory, which keeps it alive."""
+    if tensor is None:
+        return None
+    # `tensor.numpy()` would forbid its owner ever to resize it.
+    size = tensor.itemsize
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), False),
+        "shape": tensor.shape,
+        "strides": None if tensor.is_contiguous() else tuple([size * s for s in tensor.stride()]),
+        "typestr": _TYPE_STRINGS[tensor.dtype],
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))
+
+
+_TYPE_STRINGS = {
+    kind: np.dtype(dtype).str
+    for kind, dtype in (
+        DTYPES | {torch.uint8: np.uint8, torch.int32: np.int32, torch.int64: np.int64}
+    ).items()
+}
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether its axes lie as in PyTorch's channels-last formats, gaps aside."""
+    if tensor.dim() < 3:
+        return False
+    strides = tensor.stride()
+    return bool(0 < strides[1] < strides[-1])
+
+
+def empty(like: Tensor, shape: Sequence[int], channels_last: bool = False) -> Tensor:
+    """A new tensor of the type of `like`, which may be fake."""
+    if not channels_last:
+        return like.new_empty(shape)
+    strides, step = [1] * len(shape), shape[1]
+    for axis in (*range(len(shape) - 1, 1, -1), 0):
+        strides[axis] = step
+        step = step * shape[axis]
+    return like.new_empty_strided(shape, strides)
