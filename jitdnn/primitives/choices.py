@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar, cast
 
 from jitdnn.core.errors import InvalidArgumentsError
 
 Setting = int | str
-S = TypeVar("S", int, str)
 
 
 @dataclass(frozen=True)
@@ -33,14 +31,14 @@ class Choices:
         other.made = dict(self.made)
         return other
 
-    def among(self, field: str, options: Sequence[S], constraint: str) -> S:
+    def among(self, field: str, options: Sequence[str], constraint: str) -> str:
         """The first of `options`, unless another is forced. `constraint` says what limits them."""
         field = self._numbered(field)
-        value = self._forced.get(field, options[0])
+        value = str(self._forced.get(field, options[0]))
         if value not in options:
-            raise self._refusal(field, f"one of {', '.join(map(str, options))}", constraint)
+            raise self._refusal(field, f"one of {', '.join(options)}", constraint)
         self.made[field] = Choice(value, tuple(other for other in options if other != value))
-        return cast(S, value)
+        return value
 
     def number(self, field: str, proposed: int, legal: range, constraint: str) -> int:
         """`proposed`, unless another legal number is forced."""
@@ -56,8 +54,12 @@ class Choices:
         self.made[field] = Choice(value, tuple(others))
         return int(value)
 
+    def unused(self) -> list[str]:
+        """The forced fields that no decision has asked for."""
+        return [field for field in self._forced if field not in self.made]
+
     def check_all_used(self) -> None:
-        if unused := [field for field in self._forced if field not in self.made]:
+        if unused := self.unused():
             raise InvalidArgumentsError(
                 f"{self._operation}: the plan has no field {unused[0]!r}; "
                 f"it has {', '.join(self.made) or 'none'}"

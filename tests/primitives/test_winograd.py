@@ -79,7 +79,9 @@ def test_random_geometry_and_blocks(direction, problem, data):
         "isa": data.draw(st.sampled_from(ISAS)),
         "dtype": data.draw(st.sampled_from(["f32", "f32", "f64"])),
     }
-    fields = {name: st.sampled_from([1, 7, 20]) for name in ("inputs", "outputs", "tiles")}
+    fields = {
+        f"block_{name}": st.sampled_from([1, 7, 20]) for name in ("inputs", "outputs", "tiles")
+    }
     fields["prefetch"] = st.just("next_block")
     if direction != "backward_weights":
         fields["shares"] = st.sampled_from(["src", "weights"])
@@ -116,7 +118,7 @@ def test_a_nan_stays_in_the_tiles_that_read_it():
     src[1, 3, 17] = np.nan
     values = {SRC: src, WEIGHTS: np.ones((8, 8, 3), np.float32)}
     images, _, positions = np.isnan(
-        run_guarded(kind, describe(kind, desc, plan={"tile": "4"}), values)[DST]
+        run_guarded(kind, describe(kind, desc, plan={"tile": 4}), values)[DST]
     ).nonzero()
     assert set(images) == {1}
     assert {15, 16, 17} <= set(positions) <= set(range(12, 20))
@@ -132,6 +134,28 @@ def test_auto_takes_it_only_where_it_pays(direction):
     assert method((8, 64, 56, 56), 64, 3, 1, 0, 1, algorithm="direct") == "direct"
     assert method((8, 64, 56, 56), 64, 3, 1, 0, 1, groups=64) == "direct"
     assert method((8, 64, 56, 56), 64, 1) == "direct"
+
+
+@pytest.mark.parametrize(
+    ("direction", "problem", "family"),
+    [
+        ("forward", ((1, 64, 256, 256), 64, 3, 1, 63, 64), "convolution"),
+        ("backward_weights", ((8, 2048, 65, 65), 256, 3, 1, 35, 36), "convolution"),
+        ("backward_data", ((1, 256, 64, 64), 256, 16, 8), "deconvolution"),
+    ],
+)
+def test_auto_avoids_huge_scratch(direction, problem, family):
+    kind, desc, _ = convolution_desc(direction, *problem, tags=ANY, family=family, algorithm="auto")
+    assert describe(kind, desc).plan["method"] == "direct"
+
+
+@pytest.mark.parametrize(
+    ("plan", "method"), [({"depth": 256}, "direct"), ({"tile": "2x2"}, "winograd")]
+)
+def test_a_field_of_one_method_chooses_it(plan, method):
+    for src in (8, 64, 56, 56), (1, 64, 3, 3):
+        kind, desc, _ = convolution_desc("forward", src, 64, 3, algorithm="auto")
+        assert describe(kind, desc, plan=plan).plan["method"] == method
 
 
 @pytest.mark.parametrize(

@@ -127,8 +127,12 @@ def _plan_best_method(lowering: Lowering, layer: Layer, algorithm: str, is_gradi
     trials = {name: lowering.trial() for name in planners if algorithm in (name, "auto")}
     for name, trial in trials.items():
         planners[name](trial, layer)
+    # Forcing a field that only one method has chooses that method.
+    trials = {n: t for n, t in trials.items() if t.choose.unused() in ([], ["method"])} or trials
     constraint = obstacle if algorithm == "auto" else "the descriptor's algorithm says so"
-    lowering.adopt(lowering.cheapest("method", trials, constraint or "there are no others"))
+    lowering.adopt(
+        lowering.cheapest("method", trials, constraint or "the other fields belong to it")
+    )
 
 
 def _plan_direct_data(lowering: Lowering, layer: Layer) -> None:

@@ -36,16 +36,20 @@ _SHORTEST_PART = 96
 _NEAR, _SHARING_CYCLES = 8, (3, 12)
 # A direct sum is more accurate and compiles sooner, so it wins unless this is clearly faster.
 _MARGIN = 1.15
+# In L2 caches, the scratch for one task and for all.
+_MOST_OWN, _MOST_SHARED = 8, 128
 _COUNTS = range(1, 1 << 12)
 
 
 def plan_winograd(lowering: Lowering, layer: Layer, is_gradient: bool) -> None:
     tiling = lowering.cheapest("tile", tilings(lowering, layer, is_gradient), CONSTRAINT)
-    schedules = {
-        shared: _Schedule(lowering.trial(), layer, tiling, shared)
-        for shared in (["none"] if is_gradient else ["weights", "src"])
-    }
-    best = lowering.cheapest("shares", schedules, "other transforms belong to one task")
+    if is_gradient:
+        best = _Schedule(lowering.trial(), layer, tiling, True, shared=None)
+    else:
+        schedules = {
+            n: _Schedule(lowering.trial(), layer, tiling, False, n) for n in ("weights", "src")
+        }
+        best = lowering.cheapest("shares", schedules, "those are the two factors")
     best.add_steps()
     lowering.adopt(best.lowering)
 
@@ -56,9 +60,16 @@ class _Schedule:
     Sharing the weights suits many tiles, and sharing the source few. Their gradient shares none.
     """
 
-    def __init__(self, lowering: Lowering, layer: Layer, tiling: Tiling, shared: str) -> None:
+    def __init__(
+        self,
+        lowering: Lowering,
+        layer: Layer,
+        tiling: Tiling,
+        is_gradient: bool,
+        shared: str | None,
+    ) -> None:
         self.lowering, self.layer, self.tiling, self.shared = lowering, layer, tiling, shared
-        self.is_gradient, self.dtype, target = shared == "none", layer.sum_type, lowering.target
+        self.is_gradient, self.dtype, target = is_gradient, layer.sum_type, lowering.target
         self.row, self.term = ("input", "tile") if self.is_gradient else ("tile", "input")
         self.width = target.lanes(self.dtype)
         self.panel = cast(int, round_up(layer.outputs, self.width))
@@ -97,7 +108,9 @@ class _Schedule:
                 "tiles": max(_TILES, self.lowering.target.l2_bytes // 2 // sums),
             }
         return [
-            self.lowering.choose.number(field, max(size, 1), _COUNTS, "it is the most in a block")
+            self.lowering.choose.number(
+                f"block_{field}", max(size, 1), _COUNTS, "it is the most in a block"
+            )
             for field, size in sizes.items()
         ]
 
@@ -114,7 +127,18 @@ class _Schedule:
         ):
             sharing = factor.vectors * _SHARING_CYCLES[factor.vectors > near] * (1 + users / 5)
             cycles += factor.cycles + sharing if name == self.shared else factor.cycles * users
-        return cycles
+        return cycles * max(1, self._crowding)
+
+    @property
+    def _crowding(self) -> float:
+        """Scratch over its limit, which a large dilation or stride can pass many times over."""
+        tiling, target = self.tiling, self.lowering.target
+        src_phases, dst_phases = phases(self.layer.windows)
+        channels = longest(self.inputs) * src_phases + longest(self.outputs) * dst_phases
+        own = math.prod(self.blocks.shapes[-1].values()) * self.residues * tiling.points * channels
+        shared = {"src": tiling.src.vectors, "weights": tiling.right.vectors, None: 0}[self.shared]
+        caches = self.dtype.itemsize / target.l2_bytes
+        return max(own / _MOST_OWN, shared * self.width / _MOST_SHARED) * caches
 
     @cached_property
     def parts(self) -> Blocks:

@@ -51,8 +51,10 @@ def obstacle(w: Window) -> str | None:
     """Why the axis cannot be cut into tiles, if it cannot."""
     if w.stride > w.taps:
         return f"the stride along {w.name} is larger than the kernel"
-    if residues(w) > 1 and (w.stride > 1 or w.dilation > max(w.inputs, w.outputs)):
-        return f"{w.name} is dilated, and also strided or shorter than the dilation"
+    if residues(w) > 1 and w.stride > 1:
+        return f"{w.name} is dilated, and also strided"
+    if residues(w) > max(w.inputs, w.outputs, 1):
+        return f"the dilation along {w.name} is longer than the axis"
     return None
 
 

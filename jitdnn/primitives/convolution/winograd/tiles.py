@@ -18,13 +18,14 @@ from jitdnn.primitives.register_tiles import panel_width
 _MOST_MAGNIFICATION = 40
 # Transforms are unrolled, so their code grows with the points.
 _MOST_POINTS_IN_ALL = 100
-# Cycles for one multiply-add of vectors, and for one vector at one point of a transform.
+# The costs below were fitted to profiles of ResNet, VGG and DCGAN layers with AVX2.
+# Cycles for one multiply-add of vectors, and to transform one vector of a tile with 36 points.
 _PRODUCT_CYCLES, _TRANSFORM_CYCLES = 0.57, 5
 # Weights have few taps, and seldom need a patch.
 _READING_WEIGHTS = 0.6
 # With fewer rows than this, products wait for each other. Starting a sum costs a few terms.
 _FEWEST_ROWS, _START = 5, 3
-CONSTRAINT = "a larger tile would be less accurate"
+CONSTRAINT = "it has a size for each spatial axis, and is limited by accuracy and code size"
 
 
 class Transform(NamedTuple):
@@ -76,7 +77,7 @@ def tilings(lowering: Lowering, layer: Layer, is_gradient: bool) -> dict[str, Ti
             for w, size in zip(windows, sizes, strict=True)
         )
         # More points crowd the cache, and take more arithmetic each.
-        each, pace = layer.groups * points, _TRANSFORM_CYCLES * (0.5 + points / 72)
+        each, pace = layer.groups * points, _TRANSFORM_CYCLES * (1 + points / 36) / 2
         src, dst = (Transform(each * tiles * n, pace) for n in (inputs, outputs))
         filters = Transform(each * weights, pace * (1 if is_gradient else _READING_WEIGHTS))
         rows, terms = (layer.inputs, tiles) if is_gradient else (tiles, layer.inputs * src_phases)
