@@ -1,6 +1,6 @@
 """DNNL's deep-learning primitives, compiled just in time for this CPU."""
 
-from jitdnn import math
+from jitdnn import math, ops
 from jitdnn.core import keys as _keys
 from jitdnn.core.attributes import primitive_attr
 from jitdnn.core.engine import engine, stream
@@ -117,6 +117,7 @@ __all__ = [
     "matmul",
     "memory",
     "normalization_flags",
+    "ops",
     "pooling_backward",
     "pooling_forward",
     "post_ops",

@@ -1,0 +1,129 @@
+"""Turns what a caller passes into arrays and numbers, or into an error in the caller's terms."""
+
+import operator
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitdnn.core import buffers
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.layout import Ints
+
+Array = NDArray[Any]
+
+FLOAT_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
+"""The types that ops compute in."""
+
+_LARGEST = 2**31 - 1
+
+
+def refusal(op: str, complaint: str) -> InvalidArgumentsError:
+    return InvalidArgumentsError(f"{op}: {complaint}")
+
+
+def floats(op: str, optional: Collection[str] = (), /, **named: object) -> list[Any]:
+    """The values as aligned, native arrays of one floating-point type. The optional may be None.
+
+    Lists and Python numbers take the type of the arrays beside them, or else float64.
+    """
+    dtype = None
+    for name, value in named.items():
+        if type(value) is np.ndarray and value.flags.aligned:
+            if dtype is None:
+                dtype = value.dtype
+            if value.dtype is dtype and dtype in FLOAT_TYPES:
+                continue
+        elif value is None and name in optional:
+            continue
+        return _converted(op, optional, named)
+    return [*named.values()]
+
+
+def _converted(op: str, optional: Collection[str], named: dict[str, object]) -> list[Any]:
+    arrays = {n: as_array(op, n, v) for n, v in named.items() if v is not None or n not in optional}
+    typed = [name for name, array in arrays.items() if hasattr(named[name], "dtype")]
+    dtype = arrays[typed[0]].dtype if typed else np.dtype(np.float64)
+    for name in typed:
+        if (found := arrays[name].dtype) not in FLOAT_TYPES:
+            known = " or ".join(each.name for each in FLOAT_TYPES)
+            raise refusal(op, f"{name} has type {found}, but must be {known}; use astype")
+        if found != dtype:
+            raise refusal(
+                op, f"{name} has type {found}, but {typed[0]} has {dtype}; use astype on one"
+            )
+    return [arrays[name].astype(dtype, copy=False) if name in arrays else None for name in named]
+
+
+def as_array(op: str, name: str, value: object) -> Array:
+    """An aligned array of real numbers in native byte order. It is a copy only if it has to be."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise refusal(op, f"{name} is a masked array, whose mask would be lost; use filled()")
+    if hasattr(value, "__dlpack__"):
+        array = buffers.as_array(value, f"{op}: {name}")
+    else:
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError) as failure:
+            raise refusal(op, f"{name} cannot be read as an array: {failure}") from None
+    if array.dtype.kind not in "biuf" and array.dtype not in FLOAT_TYPES:
+        found = f"has type {array.dtype}" if array.ndim else f"is {_brief(value)}"
+        raise refusal(op, f"{name} {found}, but must be an array of real numbers")
+    if array.dtype.isnative and array.flags.aligned:
+        return array
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+def integer(op: str, name: str, value: Any, least: int = 1) -> int:
+    with suppress(TypeError):
+        if least <= (number := operator.index(value)) <= _LARGEST:
+            return number
+    raise refusal(
+        op, f"{name} is {_brief(value)}, but must be an integer from {least} to 2**31 - 1"
+    )
+
+
+def per_axis(op: str, name: str, value: Any, axes: int, least: int = 1) -> Ints:
+    """An integer for each spatial axis, from one for all or from a sequence."""
+    if type(value) is int and least <= value <= _LARGEST:
+        return (value,) * axes
+    is_sequence = isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
+    values = [integer(op, name, each, least) for each in (value if is_sequence else [value])]
+    if len(values) not in (1, axes):
+        raise refusal(
+            op, f"{name} is {value!r}, but needs one value, or one for each of {axes} spatial axes"
+        )
+    return tuple(values * (axes // len(values)))
+
+
+def checked_out(op: str, out: object, shape: Ints, dtype: np.dtype[Any]) -> Array:
+    """The caller's `out`, if a result of this shape and type can be written to it."""
+    if not isinstance(out, np.ndarray):
+        raise refusal(op, f"out is of type {type(out).__name__}, but must be a NumPy array")
+    if out.shape != shape:
+        raise refusal(op, f"out has shape {out.shape}, but the result has {shape}")
+    if out.dtype != dtype and out.dtype.newbyteorder("=") != dtype:
+        raise refusal(op, f"out has type {out.dtype}, but the result has {dtype}")
+    if 0 in out.strides and out.size:
+        axes = zip(shape, out.strides, strict=True)
+        if any(size > 1 and not stride for size, stride in axes):
+            raise refusal(op, "out is a broadcast view, whose elements share memory")
+    if not out.flags.writeable:
+        raise refusal(op, "out is read-only")
+    return out
+
+
+def deliver(op: str, result: Array, out: object) -> Array:
+    """`result`, or `out` with a copy of it. `Call.result` avoids that copy where it can."""
+    if out is None:
+        return result
+    checked = checked_out(op, out, result.shape, result.dtype)
+    np.copyto(checked, result)
+    return checked
+
+
+def _brief(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 40 else f"of type {type(value).__name__}"
