@@ -17,9 +17,9 @@ RNN_VARIANTS = VARIANTS | {"dir": ("fwd", "bwd")}
 
 
 def listed_problems():
-    """Each file in shapes/ is named after its driver, but for gru.txt."""
+    """Each file in shapes/ begins with the name of its driver, but for gru.txt."""
     for path in sorted(Path(__file__).with_name("shapes").glob("*.txt")):
-        driver = DRIVERS["rnn" if path.stem == "gru" else path.stem]
+        driver = DRIVERS["rnn" if path.stem == "gru" else path.stem.partition("_")[0]]
         variants = RNN_VARIANTS if driver.driver == "rnn" else VARIANTS
         if issubclass(driver, MemoryBound):
             variants = MEMORY_BOUND_VARIANTS

@@ -22,9 +22,9 @@ def panel_width(target: Target, dtype: data_type) -> int:
 
 
 def unroll_for(target: Target) -> int:
-    """Steps per pass of a reduction loop, which gives the usual tile's loop 48 multiply-adds."""
-    # With separate multiplies, LLVM mixes the steps and runs out of registers.
-    return 8 // panel_vectors(target) if target.fused_multiply_add else 1
+    """Steps per pass of a reduction loop, so that its own instructions count for little."""
+    # With separate multiplies or a wider tile, LLVM mixes the steps and runs out of registers.
+    return 4 if target.fused_multiply_add and panel_vectors(target) == 2 else 1
 
 
 def most_rows(target: Target, vectors: int) -> int:

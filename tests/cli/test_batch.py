@@ -9,7 +9,7 @@ LIST = "bench ip --list --batch top"
 @pytest.mark.parametrize("path", sorted(SHAPES.iterdir()), ids=lambda path: path.name)
 def test_our_shape_lists_parse(cli, path):
     Path("top").write_bytes(path.read_bytes())
-    driver = "rnn" if path.stem == "gru" else path.stem
+    driver = "rnn" if path.stem == "gru" else path.stem.partition("_")[0]
     assert cli(f"bench {driver} --list --batch top").lines
 
 

@@ -135,7 +135,7 @@ def test_inspection():
     assert "alloca <8 x float>" in pd.llvm_ir()
     assert "alloca <8 x float>" not in pd.llvm_ir(optimized=True)
     loop = pd.hot_loops()[0]
-    assert (loop.fmas, loop.loads, loop.stores, loop.spills) == (24, 16, 0, 0)
+    assert (loop.fmas, loop.loads, loop.stores, loop.spills) == (48, 32, 0, 0)
 
 
 def test_the_cache_key_is_the_same_in_another_process(pd):
