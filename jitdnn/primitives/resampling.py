@@ -17,7 +17,7 @@ from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import operation_name
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.stencil.descriptors import LIMIT, StencilDesc, StencilPrimitiveDesc
-from jitdnn.primitives.stencil.planner import Reads, image, plan
+from jitdnn.primitives.stencil.planner import Reads, adjoint, image, plan
 from jitdnn.primitives.stencil.step import Combine
 from jitdnn.primitives.weighted import spatial_axes
 
@@ -79,18 +79,6 @@ def _linear(inputs: int, outputs: int) -> Reads:
     )
     weights = np.stack([unit - rest, rest], axis=1).ravel() / unit
     return Reads(first, 1 + (rest > 0), 2 * numbers, weights=weights)
-
-
-def _adjoint(reads: Reads, inputs: int) -> Reads:
-    """The outputs that read each input. They are neighbours, since reads only move forwards."""
-    numbers = np.arange(inputs)
-    first = np.searchsorted(reads.first + reads.count, numbers, "right")
-    count = np.searchsorted(reads.first, numbers, "right") - first
-    label, weights = count.cumsum() - count, None
-    if reads.weights is not None:
-        readers = np.arange(count.sum()) + (first - label).repeat(count)
-        weights = reads.weights[reads.label[readers] + numbers.repeat(count) - reads.first[readers]]
-    return Reads(first, count, label, weights=weights)
 
 
 class _PrimitiveDesc(StencilPrimitiveDesc):
@@ -200,5 +188,5 @@ class resampling_backward(primitive):
             if not lowering.elements(diff_dst):
                 lowering.copy(None, diff_src)
                 return
-            reads = list(map(_adjoint, desc._reads(), dims[2:]))
+            reads = list(map(adjoint, desc._reads(), dims[2:]))
             plan(lowering, Combine.SUM, diff_dst, diff_src, reads)

@@ -48,6 +48,18 @@ class Reads:
         return np.minimum(starts, max(end - longest, 0)), longest
 
 
+def adjoint(reads: Reads, inputs: int) -> Reads:
+    """The outputs that read each input. They are neighbours, since reads only move forwards."""
+    numbers = np.arange(inputs)
+    first = np.searchsorted(reads.first + reads.count, numbers, "right")
+    count = np.searchsorted(reads.first, numbers, "right") - first
+    label, weights = count.cumsum() - count, None
+    if reads.weights is not None:
+        readers = np.arange(count.sum()) + (first - label).repeat(count)
+        weights = reads.weights[reads.label[readers] + numbers.repeat(count) - reads.first[readers]]
+    return Reads(first, count, label, weights=weights)
+
+
 def image(lowering: Lowering, name: str, rank: int) -> View:
     return lowering.view(name, ["batch", "channel", *spatial_axes(rank)], ["batch"])
 

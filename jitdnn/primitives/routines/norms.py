@@ -1,0 +1,105 @@
+"""Normalization over any axes, with a weight and a bias that are separate and optional."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.tiling import Span
+from jitdnn.codegen.view import Axis, View, scratch
+from jitdnn.primitives.lowering import Lowering, any_axes
+from jitdnn.primitives.normalization.plan import Planner
+from jitdnn.primitives.steps import Sum
+
+_RUN_TIME = ["batch"]
+
+
+class Axes(NamedTuple):
+    """Of a tensor of some rank: the dims that the statistics have, and those of the weight."""
+
+    rank: int
+    statistics: tuple[int, ...]
+    weight: tuple[int, ...]
+
+
+def normalize(
+    lowering: Lowering, axes: Axes, epsilon: float, is_given: bool, is_backward: bool
+) -> None:
+    """`is_given` says that the statistics are constants, and not those of the data."""
+    names = any_axes(axes.rank)
+    kept, weighted = ([names[dim] for dim in dims] for dims in (axes.statistics, axes.weight))
+    planner = Planner(lowering, axes.rank, kept != weighted, epsilon)
+    planner.kept, planner.over = kept, [name for name in names if name not in kept]
+    planner.others = [name for name in names if name not in weighted]
+    for role, name, own_axes in (
+        ("mean", "means", kept),
+        ("variance", "variances", kept),
+        ("gamma", "weight", weighted),
+        ("beta", "bias", weighted),
+        ("diff_gamma", "diff_weight", weighted),
+        ("diff_beta", "diff_bias", weighted),
+    ):
+        if view := lowering.optional_view(name, own_axes, _RUN_TIME):
+            planner.views[role] = view
+    if is_backward:
+        planner.backward(is_given)
+    else:
+        planner.forward(is_training=True, global_stats=is_given, relu=False)
+
+
+def update_running(lowering: Lowering) -> None:
+    """Moves the running statistics towards the mean of the rows of the measured ones.
+
+    `shares` has the weight of the old value, then those of a mean and of a variance.
+    """
+    shares = lowering.view("shares", ["which"])
+    for number, name in enumerate(("mean", "variance"), 1):
+        running = lowering.view(f"running_{name}", ["channel"])
+        rows = lowering.view(f"{name}s", ["batch", "channel"], _RUN_TIME)
+        total = scratch(f"{name}_total", compute_type(rows.dtype), running.sizes)
+        lowering.add(Sum(rows, total), lowering.elements(rows))
+        operands = running, shares.at(which=0), total, shares.at(which=number)
+        lowering.apply(
+            lambda old, stays, new, enters: old * stays + new * enters, running, *operands
+        )
+
+
+def local_response(
+    lowering: Lowering, rank: int, size: int, alpha: float, beta: float, k: float
+) -> None:
+    """Unlike DNNL's, a window of even size is whole, with its extra channel before the centre."""
+    axes = ["batch", "channel", *any_axes(rank)[2:]]
+    x, result = (lowering.view(name, axes, _RUN_TIME) for name in ("source", "result"))
+    if not lowering.elements(x):
+        return
+    channels, scale = lowering.value(x["channel"].size), alpha / size
+    reach = [min(each, channels - 1) for each in (size // 2, (size - 1) // 2)]
+    terms, total = _window_sum(lowering, "squares", x, reach)
+    lowering.apply(lambda x: x * x, terms, x)
+    lowering.add(total, lowering.elements(x))
+    squares = total.total
+    if not (dy := lowering.optional_view("gradient", axes, _RUN_TIME)):
+        lowering.apply(lambda x, s: x * (k + scale * s) ** -beta, result, x, squares)
+        return
+    terms, total = _window_sum(lowering, "pulls", x, reach[::-1])
+    lowering.apply(lambda x, dy, s: x * dy * (k + scale * s) ** (-beta - 1), terms, x, dy, squares)
+    lowering.add(total, lowering.elements(x))
+    lowering.apply(
+        lambda x, dy, s, pull: dy * (k + scale * s) ** -beta - 2 * scale * beta * x * pull,
+        *(result, x, dy, squares, total.total),
+    )
+
+
+def _window_sum(
+    lowering: Lowering, name: str, model: View, reach: Sequence[int]
+) -> tuple[View, Sum]:
+    """Room for terms between zeros, and the step that sums them over each channel's window."""
+    varying, dtype = model.by_stride(), compute_type(model.dtype)
+    order = [axis for axis in model.axes if axis not in varying] + varying
+    sizes, channels = {axis: model[axis].size for axis in order}, model["channel"].size
+    padded = scratch(name, dtype, sizes | {"channel": channels + sum(reach)})
+    lowering.copy(None, padded)
+    taps = Axis(sum(reach) + 1, padded["channel"].stride)
+    step = Sum(padded.resized(sizes).with_axes(tap=taps), scratch(f"{name}_total", dtype, sizes))
+    return padded.at(channel=Span(reach[0], channels)), step
