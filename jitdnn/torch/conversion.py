@@ -8,11 +8,20 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
+from jitdnn.torch import batch_norm, convolution, linear, pooling, recurrent
 from jitdnn.torch.layer import Layer
 
 Model = TypeVar("Model", bound=nn.Module)
 
-LAYERS: tuple[type[Layer], ...] = ()
+LAYERS: tuple[type[Layer], ...] = (
+    linear.Linear,
+    *(convolution.Conv1d, convolution.Conv2d, convolution.Conv3d),
+    *(convolution.ConvTranspose1d, convolution.ConvTranspose2d, convolution.ConvTranspose3d),
+    *(recurrent.LSTM, recurrent.GRU, recurrent.RNN),
+    *(batch_norm.BatchNorm1d, batch_norm.BatchNorm2d, batch_norm.BatchNorm3d),
+    *(pooling.MaxPool1d, pooling.MaxPool2d, pooling.MaxPool3d),
+    *(pooling.AvgPool1d, pooling.AvgPool2d, pooling.AvgPool3d),
+)
 CONVERTERS: dict[type, type[Layer]] = {layer.__bases__[-1]: layer for layer in LAYERS}
 
 

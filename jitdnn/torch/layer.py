@@ -19,3 +19,9 @@ class Layer(nn.Module):
 
     def _get_name(self) -> str:
         return f"jitdnn.{super()._get_name()}"  # type: ignore[no-untyped-call]
+
+
+def per_axis(value: Any, axes: int) -> tuple[int, ...]:
+    """A layer's setting for each spatial axis. Users may assign a number where a tuple was."""
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    return values * axes if len(values) == 1 else values

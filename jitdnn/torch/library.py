@@ -46,7 +46,7 @@ class Operator:
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
             return self._registered(*arguments)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):  # type: ignore[attr-defined]
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             return self._recorded(*arguments)
         return self._kernel(*arguments)
 
@@ -104,7 +104,7 @@ def _stock_gradients(
     settings: Sequence[Any],
 ) -> Gradients:
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):  # type: ignore[no-untyped-call]
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Fresh views, lest the gradient also follow a path by which one input depends on another.
         views: list[Any] = [None if each is None else each.view_as(each) for each in tensors]
         result = stock(*views, *settings)

@@ -53,8 +53,11 @@ def _is_intercepted() -> bool:
 
 
 def _is_in_memory(tensor: Tensor) -> bool:
-    """Batched gradients, lazy zeros and lazy negations look like plain tensors."""
-    return torch._C._has_storage(tensor) and not tensor.is_neg() and tensor.data_ptr() != 0
+    """Batched gradients, lazy zeros and negations, and unaligned data look like plain tensors."""
+    if not torch._C._has_storage(tensor) or tensor.is_neg():
+        return False
+    address = tensor.data_ptr()
+    return address != 0 and address % tensor.itemsize == 0
 
 
 @overload
@@ -85,12 +88,24 @@ _TYPE_STRINGS = {
 }
 
 
+def adopt(result: Tensor, array: NDArray[Any] | None) -> None:
+    """Give a new tensor the values of a new array, by taking its memory if they lie alike."""
+    if array is None:
+        return
+    source, shape, strides = torch.from_numpy(array), result.shape, result.stride()
+    axes = zip(shape, strides, source.stride(), strict=True)
+    if all(size == 1 or ours == theirs for size, ours, theirs in axes):
+        result.data = source.as_strided(shape, strides)
+    else:
+        result.copy_(source)
+
+
 def is_channels_last(tensor: Tensor) -> bool:
     """Whether its axes lie as in PyTorch's channels-last formats, gaps aside."""
-    if tensor.dim() < 3:
+    if tensor.dim() not in (4, 5):
         return False
-    strides = tensor.stride()
-    return bool(0 < strides[1] < strides[-1])
+    batch, channel, outer, *_ = tensor.stride()
+    return bool(0 < channel < outer and batch >= outer * tensor.shape[2])
 
 
 def empty(like: Tensor, shape: Sequence[int], channels_last: bool = False) -> Tensor:

@@ -1,0 +1,133 @@
+"""Batch normalization."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from jitdnn.ops import _norm_passes as passes
+from jitdnn.torch.layer import Layer
+from jitdnn.torch.library import Gradients, Operator
+from jitdnn.torch.tensors import accepts, as_array, empty, is_channels_last
+
+
+class _Norm(Layer, _BatchNorm):
+    def forward(self, input: Tensor) -> Any:
+        weight, bias, mean, variance = self.weight, self.bias, self.running_mean, self.running_var
+        if not self._fits(input, weight, bias, mean, variance):
+            return super().forward(input)
+        if not self.training and mean is not None and variance is not None:
+            if torch.is_grad_enabled():  # A training pass may change them before the backward pass.
+                mean, variance = mean.clone(), variance.clone()
+            return _frozen(input, weight, bias, mean, variance, self.eps)
+        y, mean, variance = _measured(input, weight, bias, self.eps)
+        if self.training and self.track_running_stats:
+            self._track(mean, variance, input.numel() // input.shape[1])
+        return y
+
+    def _fits(self, x: Tensor, *per_channel: Tensor | None) -> bool:
+        if not accepts(x, *per_channel):
+            return False
+        self._check_input_dim(x)  # type: ignore[no-untyped-call]
+        channels, running = x.shape[1], [each for each in per_channel[2:] if each is not None]
+        return (
+            all(each is None or each.shape == (channels,) for each in per_channel)
+            and len(running) != 1
+            and not any(each.requires_grad for each in running)
+            and (x.numel() > channels or (bool(running) and not self.training))
+            and self.eps > 0
+        )
+
+    def _track(self, mean: Tensor, variance: Tensor, count: int) -> None:
+        share: Any = self.momentum or 0.0
+        if (batches := self.num_batches_tracked) is not None:
+            batches.add_(1)
+            if self.momentum is None:
+                share = 1 / batches.to(mean.dtype)
+        if self.running_mean is not None and self.running_var is not None:
+            # Through `data`, as PyTorch's own update does not count as a change for autograd.
+            self.running_mean.data.lerp_(mean, share)
+            self.running_var.data.lerp_(variance * count / (count - 1), share)
+
+
+class BatchNorm1d(_Norm, nn.BatchNorm1d):
+    """`nn.BatchNorm1d` on jitdnn."""
+
+
+class BatchNorm2d(_Norm, nn.BatchNorm2d):
+    """`nn.BatchNorm2d` on jitdnn."""
+
+
+class BatchNorm3d(_Norm, nn.BatchNorm3d):
+    """`nn.BatchNorm3d` on jitdnn."""
+
+
+def _like(x: Tensor, *_: object) -> Tensor:
+    return empty(x, x.shape, is_channels_last(x))
+
+
+def _with_channels(x: Tensor, wanted: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+    """A tensor like `x`, and two with a value for each channel if those are wanted."""
+    channels = x.shape[1] if wanted else 0
+    return _like(x), x.new_empty(channels), x.new_empty(channels)
+
+
+def _normalize(tensors: Sequence[Tensor | None], eps: float, is_frozen: bool) -> None:
+    x, weight, bias, y, mean, variance = _arrays(tensors)
+    axes = passes.batch_axes(x.ndim)
+    passes.normalize_forward(x, weight, bias, y, mean, variance, axes, eps, is_frozen)
+
+
+def _gradients(
+    results: Sequence[Tensor], learns: bool, is_frozen: bool, eps: float, *tensors: Tensor
+) -> None:
+    dy, x, weight, mean, variance = _arrays(tensors)
+    dx, dw, db = _arrays(results if learns else (results[0], None, None))
+    axes = passes.batch_axes(x.ndim)
+    passes.normalize_backward(dy, x, weight, mean, variance, dx, dw, db, axes, eps, is_frozen)
+
+
+def _arrays(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [as_array(each) for each in tensors]
+
+
+def _measured_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:
+    mean, variance, x, weight, _, eps = saved
+    return (*_backward(any(needed[1:]), False, eps, dy, x, weight, mean, variance),)
+
+
+def _frozen_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:
+    x, weight, _, mean, variance, eps = saved
+    return *_backward(any(needed[1:]), True, eps, dy, x, weight, mean, variance), None, None
+
+
+_measured = Operator(
+    "batch_norm(Tensor input, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
+    lambda x, *_: _with_channels(x),
+    lambda results, x, w, b, eps: _normalize((x, w, b, *results), eps, False),
+)
+_frozen = Operator(
+    "frozen_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, "
+    "float eps) -> Tensor",
+    _like,
+    lambda y, x, w, b, mean, variance, eps: _normalize((x, w, b, y, mean, variance), eps, True),
+)
+_backward = Operator(
+    "batch_norm_backward(bool learns, bool is_frozen, float eps, Tensor gradient, Tensor input, "
+    "Tensor? weight, Tensor mean, Tensor variance) -> (Tensor, Tensor, Tensor)",
+    lambda learns, is_frozen, eps, dy, x, *_: _with_channels(x, learns),
+    _gradients,
+)
+_measured.differentiate(
+    3,
+    _measured_backward,
+    lambda x, w, b, eps: functional.batch_norm(x, None, None, w, b, training=True, eps=eps),
+)
+_frozen.differentiate(
+    5,
+    _frozen_backward,
+    lambda x, w, b, mean, variance, eps: functional.batch_norm(x, mean, variance, w, b, eps=eps),
+)

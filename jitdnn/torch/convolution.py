@@ -1,0 +1,219 @@
+"""Convolutions and transposed convolutions."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
+
+from jitdnn.ops import _convolution as passes
+from jitdnn.ops._geometry import Geometry
+from jitdnn.torch.layer import Layer, per_axis
+from jitdnn.torch.library import Gradients, Operator
+from jitdnn.torch.tensors import accepts, adopt, as_array, empty, is_channels_last
+
+
+class _Conv(Layer, _ConvNd):
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if accepts(input, weight, bias) and weight.dim() - input.dim() in (0, 1):
+            axes = weight.dim() - 2
+            stride, dilation = per_axis(self.stride, axes), per_axis(self.dilation, axes)
+            x, padding = self._padded(input, weight.shape[2:], dilation)
+            settings = _Settings(stride, padding, dilation, False, (0,) * axes, self.groups)
+            if (y := _convolve(x, weight, bias, settings)) is not None:
+                return y
+        return super()._conv_forward(input, weight, bias)
+
+    def _padded(
+        self, x: Tensor, kernel: Sequence[int], dilation: Sequence[int]
+    ) -> tuple[Tensor, Sequence[int]]:
+        """The input, and the zeros that are still to be added at both ends of each axis."""
+        nothing = (0,) * len(kernel)
+        if self.padding_mode != "zeros":
+            pads = self._reversed_padding_repeated_twice
+            return functional.pad(x, pads, self.padding_mode), nothing
+        if not isinstance(self.padding, str):
+            return x, per_axis(self.padding, len(kernel))
+        if self.padding == "valid":
+            return x, nothing
+        totals = [step * (taps - 1) for taps, step in zip(kernel, dilation, strict=True)]
+        odd = [pad for total in reversed(totals) for pad in (0, total % 2)]
+        return functional.pad(x, odd) if any(odd) else x, [total // 2 for total in totals]
+
+
+class _ConvTranspose(Layer, _ConvTransposeNd):
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Any:
+        if not accepts(input) or self.padding_mode != "zeros":
+            return super().forward(input, output_size)
+        axes, kernel = len(self.kernel_size), list(self.kernel_size)
+        stride, padding, dilation = [
+            list(per_axis(each, axes)) for each in (self.stride, self.padding, self.dilation)
+        ]
+        extra = self._output_padding(input, output_size, stride, padding, kernel, axes, dilation)
+        settings = _Settings(stride, padding, dilation, True, per_axis(extra, axes), self.groups)
+        tensors = input, self.weight, self.bias  # Once, as a parametrization may have side effects.
+        if accepts(*tensors) and (y := _convolve(*tensors, settings)) is not None:
+            return y
+        stock = getattr(functional, f"conv_transpose{axes}d")
+        return stock(*tensors, stride, padding, extra, self.groups, dilation)
+
+
+class Conv1d(_Conv, nn.Conv1d):
+    """`nn.Conv1d` on jitdnn."""
+
+
+class Conv2d(_Conv, nn.Conv2d):
+    """`nn.Conv2d` on jitdnn."""
+
+
+class Conv3d(_Conv, nn.Conv3d):
+    """`nn.Conv3d` on jitdnn."""
+
+
+class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
+    """`nn.ConvTranspose1d` on jitdnn."""
+
+
+class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
+    """`nn.ConvTranspose2d` on jitdnn."""
+
+
+class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
+    """`nn.ConvTranspose3d` on jitdnn."""
+
+
+class _Settings(NamedTuple):
+    """What follows the tensors in `torch.convolution`."""
+
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+    def result_shape(self, x: Tensor, weight: Tensor) -> list[int]:
+        stride, padding, dilation, transposed, extra, groups = self
+        (batch, _, *sizes), (first, second, *kernel) = x.shape, weight.shape
+        shape = [batch, second * groups if transposed else first]
+        for axis, size in enumerate(sizes):
+            overhang = dilation[axis] * (kernel[axis] - 1) - 2 * padding[axis]
+            if transposed:
+                shape.append((size - 1) * stride[axis] + overhang + extra[axis] + 1)
+            else:
+                shape.append((size - 1 - overhang) // stride[axis] + 1)
+        return shape
+
+    def fit(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+        stride, padding, dilation, transposed, extra, groups = self
+        axes = x.dim() - 2
+        if (
+            not weight.dim() - 2
+            == len(stride)
+            == len(padding)
+            == len(dilation)
+            == len(extra)
+            == axes
+        ):
+            return False
+        for axis in range(axes):
+            steps = stride[axis], dilation[axis]
+            if min(steps) < 1 or padding[axis] < 0 or not 0 <= extra[axis] < max(steps):
+                return False
+        shape, (first, second) = self.result_shape(x, weight), weight.shape[:2]
+        return (
+            x.shape[1] == (first if transposed else second * groups)
+            and first % groups == 0
+            and all(size > 0 for size in shape)
+            and (bias is None or bias.shape == (shape[1],))
+        )
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, settings: _Settings) -> Tensor | None:
+    """None if the call is wrong, so that PyTorch can say why."""
+    is_batched = x.dim() == weight.dim()
+    batch = x if is_batched else x.unsqueeze(0)
+    if not settings.fit(batch, weight, bias):
+        return None
+    y: Tensor = _convolution(batch, weight, bias, *settings)
+    return y if is_batched else y.squeeze(0)
+
+
+def _geometry(*settings: Any) -> Geometry:
+    stride, padding, dilation, transposed, extra, groups = settings
+    after = tuple([pad - more for pad, more in zip(padding, extra, strict=True)])
+    return Geometry(
+        transposed, tuple(stride), tuple(dilation), tuple(padding), after, groups, "auto"
+    )
+
+
+def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    # An input of one channel, or of one pixel, is in both layouts.
+    is_both = x.shape[1] == 1 or x.numel() == x.shape[0] * x.shape[1]
+    channels_last = is_channels_last(x) or (is_both and is_channels_last(weight))
+    return empty(x, _Settings(*settings).result_shape(x, weight), channels_last)
+
+
+def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> None:
+    arrays = as_array(x), as_array(weight), as_array(bias)
+    passes.forward(*arrays, _geometry(*settings), out=as_array(y))
+
+
+def _data_gradient(dx: Tensor, dy: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> None:
+    arrays = as_array(dy), as_array(x), as_array(weight)
+    adopt(dx, passes.backward_data(*arrays, _geometry(*settings)))
+
+
+def _allocate_weight_gradients(
+    dy: Tensor, x: Tensor, weight: Tensor, has_bias: bool, *settings: Any
+) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(weight), weight.new_empty(dy.shape[1] if has_bias else 0)
+
+
+def _weight_gradients(
+    results: Sequence[Tensor], dy: Tensor, x: Tensor, weight: Tensor, has_bias: bool, *settings: Any
+) -> None:
+    arrays = as_array(dy), as_array(x), as_array(weight)
+    gradients = passes.backward_weights(*arrays, _geometry(*settings), has_bias)
+    for result, array in zip(results, gradients, strict=True):
+        adopt(result, array)
+
+
+def _backward(
+    needed: Sequence[bool],
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *settings: Any,
+) -> Gradients:
+    dx = _backward_data(dy, x, weight, *settings) if needed[0] else None
+    if not any(needed[1:]):
+        return dx, None, None
+    return dx, *_backward_weights(dy, x, weight, needed[2], *settings)
+
+
+_SETTINGS = (
+    "int[] stride, int[] padding, int[] dilation, bool transposed, SymInt[] output_padding, "
+    "int groups"
+)
+_convolution = Operator(
+    f"convolution(Tensor input, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor",
+    _allocate,
+    _forward,
+)
+_backward_data = Operator(
+    f"convolution_backward_data(Tensor gradient, Tensor input, Tensor weight, {_SETTINGS})"
+    " -> Tensor",
+    lambda dy, x, *_: torch.empty_like(x),
+    _data_gradient,
+)
+_backward_weights = Operator(
+    "convolution_backward_weights(Tensor gradient, Tensor input, Tensor weight, bool has_bias, "
+    f"{_SETTINGS}) -> (Tensor, Tensor)",
+    _allocate_weight_gradients,
+    _weight_gradients,
+)
+_convolution.differentiate(3, _backward, torch.convolution)

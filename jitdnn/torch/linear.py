@@ -1,0 +1,70 @@
+"""`Linear`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from jitdnn.ops import _linear as passes
+from jitdnn.torch.layer import Layer
+from jitdnn.torch.library import Gradients, Operator
+from jitdnn.torch.tensors import accepts, adopt, as_array
+
+
+class Linear(Layer, nn.Linear):
+    """`nn.Linear` on jitdnn."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias  # Once, as a parametrization may have side effects.
+        fits = (
+            accepts(input, weight, bias)
+            and input.shape[-1:] == weight.shape[1:]
+            and weight.dim() == 2
+            and (bias is None or bias.shape == weight.shape[:1])
+        )
+        result: Tensor = (_linear if fits else functional.linear)(input, weight, bias)
+        return result
+
+
+def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    passes.forward(as_array(x), as_array(weight), as_array(bias), out=as_array(y))
+
+
+def _data_gradient(dx: Tensor, dy: Tensor, weight: Tensor) -> None:
+    adopt(dx, passes.backward_data(as_array(dy), as_array(weight)))
+
+
+def _weight_gradients(
+    results: Sequence[Tensor], dy: Tensor, x: Tensor, weight: Tensor, has_bias: bool
+) -> None:
+    arrays = passes.backward_weights(as_array(dy), as_array(x), as_array(weight), has_bias)
+    for result, array in zip(results, arrays, strict=True):
+        adopt(result, array)
+
+
+def _backward(
+    needed: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Gradients:
+    dx = _backward_data(dy, weight) if needed[0] else None
+    dw, db = _backward_weights(dy, x, weight, needed[2]) if any(needed[1:]) else (None, None)
+    return dx, dw, db
+
+
+_linear = Operator(
+    "linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor",
+    lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
+    _forward,
+)
+_backward_data = Operator(
+    "linear_backward_data(Tensor gradient, Tensor weight) -> Tensor",
+    lambda dy, weight: dy.new_empty((*dy.shape[:-1], weight.shape[1])),
+    _data_gradient,
+)
+_backward_weights = Operator(
+    "linear_backward_weights(Tensor gradient, Tensor input, Tensor weight, bool has_bias)"
+    " -> (Tensor, Tensor)",
+    lambda dy, x, w, has_bias: (torch.empty_like(w), w.new_empty(w.shape[0] if has_bias else 0)),
+    _weight_gradients,
+)
+_linear.differentiate(3, _backward, functional.linear)
