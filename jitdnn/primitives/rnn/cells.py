@@ -9,7 +9,7 @@ other than through the weights.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -98,6 +98,10 @@ def _lbr_gru(now: Record, before: Record, h_u: Value, h_r: Value, h_g: Value) ->
     _gru_state(now, before, r * h_g)
 
 
+def _lbr_gru_reset_first(now: Record, before: Record, h_r: Value, h_u: Value, h_g: Value) -> None:
+    _lbr_gru(now, before, h_u, h_r, h_g)
+
+
 def _lbr_gru_gradient(now: Record, before: Record, d: Record, carry: Record, dh: Value) -> None:
     _gru_state_gradient(now, before, d, carry, dh)
     r = now["r"]
@@ -154,6 +158,13 @@ _EQUATIONS = {
         second_bias="h_g",
     ),
 }
+_RESET_FIRST = replace(
+    _EQUATIONS[algorithm.lbr_gru],
+    slots=("r", "u", "g", "h_g", "h"),
+    forward=(Stage("h", range(3), _lbr_gru_reset_first),),
+    gradient_slots=("r", "u", "g", "h_r", "h_u", "h_g"),
+    backward=(Stage("h_r", range(3), _lbr_gru_gradient),),
+)
 
 
 @dataclass(frozen=True)
@@ -163,9 +174,13 @@ class Cell:
     kind: algorithm
     activation: algorithm = algorithm.undef
     alpha: float = 0.0
+    # PyTorch's order for the gates of `lbr_gru`.
+    is_reset_first: bool = False
 
     @property
     def equations(self) -> Equations:
+        if self.is_reset_first:
+            return _RESET_FIRST
         return _EQUATIONS.get(self.kind) or Equations(
             slots=("a", "h"),
             gates=1,

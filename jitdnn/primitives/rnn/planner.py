@@ -84,10 +84,10 @@ class Planner:
     def backward(self, overwrites: bool) -> None:
         lowering, equations, network = self.lowering, self.equations, self.network
         above = self._sequence("diff_layer", network.units)
+        diff_src, diff_dst = self._view("diff_src_layer"), self._view("diff_dst_layer")
         for direction in range(network.directions):
-            lowering.copy(
-                self._half(self._tensor("diff_dst_layer"), direction), above.at(direction=direction)
-            )
+            half = diff_dst and self._half(diff_dst, direction)
+            lowering.copy(half, above.at(direction=direction))
         below = self._sequence("diff_layer", self.src["unit"].size)
         slots = {"slot": len(equations.gradient_slots), "unit": network.units}
         gradients = scratch("diff_gates", self.dtype, self.sizes | slots)
@@ -109,12 +109,15 @@ class Planner:
             )
             plan_recurrence(lowering, network, records, weights, self.mask, backward=own)
             self._state_gradients(layer, gradients, carry)
-            self._weight_gradients(layer, records, gradients, overwrites)
+            if self._view("diff_weights_layer"):
+                self._weight_gradients(layer, records, gradients, overwrites)
+            if diff_src is None:  # Only a lone layer may leave it out.
+                return
             weights = self._tensor("weights_layer").at(layer=layer)
             self._through(self._gates(gradients, 0, equations.gates), weights, below, None)
 
         halves = [below.at(direction=direction) for direction in range(network.directions)]
-        self._masked_copy(self._tensor("diff_src_layer"), *halves)
+        self._masked_copy(diff_src, *halves)
 
     def _state_gradients(self, layer: Index, gradients: View, carry: View) -> None:
         if cell := self._optional("diff_src_iter_c", layer):

@@ -1,0 +1,116 @@
+"""LSTM, GRU and RNN, as a chain of one operator for each of their layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from jitdnn.ops._recurrent_layer import PARAMETERS
+from jitdnn.torch.layer import Layer
+from jitdnn.torch.recurrent_operators import recurrent_layer
+from jitdnn.torch.tensors import accepts
+
+
+class _Recurrent(Layer, nn.RNNBase):
+    @staticmethod
+    def obstacle(module: Any) -> str | None:
+        return "jitdnn's LSTM has no proj_size" if module.proj_size else None
+
+    def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+        is_lstm, is_packed = self.mode == "LSTM", isinstance(input, PackedSequence)
+        states = [] if hx is None else list(hx) if is_lstm else [hx]
+        layers = [self._layer_parameters(layer) for layer in range(self.num_layers)]
+        if not self._fits(input, states, layers):
+            # PyTorch runs what is not ours, and words the errors.
+            return super().forward(input, hx)  # type: ignore[no-any-return]
+        if is_packed:
+            output, finals = self._run_packed(input, states, layers)
+        elif input.dim() == 2:
+            output, finals = self._run(input[:, None], [each[:, None] for each in states], layers)
+            output, finals = output.squeeze(1), [each.squeeze(1) for each in finals]
+        elif self.batch_first:
+            output, finals = self._run(input.transpose(0, 1), states, layers)
+            output = output.transpose(0, 1)
+        else:
+            output, finals = self._run(input, states, layers)
+        return output, tuple(finals) if is_lstm else finals[0]
+
+    def _layer_parameters(self, layer: int) -> list[Any]:
+        """Read by name in each call, since pruning and parametrizations replace them."""
+        return [
+            getattr(self, f"{name}_l{layer}{suffix}")
+            if (self.bidirectional or not suffix) and (self.bias or name.startswith("weight"))
+            else None
+            for suffix in ("", "_reverse")
+            for name in PARAMETERS
+        ]
+
+    def _fits(self, input: Any, states: Sequence[Any], layers: Sequence[Sequence[Any]]) -> bool:
+        is_packed = isinstance(input, PackedSequence)
+        x = input.data if is_packed else input
+        if not accepts(x, *states, *[each for layer in layers for each in layer]):
+            return False
+        if x.dim() not in ((2,) if is_packed else (2, 3)) or x.shape[-1] != self.input_size:
+            return False
+        if not states:
+            return True
+        if is_packed:
+            batch = [int(input.batch_sizes[0])]
+        else:
+            batch = [x.shape[0 if self.batch_first else 1]] if x.dim() == 3 else []
+        shape = self.num_layers * (2 if self.bidirectional else 1), *batch, self.hidden_size
+        return len(states) == (2 if self.mode == "LSTM" else 1) and all(
+            each is not None and each.shape == shape for each in states
+        )
+
+    def _run(
+        self,
+        x: Tensor,
+        states: Sequence[Tensor],
+        layers: Sequence[Sequence[Any]],
+        lengths: Tensor | None = None,
+    ) -> tuple[Any, list[Tensor]]:
+        cell, directions = self.mode.lower(), 2 if self.bidirectional else 1
+        finals: list[list[Tensor]] = [[], []] if cell == "lstm" else [[]]
+        for layer, parameters in enumerate(layers):
+            if layer and self.training and self.dropout:
+                x = nn.functional.dropout(x, self.dropout)
+            initial = [each[layer * directions : (layer + 1) * directions] for each in states]
+            tensors = [x, *[*initial, None, None][:2], *parameters]
+            is_training = torch.is_grad_enabled() and any(
+                each is not None and each.requires_grad for each in tensors
+            )
+            x, *made = recurrent_layer(cell, is_training, *tensors, lengths)
+            for final, state in zip(finals, made, strict=False):
+                final.append(state)
+        return x, [torch.cat(each) if len(each) > 1 else each[0] for each in finals]
+
+    def _run_packed(
+        self, packed: PackedSequence, states: Sequence[Tensor], layers: Sequence[Sequence[Any]]
+    ) -> tuple[Any, list[Tensor]]:
+        """Pads the samples, which stay in their sorted order, and packs the output alike."""
+        data, batch_sizes, order, inverse = packed
+        is_live = torch.arange(int(batch_sizes[0])) < batch_sizes[:, None]
+        places, lengths = is_live.flatten().nonzero()[:, 0], is_live.sum(0, dtype=torch.int32)
+        padded = data.new_zeros(is_live.numel(), data.shape[1]).index_copy_(0, places, data)
+        if order is not None:
+            states = [each.index_select(1, order) for each in states]
+        y, finals = self._run(padded.view(*is_live.shape, -1), states, layers, lengths)
+        if inverse is not None:
+            finals = [each.index_select(1, inverse) for each in finals]
+        output = y.flatten(0, 1).index_select(0, places)
+        return PackedSequence(output, batch_sizes, order, inverse), finals
+
+
+class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
+    """`nn.LSTM` on jitdnn."""
+
+
+class GRU(_Recurrent, nn.GRU):  # type: ignore[misc]
+    """`nn.GRU` on jitdnn."""
+
+
+class RNN(_Recurrent, nn.RNN):  # type: ignore[misc]
+    """`nn.RNN` on jitdnn."""
