@@ -104,13 +104,13 @@ class _Recurrent(Layer, nn.RNNBase):
         return PackedSequence(output, batch_sizes, order, inverse), finals
 
 
-class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
+class LSTM(_Recurrent, nn.LSTM):
     """`nn.LSTM` on jitdnn."""
 
 
-class GRU(_Recurrent, nn.GRU):  # type: ignore[misc]
+class GRU(_Recurrent, nn.GRU):
     """`nn.GRU` on jitdnn."""
 
 
-class RNN(_Recurrent, nn.RNN):  # type: ignore[misc]
+class RNN(_Recurrent, nn.RNN):
     """`nn.RNN` on jitdnn."""
