@@ -1,7 +1,9 @@
 """PyTorch's parameters of a convolution, checked and turned into sizes."""
 
+from math import prod
 from typing import Any, NamedTuple
 
+from jitdnn.core.descriptor import SIZE_LIMIT
 from jitdnn.core.layout import Ints
 from jitdnn.ops._arguments import Array, integer, per_axis, refusal
 from jitdnn.primitives.weighted import spatial_axes
@@ -112,4 +114,7 @@ def result_shape(x: Array, w: Array, b: Array | None, g: Geometry) -> Ints:
             complaint = f"or {size + padding} with padding, but the kernel of weight spans {span}"
         if sizes[-1] < 1:
             raise refusal(g.op, f"input has {axis} {size}, {complaint}")
-    return (len(x), outputs, *sizes)
+    shape = len(x), outputs, *sizes
+    if prod(filter(None, shape)) * x.itemsize >= SIZE_LIMIT or max(g.after) >= 2**31:
+        raise refusal(g.op, f"stride, padding or dilation is too large, for a result of {shape}")
+    return shape
