@@ -42,7 +42,7 @@ class _Pick:
 
 @dataclass(frozen=True)
 class _Collect:
-    """Row r is the sum of the terms whose places `order` lists from `edges[r]` to `edges[r + 1]`."""
+    """Row r sums the terms whose places `order` lists from `edges[r]` to `edges[r + 1]`."""
 
     terms: View
     order: View
