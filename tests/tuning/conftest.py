@@ -29,7 +29,7 @@ def toy(monkeypatch):
         method = choose.among("method", ["direct", "b", "wrong"], "there are no others")
         number = choose.number("block", 8, range(1, 33), "it must fit")
         if method == "b":
-            number += 100 * choose.among("unroll", [1, 2], "registers")
+            number += 100 * int(choose.among("unroll", ["1", "2"], "registers"))
         choose.among("label", ["x", "y"], "there are no others")
         lowering.run_time_size("number", number)
         src, dst = (lowering.view(name, ["i"]) for name in ("src", "dst"))

@@ -17,14 +17,14 @@ DEFAULT = {"method": "direct", "block": 8, "label": "x"}
 def slope(plan):
     """Least at method=b, block=32, unroll=2, which is four changes from the default."""
     method = {"direct": 1, "b": 0.8, "wrong": 2}[plan["method"]]
-    return method * (1 + 8 / plan["block"]) / plan.get("unroll", 1)
+    return method * (1 + 8 / plan["block"]) / int(plan.get("unroll", 1))
 
 
 def test_it_descends_through_fields_that_depend_on_others(toy, clock):
     clock.cost, lines = slope, []
     before = toy()
     result = jitdnn.tune(before, AMPLE, lines.append)
-    assert result.plan == {"method": "b", "block": 32, "unroll": 2, "label": "x"}
+    assert result.plan == {"method": "b", "block": 32, "unroll": "2", "label": "x"}
     assert (result.default_seconds, result.seconds, result.speedup) == pytest.approx((2, 0.5, 4))
     assert len(lines) == len(set(lines)) == result.tried
     assert not any("label=y" in line for line in lines)
