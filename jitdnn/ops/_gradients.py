@@ -1,7 +1,8 @@
 """`vjp`, and the table of the ops' gradients."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ Pullback = Callable[[Any], Mapping[str, Any]]
 
 Rule = TypeVar("Rule", bound=Callable[..., tuple[Any, Pullback]])
 
-_rules: dict[object, tuple[Callable[..., tuple[Any, Pullback]], inspect.Signature]] = {}
+_rules: dict[object, Callable[..., tuple[Any, Pullback]]] = {}
 
 
 def gradient_of(op: Callable[..., Any]) -> Callable[[Rule], Rule]:
@@ -24,7 +25,7 @@ def gradient_of(op: Callable[..., Any]) -> Callable[[Rule], Rule]:
     """
 
     def register(rule: Rule) -> Rule:
-        _rules[op] = rule, inspect.signature(op)
+        _rules[op] = rule
         return rule
 
     return register
@@ -43,19 +44,15 @@ def vjp(
     among the positions in `wrt`. It can be called again. It holds the arguments and the result by
     reference, so they must not change before its last call.
     """
-    if not any(op is known for known in _rules):
+    if not isinstance(op, Hashable) or op not in _rules:
         raise refusal("vjp", f"expected a differentiable function of jitdnn.ops, but got {op!r}")
-    rule, signature = _rules[op]
     name = op.__name__
-    try:
-        bound = signature.bind(*args, **kwargs)
-    except TypeError as failure:
-        raise TypeError(f"{name}: {failure}") from None
-    names = list(bound.arguments)[: len(args)]
+    names, defaults = _binding(op, len(args), *kwargs)
+    arguments = defaults | dict(zip(names, args, strict=True)) | kwargs
     wanted = frozenset(names[i] for i in _positions(wrt, len(args)) if args[i] is not None)
-    bound.apply_defaults()
-    _check_keeps_inputs(name, bound.arguments)
-    result, backward = rule(wanted, **bound.arguments)
+    if arguments.get("out") is not None:
+        _check_keeps_inputs(name, arguments)
+    result, backward = _rules[op](wanted, **arguments)
 
     def pullback(gradient: Any) -> tuple[Any, ...]:
         checked = _like(f"{name}'s pullback", "gradient", gradient, result)
@@ -63,6 +60,17 @@ def vjp(
         return tuple(found.get(each) if each in wanted else None for each in names)
 
     return result, pullback
+
+
+@lru_cache(maxsize=256)
+def _binding(op: Any, count: int, *keywords: str) -> tuple[list[str], dict[str, Any]]:
+    """The names of `count` positional arguments, and every parameter's default."""
+    try:
+        bound = inspect.signature(op).bind(*[None] * count, **dict.fromkeys(keywords))
+    except TypeError as failure:
+        raise TypeError(f"{op.__name__}: {failure}") from None
+    bound.apply_defaults()
+    return list(bound.arguments)[:count], bound.arguments
 
 
 def _positions(wrt: Sequence[int] | None, count: int) -> Sequence[int]:
@@ -78,7 +86,7 @@ def _positions(wrt: Sequence[int] | None, count: int) -> Sequence[int]:
 
 
 def _check_keeps_inputs(op: str, arguments: Mapping[str, Any]) -> None:
-    for out in _arrays_in(arguments.get("out")):
+    for out in _arrays_in(arguments["out"]):
         for name, value in arguments.items():
             if name != "out" and any(np.shares_memory(out, each) for each in _arrays_in(value)):
                 raise refusal(op, f"out overlaps {name}, which vjp needs for the gradient")

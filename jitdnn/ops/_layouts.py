@@ -55,7 +55,7 @@ def allocator(desc: MemoryDesc) -> Callable[[], Array]:
     if not size:
         return partial(np.empty, shape, dtype)
     if size < _WORTH_ALIGNING and size == prod(shape) * dtype.itemsize:
-        return partial(np.ndarray, shape, dtype, None, 0, strides)
+        return lambda: np.ndarray(shape, dtype, None, 0, strides)
 
     def aligned() -> Array:
         # malloc hands back pages that are already mapped, which `buffers.allocate` never does.

@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine
 from jitdnn.core.enums import prop_kind
 from jitdnn.ops._arguments import Array, floats, refusal
@@ -85,8 +86,8 @@ def forward(
         if not w.size:  # With no outputs, any problem with an empty result will do.
             x, w, b = x[:0], _zeros(w, 1, 1), None
     operands = epilogue.viewed(op, shape, (len(x), len(w))) if epilogue.operands else ()
-    call = _plan_forward(x, w, b, packed is not None, epilogue.function, *operands)
-    weights = w if packed is None else packed._laid_out(w, call.pd.weights_desc())
+    call, layout = _plan_forward(x, w, b, packed is not None, epilogue.function, *operands)
+    weights = w if packed is None else packed._laid_out(w, layout)
     return call.result(op, shape, out, x, weights, b, *operands)
 
 
@@ -131,10 +132,11 @@ def _mismatch(x: Array, w: Array) -> Exception:
 @per_shape
 def _plan_forward(
     x: Array, w: Array, b: Array | None, is_packed: bool, function: Function, *operands: Array
-) -> Call:
+) -> tuple[Call, MemoryDesc]:
     kind, y = inner_product_forward, dense((len(x), len(w)), x.dtype)
     desc = kind.desc(prop_kind.forward, describe(x), describe_weight(w, is_packed), describe(b), y)
-    return Call(kind, kind.primitive_desc(desc, attributes(function, operands), Engine()))
+    pd = kind.primitive_desc(desc, attributes(function, operands), Engine())
+    return Call(kind, pd), pd.weights_desc()
 
 
 @per_shape

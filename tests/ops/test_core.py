@@ -210,3 +210,8 @@ def test_a_pullback_can_be_called_again_and_takes_none_as_zero():
 def test_vjp_refuses_misuse(call, complaint):
     with pytest.raises(InvalidArgumentsError, match=complaint):
         call()
+
+
+def test_vjp_reports_a_wrong_call_as_python_would():
+    with pytest.raises(TypeError, match=r"linear: .*'stride'"):
+        ops.vjp(ops.linear, X, W, stride=2)
