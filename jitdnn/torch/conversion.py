@@ -91,6 +91,8 @@ def _class_of(module: nn.Module) -> type:
 
 def _is_layer(module: nn.Module) -> bool:
     """Whether it computes something itself, as opposed to only holding other modules."""
+    if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+        return False
     return (
         isinstance(module, tuple(CONVERTERS))
         or not any(True for _ in module.children())

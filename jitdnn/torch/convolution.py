@@ -151,7 +151,8 @@ def _geometry(*settings: Any) -> Geometry:
 
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     # An input of one channel, or of one pixel, is in both layouts.
-    is_both = x.shape[1] == 1 or x.numel() == x.shape[0] * x.shape[1]
+    batch, channels, *_ = x.shape
+    is_both = channels == 1 or x.numel() == batch * channels
     channels_last = is_channels_last(x) or (is_both and is_channels_last(weight))
     return empty(x, _Settings(*settings).result_shape(x, weight), channels_last)
 

@@ -1,5 +1,6 @@
 """Max and average pooling."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -25,7 +26,7 @@ class _Pool(Layer):
         if accepts(input) and input.dim() - axes in (1, 2) and self.obstacle(self) is None:
             is_batched = input.dim() == axes + 2
             x = input if is_batched else input.unsqueeze(0)
-            sizes = self.kernel_size, self.stride, self.padding, getattr(self, "dilation", 1)
+            sizes = self.kernel_size, self.stride, self.padding, vars(self).get("dilation", 1)
             window = [per_axis(each, axes) for each in sizes]
             if _fits(x, window):
                 y = self._pool(x, window)
@@ -48,7 +49,7 @@ class _MaxPool(_Pool):
 class _AvgPool(_Pool):
     @staticmethod
     def obstacle(module: Any) -> str | None:
-        is_overridden = getattr(module, "divisor_override", None) is not None
+        is_overridden = vars(module).get("divisor_override") is not None
         return "average pooling with divisor_override is not converted" if is_overridden else None
 
     def _pool(self, x: Tensor, window: Window) -> Any:
@@ -115,7 +116,7 @@ def _allocate(x: Tensor, _: bool, ceil_mode: bool, *window: Sequence[int]) -> Te
 
 def _allocate_with_winners(x: Tensor, is_training: bool, *settings: Any) -> tuple[Tensor, Tensor]:
     y = _allocate(x, is_training, *settings)
-    dtype = getattr(torch, passes.empty_winners((0, 0), settings[1]).dtype.name)
+    dtype = torch.uint8 if math.prod(settings[1]) < 256 else torch.int32
     winners = x.new_empty(0, dtype=dtype)
     return y, empty(winners, y.shape, channels_last=True) if is_training else winners
 
