@@ -21,6 +21,7 @@ from jitdnn.ops._routines import (
     delivered,
     destination,
     empty_like,
+    laid_out_like,
 )
 from jitdnn.primitives.routines.norms import Axes
 
@@ -169,12 +170,21 @@ def _layer_norm(
     if not shape or x.shape[-len(shape) :] != shape:
         raise refusal(op, f"normalized_shape is {shape}, but must be the end of input's {x.shape}")
     _check_shapes(op, shape, weight=w, bias=b)
-    lines = x.shape[: -len(shape)] or (1,)
-    if x.flags.c_contiguous:  # As one axis, any number of lines shares a kernel.
-        lines, shape = (math.prod(lines),), (math.prod(shape),)
-    dims = tuple(range(len(lines + shape)))
-    axes = Axes(len(dims), dims[: len(lines)], dims[len(lines) :])
-    return _normalize(op, wanted, x, w, b, eps, out, lines + shape, axes)[:2]
+    lines, length = x.shape[: -len(shape)] or (1,), math.prod(shape)
+    # The kernel normalizes one axis, and only C order is sure to make one of several.
+    data = np.ascontiguousarray(x) if shape[1:] else x
+    # As one axis, any number of lines shares a kernel.
+    dims = (math.prod(lines), length) if data.flags.c_contiguous else (*lines, length)
+    axes = Axes(len(dims), tuple(range(len(dims) - 1)), (len(dims) - 1,))
+    y, backward, _ = _normalize(op, wanted, data, w, b, eps, out, dims, axes)
+    if data is x:
+        return y, backward
+
+    def pullback(dy: Array) -> dict[str, Array]:
+        gradients = backward(dy)
+        return {**gradients, "input": laid_out_like(gradients["input"], x)}
+
+    return laid_out_like(y, x) if out is None else y, pullback
 
 
 @gradient_of(group_norm)

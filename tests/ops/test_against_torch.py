@@ -91,6 +91,8 @@ def test_norms_with_running_statistics(name, training):
         ("batch_norm", (normal(5, 3), None, None, None, normal(3), True)),
         ("layer_norm", (normal(2, 3, 4, 5), (4, 5), normal(4, 5), normal(4, 5, seed=2))),
         ("layer_norm", (normal(7), (7,))),
+        ("layer_norm", (normal(2, 4, 5, 3).transpose(0, 3, 1, 2), (3, 4, 5), normal(3, 4, 5))),
+        ("layer_norm", (normal(2, 4, 5, 3).transpose(0, 3, 1, 2), (5,), normal(5))),
         ("group_norm", (normal(2, 6, 3, 3), 2, normal(6), normal(6, seed=2))),
         ("group_norm", (normal(2, 3, 3, 6).transpose(0, 3, 1, 2), 3, normal(6))),
         ("local_response_norm", (normal(2, 6, 3), 4, 0.5)),

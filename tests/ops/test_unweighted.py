@@ -102,6 +102,7 @@ CALLS = {
     "interpolate": lambda x, **out: ops.interpolate(x, scale_factor=2, **out),
     "batch_norm": lambda x, **out: ops.batch_norm(x, CHANNELS, CHANNELS, **out),
     "layer_norm": lambda x, **out: ops.layer_norm(x, 6, **out),
+    "layer_norm of images": lambda x, **out: ops.layer_norm(x, (4, 6, 6), **out),
     "group_norm": lambda x, **out: ops.group_norm(x, 2, **out),
     "softmax": lambda x, **out: ops.softmax(x, 1, **out),
     "relu": ops.relu,

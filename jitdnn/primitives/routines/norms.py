@@ -29,6 +29,8 @@ def normalize(
     """`is_given` says that the statistics are constants, and not those of the data."""
     names = any_axes(axes.rank)
     kept, weighted = ([names[dim] for dim in dims] for dims in (axes.statistics, axes.weight))
+    # Two such axes could merge in the partial sums, which would then not fit the weight's gradient.
+    assert len(set(weighted) - set(kept)) <= 1
     planner = Planner(lowering, axes.rank, kept != weighted, epsilon)
     planner.kept, planner.over = kept, [name for name in names if name not in kept]
     planner.others = [name for name in names if name not in weighted]
