@@ -73,7 +73,7 @@ def checked_stack(
             axes = "layers x directions, " + "batch, " * is_batched + "hidden"
             raise refusal(op, f"{name} has shape {state.shape}, but must be ({axes}) = {shape}")
     h, c = (s if s is None or is_batched else s[:, None] for s in [*states, None][:2])
-    counts = None if lengths is None else _lengths(op, lengths, *x.shape[:2], is_batched)
+    counts = None if lengths is None else _lengths(op, lengths, len(x), x.shape[1], is_batched)
     return Stack(cell, x, named, (h, c), counts, layers, directions, is_batched, bool(batch_first))
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from jitdnn.ops import _norm_passes as passes
-from jitdnn.torch.layer import Layer
+from jitdnn.torch.layer import Layer, is_large
 from jitdnn.torch.library import Gradients, Operator
 from jitdnn.torch.tensors import accepts, as_array, empty, is_channels_last
 
@@ -29,7 +29,7 @@ class _Norm(Layer, _BatchNorm):
         return y
 
     def _fits(self, x: Tensor, *per_channel: Tensor | None) -> bool:
-        if not accepts(x, *per_channel):
+        if not accepts(x, *per_channel) or not is_large(x, "norm"):
             return False
         self._check_input_dim(x)  # type: ignore[no-untyped-call]
         channels, running = x.shape[1], [each for each in per_channel[2:] if each is not None]

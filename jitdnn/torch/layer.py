@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from jitdnn.torch.tensors import is_channels_last
+
+# For a contiguous input and a channels-last one. With fewer, PyTorch's own kernel is done before
+# ours has made up for its longer way through Python.
+FEWEST_ELEMENTS = {"norm": (1 << 19, 1 << 19), "pooling": (1 << 15, 1 << 19)}
 
 
 class Layer(nn.Module):
@@ -19,6 +25,10 @@ class Layer(nn.Module):
 
     def _get_name(self) -> str:
         return f"jitdnn.{super()._get_name()}"  # type: ignore[no-untyped-call]
+
+
+def is_large(x: Tensor, kind: str) -> bool:
+    return x.numel() >= FEWEST_ELEMENTS[kind][is_channels_last(x)]
 
 
 def per_axis(value: Any, axes: int) -> tuple[int, ...]:

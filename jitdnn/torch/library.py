@@ -13,7 +13,7 @@ from torch import Tensor
 from jitdnn.runtime.openmp import borrowed
 from jitdnn.torch.tensors import accepts
 
-_LIBRARY = torch.library.Library("jitdnn", "FRAGMENT")  # type: ignore[no-untyped-call]
+LIBRARY = torch.library.Library("jitdnn", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 Gradients = Sequence[Tensor | None]
 
@@ -35,9 +35,9 @@ class Operator:
                 compute(results, *arguments)
             return results
 
-        name = _LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
-        _LIBRARY.impl(name, kernel, "CPU")  # type: ignore[no-untyped-call]
-        torch.library.register_fake(f"jitdnn::{name}", allocate, lib=_LIBRARY)
+        name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
+        LIBRARY.impl(name, kernel, "CPU")  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"jitdnn::{name}", allocate, lib=LIBRARY)
         self._name = name
         self._registered = getattr(torch.ops.jitdnn, name).default
         self._kernel = kernel
@@ -77,7 +77,7 @@ class Operator:
             saved, needed = ctx.saved_tensors, ctx.needs_input_grad[:tensors]
             if gradient is None:
                 found: Gradients = [None] * tensors
-            elif torch.is_grad_enabled() or not (accepts(gradient) or _is_traced(gradient)):
+            elif torch.is_grad_enabled() or not (accepts(gradient) or is_traced(gradient)):
                 found = _stock_gradients(stock, needed, gradient, saved[-tensors:], ctx.settings)
             else:
                 found = backward(needed, gradient, *saved, *ctx.settings)
@@ -85,14 +85,14 @@ class Operator:
             return (*wanted, *[None] * len(ctx.settings))
 
         torch.library.register_autograd(
-            f"jitdnn::{self._name}", pull_back, setup_context=save, lib=_LIBRARY
+            f"jitdnn::{self._name}", pull_back, setup_context=save, lib=LIBRARY
         )
         methods = {"forward": staticmethod(forward), "backward": staticmethod(pull_back)}
         function: Any = type(f"jitdnn_{self._name}", (torch.autograd.Function,), methods)
         self._recorded = function.apply
 
 
-def _is_traced(tensor: Tensor) -> bool:
+def is_traced(tensor: Tensor) -> bool:
     return torch._subclasses.fake_tensor.is_fake(tensor)
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from jitdnn.ops import _image_passes as passes
 from jitdnn.ops._image_passes import Windows
-from jitdnn.torch.layer import Layer, per_axis
+from jitdnn.torch.layer import Layer, is_large, per_axis
 from jitdnn.torch.library import Gradients, Operator
 from jitdnn.torch.tensors import accepts, as_array, empty, is_channels_last
 
@@ -28,7 +28,7 @@ class _Pool(Layer):
             x = input if is_batched else input.unsqueeze(0)
             sizes = self.kernel_size, self.stride, self.padding, vars(self).get("dilation", 1)
             window = [per_axis(each, axes) for each in sizes]
-            if _fits(x, window):
+            if is_large(x, "pooling") and _fits(x, window):
                 y = self._pool(x, window)
                 return y if is_batched else y.squeeze(0)
         return super().forward(input)

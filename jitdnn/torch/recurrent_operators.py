@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jitdnn.ops import _recurrent_layer as kernels
-from jitdnn.torch.library import _LIBRARY, Gradients, Operator, _is_traced
+from jitdnn.torch.library import LIBRARY, Gradients, Operator, is_traced
 from jitdnn.torch.tensors import accepts, as_array
 
 # Sequences are (steps, samples, features) and states (directions, samples, units).
@@ -88,7 +88,7 @@ def _pull_back(ctx: Any, *gradients: Tensor | None) -> Gradients:
     given = [each for each in incoming if each is not None]
     if not given:
         return (None,) * len(ctx.needs_input_grad)
-    is_ours = ctx.has_workspace and (accepts(*given) or _is_traced(given[0]))
+    is_ours = ctx.has_workspace and (accepts(*given) or is_traced(given[0]))
     if torch.is_grad_enabled() or not is_ours:
         return None, None, *_stock_gradients(ctx.cell, needed, incoming, tensors)
     wanted = [*needed[:3], any(needed[3:])]
@@ -104,7 +104,7 @@ def _stock_gradients(
 ) -> Gradients:
     """For second derivatives, and for gradients that the kernels cannot take."""
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):  # type: ignore[no-untyped-call]
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Fresh views, lest a gradient also follow a path by which one input depends on another.
         views: list[Any] = [None if each is None else each.view_as(each) for each in tensors]
         results = _stock_layer(cell, *views)
@@ -143,7 +143,7 @@ class _RecurrentLayer(Operator):
         results = ", ".join(["Tensor"] * 4)
         super().__init__(f"recurrent_layer({arguments}) -> ({results})", _allocate, _compute)
         torch.library.register_autograd(
-            "jitdnn::recurrent_layer", _pull_back, setup_context=_save, lib=_LIBRARY
+            "jitdnn::recurrent_layer", _pull_back, setup_context=_save, lib=LIBRARY
         )
         self._recorded = jitdnn_recurrent_layer.apply
 

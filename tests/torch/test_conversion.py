@@ -233,3 +233,12 @@ def test_compile_takes_the_operators_in_one_graph(stock, ours, x):
             for name in ("convolution", "convolution_backward_weights", "linear", "max_pool")
         }
     assert_near(ours.state_dict(), stock.state_dict())
+
+
+def test_norms_and_pooling_leave_small_tensors_to_pytorch(monkeypatch):
+    monkeypatch.undo()
+    for layer in nn.BatchNorm2d(8), nn.MaxPool2d(2):
+        convert(layer)
+        small, large = (torch.randn(1, 8, n, n, requires_grad=True) for n in (8, 256))
+        assert "jitdnn" not in layer(small).grad_fn.name()
+        assert "jitdnn" in layer(large).grad_fn.name()
