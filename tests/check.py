@@ -19,18 +19,26 @@ from jitdnn.reference.compare import TOLERANCE, relative_error
 from jitdnn.runtime import host, launch
 
 # "wide" plans for AVX-512's registers but compiles for this CPU, so those tiles run anywhere.
-ISAS = (*host.runnable_isas(), *["wide"] * ("avx512" not in host.runnable_isas()))
+_BASE_ISAS = [isa for isa in host.runnable_isas() if "_" not in isa]
+ISAS = (*_BASE_ISAS, *["wide"] * ("avx512" not in _BASE_ISAS))
+# "spelled_out" has every dot product of AVX-512, made of ordinary operations.
+DOT_ISAS = (*host.runnable_isas(), "spelled_out")
 _libc = ctypes.CDLL(None)
 
 
 @contextmanager
 def engine_for(isa):
-    if isa != "wide":
+    if isa not in ("wide", "spelled_out"):
         yield jitdnn.engine(isa=isa)
         return
     wide = TARGETS["avx512"]
     planned_for = ("vector_bytes", "registers", "mask_registers", "l2_bytes")
-    target = replace(host.host_target(), **{name: getattr(wide, name) for name in planned_for})
+    dots = TARGETS["avx512" if isa == "wide" else "avx512_bf16"].dots
+    target = replace(
+        host.host_target(),
+        dots=tuple(replace(dot, intrinsic=None) for dot in dots),
+        **{name: getattr(wide, name) for name in planned_for},
+    )
     with mock.patch.object(host, "host_target", return_value=target):
         yield jitdnn.engine()
 
@@ -188,10 +196,16 @@ def weighted_desc(family, direction, src, weights, bias, dst, *geometry, algorit
     return kind, kind.desc(*head, *tensors, *geometry)
 
 
+def four_types(dtype):
+    """Those of src, weights, bias and dst, from one name or four."""
+    return [dtype] * 4 if isinstance(dtype, str) else dtype
+
+
 def inner_product_desc(direction, src, outputs, tags=((), (), ()), dtype="f32", bias=True):
     dims = src, (outputs, *src[1:]), (src[0], outputs)
-    x, w, y = (memory.desc(size, dtype, tag) for size, tag in zip(dims, tags, strict=True))
-    b = memory.desc((outputs,), dtype) if bias else None
+    *types, bias_type, dst_type = four_types(dtype)
+    x, w, y = map(memory.desc, dims, (*types, dst_type), tags)
+    b = memory.desc((outputs,), bias_type) if bias else None
     return weighted_desc("inner_product", direction, x, w, b, y)
 
 
@@ -236,12 +250,13 @@ def convolution_desc(
     channels = outputs // (groups or 1), src[1] // (groups or 1)
     weights = (*[groups] * bool(groups), *channels, *taps.tolist())
     dims = src, weights, (src[0], outputs, *result.tolist())
+    *types, bias_type, dst_type = four_types(dtype)
     x, w, y = (
-        memory.desc(size, dtype, tag(size) if callable(tag) else tag)
-        for size, tag in zip(dims, tags, strict=True)
+        memory.desc(size, type, tag(size) if callable(tag) else tag)
+        for size, type, tag in zip(dims, (*types, dst_type), tags, strict=True)
     )
     geometry = [tuple(values.tolist()) for values in (strides, dilates, left, right)]
-    b = memory.desc((outputs,), dtype) if bias else None
+    b = memory.desc((outputs,), bias_type) if bias else None
     algorithm = jitdnn.algorithm[f"{'convolution' if algorithm == 'auto' else family}_{algorithm}"]
     kind, desc = weighted_desc(family, direction, x, w, b, y, *geometry, algorithm=algorithm)
     reference = getattr(convolution if family == "convolution" else deconvolution, direction)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from jitdnn.codegen.conversion import element_type, narrow, widen
+from jitdnn.codegen.elements import Element
 from jitdnn.codegen.index import Index, minimum
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.value import I32, Type, Value
 from jitdnn.codegen.view import Axis, View
-from jitdnn.core.data_types import data_type
 
 # What a streaming store needs, and NumPy's arrays have.
 _STREAM_ALIGNMENT = 16
@@ -20,7 +20,7 @@ def is_contiguous(view: View, axis: str, position: int, count: int) -> bool:
 
 
 def load(
-    k: KernelBuilder, view: View, axis: str, position: int, count: Index, width: int, to: data_type
+    k: KernelBuilder, view: View, axis: str, position: int, count: Index, width: int, to: Element
 ) -> Value:
     """`count` elements along `axis` from `position` on. The other lanes are zero."""
     type = Type(element_type(view.dtype), width)
@@ -38,7 +38,7 @@ def load(
     return widen(vector, view.dtype, to)
 
 
-def load_broadcast(k: KernelBuilder, view: View, width: int, to: data_type) -> Value:
+def load_broadcast(k: KernelBuilder, view: View, width: int, to: Element) -> Value:
     return widen(_load(k, view, Type(element_type(view.dtype))), view.dtype, to).broadcast(width)
 
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import add
 
+from jitdnn.codegen.conversion import finishing_type
+from jitdnn.codegen.elements import Element, is_word, operand_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, magnitude, minimum, product, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.target import CACHE_LINE
+from jitdnn.codegen.target import CACHE_LINE, Target
 from jitdnn.codegen.tile import Tile, TileShape, TileVariable
 from jitdnn.codegen.tiling import Span, Tiles, tiles
+from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import Axis, View
-from jitdnn.core.data_types import data_type
 
 _CHAINS = 4
 
@@ -24,7 +26,7 @@ def contract(
     factors: Sequence[View],
     over: Sequence[str],
     lanes: str,
-    dtype: data_type,
+    dtype: Element,
     unroll: int = 1,
     prefetch: Sequence[View | None] = (),
 ) -> Tile:
@@ -50,16 +52,20 @@ def contract(
     chains = [TileVariable(shape.zeros()) for _ in range(_CHAINS if is_starved else 1)]
     unroll = len(chains) if is_starved or is_dot else unroll
 
+    types = [operand_type(view.dtype) if is_word(view.dtype) else dtype for view in factors]
+    add_term = _instruction(k.target, types)
     steps = _steps(k, {name: sizes[name] for name in over}, lanes, width, unroll)
     for traced, where in enumerate(steps):
         step, span = shape, where.get(lanes)
         if isinstance(span, Span):
             step = replace(shape, sizes=kept | {lanes: span.size})
-        operands = [step.vectors(view.at(**where), zero_tail=step != shape) for view in factors]
+        operands = [
+            replace(step, dtype=type).vectors(view.at(**where), zero_tail=step != shape)
+            for view, type in zip(factors, types, strict=True)
+        ]
         sums = chains[traced % len(chains)].registers
         for register, *vectors in zip(sums, *operands, strict=True):
-            total = register.get()
-            register.set(total.add_product(*vectors) if vectors[1:] else total + vectors[0])
+            register.set(add_term(register.get(), *vectors))
         for view in filter(None, prefetch if traced == 0 else ()):
             k.prefetch(view.at(**where))
 
@@ -91,13 +97,23 @@ def accumulate(
 
     The last part passes through the epilogue. Summing each part from zero keeps the whole accurate.
     """
-    k, sums = tile.shape.k, TileVariable(tile)
-    with k.when(continues):
-        sums.set(tile.map(add, total))
+    k, sums, dtype = tile.shape.k, TileVariable(tile), tile.shape.dtype
+    if continues != 0:
+        with k.when(continues):
+            sums.set(tile.map(add, total))
+    if not can_accumulate(dtype, total, then):
+        # The planner has made sure that this is the only part.
+        (then or Epilogue())(sums.get().converted(finishing_type(dtype, total.dtype))).store(total)
+        return
     if then:
         with k.when(is_last):
             sums.set(then(sums.get()))
     sums.get().store(total)
+
+
+def can_accumulate(sums: Element, total: View, then: Epilogue | None) -> bool:
+    """Whether `total` can hold the parts of a sum without rounding them."""
+    return total.dtype is sums and (not then or finishing_type(sums, sums) is sums)
 
 
 def share_of_panel(panel: View, along: str, rows: Span, cut: Tiles, unroll: int) -> View | None:
@@ -113,6 +129,16 @@ def share_of_panel(panel: View, along: str, rows: Span, cut: Tiles, unroll: int)
     start = panel.at(**dict.fromkeys(columns, 0))
     offset = start.offset + ceil_div(rows.start, cut.size) * pace * panel[along].size
     return View(panel.buffer, {**start.axes, along: Axis(panel[along].size, pace)}, offset)
+
+
+def _instruction(target: Target, types: list[Element]) -> Callable[..., Value]:
+    """What adds one term, from vectors of these types, to a total."""
+    for dot in target.dots:
+        if types == [dot.left, dot.right]:
+            return dot
+        if types == [dot.right, dot.left]:
+            return lambda total, a, b, dot=dot: dot(total, b, a)
+    return Value.add_product if types[1:] else add
 
 
 def _steps(

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
+from jitdnn.codegen.elements import Element, Word
 from jitdnn.codegen.value import Value
 from jitdnn.core.data_types import data_type
 
@@ -29,45 +28,60 @@ class _Float(NamedTuple):
 
 _WIDE = {"float": _Float(8, 23), "double": _Float(11, 52)}
 # These travel as integers: LLVM's own conversions would call a library that is not linked in.
-_NARROW = {data_type.f16: _Float(5, 10), data_type.bf16: _Float(8, 7)}
+_NARROW: dict[Element, _Float] = {data_type.f16: _Float(5, 10), data_type.bf16: _Float(8, 7)}
+_FLOAT_NAMES: dict[Element, str] = {data_type.f32: "float", data_type.f64: "double"}
 
 
-def element_type(dtype: data_type) -> str:
-    return {data_type.f32: "float", data_type.f64: "double"}.get(dtype, f"i{8 * dtype.itemsize}")
+def element_type(dtype: Element) -> str:
+    return _FLOAT_NAMES.get(dtype, f"i{8 * dtype.itemsize}")
 
 
-def compute_type(*stored: data_type) -> data_type:
+def compute_type(*stored: Element) -> data_type:
     """The narrowest floating-point type that holds every value of these exactly."""
     return data_type.f64 if {data_type.f64, data_type.s32} & set(stored) else data_type.f32
 
 
-def widen(value: Value, stored: data_type, compute: data_type) -> Value:
+def finishing_type(sums: Element, result: Element) -> data_type:
+    """The type of an epilogue. It is f32 for integer sums too, unless they are to stay whole."""
+    return compute_type(result, *{sums} - {data_type.s32})
+
+
+def widen(value: Value, stored: Element, compute: Element) -> Value:
     """Exact if `compute` is `stored` or a `compute_type` of it, and otherwise rounded."""
     element = element_type(compute)
     if stored == compute:
         return value
+    if stored in (Word.s8x2, Word.u8x2):
+        parts = value.regrouped("i8", 2 * (value.type.lanes or 1))
+        parts = parts.cast("zext" if stored is Word.u8x2 else "sext", "i16")
+        return parts.regrouped(element, value.type.lanes)
     if stored in _NARROW:
         value = _decode(value, _NARROW[stored])
     if value.type.is_float:
         return value.cast("fptrunc" if stored == data_type.f64 else "fpext", element)
-    return value.cast("uitofp" if stored == data_type.u8 else "sitofp", element)
+    return value.cast("zext" if stored == data_type.u8 else "sext", "i32").cast("sitofp", element)
 
 
-def narrow(value: Value, stored: data_type) -> Value:
+def narrow(value: Value, stored: Element) -> Value:
     """Rounds once, to nearest even. Integers saturate, and NaN becomes 0."""
     element = element_type(stored)
     if value.type.element == element:
         return value
     if stored in _NARROW:
         return _encode(value, _NARROW[stored])
-    if stored == data_type.f32:
-        return value.cast("fptrunc", element)
-    limits = np.iinfo(stored.numpy_dtype)
-    value = value.where(value.equals(value), 0)
-    value = value.where(value > limits.min, limits.min)
-    value = value.where(value < limits.max, limits.max)
+    if stored in _FLOAT_NAMES:
+        return value.cast("fptrunc" if stored is data_type.f32 else "fpext", element)
+    if stored is data_type.s32:
+        value = value.cast("fpext", "double")
+    span = 1 << 8 * stored.itemsize
+    low = 0 if stored is data_type.u8 else -span // 2
+    if low:
+        value = value.where(value.equals(value), 0)
+    value = value.where(value > low, low)
+    value = value.where(value < low + span - 1, low + span - 1)
+    # Adding this number leaves the rounded value in the lowest bits.
     no_fraction = 1.5 * 2.0 ** _WIDE[value.type.element].fraction_bits
-    return (value + no_fraction - no_fraction).cast("fptosi", "i32").cast("trunc", element)
+    return (value + no_fraction).cast("bitcast", f"i{value.type.bits}").cast("trunc", element)
 
 
 def _decode(value: Value, small: _Float) -> Value:
@@ -88,15 +102,17 @@ def _encode(value: Value, small: _Float) -> Value:
     wide, integer = _WIDE[value.type.element], f"i{value.type.bits}"
     shift, rebias = wide.fraction_bits - small.fraction_bits, wide.bias - small.bias
     bits = value.cast("bitcast", integer)
+    half = (bits >> shift & 1) + (1 << shift - 1) - 1
+    quiet_nan = small.infinity | 1 << small.fraction_bits - 1
+    if not rebias:
+        return (bits + half >> shift).where(value.equals(value), quiet_nan).cast("trunc", "i16")
     size = bits & (1 << wide.sign_position) - 1
-    half = (size >> shift & 1) + (1 << shift - 1) - 1
     result = size + half - (rebias << wide.fraction_bits) >> shift
-    if rebias:
-        # Adding this number leaves a subnormal result, rounded, in the lowest bits.
-        anchor = value.like(2.0 ** (1 - small.bias + shift))
-        anchored = size.cast("bitcast", value.type.element) + anchor
-        subnormal = anchored.cast("bitcast", integer) - anchor.cast("bitcast", integer)
-        result = result.where(size >= rebias + 1 << wide.fraction_bits, subnormal)
+    # Adding this number leaves a subnormal result, rounded, in the lowest bits.
+    anchor = value.like(2.0 ** (1 - small.bias + shift))
+    anchored = size.cast("bitcast", value.type.element) + anchor
+    subnormal = anchored.cast("bitcast", integer) - anchor.cast("bitcast", integer)
+    result = result.where(size >= rebias + 1 << wide.fraction_bits, subnormal)
     result = result.where(result < small.infinity, small.infinity)
-    result = result.where(value.equals(value), small.infinity | 1 << small.fraction_bits - 1)
+    result = result.where(value.equals(value), quiet_nan)
     return (result | bits >> wide.sign_position << small.sign_position).cast("trunc", "i16")

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from operator import mul
 
 from jitdnn.codegen.contract import contract
-from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.conversion import compute_type, finishing_type
+from jitdnn.codegen.elements import Element, is_word
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, magnitude
 from jitdnn.codegen.kernel import KernelBuilder
@@ -30,6 +31,7 @@ def sweep(
     function: Callable[..., Value] | None = None,
     phase: str | None = None,
     over: Sequence[str] = (),
+    dtype: Element | None = None,
 ) -> None:
     """Sets each element of `out` to `function` of the inputs' elements at its position.
 
@@ -39,7 +41,8 @@ def sweep(
     """
     views = _merge_axes([out, *inputs])
     types = {view.dtype for view in views}
-    dtype = out.dtype if function is None and len(types) == 1 else compute_type(*types)
+    is_move = function is None and (len(types) == 1 or is_word(out.dtype))
+    dtype = out.dtype if is_move else dtype or compute_type(*types)
     nest = _Nest.over(
         views, min(k.target.lanes(dtype), _WIDEST_TRANSPOSE), INTERLEAVED if function else 1
     )
@@ -61,6 +64,12 @@ def pack(k: KernelBuilder, block: View, space: View | None) -> View:
     copy = space.resized(block.sizes)
     sweep(k, copy, block)
     return copy
+
+
+def finish(k: KernelBuilder, result: View, sums: View, then: Epilogue) -> None:
+    """Takes whole sums from scratch to their place, through the epilogue."""
+    dtype = finishing_type(sums.dtype, result.dtype)
+    sweep(k, result, sums, *then.operands, function=then.function, dtype=dtype)
 
 
 def sweep_sum(k: KernelBuilder, phase: str, out: View, terms: View, then: Epilogue) -> None:

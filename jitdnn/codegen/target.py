@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from jitdnn.core.data_types import data_type
+from jitdnn.codegen.dots import Dot
+from jitdnn.codegen.elements import Element, Word
 
 if TYPE_CHECKING:
     from jitdnn.codegen.builder import Builder
@@ -56,7 +57,7 @@ FAMILIES = {
         flush_bits=0x8040,
         pause=("llvm.x86.sse2.pause", ()),
         spins=1 << 13,
-        multiply_add=r"vfn?m(add|sub)|mul[ps][sd]",
+        multiply_add=r"vfn?m(add|sub)|mul[ps][sd]|v?pmaddwd|(\{vex\}\s+)?vp?dp",
         store=r"(?!lea|prefetch|nop|cmp|test)\S+\s.*\)( \{%k\d\})?$",
         load=r"(?!lea|prefetch|nop)\S+\s.*\(",
     ),
@@ -68,7 +69,7 @@ FAMILIES = {
         flush_bits=1 << 24,
         pause=("llvm.aarch64.hint", (1,)),
         spins=1 << 16,
-        multiply_add=r"fml[as]|fn?m(add|sub)",
+        multiply_add=r"fml[as]|fn?m(add|sub)|smlal|(s|us|bf)dot",
         store=r"st",
         load=r"ld",
     ),
@@ -87,6 +88,10 @@ class Target:
     mask_registers: bool
     l1_bytes: int
     l2_bytes: int
+    # From the best to the last resort.
+    dots: tuple[Dot, ...]
+    # Whether its dot products have passed the tests, on hardware or under an emulator.
+    is_default: bool = True
     system: str = "unknown-linux-gnu"
     # Only the scheduling follows the name, which virtual machines misreport.
     cpu: str = "generic"
@@ -99,21 +104,61 @@ class Target:
     def triple(self) -> str:
         return f"{self.architecture}-{self.system}"
 
-    def lanes(self, dtype: data_type) -> int:
+    def lanes(self, dtype: Element) -> int:
         return self.vector_bytes // dtype.itemsize
 
 
-_AVX2 = ("avx2", "fma")
-_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+def _pairs(intrinsic: str | None, accumulates: bool = False) -> Dot:
+    """Takes any 8-bit types, widened. The quicker `pmaddubsw` would saturate."""
+    return Dot(Word.s16x2, Word.s16x2, intrinsic, accumulates)
+
+
+def _extended(base: Target, isa: str, features: str, *dots: Dot, is_default: bool) -> Target:
+    features_now, dots_now = (*base.features, *features.split()), (*dots, *base.dots)
+    return replace(base, isa=isa, features=features_now, dots=dots_now, is_default=is_default)
+
+
+def _vnni(base: Target, isa: str, feature: str) -> Target:
+    prefix, bits = "llvm.x86.avx512", 8 * base.vector_bytes
+    quads = Dot(Word.u8x4, Word.s8x4, f"{prefix}.vpdpbusd.{bits}")
+    pairs = _pairs(f"{prefix}.vpdpwssd.{bits}", accumulates=True)
+    return _extended(base, isa, feature, quads, pairs, is_default=False)
+
+
 _KB = 1024
+_SSE2 = Target(
+    "sse2", "x86_64", (), 16, 16, False, False, 32 * _KB, 256 * _KB,
+    (_pairs("llvm.x86.sse2.pmadd.wd"),),
+)  # fmt: skip
+_AVX2 = Target(
+    "avx2", "x86_64", ("avx2", "fma"), 32, 16, True, False, 32 * _KB, 512 * _KB,
+    (_pairs("llvm.x86.avx2.pmadd.wd"),),
+)  # fmt: skip
+_AVX512 = Target(
+    "avx512", "x86_64", (*_AVX2.features, "avx512f", "avx512vl", "avx512bw", "avx512dq"),
+    64, 32, True, True, 32 * _KB, 1024 * _KB, (_pairs("llvm.x86.avx512.pmaddw.d.512"),),
+)  # fmt: skip
+_NEON = Target("neon", "aarch64", (), 16, 32, True, False, 64 * _KB, 1024 * _KB, (_pairs(None),))
+
+_DPBF16 = Dot(Word.bf16x2, Word.bf16x2, "llvm.x86.avx512bf16.dpbf16ps.512")
+_SDOT = Dot(Word.s8x4, Word.s8x4, "llvm.aarch64.neon.sdot.v4i32.v16i8")
+_USDOT = Dot(Word.u8x4, Word.s8x4, "llvm.aarch64.neon.usdot.v4i32.v16i8")
+_BFDOT = Dot(Word.bf16x2, Word.bf16x2, "llvm.aarch64.neon.bfdot.v4f32.v8bf16")
+_AVX512_VNNI = _vnni(_AVX512, "avx512_vnni", "avx512vnni")
+_NEON_DOT = _extended(_NEON, "neon_dot", "dotprod", _SDOT, is_default=True)
 
 # From the weakest to the strongest of each architecture, with the caches of a typical processor.
 TARGETS = {
     target.isa: target
     for target in (
-        Target("sse2", "x86_64", (), 16, 16, False, False, 32 * _KB, 256 * _KB),
-        Target("avx2", "x86_64", _AVX2, 32, 16, True, False, 32 * _KB, 512 * _KB),
-        Target("avx512", "x86_64", _AVX512, 64, 32, True, True, 32 * _KB, 1024 * _KB),
-        Target("neon", "aarch64", (), 16, 32, True, False, 64 * _KB, 1024 * _KB),
+        _SSE2,
+        _AVX2,
+        _vnni(_AVX2, "avx2_vnni", "avxvnni"),
+        _AVX512,
+        _AVX512_VNNI,
+        _extended(_AVX512_VNNI, "avx512_bf16", "avx512bf16", _DPBF16, is_default=False),
+        _NEON,
+        _NEON_DOT,
+        _extended(_NEON_DOT, "neon_bf16", "i8mm bf16", _USDOT, _BFDOT, is_default=True),
     )
 }

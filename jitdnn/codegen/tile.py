@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jitdnn.codegen import access
-from jitdnn.codegen.conversion import element_type
+from jitdnn.codegen.conversion import element_type, widen
+from jitdnn.codegen.elements import Element
 from jitdnn.codegen.index import Index, minimum, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.value import Type, Value
 from jitdnn.codegen.view import View
-from jitdnn.core.data_types import data_type
 
 Position = tuple[int, ...]
 # As many independent chains as an instruction takes cycles.
@@ -32,7 +32,7 @@ class TileShape:
     sizes: Mapping[str, Index]
     lanes: str
     width: int
-    dtype: data_type
+    dtype: Element
 
     @property
     def vector_type(self) -> Type:
@@ -112,6 +112,10 @@ class Tile:
             groups = [vectors[first : first + count] for vectors in tiles]
             results += _split(function(*map(_joined, groups)), len(groups[0]), shape.width)
         return shape.tile(iter(results))
+
+    def converted(self, dtype: Element) -> Tile:
+        vectors = (widen(vector, self.shape.dtype, dtype) for vector in self.vectors.values())
+        return replace(self.shape, dtype=dtype).tile(vectors)
 
     def joined(self) -> Value:
         """All registers as one long vector.

@@ -147,6 +147,10 @@ class Value:
             self.type.of(element), f"{instruction} {self} to {self.type.of(element)}"
         )
 
+    def regrouped(self, element: str, lanes: int) -> Value:
+        """The same bits, cut into other lanes."""
+        return self.k.define(Type(element, lanes), f"bitcast {self} to {Type(element, lanes)}")
+
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """The chosen lanes of this vector followed by `other`."""
         chosen = ", ".join(f"i32 {lane}" for lane in lanes)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast
 
+from jitdnn.codegen.elements import Element, Word
 from jitdnn.codegen.index import Index, alignment, ceil_div, constant_part, magnitude
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Span
-from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import SIZE_LIMIT
 from jitdnn.core.errors import OutOfMemoryError
 
@@ -21,11 +21,13 @@ class Buffer:
     """An argument of the kernel, or scratch if it has a `length`, in elements."""
 
     name: str
-    dtype: data_type
+    dtype: Element
     length: Index | None = None
     per_worker: bool = False
     # Whether stores bypass the caches, which spares them reading each line first.
     is_streamed: bool = False
+    # The same memory may be written as narrow elements, and read as words of them.
+    read_as: Word | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,8 @@ class View:
     offset: Index = 0
 
     @property
-    def dtype(self) -> data_type:
-        return self.buffer.dtype
+    def dtype(self) -> Element:
+        return self.buffer.read_as or self.buffer.dtype
 
     @property
     def sizes(self) -> dict[str, Index]:
@@ -181,7 +183,7 @@ class View:
 _CONSTANT = Axis(1, 0)
 
 
-def odd_lines(length: Index, dtype: data_type) -> Index:
+def odd_lines(length: Index, dtype: Element) -> Index:
     """Rounds up to an odd number of cache lines. Rows that far apart use all the cache's sets."""
     line = CACHE_LINE // dtype.itemsize
     return (ceil_div(length, line) // 2 * 2 + 1) * line
@@ -189,7 +191,7 @@ def odd_lines(length: Index, dtype: data_type) -> Index:
 
 def scratch(
     name: str,
-    dtype: data_type,
+    dtype: Element,
     sizes: Mapping[str, Index],
     block: tuple[str, int] | None = None,
     per_worker: bool = False,

@@ -5,12 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 
 from jitdnn.core.enums import scratchpad_mode
 from jitdnn.core.errors import InvalidArgumentsError, checked_number
+from jitdnn.core.keys import DST, key_name
 from jitdnn.core.post_ops import PostOp, name_of, post_ops
+
+
+class Masked(NamedTuple):
+    """Numbers for one argument. Bit d of `mask` gives one to each index of its dim d."""
+
+    argument: int
+    mask: int
+    values: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,8 @@ class Attributes:
     scales: tuple[float, ...] = (1.0,)
     post_ops: tuple[PostOp, ...] = ()
     scratchpad_mode: scratchpad_mode = scratchpad_mode.library
+    zero_points: tuple[Masked, ...] = ()
+    argument_scales: tuple[Masked, ...] = ()
 
     @property
     def has_scales(self) -> bool:
@@ -38,6 +50,8 @@ class Attributes:
         chain = "".join(f"{name_of(entry)};" for entry in self.post_ops)
         return (
             f"oscale:{self.scale_mask};" * self.has_scales
+            + _spelled("scales", self.argument_scales)
+            + _spelled("zero_points", self.zero_points)
             + f"post_ops:'{chain}';" * bool(chain)
             + "scratchpad_mode:1;" * (self.scratchpad_mode is scratchpad_mode.user)
             + "flush_subnormals:0;" * (not self.flush_subnormals)
@@ -55,17 +69,39 @@ class primitive_attr:
 
         Bit d of `mask` gives a scale to each index of dst's dim d, in row-major order.
         """
-        if not isinstance(mask, Integral) or int(mask) < 0 or not np.iterable(scales):
-            raise InvalidArgumentsError(
-                "set_output_scales: expected a mask from 0 up and a sequence of scales, "
-                f"but got {mask!r} and {type(scales).__name__}"
-            )
-        values = tuple(checked_number("set_output_scales: a scale", scale) for scale in scales)
-        self._values = replace(self._values, scale_mask=int(mask), scales=values)
+        _, mask, values = _masked("set_output_scales", DST, mask, scales)
+        self._values = replace(self._values, scale_mask=mask, scales=values)
 
     def get_output_scales(self) -> tuple[int, list[float]]:
         """The mask and the scales."""
         return self._values.scale_mask, list(self._values.scales)
+
+    def set_scales(self, arg: int, mask: int, scales: Iterable[float]) -> None:
+        """Multiply a source of a binary primitive, `SRC_0` or `SRC_1`, before the operation."""
+        entry = _masked("set_scales", arg, mask, scales)
+        self._values = replace(
+            self._values, argument_scales=_with(self._values.argument_scales, entry, 1)
+        )
+
+    def get_scales(self, arg: int) -> tuple[int, list[float]]:
+        """The mask and the scales of an argument."""
+        found = [entry for entry in self._values.argument_scales if entry.argument == arg]
+        return (found[0].mask, list(found[0].values)) if found else (0, [1.0])
+
+    def set_zero_points(self, arg: int, mask: int, values: Iterable[int]) -> None:
+        """The integers that stand for 0 in `SRC`, `WEIGHTS` or `DST`, with a mask over its dims.
+
+        Those of the inputs are subtracted first, and dst's are added after the post-ops.
+        """
+        entry = _masked("set_zero_points", arg, mask, values)
+        if wrong := [value for value in entry.values if not value.is_integer()]:
+            raise InvalidArgumentsError(f"set_zero_points: expected integers, but got {wrong[0]}")
+        self._values = replace(self._values, zero_points=_with(self._values.zero_points, entry, 0))
+
+    def get_zero_points(self, arg: int) -> tuple[int, list[int]]:
+        """The mask and the zero points of an argument."""
+        found = [entry for entry in self._values.zero_points if entry.argument == arg]
+        return (found[0].mask, list(map(int, found[0].values))) if found else (0, [0])
 
     def set_post_ops(self, ops: post_ops) -> None:
         """Attach a copy of the chain."""
@@ -101,3 +137,25 @@ class primitive_attr:
 
     def __repr__(self) -> str:
         return f"primitive_attr({self._values})"
+
+
+def _masked(method: str, argument: int, mask: int, values: Iterable[float]) -> Masked:
+    if not isinstance(argument, Integral):
+        raise InvalidArgumentsError(f"{method}: expected a key such as SRC, but got {argument!r}")
+    if not isinstance(mask, Integral) or int(mask) < 0 or not np.iterable(values):
+        raise InvalidArgumentsError(
+            f"{method}: expected a mask from 0 up and a sequence of numbers, "
+            f"but got {mask!r} and {type(values).__name__}"
+        )
+    numbers = tuple(checked_number(f"{method}: a value", value) for value in values)
+    return Masked(int(argument), int(mask), numbers)
+
+
+def _with(entries: tuple[Masked, ...], new: Masked, neutral: float) -> tuple[Masked, ...]:
+    others = [entry for entry in entries if entry.argument != new.argument]
+    return tuple(sorted(others + [new] * (new[1:] != (0, (neutral,)))))
+
+
+def _spelled(name: str, entries: tuple[Masked, ...]) -> str:
+    listed = "".join(f"{key_name(entry.argument).lower()}:{entry.mask};" for entry in entries)
+    return f"{name}:'{listed}';" * bool(entries)

@@ -8,14 +8,17 @@ from enum import IntFlag
 from jitdnn.core.enums import NamedEnum
 from jitdnn.core.errors import InvalidArgumentsError
 
-ISA_NAMES = ("sse2", "avx2", "avx512", "neon")
+ISA_NAMES = (
+    *("sse2", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16"),
+    *("neon", "neon_dot", "neon_bf16"),
+)
 
 
 @dataclass(frozen=True, init=False)
 class engine:
     """The CPU: `engine()`, or `engine(engine.kind.cpu, 0)` as in DNNL.
 
-    `isa` names the instruction set to generate code for: "sse2", "avx2", "avx512" or "neon".
+    `isa` names the instruction set to generate code for, such as "avx2", "avx512" or "neon".
     The default, None, is the best that this machine has.
     """
 

@@ -5,7 +5,6 @@ from functools import partial
 from math import prod
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from jitdnn.core.engine import Engine
 from jitdnn.core.layout import Ints

@@ -17,9 +17,10 @@ from jitdnn.core.post_ops import checked_operands
 from jitdnn.core.tracing import Formula, Number, Traced, trace_users
 from jitdnn.primitives.attributed import check_broadcasts
 from jitdnn.primitives.lowering import Lowering, any_axes, like, row_major
-from jitdnn.primitives.operation import OperationDesc, common_float_type, operation_name
+from jitdnn.primitives.operation import OperationDesc, operation_name
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.primitives.types import common_float_type
 
 
 class _Desc(OperationDesc):

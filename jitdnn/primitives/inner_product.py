@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast, overload
@@ -13,11 +14,13 @@ from jitdnn.codegen.view import View, scratch
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
+from jitdnn.core.tags import Blocks
 from jitdnn.primitives.lowering import Lowering, laid_out, row_major
-from jitdnn.primitives.operation import OperationDesc, common_float_type
+from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.product.planner import plan_product
 from jitdnn.primitives.register_tiles import panel_width
+from jitdnn.primitives.types import check_product_types
 from jitdnn.primitives.weighted import (
     BACKWARD_DATA,
     BACKWARD_WEIGHTS,
@@ -27,6 +30,7 @@ from jitdnn.primitives.weighted import (
     plan_bias_gradient,
     spatial_axes,
 )
+from jitdnn.primitives.words import less_zero_point, terms_per_word
 
 
 class _Desc(OperationDesc):
@@ -62,14 +66,20 @@ class _PrimitiveDesc(WeightedPrimitiveDesc):
         cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
     ) -> Mapping[str, MemoryDesc]:
         """Source and weights agree on the order of features, so that those merge into one axis."""
-        roles, width = cls._roles, panel_width(target, common_float_type(cls._name(), tensors))
+        roles, width = cls._roles, panel_width(target, check_product_types(cls._name(), tensors))
         src, weights = tensors[roles.src], tensors[roles.weights]
         features = [*range(2, src.ndims), 1]
         if model := next((md for md in (src, weights) if not md.is_any), None):
             features.sort(key=lambda dim: -abs(model.strides[dim]) * (model.dims[dim] > 1))
         # Panels lie along the axis that is not summed, one register tile wide.
         along = features[-1] if roles is BACKWARD_DATA else 0
-        size, blocks = weights.dims[along], ((along, width),)
+        size = weights.dims[along]
+        blocks: Blocks = ((along, width),)
+        if roles is not BACKWARD_WEIGHTS:
+            summed, data = 0 if along else features[-1], tensors[roles.inputs[0]].data_type
+            terms = math.prod(weights.dims[1:]) if summed else weights.dims[0]
+            word = terms_per_word(target, data, weights.data_type, terms, terms)
+            blocks += ((summed, word),) * (word > 1 and weights.dims[summed] % word == 0)
         if along == 0 and size > width // 2:
             weights = laid_out(weights, [0, *features], blocks)
         elif along and (size % width == 0 or (size > width and src.ndims == 2)):
@@ -88,6 +98,9 @@ class _PrimitiveDesc(WeightedPrimitiveDesc):
         weights = lowering.view(roles.weights, ["output", *features])
         dst = lowering.view(roles.dst, ["batch", "output"], run_time=["batch"])
         bias = lowering.optional_view(roles.bias, ["output"])
+
+        src = less_zero_point(lowering, src, features[-1], ["batch"])
+        weights = less_zero_point(lowering, weights, features[-1], [])
 
         order = _feature_order(features, weights, src)
         with (

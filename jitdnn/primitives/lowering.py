@@ -19,14 +19,14 @@ from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, Buffer, View
 from jitdnn.core.arguments import Parameter
-from jitdnn.core.attributes import Attributes
+from jitdnn.core.attributes import Attributes, Masked
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.keys import SCRATCHPAD
 from jitdnn.core.layout import factors
 from jitdnn.core.tags import Blocks, spell_tag
 from jitdnn.core.tracing import Formula
-from jitdnn.primitives.attributed import epilogue_of, scales_dims
+from jitdnn.primitives.attributed import epilogue_of, masked_array
 from jitdnn.primitives.choices import Choice, Choices, Setting
 from jitdnn.primitives.steps import Copy, Map, Repeat, When
 from jitdnn.runtime.launch import Plan
@@ -132,15 +132,23 @@ class Lowering:
         return self.operand(name, axes, run_time)
 
     def epilogue(self, dst: View, run_time: Sequence[str] = ()) -> Epilogue:
-        """The output scales and post-ops, for dst as `view` gave it."""
-        attributes, axes, scales = self._attributes, list(dst.axes), None
-        if attributes.has_scales:
-            dtype = compute_type(dst.dtype)
-            dims = scales_dims(self.name, attributes, self._parameters[dst.buffer.name].desc)
-            scales = self.constant(
-                "scales", np.reshape(attributes.scales, dims), dtype, axes, run_time
-            )
-        return epilogue_of(attributes, dst, scales, lambda name: self.operand(name, axes, run_time))
+        """The output scales, post-ops and zero points, for dst as `view` gave it."""
+        attributes, key = self._attributes, self._parameters[dst.buffer.name].key
+        common = [Masked(key, attributes.scale_mask, attributes.scales)] * attributes.has_scales
+        return epilogue_of(
+            attributes,
+            dst,
+            self._masked("output scales", common, dst, run_time),
+            self.zero_points(dst, run_time),
+            lambda name: self.operand(name, list(dst.axes), run_time),
+        )
+
+    def zero_points(self, tensor: View, run_time: Sequence[str] = ()) -> View | None:
+        """Those that the attributes give a parameter, as `view` gave it."""
+        return self._masked("zero points", self._attributes.zero_points, tensor, run_time)
+
+    def scales(self, tensor: View, run_time: Sequence[str] = ()) -> View | None:
+        return self._masked("scales", self._attributes.argument_scales, tensor, run_time)
 
     def value(self, index: Index) -> int:
         """What an index comes to in this problem."""
@@ -206,7 +214,7 @@ class Lowering:
     @contextmanager
     def staged(self, view: View, space: View | None) -> Iterator[View]:
         """Lets steps use `space` for a parameter, copying an input in or an output out."""
-        is_output = self._parameters[view.buffer.name].is_output
+        is_output = view.buffer.length is None and self._parameters[view.buffer.name].is_output
         if space and not is_output:
             self.copy(view, space)
         yield space or view
@@ -278,6 +286,19 @@ class Lowering:
         """A number that the kernel gets at launch, so that its code does not depend on it."""
         self._sizes[name] = value
         return symbol(name)
+
+    def _masked(
+        self, kind: str, entries: Sequence[Masked], tensor: View, run_time: Sequence[str]
+    ) -> View | None:
+        parameter = self._parameters[tensor.buffer.name]
+        for entry in entries:
+            if entry.argument == parameter.key:
+                values = masked_array(self.name, kind, entry, parameter)
+                name = f"{parameter.name}_{kind.replace(' ', '_')}"
+                return self.constant(
+                    name, values, compute_type(tensor.dtype), list(tensor.axes), run_time
+                )
+        return None
 
     def _note_padding(self, view: View, padded_dims: Mapping[str, int]) -> None:
         """No step relies on padding, but an output's is set to zero in case it was dirty."""

@@ -20,9 +20,10 @@ from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.primitives.lowering import Lowering, like, row_major
-from jitdnn.primitives.operation import OperationDesc, common_float_type
+from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.primitives.types import common_float_type
 from jitdnn.primitives.weighted import spatial_axes
 
 _BLOCK_ELEMENTS = 1 << 15

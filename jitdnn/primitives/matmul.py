@@ -12,10 +12,12 @@ from jitdnn.codegen.view import View
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.primitives.lowering import Lowering, row_major
-from jitdnn.primitives.operation import OperationDesc, common_float_type
+from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.product.planner import plan_product
+from jitdnn.primitives.types import check_product_types
+from jitdnn.primitives.words import less_zero_point
 
 
 class matmul(primitive):
@@ -77,13 +79,13 @@ class matmul(primitive):
 
     class primitive_desc(PrimitiveDesc):
         _inputs, _outputs = ("src", "weights", "bias"), ("dst",)
-        _takes_post_ops = True
+        _takes_post_ops, _takes_zero_points = True, ("src", "weights", "dst")
 
         @classmethod
         def _choose_layouts(
             cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
         ) -> Mapping[str, MemoryDesc]:
-            common_float_type(cls._name(), tensors)
+            check_product_types(cls._name(), tensors)
             return {name: row_major(tensor) for name, tensor in tensors.items()}
 
         @classmethod
@@ -94,6 +96,7 @@ class matmul(primitive):
 
             def view(name: str, *matrix: str) -> View:
                 whole = lowering.view(name, [*batches, *matrix], run_time)
+                whole = less_zero_point(lowering, whole, "k", run_time)
                 return whole.at(**{axis: 0 for axis in batches if whole[axis].size == 1})
 
             src, weights = view("src", "m", "k"), view("weights", "k", "n")

@@ -10,10 +10,9 @@ from functools import cache
 from numbers import Integral
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
-from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import SIZE_LIMIT, MemoryDesc
 from jitdnn.core.enums import algorithm, prop_kind
-from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, checked_number
+from jitdnn.core.errors import InvalidArgumentsError, checked_number
 
 ABSENT = MemoryDesc()
 
@@ -123,15 +122,6 @@ def operation_name(nested_class: type) -> str:
     return nested_class.__qualname__.partition(".")[0]
 
 
-def common_float_type(operation: str, tensors: Mapping[str, MemoryDesc]) -> data_type:
-    """The type that all the tensors have, which must be one that kernels compute in."""
-    types = {desc.data_type for desc in tensors.values()}
-    if types not in ({data_type.f32}, {data_type.f64}):
-        got = ", ".join(f"{name} {desc.data_type.name}" for name, desc in tensors.items())
-        raise UnimplementedError(f"{operation}: tensors must be all f32 or all f64, but got {got}")
-    return types.pop()
-
-
 def identity(value: object) -> object:
     """Plain data that is equal exactly when two descriptors are, in any process."""
     if isinstance(value, MemoryDesc):
@@ -139,7 +129,9 @@ def identity(value: object) -> object:
     if isinstance(value, tuple):
         return tuple(map(identity, value))
     if dataclasses.is_dataclass(value):
-        parts = (identity(getattr(value, field.name)) for field in dataclasses.fields(value))
+        # Fields at their defaults are left out, so that a release can add some.
+        given = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        parts = ((field.name, identity(part)) for field, part in given if part != field.default)
         return type(value).__qualname__, *parts
     return value
 

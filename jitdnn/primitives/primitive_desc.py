@@ -21,7 +21,7 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine, checked_engine
 from jitdnn.core.enums import prop_kind, query, scratchpad_mode
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
-from jitdnn.primitives.attributed import post_op_parameters
+from jitdnn.primitives.attributed import check_quantization, post_op_parameters
 from jitdnn.primitives.explain import explain
 from jitdnn.primitives.lowering import Lowered, Lowering, like
 from jitdnn.primitives.operation import ABSENT, OperationDesc, identity, operation_name
@@ -61,6 +61,9 @@ class PrimitiveDesc:
     _queries: ClassVar[Mapping[query, tuple[int, ...]]] = QUERIES
     _may_flush_subnormals: ClassVar[bool] = True
     _takes_post_ops: ClassVar[bool] = False
+    # The tensors that may have zero points, and scales of their own.
+    _takes_zero_points: ClassVar[tuple[str, ...]] = ()
+    _takes_scales: ClassVar[tuple[str, ...]] = ()
     # The tensor whose `any` means the layout of the hint's dst, if there is one.
     _follows_hint: ClassVar[str] = ""
     # Each input and output that may be the same tensor.
@@ -339,6 +342,9 @@ class PrimitiveDesc:
             parameters += post_op_parameters(cls._name(), attributes, tensors["dst"])
         elif attributes.post_ops or attributes.has_scales:
             raise UnimplementedError(f"{cls._name()}: it takes no post-ops or output scales")
+        check_quantization(
+            cls._name(), attributes, parameters, cls._takes_zero_points, cls._takes_scales
+        )
         lowering = Lowering(cls._name(), target, parameters, attributes, forced)
         cls._plan(desc, lowering)
         return lowering.finish(cls._may_flush_subnormals, bool(cls._in_place))

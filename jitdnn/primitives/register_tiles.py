@@ -1,8 +1,8 @@
 """Which register tiles fit a target, and what they cost. Planners compare these estimates."""
 
+from jitdnn.codegen.elements import Element, Word, is_word, operand_type, widening_cost
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View
-from jitdnn.core.data_types import data_type
 
 # Two multiply-adds a cycle, each of which takes four: true of most cores.
 _PORTS, _LATENCY = 2, 4
@@ -17,21 +17,29 @@ def panel_vectors(target: Target) -> int:
     return target.registers // 8
 
 
-def panel_width(target: Target, dtype: data_type) -> int:
+def panel_width(target: Target, dtype: Element) -> int:
     return panel_vectors(target) * target.lanes(dtype)
 
 
-def unroll_for(target: Target) -> int:
+def unroll_for(target: Target, factor: Element) -> int:
     """Steps per pass of a reduction loop, so that its own instructions count for little."""
     # With separate multiplies or a wider tile, LLVM mixes the steps and runs out of registers.
-    return 4 if target.fused_multiply_add and panel_vectors(target) == 2 else 1
+    is_fused = target.fused_multiply_add and not is_word(factor)
+    return 4 if is_fused and panel_vectors(target) == 2 else 1
 
 
-def most_rows(target: Target, vectors: int) -> int:
+def repays_widening(factor: View, uses: int) -> bool:
+    """Whether a packed copy in the operand type beats widening the factor at each use."""
+    return widening_cost(factor.dtype) * uses > (24 if is_word(factor.dtype) else 12)
+
+
+def most_rows(target: Target, vectors: int, factor: Element | None = None) -> int:
     """How many rows of sums fit beside their operands; 0 if none does."""
     free = target.registers - (not target.fused_multiply_add) - 1
+    if factor and operand_type(factor) is Word.s16x2 and not target.dots[-1].intrinsic:
+        free -= vectors + 4  # Each operand is taken apart into two registers.
     # Either a row of vectors stays in registers while the rows pass by, or the other way round.
-    return min(_MOST_ROWS, max((free - vectors) // vectors, free // (vectors + 1)))
+    return min(_MOST_ROWS, max((free - vectors) // vectors, free // (vectors + 1), 0))
 
 
 def step_cycles(rows: float, vectors: float) -> float:

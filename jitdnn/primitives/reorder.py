@@ -54,6 +54,7 @@ class reorder(primitive):
 
         _inputs, _outputs = ("src",), ("dst",)
         _may_flush_subnormals, _takes_post_ops = False, True
+        _takes_zero_points = ("src", "dst")
 
         @overload
         def __init__(
@@ -118,7 +119,10 @@ class reorder(primitive):
         def _plan(cls, desc: Any, lowering: Lowering) -> None:
             axes = any_axes(desc.src_desc.ndims)
             src, dst = (lowering.view(name, axes, ["batch"]) for name in ("src", "dst"))
-            if then := lowering.epilogue(dst, ["batch"]):
+            then = lowering.epilogue(dst, ["batch"])
+            if zero_points := lowering.zero_points(src, ["batch"]):
+                lowering.apply(lambda value, zero: value - zero, dst, src, zero_points, then=then)
+            elif then:
                 lowering.apply(lambda value: value, dst, src, then=then)
             else:
                 lowering.copy(src, dst)

@@ -16,9 +16,10 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.primitives.lowering import Lowering, any_axes, like, row_major
-from jitdnn.primitives.operation import OperationDesc, common_float_type
+from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.primitives.types import common_float_type
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class WeightedPrimitiveDesc(PrimitiveDesc):
         if roles := vars(cls).get("_roles"):
             cls._inputs, cls._outputs, cls._direction = roles.inputs, roles.outputs, roles.direction
             cls._takes_post_ops = roles is FORWARD
+            cls._takes_zero_points = ("src", "weights", "dst") * (roles is FORWARD)
 
 
 def spatial_axes(rank: int) -> list[str]:

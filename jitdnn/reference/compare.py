@@ -7,7 +7,8 @@ from numpy.typing import ArrayLike
 
 from jitdnn.reference.values import widen
 
-TOLERANCE = {"f32": 2e-5, "f64": 1e-12}
+# A narrow type adds one rounding, of at most half a unit in its last place, to f32's error.
+TOLERANCE = {"f32": 2e-5, "f64": 1e-12, "bf16": 2**-8 + 2e-5, "f16": 2**-11 + 2e-5}
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:

@@ -18,13 +18,15 @@ def host_target() -> Target:
     native, limit = _native_targets(), settings.max_isa()
     if not native:
         raise UnimplementedError(f"jitdnn runs on x86-64 and AArch64, not on {llvm.host().triple}")
-    best = list(native.values())[-1]
+    names = list(TARGETS)[: list(TARGETS).index(limit) + 1] if limit else TARGETS
+    best = next(iter(native.values()))
     if limit is not None and TARGETS[limit].architecture != best.architecture:
         raise InvalidArgumentsError(
             f"JITDNN_MAX_ISA is {limit!r}, but this CPU is {best.architecture}; "
             f"expected one of {', '.join(native)}"
         )
-    return native.get(limit or best.isa, best)
+    # One that has never passed the tests is used only if the variable names it.
+    return [t for t in native.values() if t.isa in names and (t.is_default or t.isa == limit)][-1]
 
 
 def target_for(isa: str | None) -> Target:

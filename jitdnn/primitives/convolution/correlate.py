@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitdnn.codegen.contract import accumulate, contract, fewest_loops
+from jitdnn.codegen.elements import sum_type
 from jitdnn.codegen.index import Index, clamp, evaluate, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.prefetch import Prefetcher
@@ -103,7 +104,7 @@ class Correlate:
                 factors = [
                     v.at(**outer, **edge, **reached | {width.name: span}) for v in (patch, dst)
                 ]
-                columns = contract(k, factors, list(self.pixels)[::-1], self.lanes, dst.dtype)
+                columns = contract(k, factors, list(self.pixels)[::-1], self.lanes, sums.dtype)
                 accumulate(columns, sums.at(**outer, **edge), True)
 
     def _add_up(
@@ -114,7 +115,7 @@ class Correlate:
 
     def _sum(self, k: KernelBuilder, factors: list[View]) -> Tile:
         factors, over = fewest_loops(factors, list(self.pixels))
-        return contract(k, factors, over, self.lanes, self.dst.dtype, self.unroll)
+        return contract(k, factors, over, self.lanes, sum_type(self.dst.dtype), self.unroll)
 
     def _channel_loops(self, task: Mapping[str, Block]) -> dict[str, Index | Tiles]:
         if self.lanes == "group":

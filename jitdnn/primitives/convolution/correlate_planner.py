@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 
+from jitdnn.codegen.elements import widening_cost
 from jitdnn.codegen.index import ceil_div, clamp, maximum, minimum
 from jitdnn.codegen.kernel import points
 from jitdnn.codegen.target import CACHE_LINE
@@ -42,7 +43,7 @@ def plan_correlate(lowering: Lowering, layer: Layer) -> None:
     lowering.adopt(best.lowering)
     lowering.add(step, best.cycles)
     for parts, total in (step.weights, layer.weights), (step.bias, layer.bias):
-        if parts and total and step.parts.count != 1:
+        if parts and total and parts is not total:
             lowering.add(Sum(parts, total), lowering.elements(parts) / 4)
 
 
@@ -50,8 +51,8 @@ class _Candidate:
     def __init__(self, lowering: Lowering, layer: Layer, form: Form) -> None:
         self.lowering, self.layer, self.form = lowering, layer, form
         target, self.is_dot = lowering.target, form.lanes == "pixel"
-        self.width = target.lanes(layer.dst.dtype)
-        self.room, self.depth = lowering.block_room(layer.dst.dtype, 1 / 2), lowering.depth(_STEPS)
+        self.width = target.lanes(layer.sum_type)
+        self.room, self.depth = lowering.block_room(layer.sum_type, 1 / 2), lowering.depth(_STEPS)
         self.along = layer.windows[-1].name if self.is_dot else form.lanes
 
         self.reads_in_place = form.lanes == "group" and layer.src["group"].holds_vectors(self.width)
@@ -89,7 +90,7 @@ class _Candidate:
         self.positions = layer.src["batch"].size * math.prod(w.positions for w in layer.windows)
 
     def step(self) -> Correlate:
-        layer, dtype, cut = self.layer, self.layer.dst.dtype, self.outputs.tiles
+        layer, dtype, cut = self.layer, self.layer.sum_type, self.outputs.tiles
         # With fewer blocks of weights than a large server has cores, pixels are split too.
         blocks, tasks = points(self.blocks.grid), self.groups.count * self.inputs.count
         split = minimum(
@@ -105,10 +106,11 @@ class _Candidate:
         has_vectors = self.is_dot or weights[self.form.lanes].holds_vectors(self.width)
         if parts.count != 1:
             weights = scratch("weight_parts", dtype, {"part": parts.count, **sizes}, self.panel)
-            bias = bias and scratch("bias_parts", dtype, {"part": parts.count, **bias.sizes})
-        elif weights["input"].blocks or not has_vectors:
+        elif weights["input"].blocks or not has_vectors or weights.dtype is not dtype:
             own = sizes | self._channels("group", "output", "input")
             packed_weights = scratch(f"packed_{weights.buffer.name}", dtype, own, self.panel, True)
+        if bias and (parts.count != 1 or bias.dtype is not dtype):
+            bias = scratch("bias_parts", dtype, {"part": parts.count, **bias.sizes})
         return Correlate(
             layer.src,
             weights,
@@ -121,7 +123,7 @@ class _Candidate:
             self.flat,
             self.rows,
             self.along,
-            unroll_for(self.lowering.target) if self.form.lanes == "output" else 1,
+            unroll_for(self.lowering.target, dtype) if self.form.lanes == "output" else 1,
             self.lowering.prefetches(layer.has_far_data(self.lowering) and not self.reads_in_place),
             self.packed_dst,
             packed_weights,
@@ -173,21 +175,34 @@ class _Candidate:
         """Space for a block of dst, unless its vectors already lie close together."""
         dst, last = self.layer.dst, self.layer.windows[-1].name
         gap = 0 if self.is_dot or self.reads_in_place else abs(self.lowering.value(dst[last].step))
-        if dst[self.along].holds_vectors(self.width) and gap <= 2 * self.columns * self.width:
+        is_ready = self.reads_in_place or not widening_cost(dst.dtype)
+        if (
+            is_ready
+            and dst[self.along].holds_vectors(self.width)
+            and gap <= 2 * self.columns * self.width
+        ):
             return None
         sizes = self._channels("group", "output") | dict(self.blocks.longest)
-        return scratch(f"packed_{dst.buffer.name}", dst.dtype, sizes, self.panel, per_worker=True)
+        return scratch(
+            f"packed_{dst.buffer.name}", self.layer.sum_type, sizes, self.panel, per_worker=True
+        )
 
     def _patch_space(self) -> View:
         channels, line = (
             self._channels("group", "input"),
-            CACHE_LINE // self.layer.src.dtype.itemsize,
+            CACHE_LINE // self.layer.sum_type.itemsize,
         )
         if self.patch_lanes == "input" and channels["input"] % (2 * line) == 0:
             # An odd number of lines between pixels keeps them out of each other's cache sets.
             channels["input"] += line
         lanes = self.patch_lanes if self.patch_lanes in channels else "pixel"
-        return pixel_space("patch", self.layer.src, self.patch_sizes, channels, lanes)
+        return pixel_space(
+            f"patch_{self.layer.src.buffer.name}",
+            self.layer.sum_type,
+            self.patch_sizes,
+            channels,
+            lanes,
+        )
 
     def _channels(self, *names: str) -> dict[str, int]:
         cuts = {"group": self.groups, "input": self.inputs, "output": self.outputs}

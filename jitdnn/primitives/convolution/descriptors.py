@@ -12,7 +12,8 @@ from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.primitives.convolution import planner
 from jitdnn.primitives.convolution.window import Window
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import OperationDesc, common_float_type, operation_name
+from jitdnn.primitives.operation import OperationDesc, operation_name
+from jitdnn.primitives.types import check_product_types
 from jitdnn.primitives.weighted import FORWARD, Roles, WeightedPrimitiveDesc, spatial_axes
 
 _LIMIT = 2**31
@@ -171,7 +172,7 @@ class ConvolutionPrimitiveDesc(WeightedPrimitiveDesc):
     def _choose_layouts(
         cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
     ) -> Mapping[str, MemoryDesc]:
-        dtype = common_float_type(cls._name(), tensors)
+        dtype = check_product_types(cls._name(), tensors)
         return planner.choose_layouts(cls._roles, tensors, dtype, target)
 
     @classmethod

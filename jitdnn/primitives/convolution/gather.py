@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 from jitdnn.codegen.contract import accumulate, contract, fewest_loops, share_of_panel
+from jitdnn.codegen.elements import sum_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, evaluate, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.prefetch import Prefetcher
-from jitdnn.codegen.sweep import pack, sweep
+from jitdnn.codegen.sweep import finish, pack
 from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, loop_count, tiles
 from jitdnn.codegen.view import Axis, View
 from jitdnn.primitives.convolution.patch import Patch
@@ -99,7 +100,9 @@ class Gather:
             if self.lanes == "output" and not self.packed_weights:
                 following = factors[1].at(output=Span(tile["output"].size, tile["output"].size))
                 ahead = share_of_panel(following, "input", tile["pixel"], pixels, self.unroll)
-            tile_sums = contract(k, factors, over, self.lanes, sums.dtype, self.unroll, [ahead])
+            tile_sums = contract(
+                k, factors, over, self.lanes, sum_type(patch.dtype), self.unroll, [ahead]
+            )
             is_last = inputs.stop >= self.inputs.tiles.extent
             accumulate(tile_sums, sums.at(**tile), inputs.start > 0, is_last, then.at(**tile))
 
@@ -190,7 +193,7 @@ class Gather:
             interleaved = Axis(size, sums[w.name].stride, blocks)
             sums = sums.at(**{w.phase: 0}).with_axes(**{w.name: interleaved})
         then = self.then.at(**where)
-        sweep(k, self.dst.at(**where), sums, *then.operands, function=then.function)
+        finish(k, self.dst.at(**where), sums, then)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         src, weights, dst = (view.buffer.name for view in (self.src, self.weights, self.dst))

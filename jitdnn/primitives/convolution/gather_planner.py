@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from jitdnn.codegen.contract import can_accumulate
+from jitdnn.codegen.elements import Element, operand_type, widening_cost
 from jitdnn.codegen.index import ceil_div, clamp
 from jitdnn.codegen.kernel import points
 from jitdnn.codegen.tiling import Blocks, Span, can_cover, even_size, even_tiles, tiles
@@ -23,7 +26,14 @@ from jitdnn.primitives.convolution.layer import (
 )
 from jitdnn.primitives.convolution.patch import Patch, patch_sizes, pixel_space
 from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
-from jitdnn.primitives.register_tiles import most_rows, panel_vectors, step_cycles, unroll_for
+from jitdnn.primitives.register_tiles import (
+    most_rows,
+    panel_vectors,
+    repays_widening,
+    step_cycles,
+    unroll_for,
+)
+from jitdnn.primitives.words import in_words
 
 # Terms summed at a time. Vectors of pixels take a cache line or two for each, which L1 must keep.
 _TERMS = {"output": 1024, "group": 1024, "pixel": 256}
@@ -34,7 +44,10 @@ _TILE_CYCLES, _LOOP_CYCLES = 24, 3
 
 
 def plan_gather(lowering: Lowering, layer: Layer) -> None:
-    width = lowering.target.lanes(layer.dst.dtype)
+    terms = layer.inputs * math.prod(w.most_taps for w in layer.windows)
+    src, weights = in_words(lowering, layer.src, layer.weights, "input", terms)
+    layer = replace(layer, src=src, weights=weights)
+    width = lowering.target.lanes(layer.sum_type)
     candidates = {
         form.name(copies): _Candidate(lowering.trial(), layer, form, copies)
         for form in layer.forms()
@@ -55,6 +68,7 @@ def _ways_to_read(layer: Layer, form: Form, width: int) -> list[bool]:
         is_readable = layer.src["group"].holds_vectors(width)
     else:
         is_readable = form.lanes == "output" and inputs.step == 1 and not inputs.blocks
+        is_readable &= not widening_cost(layer.src.dtype)
     if is_readable and not any(w.overhangs for w in layer.windows):
         return [False]
     return [True, False] if is_readable and not form.spans_rows else [True]
@@ -70,10 +84,10 @@ class _Candidate:
     def __init__(self, lowering: Lowering, layer: Layer, form: Form, copies: bool) -> None:
         self.lowering, self.layer, self.form, self.copies = lowering, layer, form, copies
         self.target, self.windows = lowering.target, layer.windows
-        self.width = self.target.lanes(layer.dst.dtype)
+        self.width = self.target.lanes(layer.sum_type)
         # Weights that pass through for each block need large blocks; others need their own room.
         self.has_far_weights = lowering.overflows_l2(layer.weights)
-        self.room = lowering.block_room(layer.dst.dtype, 1 / 2 if self.has_far_weights else 1 / 4)
+        self.room = lowering.block_room(layer.sum_type, 1 / 2 if self.has_far_weights else 1 / 4)
         self.phases = {w.phase: w.phases for w in self.windows}
         self.taps = math.prod(w.most_taps for w in self.windows)
 
@@ -100,10 +114,18 @@ class _Candidate:
         grid = {"batch": self.blocks.grid["batch"], "group": self.groups, **self.blocks.grid}
         patch = packed_dst = None
         if self.copies:
-            patch = self._space("patch", layer.src, self.patch_sizes, "input", self.inputs)
+            patch = self._space(
+                f"patch_{layer.src.buffer.name}",
+                operand_type(layer.src.dtype),
+                self.patch_sizes,
+                "input",
+                self.inputs,
+            )
         if not self.writes_in_place:
             pixels = self.phases | dict(self.blocks.longest)
-            packed_dst = self._space("packed", layer.dst, pixels, "output", self.outputs)
+            packed_dst = self._space(
+                f"packed_{layer.dst.buffer.name}", layer.sum_type, pixels, "output", self.outputs
+            )
         weights, packed_weights = layer.weights, None
         if self.packs_weights_in_tasks:
             own = {"group": self.groups, "output": self.outputs, "input": self.inputs}
@@ -122,7 +144,7 @@ class _Candidate:
             self.flat,
             self.tile.pixels,
             lanes,
-            unroll=unroll_for(self.target) if is_usual and layer.inputs > 1 else 1,
+            unroll=unroll_for(self.target, layer.src.dtype) if is_usual and layer.inputs > 1 else 1,
             lookahead=2 * self.tile.pixels * self.has_sparse_pixels,
             prefetches=self.lowering.prefetches(
                 layer.has_far_data(self.lowering) and not self.has_far_weights
@@ -163,8 +185,10 @@ class _Candidate:
         axis = along[self.form.lanes]
         has_whole_phases = all(w.outputs % w.phases == 0 for w in self.windows)
         is_broken = self.form.lanes == "pixel" and bool(axis.blocks)
-        # An epilogue that reads the old result needs it to outlast the partial sums.
-        is_needed = self.inputs.count != 1 and self.layer.then.reads(self.layer.dst)
+        # Partial sums must not be rounded, nor replace an old result that the epilogue reads.
+        dst, then = self.layer.dst, self.layer.then
+        is_summable = can_accumulate(self.layer.sum_type, dst, then) and not then.reads(dst)
+        is_needed = self.inputs.count != 1 and not is_summable
         return axis.holds_vectors(self.width) and has_whole_phases and not (is_broken or is_needed)
 
     @cached_property
@@ -191,6 +215,9 @@ class _Candidate:
         row = axis.blocks[-1][0] if axis.blocks else self.lowering.value(axis.size)
         is_near = lanes == "group" or row <= 2 * self.tile.outputs
         is_ready = axis.size == 1 or (axis.holds_vectors(self.width) and is_near)
+        pixels = self.lowering.elements(self.layer.dst) // (self.layer.groups * self.layer.outputs)
+        uses = {"group": 0, "pixel": pixels, "output": pixels // self.tile.pixels}[lanes]
+        is_ready &= not repays_widening(weights, uses)
         return not is_ready or bool(weights["input"].blocks)
 
     @property
@@ -205,7 +232,9 @@ class _Candidate:
         sizes = {name: limits.get(name, weights[name].size) for name in order}
         tile = (self.groups if lanes == "group" else self.outputs).tiles.size
         block = None if lanes == "pixel" else (lanes, tile)
-        return scratch(f"packed_{weights.buffer.name}", weights.dtype, sizes, block, bool(limits))
+        return scratch(
+            f"packed_{weights.buffer.name}", operand_type(weights.dtype), sizes, block, bool(limits)
+        )
 
     @property
     def has_sparse_pixels(self) -> bool:
@@ -220,9 +249,11 @@ class _Candidate:
         outputs *= min(self.layer.outputs, 4 * self.width)
         return max(inputs, outputs) * longest(self.groups) <= self.room
 
-    def _space(self, name: str, like: View, pixels: dict[str, int], axis: str, cut: Blocks) -> View:
+    def _space(
+        self, name: str, dtype: Element, pixels: dict[str, int], axis: str, cut: Blocks
+    ) -> View:
         channels = {"group": longest(self.groups), axis: longest(cut)}
-        return pixel_space(name, like, pixels, channels, self.form.lanes)
+        return pixel_space(name, dtype, pixels, channels, self.form.lanes)
 
     def _pixel_counts(self) -> list[int]:
         return [math.prod(shape[name] for name in self.flat) for shape in self.blocks.shapes]
@@ -231,9 +262,9 @@ class _Candidate:
         outputs, counts, blocks = self.layer.outputs, self._pixel_counts(), self.blocks
         is_constant = blocks.cut not in self.flat or blocks.grid[blocks.cut].count == 1
         for vectors in range(1, 9):
-            if not most_rows(self.target, vectors):
+            if not most_rows(self.target, vectors, self.layer.src.dtype):
                 continue
-            rows = even_size(outputs, most_rows(self.target, vectors))
+            rows = even_size(outputs, most_rows(self.target, vectors, self.layer.src.dtype))
             height, widths = outputs / -(-outputs // rows), []
             for count in counts:
                 full, rest = divmod(count, vectors * self.width)
@@ -252,7 +283,7 @@ class _Candidate:
         vectors = min(usual, -(-channels // self.width))
         full, rest = divmod(channels, vectors * self.width)
         widths = [(full, vectors), (bool(rest), -(-rest // self.width))]
-        most = most_rows(self.target, vectors)
+        most = most_rows(self.target, vectors, self.layer.src.dtype)
         most = min(most, _MOST_ADDRESSES) if self.flat[1:] else most
         most = max(2, 4 // vectors) if self.has_sparse_pixels else most
         for rows in range(most, 0, -1):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+from jitdnn.codegen.elements import sum_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.tiling import Blocks, Tiles, tiles
 from jitdnn.codegen.view import View
@@ -51,7 +52,7 @@ class Layer:
 
     @property
     def sum_type(self) -> data_type:
-        return self.dst.dtype
+        return sum_type(self.src.dtype)
 
     @property
     def groups(self) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from jitdnn.codegen.elements import Element
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.kernel import KernelBuilder
@@ -128,10 +129,10 @@ def patch_sizes(
 
 
 def pixel_space(
-    name: str, like: View, pixels: Mapping[str, int], channels: Mapping[str, int], lanes: str
+    name: str, dtype: Element, pixels: Mapping[str, int], channels: Mapping[str, int], lanes: str
 ) -> View:
     """A worker's scratch for a block, in which pixels, groups or else channels are contiguous."""
     if lanes == "group":
         channels = dict(reversed(list(channels.items())))
     sizes = {**channels, **pixels} if lanes == "pixel" else {**pixels, **channels}
-    return scratch(f"{name}_{like.buffer.name}", like.dtype, sizes, per_worker=True)
+    return scratch(name, dtype, sizes, per_worker=True)

@@ -24,6 +24,7 @@ from jitdnn.primitives.lowering import Lowering, laid_out, row_major
 from jitdnn.primitives.product.planner import plan_product
 from jitdnn.primitives.register_tiles import panel_vectors
 from jitdnn.primitives.weighted import BACKWARD_DATA, FORWARD, Roles, plan_bias_gradient
+from jitdnn.primitives.words import less_zero_point, terms_per_word
 
 _LARGE_IMAGE = 128
 
@@ -43,10 +44,19 @@ def choose_layouts(
     panel = lanes * min(vectors, GROUP_VECTORS if is_depthwise else panel_vectors(target))
     order = [*group, outputs, *range(len(group) + 2, weights.ndims), inputs]
 
+    data, run = tensors[roles.inputs[0]].data_type, weights.dims[inputs]
+    terms = run * math.prod(weights.dims[2 - rank :])
+    word = (
+        terms_per_word(target, data, weights.data_type, run, terms)
+        if "weights" in roles.inputs
+        else 1
+    )
+    words = ((inputs, word),) * (word > 1 and run % word == 0)
+
     chosen = {name: row_major(desc) for name, desc in tensors.items()}
     if weights.dims[along] <= 0.7 * vectors * lanes:
         return chosen | {roles.weights: laid_out(weights, order)}
-    chosen[roles.weights] = laid_out(weights, order, ((along, panel),))
+    chosen[roles.weights] = laid_out(weights, order, ((along, panel), *words))
     for name in roles.src, roles.dst:
         if is_depthwise or (is_square and weights.dims[along] == panel):
             # A tile needs few channels, so memory is read in order only if they form a block.
@@ -71,6 +81,8 @@ def plan(
         for name in (roles.src, roles.dst)
     )
     weights = lowering.view(roles.weights, [*["group"] * bool(groups), "output", "input", *taps])
+    src = less_zero_point(lowering, src, "channel", ["batch"])
+    weights = less_zero_point(lowering, weights, "input", [])
     weights = weights if groups else weights.with_axes(group=Axis(1, 0))
     bias, groups = lowering.optional_view(roles.bias, ["channel"]), groups or 1
     is_gather = roles is FORWARD or roles is BACKWARD_DATA

@@ -17,9 +17,10 @@ from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.layout import factors
 from jitdnn.primitives.lowering import Lowering, laid_out, like, row_major
 from jitdnn.primitives.normalization.plan import Planner
-from jitdnn.primitives.operation import ABSENT, OperationDesc, common_float_type
+from jitdnn.primitives.operation import ABSENT, OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.primitives.types import common_float_type
 
 _STATISTICS = ("mean", "variance")
 

@@ -6,11 +6,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from jitdnn.codegen.elements import sum_type, widening_cost
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import even_size
 from jitdnn.codegen.view import View
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.register_tiles import most_rows, move_cycles, panel_vectors, step_cycles
+from jitdnn.primitives.register_tiles import (
+    most_rows,
+    move_cycles,
+    panel_vectors,
+    repays_widening,
+    step_cycles,
+)
 
 # Long enough to make a tile's start and end cheap, and short enough for L1 to keep its rows.
 _DEPTH, _DOT_DEPTH = 512, 2048
@@ -22,6 +29,8 @@ _REUSE_OF_A, _REUSE_OF_B = 4, 4
 _MUCH_REUSE = 64
 # A scattered one that serves fewer than this is copied a few long lines at a time.
 _LITTLE_REUSE, _SHALLOW = 12, 64
+# Widening single elements in each tile costs this many times what widening vectors does.
+_BROADCAST_WIDENING = 16
 # Addresses this far apart share a set of the L1 cache.
 _SET_PERIOD = 4096
 
@@ -68,7 +77,7 @@ def transposed(view: View) -> View:
 def _outer_products(
     lowering: Lowering, a: View, b: View, result: View, is_transposed: bool
 ) -> Iterator[Form]:
-    target, lanes = lowering.target, lowering.target.lanes(result.dtype)
+    target, lanes = lowering.target, lowering.target.lanes(sum_type(a.dtype))
     m, n, depth = (lowering.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
     block, usual = b["n"].blocks[-1][0] if b["n"].blocks else 0, panel_vectors(target)
     scattered_a, scattered_b = _is_scattered(lowering, a), _is_scattered(lowering, b)
@@ -76,9 +85,9 @@ def _outer_products(
     # Narrower tiles are for few columns, and wider ones for few rows.
     widths = {min(vectors, -(-n // lanes)) for vectors in (usual, 4, 8)}
     for vectors in sorted(widths | {1, 2} if not isinstance(b["n"].size, int) else widths):
-        if not most_rows(target, vectors):
+        if not most_rows(target, vectors, a.dtype):
             continue
-        rows, width = even_size(m, most_rows(target, vectors)), vectors * lanes
+        rows, width = even_size(m, most_rows(target, vectors, a.dtype)), vectors * lanes
         row_tiles, column_tiles = -(-m // rows), -(-n // width)
         if vectors > usual and row_tiles > 1 and column_tiles > 1:
             continue
@@ -90,6 +99,11 @@ def _outer_products(
             scattered_a and column_tiles > _REUSE_OF_A
         )
 
+        packs_a |= repays_widening(a, column_tiles * _BROADCAST_WIDENING)
+        packs_b |= repays_widening(b, row_tiles)
+        widening: float = (not packs_a) * widening_cost(a.dtype) * m * column_tiles
+        widening += (not packs_b) * widening_cost(b.dtype) * n / lanes * row_tiles
+
         full, rest = divmod(n, width)
         # A run-time remainder is not known to be short, so it costs a whole tile.
         last = -(-rest // lanes) if isinstance(b["n"].size, int) else vectors * bool(rest)
@@ -98,6 +112,7 @@ def _outer_products(
         cycles = row_tiles * depth * steps + m * n * move_cycles(result, "n", "m", lanes)
         cycles += packs_b * n * depth * move_cycles(b, "n", "k", lanes)
         cycles += packs_a * m * depth * move_cycles(a, "k", "m", lanes)
+        cycles += widening * depth / 4
         streams = (scattered_a and not packs_a) or (scattered_b and not packs_b)
         if streams:
             cycles += depth // _STREAMS * m * n * 2 / lanes
@@ -110,14 +125,15 @@ def _outer_products(
 def _dot_products(lowering: Lowering, a: View, b: View) -> Iterator[Form]:
     if any(view["k"].step != 1 or view["k"].blocks for view in (a, b)):
         return
-    target, lanes = lowering.target, lowering.target.lanes(a.dtype)
+    target, lanes = lowering.target, lowering.target.lanes(sum_type(a.dtype))
     m, n, depth = (lowering.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
     for columns in sorted({min(n, 4), min(n, 8)}):
-        rows = even_size(m, min(most_rows(target, columns), 8))
+        rows = even_size(m, min(most_rows(target, columns, a.dtype), 8))
         row_tiles, column_tiles = -(-m // rows), -(-n // columns)
         height = m / row_tiles
         # Every operand is a whole vector from wherever it lies, which costs about two loads.
         step = step_cycles(height, columns) + (height + columns) / 4
+        step += (height * widening_cost(a.dtype) + columns * widening_cost(b.dtype)) / 4
         cycles = row_tiles * column_tiles * -(-depth // lanes) * step + 4 * m * n
         yield Form(cycles, False, "k", rows, columns, _DOT_DEPTH)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jitdnn.codegen.contract import can_accumulate
+from jitdnn.codegen.elements import Element, operand_type, sum_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum, product
 from jitdnn.codegen.kernel import WORKERS
@@ -14,6 +16,7 @@ from jitdnn.primitives.product.form import Form, best_form, transposed
 from jitdnn.primitives.product.step import Product
 from jitdnn.primitives.register_tiles import unroll_for
 from jitdnn.primitives.steps import Sum
+from jitdnn.primitives.words import in_words
 
 # Blocks of k are multiples of this, so that vectors along k stay whole.
 _DEPTH_GRAIN = 16
@@ -36,6 +39,7 @@ def plan_product(
     if not lowering.elements(a) or not lowering.elements(result):
         lowering.fill(result, then)
         return
+    a, b = in_words(lowering, a, b, "k", lowering.value(a["k"].size))
     form = best_form(lowering, a, b, result)
     if form.transposed:
         a, b, result, then = (
@@ -53,7 +57,9 @@ def plan_product(
         lowering.add(_product(lowering, form, a, b, result, then, cuts, parts), cycles)
         return
     sizes = {name: size for name, size in result.sizes.items() if name != "n"}
-    sums = scratch("parts", result.dtype, {"part": parts.count, **sizes, "n": result["n"].size})
+    sums = scratch(
+        "parts", sum_type(a.dtype), {"part": parts.count, **sizes, "n": result["n"].size}
+    )
     lowering.add(_product(lowering, form, a, b, sums, Epilogue(), cuts, parts), cycles)
     lowering.add(Sum(sums, result, then), lowering.elements(sums) / 4)
 
@@ -84,14 +90,16 @@ def _product(
     # Sums that are revisited every few terms, or would need a transpose each time, stay in L2.
     is_strided = form.lanes == "n" and result["n"].size != 1 and result["n"].step != 1
     own_result = form.streams or is_strided
-    accumulates = not own_result and then == Epilogue().after_adding(result)
-    # An epilogue that reads the old result needs it to outlast the partial sums.
+    sums = sum_type(a.dtype)
+    is_summable = can_accumulate(sums, result, then)
+    accumulates = not own_result and is_summable and then == Epilogue().after_adding(result)
+    # Partial sums must not be rounded, nor replace an old result that the epilogue reads.
     is_long = not isinstance(a["k"].size, int) or a["k"].size > form.depth
-    own_result |= is_long and then.reads(result) and not accumulates
+    own_result |= is_long and (not is_summable or (then.reads(result) and not accumulates))
 
     # A block of the inner factor stays in L2 while the outer one streams past it.
     outer, inner = "nm" if own_a or (a_is_smaller and not own_b) else "mn"
-    room = max(lowering.block_room(result.dtype, 1 / 4), form.depth, 4 * cuts[outer].size)
+    room = max(lowering.block_room(sums, 1 / 4), form.depth, 4 * cuts[outer].size)
     depth = minimum(a["k"].size, form.depth)
     inner_length = minimum(room // depth, cuts[inner].extent)
     if own_result:
@@ -115,11 +123,13 @@ def _product(
         blocks,
         parts,
         form.depth,
-        unroll=unroll_for(lowering.target),
+        unroll=unroll_for(lowering.target, a.dtype),
         prefetches=(own_a or own_b) and lowering.prefetches(lowering.overflows_l2(a, b)),
         packed_a=_packed_rows(a, {"m": m, "k": depth}, True) if own_a else None,
         packed_b=_panels(b, {"n": n, "k": depth}, form.columns, True) if own_b else None,
-        packed_result=_panels(result, {"n": n, "m": m}, form.columns, True) if own_result else None,
+        packed_result=_panels(result, {"n": n, "m": m}, form.columns, True, sums)
+        if own_result
+        else None,
     )
 
 
@@ -141,16 +151,30 @@ def _share_out(
     return {name: cuts[name].in_blocks(counts[name]) for name in lengths}
 
 
-def _panels(view: View, sizes: dict[str, Index], width: int, per_worker: bool = False) -> View:
+def _panels(
+    view: View,
+    sizes: dict[str, Index],
+    width: int,
+    per_worker: bool = False,
+    dtype: Element | None = None,
+) -> View:
     """Space in which each tile's columns form one contiguous panel."""
     order = sorted(sizes, key=lambda name: (name in ("m", "n", "k"), name != "n"))
     ordered = {name: sizes[name] for name in order}
-    return scratch(f"packed_{view.buffer.name}", view.dtype, ordered, ("n", width), per_worker)
+    return scratch(
+        f"packed_{view.buffer.name}",
+        dtype or operand_type(view.dtype),
+        ordered,
+        ("n", width),
+        per_worker,
+    )
 
 
 def _packed_rows(view: View, sizes: dict[str, Index], per_worker: bool = False) -> View:
     """Space for rows that are contiguous, and in different cache sets."""
-    pitch = odd_lines(sizes["k"], view.dtype)
+    pitch = odd_lines(sizes["k"], operand_type(view.dtype))
     padded = {name: size for name, size in sizes.items() if name != "k"} | {"k": pitch}
-    space = scratch(f"packed_{view.buffer.name}", view.dtype, padded, per_worker=per_worker)
+    space = scratch(
+        f"packed_{view.buffer.name}", operand_type(view.dtype), padded, per_worker=per_worker
+    )
     return space.resized(sizes)

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jitdnn.codegen.contract import accumulate, contract, share_of_panel
+from jitdnn.codegen.elements import sum_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import ceil_div, evaluate
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.prefetch import Prefetcher
-from jitdnn.codegen.sweep import pack, sweep
+from jitdnn.codegen.sweep import finish, pack
 from jitdnn.codegen.tiling import Block, Blocks, Span, loop_count
 from jitdnn.codegen.view import View
 
@@ -64,7 +65,7 @@ class Product:
                 blocks["n"] = blocks["n"].rounded_up()
             self._multiply(k, a, b, self.packed_result, Epilogue(), blocks, part)
             sums = self.packed_result.resized(result.sizes)
-            sweep(k, result, sums, *then.operands, function=then.function)
+            finish(k, result, sums, then)
 
     def _multiply(
         self,
@@ -91,7 +92,9 @@ class Product:
                     ahead = share_of_panel(
                         following, "k", tile["m"], blocks["m"].tiles, self.unroll
                     )
-                sums = contract(k, factors, ["k"], self.lanes, result.dtype, self.unroll, [ahead])
+                sums = contract(
+                    k, factors, ["k"], self.lanes, sum_type(a.dtype), self.unroll, [ahead]
+                )
                 continues, is_last = self.accumulates or depth.start > 0, depth.stop >= part.size
                 accumulate(sums, result.at(**tile), continues, is_last, then.at(**tile))
 

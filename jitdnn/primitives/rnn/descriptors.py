@@ -16,11 +16,12 @@ from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.enums import query, rnn_direction, rnn_flags
 from jitdnn.core.memory import memory
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import OperationDesc, common_float_type
+from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc
 from jitdnn.primitives.rnn.cells import Cell
 from jitdnn.primitives.rnn.network import Network, choose_layouts
 from jitdnn.primitives.rnn.planner import Planner
+from jitdnn.primitives.types import common_float_type
 
 _SOURCES = ("src_layer", "src_iter", "src_iter_c")
 _WEIGHTS = ("weights_layer", "weights_iter", "bias")

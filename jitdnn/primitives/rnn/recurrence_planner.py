@@ -76,6 +76,6 @@ def plan_recurrence(
         is_reversed,
         samples.in_blocks(by_sample),
         units.in_blocks(by_unit),
-        unroll_for(target),
+        unroll_for(target, dtype),
     )
     lowering.add(step, cycles * lowering.value(records["time"].size) * network.directions)

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 from jitdnn.codegen.target import Target
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.primitives.lowering import like, row_major
-from jitdnn.primitives.operation import OperationDesc, common_float_type
+from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.primitives.types import common_float_type
 
 # The tables hold 32-bit integers.
 LIMIT = 2**31

@@ -185,7 +185,7 @@ class _Schedule:
             self.outputs_per_task,
             self.parts,
             self._rows_per_tile(),
-            unroll_for(lowering.target),
+            unroll_for(lowering.target, self.dtype),
             lowering.prefetches(lowering.overflows_l2(layer.src, layer.weights, layer.dst)),
         )
         lowering.add(step, _MARGIN * self.cycles)

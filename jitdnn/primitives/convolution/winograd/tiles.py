@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jitdnn.codegen.elements import INTEGERS
 from jitdnn.primitives.convolution.layer import Layer
 from jitdnn.primitives.convolution.winograd import sampling
 from jitdnn.primitives.convolution.winograd.matrices import MOST_POINTS, magnification
@@ -55,6 +56,8 @@ class Tiling:
 
 def obstacle(layer: Layer) -> str | None:
     """Why Winograd's algorithm does not apply, if it does not."""
+    if layer.src.dtype in INTEGERS:
+        return "integer sums must be exact"
     if all(sampling.taps_per_phase(w) == 1 for w in layer.windows):
         return "the kernel is no larger than the stride"
     if not any(_sizes(layer)):

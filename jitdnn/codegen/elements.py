@@ -1,0 +1,60 @@
+"""The element types that only kernels know, and the types in which factors are multiplied."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import TypeAlias
+
+from jitdnn.core.data_types import data_type
+
+
+class Word(Enum):
+    """`count` neighbouring terms of a sum as one element, which a `Dot` multiplies and adds.
+
+    To everything but that instruction, it is an element like any other.
+    """
+
+    s16 = "s16", 1
+    s8x2 = "s8", 2
+    u8x2 = "u8", 2
+    s16x2 = "s16", 2
+    bf16x2 = "bf16", 2
+    s8x4 = "s8", 4
+    u8x4 = "u8", 4
+
+    def __init__(self, part: str, count: int) -> None:
+        self.part, self.count = part, count
+        self.itemsize = count * (1 if part.endswith("8") else 2)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+Element: TypeAlias = data_type | Word
+# Each with the largest size that its values have. An s16 is an 8-bit value less its zero point.
+INTEGERS: dict[Element, int] = {data_type.s8: 128, data_type.u8: 255, Word.s16: 510}
+
+
+def is_word(element: Element) -> bool:
+    return isinstance(element, Word) and element.count > 1
+
+
+def sum_type(factor: Element) -> data_type:
+    """The type in which products of such elements are summed."""
+    if is_word(factor):
+        return data_type.f32 if factor is Word.bf16x2 else data_type.s32
+    return data_type.f64 if factor is data_type.f64 else data_type.f32
+
+
+def operand_type(factor: Element) -> Element:
+    """The type that a factor has in registers, and so in any packed copy."""
+    if not is_word(factor):
+        return sum_type(factor)
+    return factor if factor.itemsize == 4 else Word.s16x2
+
+
+def widening_cost(factor: Element) -> int:
+    """About how many instructions take a vector to its operand type."""
+    if operand_type(factor) is factor:
+        return 0
+    return 1 if is_word(factor) else 10 if factor is data_type.f16 else 2
