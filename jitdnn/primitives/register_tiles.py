@@ -24,8 +24,9 @@ def panel_width(target: Target, dtype: Element) -> int:
 def unroll_for(target: Target, factor: Element) -> int:
     """Steps per pass of a reduction loop, so that its own instructions count for little."""
     # With separate multiplies or a wider tile, LLVM mixes the steps and runs out of registers.
-    is_fused = target.fused_multiply_add and not is_word(factor)
-    return 4 if is_fused and panel_vectors(target) == 2 else 1
+    if not target.fused_multiply_add or panel_vectors(target) > 2:
+        return 1
+    return 2 if is_word(factor) else 4
 
 
 def repays_widening(factor: View, uses: int) -> bool:

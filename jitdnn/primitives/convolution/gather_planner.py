@@ -68,7 +68,7 @@ def _ways_to_read(layer: Layer, form: Form, width: int) -> list[bool]:
         is_readable = layer.src["group"].holds_vectors(width)
     else:
         is_readable = form.lanes == "output" and inputs.step == 1 and not inputs.blocks
-        is_readable &= not widening_cost(layer.src.dtype)
+    is_readable &= not widening_cost(layer.src.dtype)
     if is_readable and not any(w.overhangs for w in layer.windows):
         return [False]
     return [True, False] if is_readable and not form.spans_rows else [True]
@@ -216,7 +216,7 @@ class _Candidate:
         is_near = lanes == "group" or row <= 2 * self.tile.outputs
         is_ready = axis.size == 1 or (axis.holds_vectors(self.width) and is_near)
         pixels = self.lowering.elements(self.layer.dst) // (self.layer.groups * self.layer.outputs)
-        uses = {"group": 0, "pixel": pixels, "output": pixels // self.tile.pixels}[lanes]
+        uses = pixels if lanes == "pixel" else pixels // self.tile.pixels
         is_ready &= not repays_widening(weights, uses)
         return not is_ready or bool(weights["input"].blocks)
 

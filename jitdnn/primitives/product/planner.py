@@ -94,7 +94,7 @@ def _product(
     is_summable = can_accumulate(sums, result, then)
     accumulates = not own_result and is_summable and then == Epilogue().after_adding(result)
     # Partial sums must not be rounded, nor replace an old result that the epilogue reads.
-    is_long = not isinstance(a["k"].size, int) or a["k"].size > form.depth
+    is_long = lowering.value(a["k"].size) > form.depth
     own_result |= is_long and (not is_summable or (then.reads(result) and not accumulates))
 
     # A block of the inner factor stays in L2 while the outer one streams past it.
