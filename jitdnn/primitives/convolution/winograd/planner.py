@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import cast
 
@@ -13,9 +13,9 @@ from jitdnn.codegen.tiling import Blocks, can_cover, tiles
 from jitdnn.codegen.view import View, odd_lines, scratch
 from jitdnn.primitives.convolution.blocking import block_pixels
 from jitdnn.primitives.convolution.layer import Layer, at_most, longest
-from jitdnn.primitives.convolution.patch import Patch
 from jitdnn.primitives.convolution.winograd.sampling import Sampling, phases, residues, samplings
 from jitdnn.primitives.convolution.winograd.side import Side
+from jitdnn.primitives.convolution.winograd.spaces import patch_for, points_for
 from jitdnn.primitives.convolution.winograd.step import BLOCKS, Winograd
 from jitdnn.primitives.convolution.winograd.tiles import CONSTRAINT, Tiling, tilings
 from jitdnn.primitives.lowering import SERVER_CORES, Lowering
@@ -154,10 +154,8 @@ class _Schedule:
     @cached_property
     def outputs_per_task(self) -> Blocks:
         """Smaller blocks repeat the source's transform, so they are only for idle workers."""
-        cut, others = (
-            self.outputs.tiles,
-            self.layer.groups * self.parts.count * self.counts[self.row],
-        )
+        cut = self.outputs.tiles
+        others = self.layer.groups * self.parts.count * self.counts[self.row]
         if self.outputs.count == cut.count:
             return self.outputs
         return cut.in_blocks(clamp(ceil_div(WORKERS, others), self.outputs.count, cut.count))
@@ -206,36 +204,20 @@ class _Schedule:
     ) -> Side:
         """`matrix` names the two axes that the tensor has in the products."""
         lanes, run = ("output", self.panel) if "output" in matrix else ("input", self.width)
-        channels = round_up(longest(self.outputs if lanes == "output" else self.inputs), run)
-        counts, is_data = self.counts | {"output": self.outputs_per_task.count}, "tile" in matrix
+        is_data = "tile" in matrix
         rows = dict(self.blocks.longest) if is_data else {"input": longest(self.inputs)}
+        channels = round_up(longest(self.outputs if lanes == "output" else self.inputs), run)
+        patch = patch_for(view, axes, rows, (lanes, channels), run, self.dtype)
 
-        windows, space = tuple(s.window for s in axes), None
-        has_vectors = view[lanes].holds_vectors(self.width) and view[lanes].size % run == 0
-        if not has_vectors or any(w.overhangs for w in windows):
-            sizes = rows | {w.name: w.reach(rows.get(w.name, 1)) for w in windows}
-            sizes |= {lanes: channels}
-            space = scratch(f"patch_{view.buffer.name}", self.dtype, sizes, per_worker=True)
-
-        if is_shared and lanes == "output":
-            channels = self.outputs_per_task.longest
-        ways = {s.way: s.ways for s in axes if s.ways > 1}
-        by_phase = {name: count for name, count in ways.items() if name.endswith("phase")}
-        if matrix[0] == "output" or not is_data:
-            one = scratch(
-                "", self.dtype, {lanes: channels, **by_phase, **rows, **ways}, (lanes, run)
-            )
-        else:
-            pitch = odd_lines(channels, self.dtype) if self.is_gradient else channels
-            one = scratch("", self.dtype, {**by_phase, **rows, **ways, lanes: pitch})
-        blocks = {"group": self.layer.groups, **{BLOCKS[n]: counts[n] for n in matrix}}
-        every = {s.point: len(s.matrix) for s in axes}
-        at_points = self._stacked(view, one, blocks | every if is_shared else every, is_shared)
-        run = 0 if is_data else self.panel // self.width
-        return Side(view, tuple(axes), Patch(windows, space), lanes, run, at_points, is_shared)
-
-    def _stacked(self, like: View, one: View, outer: Mapping[str, Index], is_shared: bool) -> View:
-        """Space for many matrices. A transform takes a line of each, so their sets must differ."""
-        sizes = {**outer, "element": odd_lines(cast(Index, one.buffer.length), self.dtype)}
-        space = scratch(f"points_{like.buffer.name}", self.dtype, sizes, per_worker=not is_shared)
-        return space.at(element=0).with_axes(**one.axes)
+        shared: dict[str, Index] = {}
+        if is_shared:
+            counts = self.counts | {"output": self.outputs_per_task.count}
+            shared = {"group": self.layer.groups, **{BLOCKS[n]: counts[n] for n in matrix}}
+            channels = self.outputs_per_task.longest if lanes == "output" else channels
+        # The right factor is read in panels, and weights are transformed a panel at a time.
+        panel = run if matrix[0] == "output" or not is_data else None
+        if not panel and self.is_gradient:
+            channels = odd_lines(channels, self.dtype)  # Each term is then in another row.
+        at_points = points_for(view, axes, rows, (lanes, channels), panel, self.dtype, shared)
+        vectors = 0 if is_data else self.panel // self.width
+        return Side(view, tuple(axes), patch, lanes, vectors, at_points, is_shared)

@@ -29,6 +29,10 @@ class Sampling:
         return self.window.name
 
     @property
+    def has_phases(self) -> bool:
+        return self.ways > 1 and self.way == self.window.phase
+
+    @property
     def point(self) -> str:
         return f"{self.name}_point"
 

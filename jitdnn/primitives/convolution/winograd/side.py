@@ -27,7 +27,8 @@ class Side:
     view: View
     samplings: tuple[Sampling, ...]
     patch: Patch
-    # The axis along the vectors, and how many vectors are taken before the other axes move on.
+    # The axis along the vectors, and how many vectors are taken before the other axes move on
+    # (0 for all of them).
     lanes: str
     run: int
     # A task's block at the points. If shared, every block, which an earlier phase transforms.
@@ -45,10 +46,8 @@ class Side:
 
     def from_points(self, k: KernelBuilder, block: Mapping[str, Span], then: Epilogue) -> None:
         block = self._own(block)
-        view, then = (
-            self._channels(self.view, block),
-            then.viewed(lambda v: self._channels(v, block)),
-        )
+        view = self._channels(self.view, block)
+        then = then.viewed(lambda operand: self._channels(operand, block))
         elements = self._tiled(self.patch.over(view, block))
         matrices = {s.point: tuple(zip(*s.matrix, strict=True)) for s in self.samplings}
         if self.patch.space:
