@@ -8,9 +8,9 @@ import numpy as np
 
 import jitdnn
 from jitdnn.cli.terminal import print_facts
+from jitdnn.core.system import cpu_model
 from jitdnn.runtime.host import host_target, runnable_isas
 from jitdnn.runtime.settings import cache_directory
-from jitdnn.runtime.system import cpu_model
 
 
 @click.command()

@@ -1,16 +1,14 @@
 """Raw access to other libraries' tensors, never through a copy."""
 
 import ctypes
-import mmap
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jitdnn.core import system
 from jitdnn.core.data_types import data_type
 from jitdnn.core.errors import InvalidArgumentsError, OutOfMemoryError
 
@@ -39,13 +37,8 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 
 def _zeros(size: int, wants_huge_pages: bool) -> NDArray[np.uint8]:
-    if sys.platform == "linux" and wants_huge_pages:
-        # The advice must come before the first write, so the pages cannot be malloc's used ones.
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        with suppress(OSError, AttributeError):  # a kernel or a Python that is built without it
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        return np.frombuffer(pages, np.uint8)
-    return np.zeros(size, np.uint8)
+    pages = system.huge_pages(size) if wants_huge_pages else None
+    return np.zeros(size, np.uint8) if pages is None else np.frombuffer(pages, np.uint8)
 
 
 def array_at(

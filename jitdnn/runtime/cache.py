@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, cast
 from weakref import WeakValueDictionary
 
+from jitdnn.core.system import after_fork
 from jitdnn.runtime.settings import checked_integer
-from jitdnn.runtime.system import after_fork
 
 DEFAULT_CAPACITY = 1024
 

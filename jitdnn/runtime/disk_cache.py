@@ -14,8 +14,8 @@ from pathlib import Path
 import llvmlite
 from llvmlite.binding import llvm_version_info
 
+from jitdnn.core.system import others_can_write
 from jitdnn.runtime.settings import cache_directory
-from jitdnn.runtime.system import others_can_write
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+\.partial)?")

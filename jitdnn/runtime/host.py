@@ -4,8 +4,9 @@ from dataclasses import replace
 from functools import cache
 
 from jitdnn.codegen.target import TARGETS, Target
+from jitdnn.core import system
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
-from jitdnn.runtime import llvm, settings, system
+from jitdnn.runtime import llvm, settings
 
 
 def runnable_isas() -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """Everything that calls LLVM: from IR text to optimised IR, assembly or running code."""
 
-import os
 import struct
 import threading
 import weakref
@@ -12,13 +11,11 @@ from typing import Any, NamedTuple
 import llvmlite.binding as binding
 
 from jitdnn.codegen.target import Target
+from jitdnn.core import system
 
 # llvmlite's own lock has no fork handler. Holding this one over a fork keeps that one free.
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+system.hold_over_forks(_lock)
 
 _ELF_TABLES = b".symtab", b".strtab"
 _ELF_SYMBOL = struct.Struct("=IB3xQQ")  # name, binding and type, offset, size
@@ -39,7 +36,10 @@ def host() -> Host:
         with suppress(RuntimeError):
             features = binding.get_host_cpu_features()
         present = frozenset(name for name, enabled in features.items() if enabled)
-        return Host(binding.get_process_triple(), binding.get_host_cpu_name(), present)
+        triple = binding.get_process_triple()
+        if triple.startswith(("aarch64", "arm64")):
+            present |= system.arm_features()
+        return Host(triple, binding.get_host_cpu_name(), present)
 
 
 def optimized_ir(ir: str, target: Target) -> str:

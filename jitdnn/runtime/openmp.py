@@ -10,7 +10,8 @@ from functools import cache
 
 import threadpoolctl
 
-from jitdnn.runtime import settings, system, threads
+from jitdnn.core import system
+from jitdnn.runtime import settings, threads
 
 
 class _Loan(threading.local):

@@ -1,12 +1,10 @@
 """Tells Linux's `perf` the names of generated functions, if `JITDNN_PERF_MAP` is 1."""
 
 import os
-import stat
-import sys
 import warnings
 
+from jitdnn.core import system
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.runtime import system
 from jitdnn.runtime.llvm import LoadedObject
 
 # The format cannot withdraw a name. So listed code is kept, or its addresses would be used again.
@@ -18,7 +16,7 @@ def is_wanted() -> bool:
     text = os.environ.get("JITDNN_PERF_MAP", "").strip()
     if text not in ("", "0", "1"):
         raise InvalidArgumentsError(f"JITDNN_PERF_MAP is {text!r}, but must be 0 or 1")
-    return text == "1" and sys.platform == "linux"
+    return text == "1" and system.has_perf()
 
 
 def add(loaded: LoadedObject, label: str) -> None:
@@ -31,22 +29,13 @@ def add(loaded: LoadedObject, label: str) -> None:
     _append(lines)
 
 
-def _path() -> str:
-    return f"/tmp/perf-{os.getpid()}.map"  # perf looks nowhere else, whatever TMPDIR says.
-
-
 def _append(lines: str) -> None:
-    """Python and other compilers may write here too, and any user could have made the file."""
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+    """Python and other compilers may write here too."""
+    path = system.perf_map_path()
     try:
-        with open(os.open(_path(), flags, 0o600), "wb") as file:
-            status = os.fstat(file.fileno())
-            is_plain = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
-            if not is_plain or status.st_uid != os.geteuid():
-                raise PermissionError(0, "it is not a plain file of this user")
-            file.write(lines.encode())
+        system.append_to_own_file(path, lines.encode())
     except OSError as failure:
-        message = f"JITDNN_PERF_MAP: cannot write {_path()}: {failure.strerror}"
+        message = f"JITDNN_PERF_MAP: cannot write {path}: {failure.strerror}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 

@@ -13,7 +13,7 @@ import platformdirs
 
 from jitdnn.core.engine import ISA_NAMES
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.runtime.system import usable_cpus
+from jitdnn.core.system import usable_cpus
 
 MAX_THREADS = 1024
 _THREAD_COUNTS = range(1, MAX_THREADS + 1)

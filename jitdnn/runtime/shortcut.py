@@ -14,11 +14,12 @@ from operator import itemgetter
 import numpy as np
 
 from jitdnn.codegen import entry
+from jitdnn.core import system
 from jitdnn.core.arguments import Signature
 from jitdnn.core.errors import OutOfMemoryError
 from jitdnn.core.memory import memory
 from jitdnn.core.tags import MAX_RANK
-from jitdnn.runtime import code, host, system
+from jitdnn.runtime import code, host
 from jitdnn.runtime.launch import Executable, Header
 
 _Enter = Callable[[bytes, tuple[object, ...], Header], bool]

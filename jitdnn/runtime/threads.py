@@ -8,8 +8,9 @@ import threading
 from functools import cache
 
 from jitdnn.codegen import pool
+from jitdnn.core import system
 from jitdnn.core.errors import OutOfMemoryError
-from jitdnn.runtime import code, host, llvm, settings, system
+from jitdnn.runtime import code, host, llvm, settings
 
 _WORD = ctypes.c_size_t
 

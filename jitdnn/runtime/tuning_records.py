@@ -14,9 +14,9 @@ from typing import Any
 
 from jitdnn.codegen.target import Target
 from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.system import cpu_model, others_can_write
 from jitdnn.runtime import disk_cache
 from jitdnn.runtime.settings import cache_directory
-from jitdnn.runtime.system import cpu_model, others_can_write
 
 VERSION = 1
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.v\d+\.(json|unreadable)(\.\w+\.partial)?")

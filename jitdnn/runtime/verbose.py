@@ -2,8 +2,9 @@
 
 from functools import cache
 
+from jitdnn.core import system
 from jitdnn.core.descriptor import MemoryDesc
-from jitdnn.runtime import host, settings, system
+from jitdnn.runtime import host, settings
 
 
 def describe(role: str, desc: MemoryDesc) -> str:

@@ -9,20 +9,21 @@ from pathlib import Path
 import pytest
 
 import jitdnn
+from jitdnn.core import system
 from jitdnn.runtime import code, perf_map, threads
 from tests.runtime.test_code import layer, works
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="perf is Linux's")
-real_path = perf_map._path
+real_path = system.perf_map_path
 
 
 @pytest.fixture(autouse=True)
 def map_file(tmp_path, monkeypatch):
     monkeypatch.setenv("JITDNN_PERF_MAP", "1")
     monkeypatch.setattr(perf_map, "_listed", [])
-    monkeypatch.setattr(perf_map, "_path", lambda: str(tmp_path / Path(real_path()).name))
+    monkeypatch.setattr(system, "perf_map_path", lambda: str(tmp_path / Path(real_path()).name))
     jitdnn.cache_clear()
-    return Path(perf_map._path())
+    return Path(system.perf_map_path())
 
 
 def entries(path):

@@ -1,8 +1,8 @@
 import pytest
 
 from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.system import usable_cpus
 from jitdnn.runtime import settings
-from jitdnn.runtime.system import usable_cpus
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import jitdnn
 from jitdnn.cli.problems.problem import Problem
+from jitdnn.core.system import cpu_model
 from jitdnn.primitives.planned import Fields
 from jitdnn.runtime.host import host_target
-from jitdnn.runtime.system import cpu_model
 
 JSON_VERSION = 1
 """Fields may be added under one version, but never removed or changed."""

@@ -2,8 +2,8 @@
 
 import os
 import time
-from pathlib import Path
 
+from jitdnn.core import system
 from jitdnn.tuning.timing import alternate, turn_of, wait_for_idle_workers
 
 __all__ = ["alternate", "foreign_seconds", "turn_of", "wait_for_idle_workers"]
@@ -11,10 +11,6 @@ __all__ = ["alternate", "foreign_seconds", "turn_of", "wait_for_idle_workers"]
 
 def foreign_seconds() -> float:
     """CPU time, per CPU, that other processes and the hypervisor have taken. 0 if unknown."""
-    try:
-        ticks = Path("/proc/stat").read_text().split()[1:9]
-    except OSError:
+    if (busy := system.busy_seconds()) is None:
         return 0.0
-    user, nice, system, _idle, _iowait, _irq, _softirq, stolen = map(int, ticks)
-    busy = (user + nice + system + stolen) / os.sysconf("SC_CLK_TCK")
     return (busy - time.process_time()) / (os.cpu_count() or 1)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from jitdnn.runtime import system
+from jitdnn.core import system
 
 
 @pytest.fixture

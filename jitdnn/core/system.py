@@ -2,14 +2,15 @@
 
 import ctypes
 import math
+import mmap
 import os
 import platform
 import re
 import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import cache
+from contextlib import AbstractContextManager, suppress
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 
 _PROC = Path("/proc")
@@ -17,6 +18,13 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _IMPORTED_IN = os.getpid()
 _FORKED_WITHOUT_EXEC = 0x40
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+# By LLVM's name: Linux's entry in the auxiliary vector and its bit, and macOS's name.
+_ARM_FEATURES = {
+    "dotprod": (_AT_HWCAP, 20, "FEAT_DotProd"),
+    "i8mm": (_AT_HWCAP2, 13, "FEAT_I8MM"),
+    "bf16": (_AT_HWCAP2, 14, "FEAT_BF16"),
+}
 
 
 def usable_cpus() -> int:
@@ -51,6 +59,53 @@ def cache_sizes() -> tuple[int | None, int | None]:
     return sizes["1"] or None, sizes["2"] or None
 
 
+def arm_features() -> frozenset[str]:
+    """The optional features of an AArch64 CPU that jitdnn uses, which LLVM does not always list."""
+    return frozenset(
+        feature
+        for feature, (entry, bit, name) in _ARM_FEATURES.items()
+        if _auxiliary_value(entry) >> bit & 1 or any(_sysctl(f"hw.optional.arm.{name}"))
+    )
+
+
+def busy_seconds() -> float | None:
+    """The CPU time that all processes and the hypervisor have taken, where it is known."""
+    if not (ticks := _read(_PROC / "stat").split()[1:9]):
+        return None
+    user, nice, system, _idle, _iowait, _irq, _softirq, stolen = map(int, ticks)
+    return (user + nice + system + stolen) / os.sysconf("SC_CLK_TCK")
+
+
+def huge_pages(size: int) -> mmap.mmap | None:
+    """`size` zero bytes, on systems that can be asked to back them with huge pages."""
+    if sys.platform != "linux":
+        return None
+    # The advice must come before the first write, so the pages cannot be malloc's used ones.
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError, AttributeError):  # a kernel or a Python that is built without it
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def has_perf() -> bool:
+    return sys.platform == "linux"
+
+
+def perf_map_path() -> str:
+    return f"/tmp/perf-{os.getpid()}.map"  # perf looks nowhere else, whatever TMPDIR says.
+
+
+def append_to_own_file(path: str, data: bytes) -> None:
+    """For a folder in which any user could have made the file. Not for Windows."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+    with open(os.open(path, flags, 0o600), "wb") as file:
+        status = os.fstat(file.fileno())
+        is_plain = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+        if not is_plain or status.st_uid != os.geteuid():
+            raise PermissionError(0, "it is not a plain file of this user")
+        file.write(data)
+
+
 def yield_address() -> int:
     """The address of the C function with which a thread gives up its time slice."""
     if sys.platform == "win32":
@@ -69,6 +124,13 @@ def after_fork(reset: Callable[[], object]) -> None:
     """Have each forked child call `reset`, on systems that can fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
+
+
+def hold_over_forks(lock: AbstractContextManager[object]) -> None:
+    """Have each fork wait for `lock`, so that no child inherits it taken."""
+    if hasattr(os, "register_at_fork"):
+        release = partial(lock.__exit__, None, None, None)
+        os.register_at_fork(before=lock.__enter__, after_in_parent=release, after_in_child=release)
 
 
 def is_forked() -> bool:
@@ -107,6 +169,14 @@ def _read(path: Path) -> str:
     with suppress(OSError):
         return path.read_text(errors="replace").strip()
     return ""
+
+
+def _auxiliary_value(entry: int) -> int:
+    """A value that Linux gave this process at its start; 0 elsewhere."""
+    if sys.platform != "linux":
+        return 0
+    prototype = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)
+    return int(prototype(("getauxval", ctypes.CDLL(None)))(entry))
 
 
 def _sysctl(name: str) -> bytes:
