@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from jitdnn.codegen import access
+from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, product
 from jitdnn.codegen.kernel import KernelBuilder
@@ -23,6 +24,7 @@ from jitdnn.codegen.tile import TileShape
 from jitdnn.codegen.tiling import Span, tiles
 from jitdnn.codegen.value import Type, Value
 from jitdnn.codegen.view import View, scratch
+from jitdnn.core.data_types import data_type
 
 # Gives the vector that the tensor of this name has at the current position.
 Elements = Callable[[str], Value]
@@ -30,7 +32,7 @@ Elements = Callable[[str], Value]
 _TASK_ELEMENTS = 1 << 13
 # So many registers at a time hide the latency of an addition.
 _REGISTERS = 4
-# A lane adds this many terms in the data's type, and then passes their sum on to one in f64.
+# A lane adds this many terms in the type it computes in, then passes their sum on to one in f64.
 _RUN = 32
 # Hardware follows longer lines by itself, and two of their groups may not fit the cache.
 _LONGEST_PREFETCH = 2048
@@ -74,6 +76,15 @@ class Reduction:
     def guide(self) -> View:
         return next(iter(self.tensors.values()))
 
+    @property
+    def dtype(self) -> data_type:
+        """The type of every value in a group, however the tensors are stored."""
+        return compute_type(self.guide.dtype)
+
+    def holds_exactly(self, name: str) -> bool:
+        """Whether this tensor can keep values from one pass for the next."""
+        return self.tensors[name].dtype is self.dtype
+
     def in_parts(self, *names: str) -> tuple[Reduction, dict[str, View]]:
         """Cut into parts that are compact in memory, with scratch for each part's results."""
         guide, (*outer, inner) = self.guide, self.over
@@ -83,14 +94,14 @@ class Reduction:
         sizes = {name: guide[name].size for name in outer}
         sizes["part"] = ceil_div(guide[inner].size, length)
         sizes |= {name: guide[name].size for name in self.kept}
-        partials = {name: scratch(f"partial_{name}", guide.dtype, sizes) for name in names}
+        partials = {name: scratch(f"partial_{name}", self.dtype, sizes) for name in names}
         tensors = {**self.tensors, **partials}
         return Reduction(tensors, (*outer, *self.kept), (inner,), self.lanes, length), partials
 
     def groups(self, k: KernelBuilder, phase: str) -> Iterator[Group]:
         """A parallel phase. What is done with the group that it yields is done with each."""
         guide, lanes = self.guide, self.lanes
-        width, size = k.target.lanes(guide.dtype), guide[lanes].size
+        width, size = k.target.lanes(self.dtype), guide[lanes].size
         for view in self.tensors.values():
             width = view[lanes].vector_width(width)
         needed = -(-size // width) if isinstance(size, int) else _REGISTERS
@@ -220,7 +231,7 @@ class Group:
 
     def _shape(self, size: Index) -> TileShape:
         plan = self._plan
-        return TileShape(self._k, {plan.lanes: size}, plan.lanes, self._width, plan.guide.dtype)
+        return TileShape(self._k, {plan.lanes: size}, plan.lanes, self._width, plan.dtype)
 
     def _load(self, view: View, size: Index) -> Value:
         vector = self._shape(size).load(view).joined()

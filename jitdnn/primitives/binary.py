@@ -9,18 +9,23 @@ from typing import Any, ClassVar
 from jitdnn.codegen.target import Target
 from jitdnn.core import keys
 from jitdnn.core.activations import BINARY
+from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind, query
+from jitdnn.core.tracing import Number, Traced
 from jitdnn.primitives.lowering import Lowering, any_axes, like, row_major
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc
-from jitdnn.primitives.types import common_float_type
+from jitdnn.primitives.types import check_types
 
 
 class binary(primitive):
-    """dst = src0 + src1, or sub, mul, div, min or max. dst may be src0 itself."""
+    """dst = src0 + src1, or sub, mul, div, min or max. dst may be src0 itself.
+
+    `attr.set_scales` multiplies a source first, which brings quantized ones to common units.
+    """
 
     kind = primitive_kind.binary
 
@@ -54,6 +59,7 @@ class binary(primitive):
         )
         _queries: ClassVar = {**QUERIES, query.src_md: (keys.SRC_0, keys.SRC_1)}
         _may_flush_subnormals, _takes_post_ops = False, True
+        _takes_scales = _inputs
 
         def src0_desc(self) -> MemoryDesc:
             """The first source."""
@@ -67,7 +73,7 @@ class binary(primitive):
         def _choose_layouts(
             cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
         ) -> Mapping[str, MemoryDesc]:
-            common_float_type(cls._name(), tensors)
+            check_types(cls._name(), tensors, (data_type.s8, data_type.u8))
             whole = [md for md in tensors.values() if md.dims == desc.dst_desc.dims]
             model = row_major(next((md for md in whole if not md.is_any), desc.dst_desc))
             return {
@@ -78,10 +84,19 @@ class binary(primitive):
         def _plan(cls, desc: Any, lowering: Lowering) -> None:
             axes = any_axes(desc.dst_desc.ndims)
             sources = [lowering.operand(name, axes, ["batch"]) for name in cls._inputs]
+            scales = [
+                lowering.scales(lowering.view(name, axes, ["batch"]), ["batch"])
+                for name in cls._inputs
+            ]
+
+            def combined(a: Traced, b: Traced, *factors: Traced) -> Number:
+                a = a * factors[0] if scales[0] else a
+                b = b * factors[-1] if scales[1] else b
+                return BINARY[desc.algorithm](a, b)
+
             dst = lowering.view("dst", axes, ["batch"])
-            lowering.apply(
-                BINARY[desc.algorithm], dst, *sources, then=lowering.epilogue(dst, ["batch"])
-            )
+            then = lowering.epilogue(dst, ["batch"])
+            lowering.apply(combined, dst, *sources, *filter(None, scales), then=then)
 
         def _problem(self) -> str:
             return ":".join("x".join(map(str, self.src_desc(i).dims)) for i in range(2))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.formula import traced
 from jitdnn.codegen.index import magnitude
@@ -164,8 +165,8 @@ class _PrimitiveDesc(PrimitiveDesc):
             desc.beta,
             radii,
             dict(reversed(grid.items())),
-            scratch("terms", src.dtype, padded, per_worker=True),
-            scratch("powers", src.dtype, {"value": 2, **sizes}, per_worker=True),
+            scratch("terms", compute_type(src.dtype), padded, per_worker=True),
+            scratch("powers", compute_type(src.dtype), {"value": 2, **sizes}, per_worker=True),
         )
         lowering.add(step, 3 * elements)
 

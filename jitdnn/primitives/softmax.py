@@ -34,8 +34,10 @@ class Softmax:
 
     def _emit_group(self, group: Group) -> None:
         top = group.maximum("src")
-        # Dst keeps the exponentials for the last pass, unless a post-op needs what it held.
-        keeps = not self.is_log and not self.then.reads(self.reduction.tensors["dst"])
+        # Dst keeps the exponentials for the last pass, unless it would round them or a post-op
+        # needs what it held.
+        is_free = not self.then.reads(self.reduction.tensors["dst"])
+        keeps = not self.is_log and is_free and self.reduction.holds_exactly("dst")
 
         def weight(at: Position) -> Value:
             value = exp_of_nonpositive(at("src") - top)

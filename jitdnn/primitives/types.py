@@ -1,6 +1,6 @@
 """Which types of tensor go together."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
@@ -23,6 +23,15 @@ def common_float_type(
     got = ", ".join(f"{name} {desc.data_type.name}" for name, desc in tensors.items())
     supported = "; or ".join(filter(None, [_FLOATS, also]))
     raise UnimplementedError(f"{operation}: got {got}, but the supported types are {supported}")
+
+
+def check_types(
+    operation: str, tensors: Mapping[str, MemoryDesc], integers: Sequence[data_type]
+) -> None:
+    """For a primitive that also takes these integer types, or f32, in any position."""
+    if not {desc.data_type for desc in tensors.values()} <= {data_type.f32, *integers}:
+        names = ", ".join(each.name for each in integers)
+        common_float_type(operation, tensors, names and f"any mix of f32, {names}")
 
 
 def check_product_types(operation: str, tensors: Mapping[str, MemoryDesc]) -> data_type:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.target import Target
 from jitdnn.core import keys
 from jitdnn.core.data_types import data_type
@@ -55,7 +56,7 @@ class _Desc(OperationDesc):
             self._refuse("fuse_norm_relu is for batch normalization; use an eltwise post-op")
 
     def _get(self, name: str) -> MemoryDesc:
-        dims, dtype = self.data_desc.dims, self.data_desc.data_type
+        dims, dtype = self.data_desc.dims, compute_type(self.data_desc.data_type)
         channels = dims[-1 if self._is_layer else 1]
         if name.endswith("scale_shift"):
             return MemoryDesc((2, channels), dtype)

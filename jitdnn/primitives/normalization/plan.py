@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.reduction import Reduction, operands_of
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.traced_math import relu as rectified
@@ -39,12 +40,12 @@ class Planner:
                 if view := lowering.optional_view(name, own_axes, _RUN_TIME):
                     self.views[name] = view
         self.src = self.views["src"]
-        self.elements = lowering.elements(self.src)
+        self.elements, self.dtype = lowering.elements(self.src), compute_type(self.src.dtype)
         for prefix in "", "diff_":
             if pair := lowering.optional_view(f"{prefix}scale_shift", ["row", self.channel]):
                 self.views |= {f"{prefix}gamma": pair.at(row=0), f"{prefix}beta": pair.at(row=1)}
         if "gamma" not in self.views:
-            pair = lowering.constant("identity", [1, 0], self.src.dtype, ["row"])
+            pair = lowering.constant("identity", [1, 0], self.dtype, ["row"])
             self.views |= {"gamma": pair.at(row=0), "beta": pair.at(row=1)}
 
     @contextmanager
@@ -116,24 +117,23 @@ class Planner:
         whole = Reduction.of(self._named("src"), self.over)
         parts, partials = whole.in_parts("means", "variances", "counts")
         self.lowering.add(steps.Measure(parts), self.elements / 2)
-        self._provide(self.kept, "mean", "variance")
-        tensors = partials | self._named("mean", "variance")
-        self.lowering.add(steps.Pool(Reduction.of(tensors, [*self.over, "part"])), 0)
+        with self._results(self.kept, "mean", "variance") as results:
+            self.lowering.add(steps.Pool(Reduction.of(partials | results, [*self.over, "part"])), 0)
 
     def _sum_gradients(self) -> None:
         tensors = self._named("src", "diff_dst", "workspace", "mean", "scale")
         parts, partials = Reduction.of(tensors, self.others).in_parts("gammas", "betas")
         self.lowering.add(steps.SumGradients(parts), self.elements / 2)
-        self._provide([self.channel], "diff_gamma", "diff_beta")
-        tensors = partials | self._named("diff_gamma", "diff_beta")
-        self.lowering.add(steps.AddParts(Reduction.of(tensors, [*self.others, "part"])), 0)
+        with self._results([self.channel], "diff_gamma", "diff_beta") as results:
+            whole = Reduction.of(partials | results, [*self.others, "part"])
+            self.lowering.add(steps.AddParts(whole), 0)
 
     def _apply_gradient(self, global_stats: bool) -> None:
         sources = self._named("diff_dst", "workspace", "gamma", "scale")
         if not global_stats:
             # The count is data, so that other batch sizes share the code.
             share = self.lowering.value(self.src[self.channel].size) / self.elements
-            sources["share"] = self.lowering.constant("share", [share], self.src.dtype, ["row"])
+            sources["share"] = self.lowering.constant("share", [share], self.dtype, ["row"])
             sources |= self._named("src", "mean", "diff_gamma", "diff_beta")
 
         def gradient(*elements: Traced) -> Traced:
@@ -159,7 +159,18 @@ class Planner:
         """Scratch for those of the tensors that the caller does not pass."""
         sizes = {axis: self.src[axis].size for axis in axes}
         for name in names:
-            self.views.setdefault(name, scratch(name, self.src.dtype, sizes))
+            self.views.setdefault(name, scratch(name, self.dtype, sizes))
+
+    @contextmanager
+    def _results(self, axes: Sequence[str], *names: str) -> Iterator[dict[str, View]]:
+        """Room for results that later steps read, so a narrow output only gets a copy."""
+        self._provide(axes, *names)
+        narrow = {n: view for n, view in self._named(*names).items() if view.dtype != self.dtype}
+        for name, view in narrow.items():
+            self.views[name] = scratch(f"wide_{name}", self.dtype, view.sizes)
+        yield self._named(*names)
+        for name, view in narrow.items():
+            self.lowering.copy(self.views[name], view)
 
     def _named(self, *names: str) -> dict[str, View]:
         return {name: self.views[name] for name in names if name in self.views}

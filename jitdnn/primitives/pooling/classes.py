@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind
@@ -44,6 +45,7 @@ class pooling_forward(primitive):
     class primitive_desc(PoolingPrimitiveDesc):
         _inputs, _outputs = ("src",), ("dst", "workspace")
         _takes_post_ops = True
+        _integers = data_type.s32, data_type.s8, data_type.u8
 
         @classmethod
         def _plan(cls, desc: Any, lowering: Lowering) -> None:

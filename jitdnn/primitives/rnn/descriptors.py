@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.target import Target
 from jitdnn.core import keys
 from jitdnn.core.buffers import as_array
@@ -53,7 +54,7 @@ class RnnDesc(OperationDesc):
         if name == "workspace" and self.prop_kind is not PropKind.forward_inference:
             source = self._get("src_layer")
             length = self._network.workspace_length(*source.dims[:2])
-            return MemoryDesc((length * source.data_type.itemsize,), "u8")
+            return MemoryDesc((length * compute_type(source.data_type).itemsize,), "u8")
         if name == "seq_lengths" and rnn_flags.use_seq_lengths in self.flags:
             return MemoryDesc(self._get("src_layer").dims[1:2], "s32")
         return super()._get(name)

@@ -17,6 +17,7 @@ from jitdnn.codegen.view import Axis, View, scratch
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind, rnn_direction
 from jitdnn.core.enums import prop_kind as PropKind
+from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import ABSENT, OperationDesc
 from jitdnn.primitives.primitive import primitive
@@ -25,6 +26,7 @@ from jitdnn.primitives.register_tiles import panel_width
 from jitdnn.primitives.rnn.cells import Cell
 from jitdnn.primitives.rnn.network import Network, forward_panel
 from jitdnn.primitives.rnn.planner import Planner
+from jitdnn.primitives.types import common_float_type
 
 PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _RESULTS = ("dst_layer", "dst_iter", "dst_iter_c", "workspace")
@@ -40,7 +42,8 @@ class rnn_layer(primitive):
     """Either pass. The caller checks the dims and the lengths, and leaves out what it can spare.
 
     States are (directions, samples, units). Gradients of the weights have the directions stacked,
-    and that of the biases is (2, directions, gates x units), with `bias_ih` first.
+    and that of the biases is (2, directions, gates x units), with `bias_ih` first. The
+    workspace is f32 beside bf16 or f16 tensors.
     """
 
     kind = primitive_kind.rnn
@@ -74,6 +77,12 @@ class rnn_layer(primitive):
         def _choose_layouts(
             cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
         ) -> Mapping[str, MemoryDesc]:
+            numbers = {name: md for name, md in tensors.items() if name != "seq_lengths"}
+            dtype, workspace = common_float_type(cls._name(), numbers), tensors.get("workspace")
+            if workspace is not None and workspace.data_type is not dtype:
+                raise InvalidArgumentsError(
+                    f"{cls._name()}: workspace is {workspace.data_type.name}, not {dtype.name}"
+                )
             return tensors
 
         @classmethod

@@ -6,6 +6,7 @@ import operator
 from dataclasses import replace
 from typing import cast
 
+from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.tiling import Span
@@ -36,11 +37,9 @@ class Planner:
     def __init__(self, lowering: Lowering, network: Network) -> None:
         self.lowering, self.network, self.equations = lowering, network, network.cell.equations
         self.src = self._tensor("src_layer")
-        self.dtype, self.steps, self.batch = (
-            self.src.dtype,
-            self.src["time"].size,
-            self.src["batch"].size,
-        )
+        # That of all scratch and of the workspace, however narrow the tensors are.
+        self.dtype = compute_type(self.src.dtype)
+        self.steps, self.batch = self.src["time"].size, self.src["batch"].size
         self.sizes = {"direction": network.directions, "time": self.steps, "batch": self.batch}
         self.mask: View | None = None
         lengths = lowering.optional_view("seq_lengths", ["batch"], _RUN_TIME)

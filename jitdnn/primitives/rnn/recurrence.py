@@ -104,7 +104,7 @@ class Recurrence:
                     share_of_panel(panel, "term", rows, task["batch"].tiles, self.unroll),
                     _each_slot(self.records.at(**corner), rows, weights["term"].size),
                 )
-                sums = contract(k, factors, over, "unit", weights.dtype, self.unroll, ahead)
+                sums = contract(k, factors, over, "unit", operand.dtype, self.unroll, ahead)
                 numbers = range(0 if self.backward else len(stage.gates))
                 products = [sums.at("gate", gate) for gate in numbers] or [sums]
                 for group in _row_groups(products[0]):

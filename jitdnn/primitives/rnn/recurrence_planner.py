@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.elements import widening_cost
 from jitdnn.codegen.index import ceil_div, clamp, minimum
 from jitdnn.codegen.kernel import WORKERS
 from jitdnn.codegen.tiling import even_size, even_tiles, tiles
@@ -14,6 +16,9 @@ from jitdnn.primitives.rnn.recurrence import Backward, Recurrence
 
 # A thread's share of one step must outlast the wait for the others by this much.
 _CYCLES_PER_SHARE = 4000
+# Narrow weights halve what a step reads. Past this many instructions for each of their vectors,
+# over all samples, it is quicker to widen them once for all the steps.
+_MOST_WIDENING = 8
 
 
 def plan_recurrence(
@@ -25,7 +30,7 @@ def plan_recurrence(
     second_bias: View | None = None,
     backward: Backward | None = None,
 ) -> None:
-    target, dtype = lowering.target, records.dtype
+    target, dtype = lowering.target, compute_type(records.dtype)
     batch, lanes = lowering.value(records["batch"].size), target.lanes(dtype)
     if not batch or records["time"].size == 0:
         return
@@ -41,11 +46,13 @@ def plan_recurrence(
             else ("gate", "unit", "term")
         )
     is_panels = weights["unit"].step == 1 and weights["unit"].run(0) == panel
-    if not is_panels or weights["term"].blocks:
+    widens = records["time"].size != 1 and batch * widening_cost(weights.dtype) > _MOST_WIDENING
+    if widens or not is_panels or weights["term"].blocks:
+        stored = dtype if widens else weights.dtype
         sizes = {name: weights[name].size for name in ("direction", *order)}
         lowering.copy(
             weights,
-            weights := scratch("packed_weights_iter", dtype, sizes, ("unit", panel)),
+            weights := scratch("packed_weights_iter", stored, sizes, ("unit", panel)),
         )
 
     vectors = gates * panel // lanes
@@ -59,7 +66,7 @@ def plan_recurrence(
     cycles = max(batch, 4) * elements // (2 * lanes)
     most = lowering.run_time_size("step.workers", max(1, cycles // _CYCLES_PER_SHARE))
     most, threads = minimum(most, units.count), ceil_div(WORKERS, network.directions)
-    if elements * dtype.itemsize > target.l2_bytes:
+    if elements * weights.dtype.itemsize > target.l2_bytes:
         by_unit = minimum(threads, most)
         by_sample = clamp(threads // by_unit, 1, samples.count)
     else:

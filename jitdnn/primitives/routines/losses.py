@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.functions import exp_of_nonpositive, log
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.reduction import Group, Position, Reduction
@@ -53,15 +54,21 @@ class _CrossEntropy:
                 at("classes").equals(target), self.spread
             )
 
+        def power(at: Position) -> Value:
+            return exp_of_nonpositive(at("logits") - top)
+
+        keeps = self.reduction.holds_exactly("result")
+
         def terms(at: Position) -> list[Value]:
-            power = exp_of_nonpositive(at("logits") - top)
-            at.store("result", power)
-            return [power, wanted(at)]
+            value = power(at)
+            if keeps:
+                at.store("result", value)
+            return [value, wanted(at)]
 
         total, mass = group.sums(terms, 2)
         scale, slope = mass / total, group["gradient"] / group["divisor"]
         for at in group.positions():
-            change = (at("result") * scale - wanted(at)) * slope
+            change = ((at("result") if keeps else power(at)) * scale - wanted(at)) * slope
             at.store("result", change.where(target > IGNORED, 0))
 
     def describe(self, sizes: Mapping[str, int]) -> str:
@@ -86,7 +93,7 @@ class _Total:
 def cross_entropy(lowering: Lowering, rank: int, reduction: str, smoothing: float) -> None:
     """Also sets `divisor`, which is the targets' total weight for a mean, and otherwise 1."""
     views = _inputs(lowering, rank)
-    target, dtype = views["target"], views["logits"].dtype
+    target, dtype = views["target"], compute_type(views["logits"].dtype)
     loss, divisor = _per_loss(lowering, "loss", target, reduction), _scalar(lowering, "divisor")
     if reduction == "none" or not lowering.elements(target):
         lowering.apply(lambda: 1.0, divisor)
@@ -117,7 +124,7 @@ def _inputs(lowering: Lowering, rank: int) -> dict[str, View]:
         "target": lowering.view("target", [batch, *rest], [batch]),
         "classes": lowering.constant("classes", numbers, data_type.s32, [classes]),
         "weight": lowering.optional_view("weight", [classes])
-        or lowering.constant("weight", [1], logits.dtype, [classes]),
+        or lowering.constant("weight", [1], compute_type(logits.dtype), [classes]),
     }
 
 

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from jitdnn.codegen.target import Target
+from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.primitives.lowering import like, row_major
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
-from jitdnn.primitives.types import common_float_type
+from jitdnn.primitives.types import check_types
 
 # The tables hold 32-bit integers.
 LIMIT = 2**31
@@ -43,12 +44,13 @@ class StencilDesc(OperationDesc):
 
 class StencilPrimitiveDesc(PrimitiveDesc):
     _may_flush_subnormals = False
+    _integers: ClassVar[tuple[data_type, ...]] = ()
 
     @classmethod
     def _choose_layouts(
         cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
     ) -> Mapping[str, MemoryDesc]:
         images = {name: tensors[name] for name in desc._names}
-        common_float_type(cls._name(), images)
+        check_types(cls._name(), images, cls._integers)
         model = row_major(min(images.values(), key=lambda md: md.is_any))
         return tensors | {name: like(md, model) for name, md in images.items()}

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.elements import Element
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.tiling import even_size, tiles
 from jitdnn.codegen.view import View, scratch
@@ -79,7 +80,7 @@ def plan(
     target, then = lowering.target, then or Epilogue()
     names, channels = spatial_axes(2 + len(reads)), lowering.value(result["channel"].size)
     taps = math.prod(int(each.count.max()) for each in reads)
-    dtype = compute_type(source.dtype, *(operand.dtype for operand in then.operands))
+    dtype = compute_type(*(view.dtype for view in (source, result, *then.operands)))
     if combine is not Combine.MAX and taps > _LONGEST_F32_SUM:
         dtype = data_type.f64
 
@@ -97,7 +98,7 @@ def plan(
     pixel_bytes = min(lowering.value(groups.longest), channels) * dtype.itemsize
     lengths = _task_lengths(reads, target.l2_bytes // 2 // pixel_bytes)
 
-    def patch(name: str, stored: data_type, sizes: Sequence[int]) -> View:
+    def patch(name: str, stored: Element, sizes: Sequence[int]) -> View:
         box = dict(zip(names, sizes, strict=True))
         return scratch(name, stored, {**box, "channel": cut.size}, per_worker=True)
 
@@ -113,7 +114,8 @@ def plan(
         width,
         dtype,
         patch("source_patch", source.dtype, reach) if stage_source else None,
-        patch("result_patch", result.dtype, lengths) if stage_result else None,
+        # The epilogue comes after this patch, and must see values that are not yet rounded.
+        patch("result_patch", dtype if then else result.dtype, lengths) if stage_result else None,
         divisor,
         then,
     )
