@@ -102,7 +102,8 @@ class Target:
 
     @property
     def triple(self) -> str:
-        return f"{self.architecture}-{self.system}"
+        # LLVM's loader cannot resolve the constants in Windows' own object format.
+        return f"{self.architecture}-{self.system}{'-elf' * ('windows' in self.system)}"
 
     def lanes(self, dtype: Element) -> int:
         return self.vector_bytes // dtype.itemsize

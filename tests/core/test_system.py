@@ -1,6 +1,8 @@
 import ctypes
 import os
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -59,3 +61,39 @@ def test_cpu_model(machine):
 @pytest.mark.skipif(sys.platform == "win32", reason="SwitchToThread may return anything")
 def test_the_yield_function_can_be_called():
     assert ctypes.CFUNCTYPE(ctypes.c_int)(system.yield_address())() == 0
+
+
+@pytest.mark.parametrize(
+    ("entries", "features"),
+    [
+        ({16: 0x8FF}, set()),
+        ({16: 1 << 20}, {"dotprod"}),
+        ({16: 1 << 20, 26: 1 << 13}, {"dotprod", "i8mm"}),
+        ({26: 1 << 14}, {"bf16"}),
+    ],
+)
+def test_arm_features_on_linux(machine, monkeypatch, entries, features):
+    monkeypatch.setattr(system, "_auxiliary_value", lambda entry: entries.get(entry, 0))
+    assert system.arm_features() == features
+
+
+def test_a_system_without_any_of_linux_still_gets_answers(machine, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(system, "_sysctl", lambda name: bytes([name.endswith("DotProd"), 0, 0, 0]))
+    monkeypatch.delattr(os, "sched_getaffinity")
+    assert system.usable_cpus() == os.cpu_count()
+    assert system.arm_features() == {"dotprod"}
+    assert system.busy_seconds() is system.huge_pages(1 << 22) is None
+    assert not system.has_perf()
+    assert not system.is_forked()
+
+
+def test_no_other_module_depends_on_the_operating_system():
+    stray = re.compile(
+        r"""["']/(proc|sys|tmp|dev)\b|madvise|getauxval|sched_\w+|sysconf\(|sysctl|register_at_fork"""
+        r"|sys\.platform|os\.(name|uname|fork|gete?uid|O_NOFOLLOW|O_NONBLOCK)\b|CDLL\(None|windll"
+        r"|(import|from) (fcntl|mmap|pwd|resource|termios)\b"
+    )
+    own = Path(system.__file__)
+    users = {path for path in own.parents[1].rglob("*.py") if stray.search(path.read_text())}
+    assert users == {own}

@@ -70,7 +70,7 @@ def test_code_from_disk_is_listed(map_file):
 
 
 def test_the_pool_is_listed(map_file):
-    addresses = threads._entry_points.__wrapped__()
+    addresses = tuple(map(threads._code.__wrapped__().address, ["parallel", "serve"]))
     starts = {name.split()[0]: start for start, _, name in entries(map_file)}
     assert (starts["jitdnn:parallel"], starts["jitdnn:serve"]) == addresses
 
