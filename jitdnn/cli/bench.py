@@ -17,6 +17,7 @@ from jitdnn.cli.measure.run import measure, side_name
 from jitdnn.cli.peers.array_libraries import NumPy, Torch
 from jitdnn.cli.peers.checkout import PREFIX, Checkout
 from jitdnn.cli.peers.onednn import OneDNN
+from jitdnn.cli.peers.own_f32 import OwnF32
 from jitdnn.cli.peers.peer import Peer
 from jitdnn.cli.problems.options import one_of
 from jitdnn.cli.problems.plans import USUAL_PLAN, PlanRequest, takes_plans
@@ -29,7 +30,7 @@ PEERS: dict[str, Callable[[], Peer]] = {peer.name: peer for peer in (OneDNN, Tor
 
 
 def _peer_name(text: str) -> str:
-    return text if text.startswith(PREFIX) else one_of(*PEERS, f"{PREFIX}PATH")(text)
+    return text if text.startswith(PREFIX) else one_of(*PEERS, OwnF32.name, f"{PREFIX}PATH")(text)
 
 
 @click.command()
@@ -38,7 +39,8 @@ def _peer_name(text: str) -> str:
 @comma_list(
     "--vs",
     parse=_peer_name,
-    help=f"Peers to compare with: {', '.join(PEERS)}, or {PREFIX}PATH for another checkout.",
+    help=f"Peers to compare with: {', '.join(PEERS)}, f32 for jitdnn's own f32, "
+    f"or {PREFIX}PATH for another checkout.",
 )
 @click.option("--check", is_flag=True, help="Compare every side with the float64 reference.")
 @click.option(
@@ -73,6 +75,7 @@ def bench(
     jitdnn bench ip mb512ic768oc3072 --dir fwd,bwd_d,bwd_w --vs onednn,torch --check
     jitdnn bench conv mb8ic64ih56oc64kh3ph1 --layout any,plain
     jitdnn bench ip mb512ic768oc3072 --plan default --plan depth=256 --vs jitdnn=../old
+    jitdnn bench ip mb512ic768oc3072 --dtype bf16,int8,u8:s8:f32 --vs onednn,f32
     jitdnn bench matmul 8x128x64:8x64x128 --threads 1,2
     jitdnn bench rnn t25mb32sic512 --alg vanilla_lstm --dir fwd,bwd
     jitdnn bench reorder 32x64x56x56 --stag nchw --dtag nChw16c
@@ -92,8 +95,10 @@ def bench(
 
     peers = _load_peers(vs)  # First, since a restart could not read a pipe again.
     problems = selection.read()
+    if OwnF32.name in vs:
+        peers.append(OwnF32(uses_tuned=USUAL_PLAN in plans))
     with ExitStack() as children:
-        for name in dict.fromkeys(name for name in vs if name not in PEERS):
+        for name in dict.fromkeys(name for name in vs if name.startswith(PREFIX)):
             checkout = Checkout(name, uses_tuned=USUAL_PLAN in plans)
             children.callback(checkout.close)
             peers.append(checkout)

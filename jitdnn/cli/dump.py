@@ -37,7 +37,9 @@ EMITTERS: dict[str, Callable[[Any], str]] = {
 @click.option(
     "--emit", type=click.Choice(EMITTERS), default="plan", help="What to print.  [default: plan]"
 )
-@click.option("--isa", metavar="ISA", help="Emit for sse2, avx2, avx512 or neon, on any host.")
+@click.option(
+    "--isa", metavar="ISA", help="Emit for sse2, avx2, avx512_vnni, neon or another, on any host."
+)
 def dump(selection: Selection, plans: list[PlanRequest], emit: str, isa: str | None) -> None:
     """Print the plan or the code of each problem's kernel."""
     engine = jitdnn.engine(isa=isa) if isa else jitdnn.engine()

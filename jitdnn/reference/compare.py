@@ -1,14 +1,25 @@
 """How far a result is from its reference, and how far it may be."""
 
 import math
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from jitdnn.reference.reorder import convert
 from jitdnn.reference.values import widen
 
 # A narrow type adds one rounding, of at most half a unit in its last place, to f32's error.
 TOLERANCE = {"f32": 2e-5, "f64": 1e-12, "bf16": 2**-8 + 2e-5, "f16": 2**-11 + 2e-5}
+# Scaling in f32 can put a value on the other side of a half.
+STEPS = {"s32": 0, "s8": 1, "u8": 1}
+
+
+def error_of(actual: NDArray[Any], expected: ArrayLike) -> float:
+    """For integers, the most steps from the rounded and saturated value; else `relative_error`."""
+    if not np.issubdtype(actual.dtype, np.integer) or actual.shape != np.shape(expected):
+        return relative_error(actual, expected)
+    return float(np.abs(widen(actual) - convert(expected, actual.dtype)).max(initial=0))
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:

@@ -14,14 +14,25 @@ from jitdnn.core.arguments import Parameter
 from jitdnn.core.memory import memory
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.rnn.descriptors import RnnPrimitiveDesc
-from jitdnn.reference.compare import TOLERANCE, relative_error
+from jitdnn.reference.compare import STEPS, TOLERANCE, error_of
 
 WINOGRAD_TOLERANCE = {"f32": 1e-4}
+# The sizes to try for integer inputs, until the results no longer just saturate.
+INTEGER_SIZES = (100, 10, 1)
 
 
 def allowance(implementation: str, dtype: str, usual: float) -> float:
     """The error that an implementation may have, as a share of the largest value."""
     return WINOGRAD_TOLERANCE.get(dtype, usual) if "wino" in implementation else usual
+
+
+def _is_saturated(values: NDArray[Any]) -> bool:
+    """Whether so many are at their type's limits that a wrong plan could give the same."""
+    if not np.issubdtype(values.dtype, np.integer):
+        return False
+    limits = np.iinfo(values.dtype)
+    at_limits = np.isin(values, [limits.max, limits.min or limits.max])  # 0 is an ordinary u8.
+    return bool(at_limits.sum() > values.size / 4)
 
 
 class Trial:
@@ -32,10 +43,13 @@ class Trial:
         parameters = [p for p in default._lowered.parameters if p.key != keys.SCRATCHPAD]
         self._arguments = {p.key: memory(p.desc, default.get_engine()) for p in parameters}
         self._results = [p.key for p in parameters if p.is_output and p.key != keys.WORKSPACE]
-        for parameter in parameters:
-            if not parameter.is_output:
-                self._fill(parameter, rng)
-        self._expected = self._outputs(default)
+        for size in INTEGER_SIZES:
+            for parameter in parameters:
+                if not parameter.is_output:
+                    self._fill(parameter, rng, size)
+            self._expected = self._outputs(default)
+            if not any(map(_is_saturated, self._expected.values())):
+                break
 
     def call(self, pd: PrimitiveDesc) -> Callable[[], object]:
         """Compiles the plan, and binds it to the arguments."""
@@ -53,7 +67,7 @@ class Trial:
                 allowance(each.impl_info_str(), dtype, TOLERANCE.get(dtype, 0))
                 for each in (pd, self._default)
             )
-            if relative_error(actual, self._expected[key]) > limit:
+            if error_of(actual, self._expected[key]) > STEPS.get(dtype, limit):
                 return False
         return True
 
@@ -63,7 +77,7 @@ class Trial:
         self.call(pd)()
         return {key: self._arguments[key].numpy().copy() for key in self._results}
 
-    def _fill(self, parameter: Parameter, rng: np.random.Generator) -> None:
+    def _fill(self, parameter: Parameter, rng: np.random.Generator, integer_size: int) -> None:
         desc, tensor = parameter.desc, self._arguments[parameter.key]
         if parameter.key == keys.SEQ_LENGTHS:
             tensor.write(np.full(desc.dims, self._default.src_desc().dims[0], np.int32))
@@ -77,7 +91,8 @@ class Trial:
         storage = tensor.get_data_handle().view(dtype)
         values = rng.random(desc.dims if desc.inner_blocks else storage.shape, np.float32)
         if np.issubdtype(dtype, np.integer):
-            values *= 100
+            low = max(-integer_size, np.iinfo(dtype).min)
+            values = np.floor(low + values * (integer_size + 1 - low))
         elif parameter.key != keys.VARIANCE:
             values -= 0.5
         if parameter.name in ("weights_layer", "weights_iter"):

@@ -72,8 +72,10 @@ class Binary(Combining):
         self.set_tensors([left, right], dst)
 
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
-        is_divisor = self.operation == "div" and name == "src_1"
-        return super().random_values(name, rng) + is_divisor
+        values = super().random_values(name, rng)
+        if name == "src_1" and self.operation in ("mul", "div") and values.dtype.kind in "iu":
+            return values % 3 + 1  # Larger ones would leave little but limits and zeros.
+        return values + 1 if self.operation == "div" and name == "src_1" else values
 
     def primitive_desc(self, engine: jitdnn.engine) -> Any:
         desc = self.primitive.desc(self.algorithm, *self.descs.values())

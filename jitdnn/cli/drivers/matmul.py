@@ -6,25 +6,24 @@ from typing import Any
 import numpy as np
 
 import jitdnn
+from jitdnn.cli.drivers.product import Product
 from jitdnn.cli.drivers.weighted import DIRECTIONS
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import Dims, format_dims, parse_dims, parse_pairs
-from jitdnn.cli.problems.post_ops import apply_chain, attributes
-from jitdnn.cli.problems.problem import Call, Problem
+from jitdnn.cli.problems.problem import Call
 from jitdnn.cli.problems.tensor import Arrays, Tensor
 from jitdnn.reference import matmul
 
 ARGUMENTS = ("src", "weights", "bias", "dst")
 
 
-class Matmul(Problem):
+class Matmul(Product):
     driver = "matmul"
-    options = frozenset({"dir", "mb", "layout", "stag", "wtag", "dtag", "dtype", "post_ops"})
     primitive = jitdnn.matmul
 
     def parse(self, sizes: str) -> None:
-        settings = self.settings
+        settings, types = self.settings, self.types
         direction = DIRECTIONS.get(settings.dir)
         if not direction or direction.name != "forward":
             raise BadInputError(f"matmul has no --dir={settings.dir}; it only runs forward")
@@ -34,25 +33,34 @@ class Matmul(Problem):
         dst = _product_dims(src, weights)
         self.text = f"{format_dims(src)}:{format_dims(weights)}"
         self.flops = 2 * math.prod(dst) * src[-1]
+        self.channel_axis = len(dst) - 1
 
         layout = "any" if settings.layout == "any" else "plain"  # A matrix has no channels.
         self.inputs = {
-            "src": Tensor(src, settings.dtype, settings.stag or layout),
-            "weights": Tensor(weights, settings.dtype, settings.wtag or layout),
+            "src": Tensor(src, types["src"], settings.stag or layout),
+            "weights": Tensor(weights, types["weights"], settings.wtag or layout),
         }
         if direction.has_bias:
-            self.inputs["bias"] = Tensor((1,) * (len(dst) - 1) + dst[-1:], settings.dtype, "plain")
-        self.outputs = {"dst": Tensor(dst, settings.dtype, settings.dtag or layout)}
+            self.inputs["bias"] = Tensor((1,) * (len(dst) - 1) + dst[-1:], types["bias"], "plain")
+        self.outputs = {"dst": Tensor(dst, types["dst"], settings.dtag or layout)}
+
+    @property
+    def terms(self) -> int:
+        return self.inputs["src"].dims[-1]
+
+    @property
+    def onednn_scale_mask(self) -> int:
+        return 1 << self.channel_axis
 
     def primitive_desc(self, engine: jitdnn.engine) -> Any:
         desc = self.primitive.desc(**{f"{name}_desc": md for name, md in self.descs.items()})
-        return self.primitive.primitive_desc(desc, attributes(self.post_ops), engine)
+        return self.primitive.primitive_desc(desc, self.attributes(), engine)
 
     def reference(self, inputs: Arrays) -> Arrays:
-        return {"dst": apply_chain(self.post_ops, matmul.forward(**inputs))}
+        return {"dst": self.epilogue(matmul.forward(**inputs))}
 
     def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
-        return library.primitive_desc("matmul", *map(descs.get, ARGUMENTS), post_ops=self.post_ops)
+        return self.onednn_product(library, "matmul", *map(descs.get, ARGUMENTS))
 
     def torch(self, torch: Any, arrays: Arrays) -> Call:
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -13,6 +13,7 @@ from jitdnn.cli.errors import BadInputError, PeerError
 from jitdnn.cli.problems.notation import Dims, format_dims, format_pairs, parse_image, take_numbers
 from jitdnn.cli.problems.problem import Call
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
+from jitdnn.cli.problems.types import wide_type
 from jitdnn.reference import normalization
 
 EPSILON = 1 / 16  # benchdnn's.
@@ -33,7 +34,7 @@ class Normalization(Differentiable):
 
     def set_data(self, data: Tensor, statistics: Dims, channels: int) -> None:
         flags = self.settings.flags
-        statistic = Tensor(statistics, data.dtype, "plain")
+        statistic = Tensor(statistics, wide_type(data.dtype), "plain")
         inputs, outputs = {"src": data}, {"dst": data}
         if "G" in flags or self.prop is not prop_kind.forward_inference:
             (inputs if "G" in flags else outputs).update(mean=statistic, variance=statistic)

@@ -10,9 +10,8 @@ from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import format_dims, parse_dims
 from jitdnn.cli.problems.problem import Call, Problem
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
+from jitdnn.cli.problems.types import INTEGERS
 from jitdnn.reference.reorder import convert
-
-INTEGERS = ("s32", "s8", "u8")
 
 
 class Reorder(Problem):
@@ -32,7 +31,7 @@ class Reorder(Problem):
         self.inputs, self.outputs = {"src": self.src}, {"dst": self.dst}
 
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
-        values = 600 * super().random_values(name, rng)  # Wide enough to saturate a byte.
+        values = rng.uniform(-300, 300, self.src.dims)  # Wide enough to saturate a byte.
         return values if self.src.dtype in ("f32", "f64") else convert(values, self.src.numpy_dtype)
 
     def primitive_desc(self, engine: jitdnn.engine) -> Any:

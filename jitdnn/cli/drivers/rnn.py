@@ -15,6 +15,7 @@ from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import parse_pairs
 from jitdnn.cli.problems.problem import Call, Problem
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
+from jitdnn.cli.problems.types import wide_type
 from jitdnn.reference import rnn
 
 # How the primitives' names begin, in jitdnn and in oneDNN, and the number of gates.
@@ -43,6 +44,7 @@ class Rnn(Problem):
         {"dir", "prop", "alg", "direction", "activation"}
         | {"mb", "layout", "stag", "wtag", "dtag", "dtype"}
     )
+    narrow_roundings = 8  # Each step and layer reads the rounded states of the last.
 
     def parse(self, sizes: str) -> None:
         if prop := self.settings.prop:
@@ -68,6 +70,7 @@ class Rnn(Problem):
         stack, gates = (layers, 1 + (settings.direction in ("concat", "sum"))), CELLS[cell][1]
         self.flops = 2 * math.prod(stack) * steps * mb * (slc + sic) * gates * dhc
         layout = "any" if settings.layout == "any" else "plain"
+        wide = wide_type(settings.dtype)
         state = Tensor((*stack, mb, dhc), settings.dtype, layout)
         weights = replace(state, layout=settings.wtag or layout)
         tensors = {
@@ -76,7 +79,7 @@ class Rnn(Problem):
             "src_iter_c": state,
             "weights_layer": replace(weights, dims=(*stack, slc, gates, dhc)),
             "weights_iter": replace(weights, dims=(*stack, sic, gates, dhc)),
-            "bias": Tensor((*stack, gates + (cell == "lbr_gru"), dhc), settings.dtype, "plain"),
+            "bias": Tensor((*stack, gates + (cell == "lbr_gru"), dhc), wide, "plain"),
             "dst_layer": Tensor((steps, mb, dlc), settings.dtype, settings.dtag or layout),
             "dst_iter": state,
             "dst_iter_c": state,

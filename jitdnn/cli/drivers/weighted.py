@@ -5,10 +5,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import jitdnn
 from jitdnn import prop_kind
+from jitdnn.cli.drivers.product import Product
 from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import Dims
-from jitdnn.cli.problems.post_ops import apply_chain, attributes
-from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays, Tensor
 
 
@@ -41,8 +40,7 @@ SIGNATURES = {
 }
 
 
-class Weighted(Problem):
-    options = frozenset({"dir", "mb", "layout", "stag", "wtag", "dtag", "dtype", "post_ops"})
+class Weighted(Product):
     kind: ClassVar[str]
     """How the primitives' names begin, in jitdnn and in oneDNN."""
     references: ClassVar[ModuleType]
@@ -53,17 +51,17 @@ class Weighted(Problem):
 
     def set_tensors(self, src: Dims, weights: Dims, dst: Dims) -> None:
         self.require("dir", DIRECTIONS)
-        settings = self.settings
+        settings, types = self.settings, self.types
         channel_axis = 2 if len(weights) > len(src) else 1  # Groups come first.
         roles = {
-            "src": Tensor(src, settings.dtype, settings.stag or settings.layout),
+            "src": Tensor(src, types["src"], settings.stag or settings.layout),
             "weights": Tensor(
-                weights, settings.dtype, settings.wtag or settings.layout, channel_axis
+                weights, types["weights"], settings.wtag or settings.layout, channel_axis
             ),
-            "dst": Tensor(dst, settings.dtype, settings.dtag or settings.layout),
+            "dst": Tensor(dst, types["dst"], settings.dtag or settings.layout),
         }
         if self.direction.has_bias:
-            roles["bias"] = Tensor(dst[1:2], settings.dtype, "plain")
+            roles["bias"] = Tensor(dst[1:2], types["bias"], "plain")
         names, written = SIGNATURES[self.direction.name]
         self.inputs, self.outputs = {}, {}
         for name in names:
@@ -86,21 +84,21 @@ class Weighted(Problem):
         arguments = self.desc_arguments(self.direction.name, self.descs)
         prop = [self.direction.prop] if self.direction.prop else []
         desc = self.primitive.desc(*prop, *arguments)
-        return self.primitive.primitive_desc(desc, attributes(self.post_ops), engine)
+        return self.primitive.primitive_desc(desc, self.attributes(), engine)
 
     def reference(self, inputs: Arrays, **keywords: Any) -> Arrays:
         results = getattr(self.references, self.direction.name)(**inputs, **keywords)
-        results = results if isinstance(results, tuple) else (apply_chain(self.post_ops, results),)
+        results = results if isinstance(results, tuple) else (self.epilogue(results),)
         return dict(zip(self.outputs, results, strict=False))  # diff_bias may be unwanted.
 
     def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
         name, _, prop = self.direction
         roles = {tensor.removeprefix("diff_"): desc for tensor, desc in descs.items()}
-        forward = library.primitive_desc(
+        forward = self.onednn_product(
+            library,
             f"{self.kind}_forward",
             prop or prop_kind.forward_training,
             *self.onednn_arguments("forward", roles),
-            post_ops=self.post_ops,
         )
         if name == "forward":
             return forward

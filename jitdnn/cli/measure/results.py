@@ -21,8 +21,8 @@ FASTEST = "fastest"
 
 
 def is_rival(name: str) -> bool:
-    """False for jitdnn under another plan, or from another checkout."""
-    return not name.startswith("jitdnn")
+    """False for jitdnn under another plan, in f32 or from another checkout."""
+    return name != "f32" and not name.startswith("jitdnn")
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,9 @@ class Report:
     @property
     def title(self) -> str:
         versions = ", ".join(
-            f"{name} {version}" for name, version in self.versions.items() if "jitdnn:" not in name
+            f"{name} {version}"
+            for name, version in self.versions.items()
+            if name != "f32" and "jitdnn:" not in name
         )
         return f"{self.cpu} ({self.isa}); {versions}"
 

@@ -17,8 +17,9 @@ from jitdnn.cli.peers.peer import Peer, Side
 from jitdnn.cli.problems.plans import PlanRequest
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays
+from jitdnn.cli.problems.types import wide_type
 from jitdnn.core.data_types import as_data_type
-from jitdnn.reference.compare import relative_error
+from jitdnn.reference.compare import error_of
 from jitdnn.runtime.peak import fma_loop
 from jitdnn.tuning.trial import allowance
 
@@ -57,11 +58,11 @@ def measure(
             side: Outcome(side.implementation, plan=side.plan, plan_origin=side.plan_origin)
             for side in sides
         }
-        if expected is not None:
-            for side, outcome in outcomes.items():
+        for side, outcome in outcomes.items():
+            if expected is not None and side.is_checked:
                 outcome.error = worst_error(side.outputs(), expected)
                 outcome.tolerance = allowance(
-                    side.implementation, problem.settings.dtype, problem.tolerance
+                    side.implementation, problem.result_type, problem.tolerance
                 )
                 outcome.passed = outcome.error <= outcome.tolerance
         if seconds and all(outcome.passed is not False for outcome in outcomes.values()):
@@ -90,7 +91,7 @@ def random_inputs(problem: Problem) -> Arrays:
 
 
 def worst_error(actual: Arrays, expected: Arrays) -> float:
-    return max(relative_error(actual[name], values) for name, values in expected.items())
+    return max(error_of(actual[name], values) for name, values in expected.items())
 
 
 def _precedence(outcome: Outcome) -> tuple[bool, float]:
@@ -106,7 +107,7 @@ def _time(
     if problem.post_ops:
         turns.append(turn_of(without_post_ops(problem, inputs, plan)))
     if problem.flops:
-        peak_call, peak_flops = fma_loop(as_data_type(problem.settings.dtype))
+        peak_call, peak_flops = fma_loop(as_data_type(wide_type(problem.result_type)))
         turns.append(turn_of(peak_call))
     else:
         turns += map(turn_of, copies(problem.nbytes))

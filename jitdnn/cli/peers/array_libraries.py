@@ -65,6 +65,8 @@ def _side(
         raise PeerError("it has no blocked layouts")
     if problem.post_ops:
         raise PeerError("it has no post-ops")
+    if problem.driver != "reorder" and problem.settings.dtype not in ("f32", "f64"):
+        raise PeerError("it is given only f32 and f64")
     given = {name: tensor.array() for name, tensor in problem.outputs.items()}
     call = prepare(inputs | given)
 

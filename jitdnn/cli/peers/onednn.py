@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jitdnn import DST, SRC, WORKSPACE
 from jitdnn.cli.errors import PeerError
-from jitdnn.cli.peers.onednn_library import Handle, Library
+from jitdnn.cli.peers.onednn_library import WEIGHTS_SCALES, Handle, Library
 from jitdnn.cli.peers.peer import Peer, Side
 from jitdnn.cli.problems.problem import Call, Problem
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor, allocate, argument_key
@@ -40,9 +40,10 @@ class OneDNN(Peer):
             pds.append(problem.onednn(library, problem.free_descs(library)))
         try:
             direct = problem.onednn(library, asked)
-        except PeerError:  # Nor does an RNN take every layout.
+        except PeerError as refusal:  # Nor does an RNN take every layout.
             if not pds:
-                raise
+                types = ", ".join(dict.fromkeys(tensor.dtype for tensor in tensors.values()))
+                raise PeerError(f"{refusal} (for {types} on this CPU)") from None
         else:
             if pds and self._is_scalar(pds[0]):
                 pds = [direct]  # Reorders would buy nothing.
@@ -50,6 +51,7 @@ class OneDNN(Peer):
                 self._is_scalar(direct) or self._same_layouts(problem, direct, pds[0])
             ):
                 pds.append(direct)
+        inputs = problem.onednn_inputs(inputs)
         return [self._side(problem, inputs, pd, self._workspace(pd)) for pd in pds]
 
     def _is_scalar(self, pd: Handle) -> bool:
@@ -75,6 +77,10 @@ class OneDNN(Peer):
             inputs = inputs | made
         arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
         memories = dict(workspace)
+        if (scales := inputs.get("weights_scales")) is not None:
+            memories[WEIGHTS_SCALES] = self._wrap(
+                Tensor(scales.shape, "f32", "plain"), scales
+            ).memory
         clear: list[Call] = []
         before: list[Call] = []
         after: list[Call] = []

@@ -11,7 +11,7 @@ from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jitdnn import algorithm, prop_kind, rnn_direction
+from jitdnn import WEIGHTS, algorithm, prop_kind, rnn_direction
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.problems.post_ops import Chain
 
@@ -62,6 +62,7 @@ ALGORITHMS = {
 SOFTMAX_ACCURATE, SOFTMAX_LOG = 0x30000, 0x30001
 CPU_ENGINE = IN_ORDER_STREAM = 1
 QUERY_IMPL_INFO_STR, QUERY_EXEC_ARG_MD = 8, 255
+WEIGHTS_SCALES = 4096 | WEIGHTS
 MAX_RANK = 12
 MAX_TAG = 2000
 
@@ -178,10 +179,12 @@ class Library:
         memory.keeps_alive = array
         return memory
 
-    def primitive_desc(self, name: str, *arguments: Any, post_ops: Chain = ()) -> Handle:
-        """`arguments` are those between the engine and the attributes."""
+    def primitive_desc(
+        self, name: str, *arguments: Any, post_ops: Chain = (), scale_mask: int | None = None
+    ) -> Handle:
+        """`arguments` are those between the engine and the attributes. The mask is the weights'."""
         function = f"{name}_primitive_desc_create"
-        attr = self._attributes(post_ops) if post_ops else None
+        attr = self._attributes(post_ops, scale_mask)
         return self._create("primitive_desc", function, self._engine, *map(_to_c, arguments), attr)
 
     def reorder_desc(self, src: Handle, dst: Handle) -> Handle:
@@ -207,7 +210,7 @@ class Library:
         self._call("primitive_execute", *execution)  # The timed calls ignore their status.
         return functools.partial(self._c.dnnl_primitive_execute, *execution)
 
-    def _attributes(self, chain: Chain) -> Handle:
+    def _attributes(self, chain: Chain, scale_mask: int | None) -> Handle:
         ops = self._create("post_ops", "post_ops_create")
         for activation, alpha, beta in chain:
             if activation:
@@ -217,6 +220,8 @@ class Library:
                 self._call("post_ops_append_sum", ops, c_float(alpha), 0, 0)  # In dst's own type.
         attr = self._create("primitive_attr", "primitive_attr_create")
         self._call("primitive_attr_set_post_ops", attr, ops)
+        if scale_mask is not None:
+            self._call("primitive_attr_set_scales_mask", attr, WEIGHTS, scale_mask)
         return attr
 
     def _create(self, kind: str, function: str, *arguments: Any) -> Handle:

@@ -23,6 +23,8 @@ class Side:
     """A side in another process times itself."""
     plan: Fields | None = None
     plan_origin: str | None = None
+    is_checked: bool = True
+    """False if it works in other types, so that the reference is not its own."""
 
 
 class Peer(ABC):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.problems.notation import parse_count, parse_number
 from jitdnn.cli.problems.post_ops import ELTWISE, parse_chain
+from jitdnn.cli.problems.types import FLOATS, INTEGERS, parse_types
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ def _post_ops(text: str) -> str:
     return text if text != "none" and parse_chain(text) else ""
 
 
-_data_type = one_of("f32", "f64", "f16", "bf16", "s32", "s8", "u8")
+_data_type = one_of(*FLOATS, *INTEGERS)
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,13 @@ class Settings:
     stag: str = _option("", _tag, "The source's format tag, in place of --layout.")
     wtag: str = _option("", _tag, "The weights' format tag.")
     dtag: str = _option("", _tag, "The destination's format tag.")
-    dtype: str = _option("f32", one_of("f32", "f64"), "f32 or f64.", "cfg", "dt")
+    dtype: str = _option(
+        "f32",
+        parse_types,
+        "f32, f64, bf16, f16, u8 (or int8), s8, s32, or SRC:WEIGHTS:DST such as u8:s8:f32.",
+        "cfg",
+        "dt",
+    )
     sdt: str = _option("", _data_type, "A reorder's source type, in place of --dtype.")
     ddt: str = _option("", _data_type, "A reorder's destination type.")
 

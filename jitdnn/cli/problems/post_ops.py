@@ -14,7 +14,7 @@ ELTWISE = {name: algorithm[f"eltwise_{name}"] for name in eltwise.NAMES} | {
     "srelu": algorithm.eltwise_soft_relu,
     "gelu_tanh": algorithm.eltwise_gelu,
 }
-PREVIOUS_DST = 0.25
+PREVIOUS_DST, PREVIOUS_INTEGER_DST = 0.25, 5
 """What dst holds before a checked call that has a sum."""
 
 
@@ -56,11 +56,11 @@ def attributes(chain: Chain) -> jitdnn.primitive_attr:
     return attr
 
 
-def apply_chain(chain: Chain, values: Values) -> Values:
+def apply_chain(chain: Chain, values: Values, previous: float) -> Values:
     """The reference."""
     for activation, alpha, beta in chain:
         if activation:
             values = eltwise.forward(activation.name.removeprefix("eltwise_"), values, alpha, beta)
         else:
-            values = values + alpha * PREVIOUS_DST
+            values = values + alpha * previous
     return values

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+
+import jitdnn
+from jitdnn.cli.drivers import DRIVERS
+from jitdnn.cli.drivers.inner_product import InnerProduct
+from jitdnn.cli.measure.run import random_inputs
+from jitdnn.cli.problems.options import Settings
+from jitdnn.tuning.trial import Trial
+from tests.cli.test_bench import needs, needs_onednn, passed
+
+CHECK = "--check --time=0 --json"
+INT8 = [
+    "ip mb5ic70oc9 --dt=int8,s8:s8:f32,u8s8s32",
+    "matmul 2x3x70:1x70x5 --dt=s8 --post-ops=sum+relu",
+    "conv g2ic32oc32ih5kh3ph1 --dt=s8",
+    "deconv ic8oc6iw4kw3sw2 --dt=u8",
+    "pool ic5ih6kh2sh2 --dt=u8 --dir=FWD_I --alg=max,avg_p",
+    "binary 3x20:1x20 --dt=s8 --alg=mul",
+]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "dtype"),
+    [
+        ("--dtype=int8", "u8"),
+        ("--cfg=u8s8u8", "u8"),
+        ("--cfg=bf16bf16bf16", "bf16"),
+        ("--cfg=s8s8f32", "s8:s8:f32"),
+        ("--dt=f16:f16:f32", "f16:f16:f32"),
+    ],
+)
+def test_spellings(cli, spelling, dtype):
+    assert cli(f"bench ip ic3oc4 {spelling} --list").lines == [f"--dtype={dtype} mb2ic3oc4"]
+
+
+@pytest.mark.parametrize(
+    ("selection", "cause"),
+    [
+        ("ip ic3oc4 --dt=u8:s8", "such as u8:s8:f32"),
+        ("ip ic3oc4 --dt=u8:u8:u8", "with weights s8"),
+        ("ip ic3oc4 --dt=int8 --dir=bwd_w", "src u8"),
+        ("softmax 2x3 --dt=u8:s8:f32", "softmax takes one type"),
+        ("softmax 2x3 --dt=u8", "src u8"),
+    ],
+)
+def test_bad_types_are_explained(cli, selection, cause):
+    assert cause in cli(f"bench {selection}").complaint
+
+
+@pytest.mark.parametrize(
+    "selection",
+    [
+        *INT8,
+        "ip mb5ic7oc9 --dt=bf16,f16:f16:f32 --dir=bwd_w",
+        "softmax 3x20 --dt=bf16 --dir=bwd",
+        "bnorm ic3ih4 --dt=f16 --flags=S",
+        "rnn t3sic4 --dt=bf16",
+    ],
+)
+def test_narrow_types_pass_the_check(cli, selection):
+    assert passed(cli(f"bench {selection} {CHECK}"), "jitdnn") == {True}
+
+
+@needs_onednn
+@pytest.mark.parametrize("selection", INT8[:3])
+def test_onednn_computes_the_same_int8(cli_process, selection):
+    assert passed(cli_process(f"bench {selection} --vs=onednn {CHECK}"), "onednn") == {True}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "steps", "status"), [("u8", 1, 0), ("u8", 2, 1), ("u8s8s32", 1, 1)]
+)
+def test_the_check_counts_steps(cli, monkeypatch, dtype, steps, status):
+    right = InnerProduct.reference
+    monkeypatch.setattr(InnerProduct, "reference", lambda *a: {"dst": right(*a)["dst"] + steps})
+    assert cli(f"bench ip mb5ic70oc9 --dt={dtype} {CHECK}").status == status
+
+
+@pytest.mark.parametrize("text", ["mb50ic4oc30", "mb50ic9000oc30"])
+def test_few_checked_results_saturate(text):
+    problem = DRIVERS["ip"](text, Settings(dtype="s8"))
+    dst = problem.reference(random_inputs(problem))["dst"]
+    assert dst.std() > 10
+    assert np.mean(np.abs(dst) > 127) < 0.1
+
+
+def test_f32_is_timed_as_a_peer_but_is_no_rival(cli):
+    report = cli("bench ip mb5ic70oc9 --dt=u8 --vs=f32 --check --time=0.01 --json").json
+    own_f32 = report["results"][0]["libraries"]["f32"]
+    assert own_f32["seconds"] > 0
+    assert own_f32["passed"] is None
+    assert report["suites"][0]["ratios"].keys() == {"f32"}
+
+
+def test_f32_takes_the_same_algorithm(cli):
+    [result] = cli("bench conv ic64oc64ih14kh3ph1 --dt=u8 --vs=f32 --time=0 --json").json["results"]
+    assert "wino" not in result["libraries"]["f32"]["implementation"]
+
+
+@needs("threadpoolctl")
+def test_array_libraries_are_left_out(cli):
+    assert "only f32 and f64" in cli("bench ip mb5ic70oc9 --dt=u8 --vs=numpy --time=0").out
+
+
+def test_dump_and_info_name_the_dot_products(cli):
+    assert "vpdpbusd" in cli("dump ip mb8ic64oc32 --dt=int8 --isa=avx2_vnni --emit=asm").out
+    assert any(line.startswith("Dot products") for line in cli("info").lines)
+
+
+@pytest.mark.parametrize("dtype", ["u8", "s8:s8:s32", "bf16", "f16"])
+def test_tuning_tells_right_outputs_from_wrong(dtype):
+    def describe(**settings):
+        problem = DRIVERS["ip"]("mb5ic70oc9", Settings(dtype=dtype, **settings))
+        return problem.primitive_desc(jitdnn.engine())
+
+    trial = Trial(describe())
+    assert trial.agrees(describe())
+    assert not trial.agrees(describe(post_ops="linear:0.5"))
