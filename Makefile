@@ -2,10 +2,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo bench lint venv
+.PHONY: test test-emulated demo bench lint venv
 
 test: .venv/extra-dev .venv/extra-plot .venv/extra-examples
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# Needs Debian or a derivative on x86-64, and root or sudo unless qemu-user is installed.
+test-emulated: .venv/extra-dev
+	tests/emulated/install.sh
+	tests/emulated/run.sh
 
 demo: .venv/extra-examples
 	$(BIN)/python examples/mnist_mlp.py

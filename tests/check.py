@@ -23,6 +23,7 @@ _BASE_ISAS = [isa for isa in host.runnable_isas() if "_" not in isa]
 ISAS = (*_BASE_ISAS, *["wide"] * ("avx512" not in _BASE_ISAS))
 # "spelled_out" has every dot product of AVX-512, made of ordinary operations.
 DOT_ISAS = (*host.runnable_isas(), "spelled_out")
+GUARD_ACCESS = 0  # mprotect's PROT_NONE
 _libc = ctypes.CDLL(None)
 
 
@@ -62,7 +63,7 @@ def guarded_bytes(size, at_end=True):
     whole[:] = 0xFF
     for page in (0, pages - 1):
         address = ctypes.c_void_p(whole.ctypes.data + page * mmap.PAGESIZE)
-        assert _libc.mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        assert _libc.mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), GUARD_ACCESS) == 0
     start = len(whole) - mmap.PAGESIZE - size if at_end else mmap.PAGESIZE
     return whole[start : start + size]
 
