@@ -13,10 +13,10 @@ from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
 
 Array = NDArray[Any]
+DType = np.dtype[Any]
 
-FLOAT_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
-"""The types that ops compute in."""
-
+_F32 = np.dtype(np.float32)
+_NUMPY_FLOATS = (_F32, np.dtype(np.float64), np.dtype(np.float16))
 _LARGEST = 2**31 - 1
 
 
@@ -24,37 +24,55 @@ def refusal(op: str, complaint: str) -> InvalidArgumentsError:
     return InvalidArgumentsError(f"{op}: {complaint}")
 
 
-def floats(op: str, optional: Collection[str] = (), /, **named: object) -> list[Any]:
+def is_float(dtype: DType) -> bool:
+    """Whether ops take this type. bfloat16 goes by its name, since `ml_dtypes` is slow to load."""
+    return dtype in _NUMPY_FLOATS or (dtype.type.__name__ == "bfloat16" and dtype.isnative)
+
+
+def wide_type(dtype: DType) -> DType:
+    """The type of sums, statistics and intermediate values, for data of a floating-point type."""
+    return _F32 if dtype.itemsize < _F32.itemsize else dtype
+
+
+def floats(
+    op: str, optional: Collection[str] = (), may_be_wide: Collection[str] = (), /, **named: object
+) -> list[Any]:
     """The values as aligned, native arrays of one floating-point type. The optional may be None.
 
-    Lists and Python numbers take the type of the arrays beside them, or else float64.
+    Those that `may_be_wide` may also have its `wide_type`. Lists and Python numbers take the type
+    of the arrays beside them, or else float64.
     """
     dtype = None
     for name, value in named.items():
         if type(value) is np.ndarray and value.flags.aligned:
             if dtype is None:
                 dtype = value.dtype
-            if value.dtype is dtype and dtype in FLOAT_TYPES:
+            if value.dtype is dtype and is_float(dtype):
                 continue
         elif value is None and name in optional:
             continue
-        return _converted(op, optional, named)
+        return _converted(op, optional, may_be_wide, named)
     return [*named.values()]
 
 
-def _converted(op: str, optional: Collection[str], named: dict[str, object]) -> list[Any]:
+def _converted(
+    op: str, optional: Collection[str], may_be_wide: Collection[str], named: dict[str, object]
+) -> list[Any]:
     arrays = {n: as_array(op, n, v) for n, v in named.items() if v is not None or n not in optional}
     typed = [name for name, array in arrays.items() if hasattr(named[name], "dtype")]
     dtype = arrays[typed[0]].dtype if typed else np.dtype(np.float64)
     for name in typed:
-        if (found := arrays[name].dtype) not in FLOAT_TYPES:
-            known = " or ".join(each.name for each in FLOAT_TYPES)
+        if not is_float(found := arrays[name].dtype):
+            known = "float32 or float64, or else bfloat16 or float16"
             raise refusal(op, f"{name} has type {found}, but must be {known}; use astype")
-        if found != dtype:
+        if found != dtype and not (name in may_be_wide and found == wide_type(dtype)):
             raise refusal(
                 op, f"{name} has type {found}, but {typed[0]} has {dtype}; use astype on one"
             )
-    return [arrays[name].astype(dtype, copy=False) if name in arrays else None for name in named]
+    arrays |= {
+        name: array.astype(dtype, copy=False) for name, array in arrays.items() if name not in typed
+    }
+    return [arrays.get(name) for name in named]
 
 
 def as_array(op: str, name: str, value: object) -> Array:
@@ -68,7 +86,7 @@ def as_array(op: str, name: str, value: object) -> Array:
             array = np.asarray(value)
         except (TypeError, ValueError) as failure:
             raise refusal(op, f"{name} cannot be read as an array: {failure}") from None
-    if array.dtype.kind not in "biuf" and array.dtype not in FLOAT_TYPES:
+    if array.dtype.kind not in "biuf" and not is_float(array.dtype):
         found = f"has type {array.dtype}" if array.ndim else f"is {_brief(value)}"
         raise refusal(op, f"{name} {found}, but must be an array of real numbers")
     if array.dtype.isnative and array.flags.aligned:
@@ -98,7 +116,7 @@ def per_axis(op: str, name: str, value: Any, axes: int, least: int = 1) -> Ints:
     return tuple(values * (axes // len(values)))
 
 
-def checked_out(op: str, out: object, shape: Ints, dtype: np.dtype[Any]) -> Array:
+def checked_out(op: str, out: object, shape: Ints, dtype: DType) -> Array:
     """The caller's `out`, if a result of this shape and type can be written to it."""
     if not isinstance(out, np.ndarray):
         raise refusal(op, f"out is of type {type(out).__name__}, but must be a NumPy array")

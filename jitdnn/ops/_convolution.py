@@ -13,7 +13,7 @@ from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import prop_kind
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.core.layout import Ints
-from jitdnn.ops._arguments import Array, floats, refusal
+from jitdnn.ops._arguments import Array, DType, floats, refusal
 from jitdnn.ops._calls import Call, per_shape
 from jitdnn.ops._epilogue import (
     NO_EPILOGUE,
@@ -109,7 +109,7 @@ def _vjp(
         return {"input": dx, "weight": dw, "bias": db}
 
     run = partial(forward, x, w, b, g, packed=packed)
-    return differentiated(op, run, pullback, checked_epilogue(op, epilogue, x), out)
+    return differentiated(op, run, pullback, checked_epilogue(op, epilogue, x), out, x.dtype)
 
 
 gradient_of(conv)(partial(_vjp, "conv"))
@@ -125,13 +125,15 @@ def forward(
     out: object = None,
     *,
     packed: PackedWeight | None = None,
+    dtype: DType | None = None,
 ) -> Array:
     missing_axes = w.ndim - x.ndim
     x, operands = _batched(x, w, g), []
     if epilogue.operands:
         dims = _result_shape(x, w, b, g)
         operands = epilogue.viewed(g.op, dims[missing_axes:], dims)
-    call, dims, layout = _plan_forward(x, w, b, g, packed is not None, epilogue.function, *operands)
+    settings = g, x.dtype if dtype is None else dtype, packed is not None, epilogue.function
+    call, dims, layout = _plan_forward(x, w, b, *settings, *operands)
     weights = _grouped(w, g) if packed is None else packed._laid_out(_grouped(w, g), layout)
     return call.result(g.op, dims[missing_axes:], out, x, weights, b, *operands)
 
@@ -149,7 +151,7 @@ def backward_weights(
     """The gradients of the weights and the bias. Only the shape and layout of `w` matter."""
     dy, x = _batched(dy, w, g), _batched(x, w, g)
     call, allocate = _plan_backward_weights(dy, x, w, g, has_bias)
-    dw, db = allocate(), [np.empty(dy.shape[1], dy.dtype)] if has_bias else []
+    dw, db = allocate(), [np.empty(dy.shape[1], w.dtype)] if has_bias else []
     call.run(x, dy, _grouped(dw, g), *db)
     return dw, db[0] if db else None
 
@@ -183,11 +185,12 @@ def _plan_forward(
     w: Array,
     b: Array | None,
     g: Geometry,
+    dtype: DType,
     is_packed: bool,
     function: Function,
     *operands: Array,
 ) -> tuple[Call, Ints, MemoryDesc]:
-    y = dense_like(x, result_shape(x, w, b, g))
+    y = dense_like(x, result_shape(x, w, b, g), dtype)
     tensors = describe(x), describe_weight(_grouped(w, g), is_packed), describe(b), y
     call = _plan(_FORWARD, g, tensors, attributes(function, operands))
     return call, y.dims, call.pd.weights_desc()

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from jitdnn.core.errors import checked_number
 from jitdnn.core.tags import MAX_RANK
-from jitdnn.ops._arguments import Array, floats, integer, refusal
+from jitdnn.ops._arguments import Array, floats, integer, refusal, wide_type
 from jitdnn.ops._gradients import Pullback, gradient_of
 from jitdnn.ops._routines import (
     NO_GRADIENTS,
@@ -55,7 +55,7 @@ def activation_pass(x: Array, dy: Array | None, result: Array, *formula: str | f
 
     `formula` is a name in `elementwise.TABLE`, and then that activation's parameters.
     """
-    result, x, *others = _flattened(result, x, *([] if dy is None else [dy]))
+    result, x, *others = flattened(result, x, *([] if dy is None else [dy]))
     inputs = {"source": x, "gradient": others[0] if others else None}
     run(elementwise.activate, (x.ndim, *formula), inputs, {"result": result})
 
@@ -73,8 +73,8 @@ def softmax_pass(source: Array, dy: Array | None, result: Array, dim: int, is_lo
 def dropout_pass(source: Array, noise: Array, result: Array, p: float) -> None:
     """Either direction. `noise` is uniform from 0 to 1, and what is below `p` is dropped."""
     scale = 1 / (1 - p) if p < 1 else 0
-    settings = np.array([np.float32(p), scale], np.promote_types(source.dtype, np.float32))
-    result, source, noise = _flattened(result, source, noise)
+    settings = np.array([np.float32(p), scale], wide_type(source.dtype))
+    result, source, noise = flattened(result, source, noise)
     inputs = {"source": source, "noise": noise, "settings": settings}
     run(elementwise.dropout, (source.ndim,), inputs, {"result": result})
 
@@ -86,7 +86,7 @@ def activate(
     if inplace and wanted:
         raise refusal(op, "inplace would overwrite input, which vjp needs for the gradient")
     (x,) = floats(op, input=input)
-    formula, out = _formula(op, parameters), _output(op, input, inplace, out)
+    formula, out = activation_formula(op, parameters), _output(op, input, inplace, out)
     activation_pass(x, None, y := destination(op, out, x.shape, x), *formula)
 
     def pullback(dy: Array) -> dict[str, Array]:
@@ -96,7 +96,8 @@ def activate(
     return delivered(op, y, out), pullback
 
 
-def _formula(op: str, parameters: dict[str, Any]) -> tuple[str | float, ...]:
+def activation_formula(op: str, parameters: dict[str, Any]) -> tuple[Any, ...]:
+    """What `activation_pass` takes for the op of this name, given its checked parameters."""
     if op == "relu6":
         return "hardtanh", 0.0, 6.0
     if op == "gelu":
@@ -120,7 +121,10 @@ def _softmax(op: str, wanted: Wanted, input: Any, dim: Any, out: Any) -> tuple[A
     softmax_pass(x, None, y := destination(op, out, x.shape, x), dim % rank, is_log)
 
     def pullback(dy: Array) -> dict[str, Array]:
-        softmax_pass(y, laid_out_like(dy, y), dx := empty_like(y), dim % rank, is_log)
+        exact = y
+        if (wide := wide_type(x.dtype)) != x.dtype:  # The gradient would magnify y's rounding.
+            softmax_pass(x, None, exact := empty_like(y, dtype=wide), dim % rank, is_log)
+        softmax_pass(exact, laid_out_like(dy, y), dx := empty_like(y), dim % rank, is_log)
         return {"input": dx}
 
     return delivered(op, y, out), pullback
@@ -170,7 +174,7 @@ def _output(op: str, input: object, inplace: object, out: object) -> object:
     return input
 
 
-def _flattened(*arrays: Array) -> list[Array]:
+def flattened(*arrays: Array) -> list[Array]:
     """As one axis where that needs no copy, so that all sizes share a kernel."""
     rank = arrays[0].ndim
     if rank > MAX_RANK or all(each.flags.c_contiguous for each in arrays):

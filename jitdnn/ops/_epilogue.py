@@ -6,35 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitdnn.core.attributes import primitive_attr
-from jitdnn.core.engine import Engine
-from jitdnn.core.enums import algorithm, prop_kind
 from jitdnn.core.layout import Ints
 from jitdnn.core.post_ops import post_ops
 from jitdnn.core.tracing import Formula, Number, trace_users
-from jitdnn.ops._arguments import Array, floats, refusal
-from jitdnn.ops._calls import Call, per_shape
+from jitdnn.ops._activations import BY_NAME
+from jitdnn.ops._arguments import Array, DType, floats, refusal, wide_type
+from jitdnn.ops._elementwise import activation_pass, flattened
 from jitdnn.ops._gradients import Pullback
 from jitdnn.ops._layouts import describe
-from jitdnn.primitives.eltwise import eltwise_backward, eltwise_forward
+from jitdnn.ops._routines import delivered, destination, empty_like, laid_out_like, run
+from jitdnn.primitives.lowering import Lowering, any_axes
+from jitdnn.primitives.routines import elementwise
 
 EpilogueLike = str | Callable[..., Number] | tuple[Any, ...] | None
 Function = str | Formula | None
-
-# The algorithm, alpha and beta of each of PyTorch's activations, with its default parameters.
-_NAMED = {
-    "elu": (algorithm.eltwise_elu, 1.0, 0.0),
-    "gelu": (algorithm.eltwise_gelu_erf, 0.0, 0.0),
-    "gelu_tanh": (algorithm.eltwise_gelu, 0.0, 0.0),
-    "hardswish": (algorithm.eltwise_hardswish, 0.0, 0.0),
-    "leaky_relu": (algorithm.eltwise_relu, 0.01, 0.0),
-    "mish": (algorithm.eltwise_mish, 0.0, 0.0),
-    "relu": (algorithm.eltwise_relu, 0.0, 0.0),
-    "relu6": (algorithm.eltwise_bounded_relu, 6.0, 0.0),
-    "sigmoid": (algorithm.eltwise_logistic, 0.0, 0.0),
-    "silu": (algorithm.eltwise_swish, 1.0, 0.0),
-    "softplus": (algorithm.eltwise_soft_relu, 0.0, 0.0),
-    "tanh": (algorithm.eltwise_tanh, 0.0, 0.0),
-}
 
 
 class Epilogue(NamedTuple):
@@ -56,7 +41,7 @@ class Epilogue(NamedTuple):
                     f"which does not broadcast to the result's {shape}",
                 ) from None
             view = whole.reshape(dims)
-            views.append(view[tuple(slice(None if step else 1) for step in view.strides)])
+            views.append(view[..., *(slice(None if step else 1) for step in view.strides)])
         return [view if 0 not in dims else np.empty(dims, view.dtype) for view in views]
 
 
@@ -66,14 +51,14 @@ NO_EPILOGUE = Epilogue()
 def checked_epilogue(op: str, epilogue: object, input: Array) -> Epilogue:
     if epilogue is None:
         return NO_EPILOGUE
-    if isinstance(epilogue, str) and epilogue in _NAMED:
+    if isinstance(epilogue, str) and epilogue in BY_NAME:
         return Epilogue(epilogue)
     function, *operands = epilogue if isinstance(epilogue, tuple) and epilogue else [epilogue]
     if not callable(function):
         raise refusal(
             op,
             f"epilogue is {function!r}, but must be a function, a tuple of a function and its "
-            f"further arrays, or one of {', '.join(_NAMED)}",
+            f"further arrays, or one of {', '.join(sorted(BY_NAME))}",
         )
     named = {f"epilogue[{number}]": each for number, each in enumerate(operands, 1)}
     _, *arrays = floats(op, input=input, **named)
@@ -84,7 +69,8 @@ def checked_epilogue(op: str, epilogue: object, input: Array) -> Epilogue:
 def attributes(function: Function, operands: tuple[Array, ...]) -> primitive_attr:
     chain, attr = post_ops(), primitive_attr()
     if isinstance(function, str):
-        chain.append_eltwise(1, *_NAMED[function])
+        name, *parameters = BY_NAME[function]
+        chain.append_function(lambda y: elementwise.TABLE[name].function(y, *parameters))
     elif function is not None:
         chain.append_function(function, *map(describe, operands))
     attr.set_post_ops(chain)
@@ -93,47 +79,55 @@ def attributes(function: Function, operands: tuple[Array, ...]) -> primitive_att
 
 def differentiated(
     op: str,
-    forward: Callable[[Epilogue, object], Array],
+    forward: Callable[..., Array],
     backward: Pullback,
     epilogue: Epilogue,
     out: object,
+    dtype: DType,
 ) -> tuple[Array, Pullback]:
-    """The result and pullback of `forward(epilogue, out)`, given the pullback without epilogue."""
-    function = epilogue.function
+    """The result and pullback of `forward(epilogue, out, dtype=dtype)`.
+
+    `backward` is the pullback without the epilogue. It must also take a gradient of the wide type.
+    """
+    function, wide = epilogue.function, wide_type(dtype)
     if function is None:
         return forward(epilogue, out), backward
     # These have the slope at their result that they have at their argument, so they stay fused.
     stays_fused = function in ("relu", "leaky_relu") and out is None
-    before = forward(epilogue if stays_fused else NO_EPILOGUE, None)
-    shape, data = before.shape, np.atleast_1d(before)
-    operands = epilogue.viewed(op, shape, data.shape)
+    before = forward(epilogue, None) if stays_fused else forward(NO_EPILOGUE, None, dtype=wide)
+    shape = before.shape
+    operands = [np.broadcast_to(each, shape) for each in epilogue.viewed(op, shape, shape)]
 
     def pullback(dy: Array) -> Any:
-        dy = np.atleast_1d(dy)
-        if describe(dy) != describe(data):  # The primitive has one layout for both gradients.
-            dy, given = np.empty_like(data), dy
-            np.copyto(dy, given)
-        call = _plan_slope(function, data, *operands)
-        return backward(call.result(op, shape, None, data, dy, *operands))
+        # A slope of 0 or 1 leaves nothing to round.
+        inner = empty_like(before, dtype=dtype if function == "relu" else wide)
+        _unfused_pass(function, before, laid_out_like(dy, before), inner, operands)
+        return backward(inner)
 
     if stays_fused:
         return before, pullback
-    return _plan_value(function, data, *operands).result(op, shape, out, data, *operands), pullback
+    y = destination(op, out, shape, before, *operands, dtype=dtype)
+    _unfused_pass(function, before, None, y, operands)
+    return delivered(op, y, out), pullback
 
 
-@per_shape
-def _plan_value(function: str | Formula, data: Array, *operands: Array) -> Call:
-    kind, alpha, beta = _NAMED[function] if isinstance(function, str) else (function, 0, 0)
-    descs = [describe(operand) for operand in operands]
-    desc = eltwise_forward.desc(
-        prop_kind.forward, kind, describe(data), alpha, beta, operand_descs=descs
-    )
-    return Call(eltwise_forward, eltwise_forward.primitive_desc(desc, Engine()))
+def _unfused_pass(
+    function: str | Formula, x: Array, dy: Array | None, result: Array, operands: list[Array]
+) -> None:
+    """The result is the function's value or, given `dy`, the gradient of x."""
+    if isinstance(function, str):
+        activation_pass(x, dy, result, *BY_NAME[function])
+        return
+    result, *arrays = flattened(result, *([] if dy is None else [dy]), x, *operands)
+    inputs = {f"input_{number}": array for number, array in enumerate(arrays)}
+    run(_epilogue, (function, result.ndim, dy is not None, *inputs), inputs, {"result": result})
 
 
-@per_shape
-def _plan_slope(function: str | Formula, data: Array, *operands: Array) -> Call:
-    kind, alpha, beta = _NAMED[function] if isinstance(function, str) else (function, 0, 0)
-    layout, descs = describe(data), [describe(operand) for operand in operands]
-    desc = eltwise_backward.desc(kind, layout, layout, alpha, beta, operand_descs=descs)
-    return Call(eltwise_backward, eltwise_backward.primitive_desc(desc, Engine()))
+def _epilogue(
+    lowering: Lowering, formula: Formula, rank: int, is_backward: bool, *inputs: str
+) -> None:
+    views = [lowering.view(name, any_axes(rank), ["batch"]) for name in ("result", *inputs)]
+    if is_backward:
+        lowering.apply(lambda dy, *values: dy * formula.derivative(*values), *views)
+    else:
+        lowering.apply(formula, *views)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jitdnn.ops._arguments import FLOAT_TYPES, Array, floats, refusal
+from jitdnn.ops._arguments import Array, floats, is_float, refusal
 
 Pullback = Callable[[Any], Mapping[str, Any]]
 """From checked gradients, nested like the result, to gradients by the name of their parameter."""
@@ -108,7 +108,7 @@ def _like(op: str, name: str, gradient: Any, result: Any) -> Any:
             raise refusal(op, f"{name} must be a tuple of {len(result)}, as the result is")
         pairs = enumerate(zip(parts, result, strict=True))
         return tuple(_like(op, f"{name}[{i}]", part, each) for i, (part, each) in pairs)
-    if result is None or (dtype := result.dtype.newbyteorder("=")) not in FLOAT_TYPES:
+    if result is None or not is_float(dtype := result.dtype.newbyteorder("=")):
         return None
     if gradient is None:
         return np.zeros_like(result, dtype, subok=False)

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from jitdnn.core.buffers import ALIGNMENT, address_of
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.layout import Ints, dense_layout
-from jitdnn.ops._arguments import Array
+from jitdnn.ops._arguments import Array, DType
 
 # Below this many bytes, aligning a result takes longer than it saves.
 _WORTH_ALIGNING = 16 << 10
@@ -37,15 +36,16 @@ def is_channels_last(array: Array) -> bool:
     return 0 < channel <= pixel
 
 
-def dense(shape: Ints, dtype: np.dtype[Any], channels_last: bool = False) -> MemoryDesc:
+def dense(shape: Ints, dtype: DType, channels_last: bool = False) -> MemoryDesc:
     """A result in C order, or with axis 1 innermost."""
     order = [0, *range(2, len(shape)), 1] if channels_last else range(len(shape))
     return MemoryDesc(shape, dtype, dense_layout(shape, order, ())[1])
 
 
-def dense_like(array: Array, shape: Ints | None = None) -> MemoryDesc:
-    """A result of the array's type, which has its channels last if the array does."""
-    return dense(array.shape if shape is None else shape, array.dtype, is_channels_last(array))
+def dense_like(array: Array, shape: Ints | None = None, dtype: DType | None = None) -> MemoryDesc:
+    """A result with its channels last if the array has, and by default of its shape and type."""
+    shape = array.shape if shape is None else shape
+    return dense(shape, array.dtype if dtype is None else dtype, is_channels_last(array))
 
 
 def allocator(desc: MemoryDesc) -> Callable[[], Array]:

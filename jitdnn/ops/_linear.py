@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine
 from jitdnn.core.enums import prop_kind
-from jitdnn.ops._arguments import Array, floats, refusal
+from jitdnn.ops._arguments import Array, DType, floats, refusal
 from jitdnn.ops._calls import Call, per_shape
 from jitdnn.ops._epilogue import (
     NO_EPILOGUE,
@@ -60,7 +60,9 @@ def _linear_vjp(
         return {"input": dx, "weight": dw, "bias": db}
 
     run = partial(forward, x, w, b, packed=packed)
-    return differentiated("linear", run, pullback, checked_epilogue("linear", epilogue, x), out)
+    return differentiated(
+        "linear", run, pullback, checked_epilogue("linear", epilogue, x), out, x.dtype
+    )
 
 
 def forward(
@@ -71,6 +73,7 @@ def forward(
     out: object = None,
     *,
     packed: PackedWeight | None = None,
+    dtype: DType | None = None,
     op: str = "linear",
 ) -> Array:
     if x.ndim == 0 or w.ndim not in (1, 2) or x.shape[-1] != w.shape[-1]:
@@ -86,7 +89,8 @@ def forward(
         if not w.size:  # With no outputs, any problem with an empty result will do.
             x, w, b = x[:0], _zeros(w, 1, 1), None
     operands = epilogue.viewed(op, shape, (len(x), len(w))) if epilogue.operands else ()
-    call, layout = _plan_forward(x, w, b, packed is not None, epilogue.function, *operands)
+    dtype = x.dtype if dtype is None else dtype
+    call, layout = _plan_forward(x, w, b, dtype, packed is not None, epilogue.function, *operands)
     weights = w if packed is None else packed._laid_out(w, layout)
     return call.result(op, shape, out, x, weights, b, *operands)
 
@@ -131,9 +135,15 @@ def _mismatch(x: Array, w: Array) -> Exception:
 
 @per_shape
 def _plan_forward(
-    x: Array, w: Array, b: Array | None, is_packed: bool, function: Function, *operands: Array
+    x: Array,
+    w: Array,
+    b: Array | None,
+    dtype: DType,
+    is_packed: bool,
+    function: Function,
+    *operands: Array,
 ) -> tuple[Call, MemoryDesc]:
-    kind, y = inner_product_forward, dense((len(x), len(w)), x.dtype)
+    kind, y = inner_product_forward, dense((len(x), len(w)), dtype)
     desc = kind.desc(prop_kind.forward, describe(x), describe_weight(w, is_packed), describe(b), y)
     pd = kind.primitive_desc(desc, attributes(function, operands), Engine())
     return Call(kind, pd), pd.weights_desc()

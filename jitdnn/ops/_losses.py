@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jitdnn.core.errors import UnimplementedError, checked_number
-from jitdnn.ops._arguments import Array, floats, integer, refusal
+from jitdnn.ops._arguments import Array, floats, integer, refusal, wide_type
 from jitdnn.ops._gradients import Pullback, gradient_of
 from jitdnn.ops._indices import checked_indices
 from jitdnn.ops._routines import NO_GRADIENTS, Wanted, check_rank, delivered, empty_like, run
@@ -44,7 +44,7 @@ def cross_entropy_forward(
 ) -> tuple[Array, Array]:
     """The loss, and the divisor for backward. A reduced loss and its gradient have shape (1,)."""
     loss = np.empty(target.shape if reduction == "none" else 1, logits.dtype)
-    outputs = {"loss": loss, "divisor": np.empty(1, logits.dtype)}
+    outputs = {"loss": loss, "divisor": np.empty(1, wide_type(logits.dtype))}
     inputs = {"logits": logits, "target": target, "weight": weight}
     run(losses.cross_entropy, (logits.ndim, reduction, smoothing), inputs, outputs)
     return loss, outputs["divisor"]

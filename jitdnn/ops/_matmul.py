@@ -10,7 +10,7 @@ from jitdnn.core.engine import Engine
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.ops import _linear
-from jitdnn.ops._arguments import Array, floats, refusal
+from jitdnn.ops._arguments import Array, DType, floats, refusal
 from jitdnn.ops._calls import Call, per_shape
 from jitdnn.ops._epilogue import (
     NO_EPILOGUE,
@@ -50,7 +50,9 @@ def _matmul_vjp(
         }
 
     run = partial(forward, a, b, packed=packed)
-    return differentiated("matmul", run, pullback, checked_epilogue("matmul", epilogue, a), out)
+    return differentiated(
+        "matmul", run, pullback, checked_epilogue("matmul", epilogue, a), out, a.dtype
+    )
 
 
 def forward(
@@ -60,28 +62,29 @@ def forward(
     out: object = None,
     *,
     packed: PackedWeight | None = None,
+    dtype: DType | None = None,
 ) -> Array:
     shape, a_dims, b_dims, dims = _shapes(a, b)
     if packed is not None and b.ndim == 2:  # Only the inner product has a packed layout.
-        return _linear.forward(a, b.T, None, epilogue, out, packed=packed, op="matmul")
+        return _linear.forward(a, b.T, None, epilogue, out, packed=packed, dtype=dtype, op="matmul")
     if not a.ndim == b.ndim > 1:
         a, b = a.reshape(a_dims), b.reshape(b_dims)
     operands = epilogue.viewed("matmul", shape, dims) if epilogue.operands else ()
-    call = _plan(a, b, dims, epilogue.function, *operands)
+    call = _plan(a, b, dims, a.dtype if dtype is None else dtype, epilogue.function, *operands)
     return call.result("matmul", shape, out, a, b, *operands)
 
 
 def backward_input(dy: Array, a: Array, b: Array) -> Array:
     _, a_dims, b_dims, dims = _shapes(a, b)
-    return _summed_product(dy.reshape(dims), b.reshape(b_dims).mT, a_dims).reshape(a.shape)
+    return _summed_product(dy.reshape(dims), b.reshape(b_dims).mT, a_dims, a.dtype).reshape(a.shape)
 
 
 def backward_other(dy: Array, a: Array, b: Array) -> Array:
     _, a_dims, b_dims, dims = _shapes(a, b)
-    return _summed_product(a.reshape(a_dims).mT, dy.reshape(dims), b_dims).reshape(b.shape)
+    return _summed_product(a.reshape(a_dims).mT, dy.reshape(dims), b_dims, b.dtype).reshape(b.shape)
 
 
-def _summed_product(left: Array, right: Array, dims: Ints) -> Array:
+def _summed_product(left: Array, right: Array, dims: Ints, dtype: DType) -> Array:
     """`left @ right`, summed over the batch axes where `dims` has 1.
 
     Those axes join the one that the product sums over anyway, so no larger result is ever made.
@@ -95,6 +98,7 @@ def _summed_product(left: Array, right: Array, dims: Ints) -> Array:
     return forward(
         left.transpose(*kept, -2, *summed, -1).reshape(left_dims),
         right.transpose(*kept, *summed, -2, -1).reshape(right_dims),
+        dtype=dtype,
     )
 
 
@@ -122,7 +126,9 @@ def _shapes(a: Array, b: Array) -> tuple[Ints, Ints, Ints, Ints]:
 
 
 @per_shape
-def _plan(a: Array, b: Array, dims: Ints, function: Function, *operands: Array) -> Call:
+def _plan(
+    a: Array, b: Array, dims: Ints, dtype: DType, function: Function, *operands: Array
+) -> Call:
     kind = matmul_primitive
-    desc = kind.desc(describe(a), describe(b), dense(dims, a.dtype))
+    desc = kind.desc(describe(a), describe(b), dense(dims, dtype))
     return Call(kind, kind.primitive_desc(desc, attributes(function, operands), Engine()))

@@ -12,7 +12,7 @@ from jitdnn.core.errors import checked_number
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.ops import _norm_passes as passes
-from jitdnn.ops._arguments import Array, floats, integer, refusal
+from jitdnn.ops._arguments import Array, floats, integer, refusal, wide_type
 from jitdnn.ops._gradients import Pullback, gradient_of
 from jitdnn.ops._routines import (
     NO_GRADIENTS,
@@ -25,7 +25,8 @@ from jitdnn.ops._routines import (
 )
 from jitdnn.primitives.routines.norms import Axes
 
-_OPTIONAL = ("weight", "bias", "running_mean", "running_var")
+# Each may be absent, or be f32 beside narrower data.
+_PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 
 
 def batch_norm(
@@ -124,7 +125,7 @@ def _channel_norm(
 ) -> tuple[Array, Pullback]:
     running = {"running_mean": running_mean, "running_var": running_var}
     x, w, b, mean, variance = floats(
-        op, _OPTIONAL, input=input, weight=weight, bias=bias, **running
+        op, _PARAMETERS, _PARAMETERS, input=input, weight=weight, bias=bias, **running
     )
     check_rank(op, x, 2)
     _check_shapes(op, x.shape[1:2], weight=w, bias=b, running_mean=mean, running_var=variance)
@@ -163,7 +164,7 @@ def _layer_norm(
     wanted: Wanted, input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: Any, out: Any
 ) -> tuple[Array, Pullback]:
     op = "layer_norm"
-    x, w, b = floats(op, _OPTIONAL, input=input, weight=weight, bias=bias)
+    x, w, b = floats(op, _PARAMETERS, _PARAMETERS, input=input, weight=weight, bias=bias)
     check_rank(op, x, 1, MAX_RANK - 1)
     sizes = normalized_shape if isinstance(normalized_shape, tuple | list) else [normalized_shape]
     shape = tuple([integer(op, "normalized_shape", size, 0) for size in sizes])
@@ -192,7 +193,7 @@ def _group_norm(
     wanted: Wanted, input: Any, num_groups: Any, weight: Any, bias: Any, eps: Any, out: Any
 ) -> tuple[Array, Pullback]:
     op = "group_norm"
-    x, w, b = floats(op, _OPTIONAL, input=input, weight=weight, bias=bias)
+    x, w, b = floats(op, _PARAMETERS, _PARAMETERS, input=input, weight=weight, bias=bias)
     check_rank(op, x, 2, MAX_RANK - 1)
     groups, (batch, channels, *space) = integer(op, "num_groups", num_groups), x.shape
     if channels % groups:
@@ -238,13 +239,14 @@ def _normalize(
     y, data = destination(op, out, x.shape, x, w, b), x.reshape(dims)
     kept, weighted = ([dims[dim] for dim in own] for own in (axes.statistics, axes.weight))
     scale, shift = (None if each is None else each.reshape(weighted) for each in (w, b))
-    mean, variance = given or (np.empty(kept, x.dtype), np.empty(kept, x.dtype))
+    mean, variance = given or [np.empty(kept, wide_type(x.dtype)) for _ in range(2)]
     settings = axes, eps, bool(given)
     passes.normalize_forward(data, scale, shift, y.reshape(dims), mean, variance, *settings)
 
     def pullback(dy: Array) -> dict[str, Array]:
         dx, learns = empty_like(x), "weight" in wanted or "bias" in wanted
-        dw, db = (np.empty(weighted, x.dtype) if learns else None for _ in range(2))
+        types = [(x if each is None else each).dtype for each in (w, b)]
+        dw, db = (np.empty(weighted, dtype) if learns else None for dtype in types)
         tensors = dy.reshape(dims), data, scale, mean, variance, dx.reshape(dims), dw, db
         passes.normalize_backward(*tensors, *settings)
         gradients = {"input": dx}

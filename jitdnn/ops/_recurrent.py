@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from jitdnn.core.buffers import ALIGNMENT, address_of
 from jitdnn.ops import _recurrent_layer as kernels
-from jitdnn.ops._arguments import Array, checked_out, refusal
+from jitdnn.ops._arguments import Array, DType, checked_out, refusal, wide_type
 from jitdnn.ops._gradients import Pullback, gradient_of
 from jitdnn.ops._recurrent_arguments import Stack, checked_stack, parameter_names
 
@@ -94,10 +94,12 @@ def _forward(stack: Stack, out: object, trace: _Trace | None = None) -> tuple[Ar
     state, is_lstm = (stack.layers * stack.directions, batch, stack.units), stack.cell == "lstm"
     finals = [np.empty(state, x.dtype), np.empty(state, x.dtype) if is_lstm else None]
     records = kernels.workspace_shape(stack.cell, steps, stack.directions, batch, stack.units)
+    wide = wide_type(x.dtype)
     for layer in range(stack.layers):
-        y, workspace = _empty_sequence(stack, stack.directions * stack.units), None
+        is_inner = layer < stack.layers - 1
+        y, workspace = _empty_sequence(stack, stack.directions * stack.units, is_inner), None
         if trace is not None:
-            trace.append((x, workspace := _empty(records, x)))
+            trace.append((x, workspace := _empty(records, wide)))
         first, last = (_of_layer(stack, each, layer) for each in (stack.states, finals))
         parameters = stack.parameters(layer)
         kernels.forward(stack.cell, x, first, parameters, stack.lengths, y, last, workspace)
@@ -116,13 +118,13 @@ def _backward(stack: Stack, trace: _Trace, wanted: Set[str], gradient: Any) -> d
     ]
     d_weights = {}
     for layer, (x, workspace) in reversed(list(enumerate(trace))):
-        dx = _empty_sequence(stack, x.shape[2]) if layer or "input" in wanted else None
+        dx = _empty_sequence(stack, x.shape[2], layer > 0) if layer or "input" in wanted else None
         stacked: list[Array | None] = [None] * 3
         if "weights" in wanted:
             rows = len(stack.weights["weight_hh_l0"])
             shapes = kernels.stacked_shapes(stack.directions, rows, x.shape[2], stack.units)
             count = 2 + ("bias_ih_l0" in stack.weights)
-            stacked[:count] = [_empty(shape, x) for shape in shapes[:count]]
+            stacked[:count] = [_empty(shape, stack.x.dtype) for shape in shapes[:count]]
             for number, name in enumerate(parameter_names(layer)):
                 if name in stack.weights:
                     d_weights[name] = kernels.gradient_of(stacked, number)
@@ -149,14 +151,15 @@ def _nested(stack: Stack, states: Sequence[Array | None]) -> Any:
     return (h, c) if stack.cell == "lstm" else h
 
 
-def _empty_sequence(stack: Stack, features: int) -> Array:
-    """In C order once it has the caller's axes."""
-    return stack.inside(_empty((*stack.outside(stack.x).shape[:-1], features), stack.x))
+def _empty_sequence(stack: Stack, features: int, is_inner: bool) -> Array:
+    """In C order once it has the caller's axes. What passes between layers is not rounded."""
+    dtype = wide_type(stack.x.dtype) if is_inner else stack.x.dtype
+    return stack.inside(_empty((*stack.outside(stack.x).shape[:-1], features), dtype))
 
 
-def _empty(shape: tuple[int, ...], model: Array) -> Array:
-    raw = np.empty(prod(shape) * model.itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, model.dtype, raw, -address_of(raw) % ALIGNMENT)
+def _empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    raw = np.empty(prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -address_of(raw) % ALIGNMENT)
 
 
 def _delivered(op: str, result: Any, out: object) -> tuple[Array, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine
 from jitdnn.core.enums import algorithm, prop_kind
-from jitdnn.ops._arguments import Array, refusal
+from jitdnn.ops._arguments import Array, refusal, wide_type
 from jitdnn.ops._calls import Call, per_shape
 from jitdnn.ops._layouts import describe
 from jitdnn.primitives.rnn.cells import Cell
@@ -50,7 +50,7 @@ def forward(
     finals: Arrays,
     workspace: Array | None,
 ) -> None:
-    """Fills `y`, `finals` and, for training, a C-ordered workspace of `workspace_shape`."""
+    """Fills `y`, `finals` and, for training, a wide, C-ordered workspace of `workspace_shape`."""
     prop = prop_kind.forward_inference if workspace is None else prop_kind.forward_training
     _run(prop, cell, (x, lengths, *parameters, *states, workspace, y, *finals))
 
@@ -127,9 +127,13 @@ def _check(cell: str, tensors: Mapping[str, MemoryDesc]) -> None:
             shapes[name] = own[number % 4]
             if name not in tensors:
                 raise refusal("recurrent_layer", f"a {PARAMETERS[number % 4]} is None")
+    stored = recurrent.data_type.numpy_dtype
+    types = {"seq_lengths": np.dtype(np.int32), "workspace": wide_type(stored)}
     for name, desc in tensors.items():
         shape = shapes.get(name.removeprefix("diff_"))
-        dtype = np.dtype(np.int32) if name == "seq_lengths" else x.data_type.numpy_dtype
+        dtype = types.get(name, stored)
+        if name.endswith(("src_layer", "dst_layer")) and desc.data_type.numpy_dtype != stored:
+            dtype = wide_type(stored)
         is_scattered = name == "workspace" and desc != MemoryDesc(desc.dims, dtype)
         if desc.dims != shape or desc.data_type.numpy_dtype != dtype or is_scattered:
             raise refusal(

@@ -7,7 +7,7 @@ import numpy as np
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
-from jitdnn.ops._arguments import Array, checked_out, deliver, refusal
+from jitdnn.ops._arguments import Array, DType, checked_out, deliver, refusal
 from jitdnn.ops._calls import per_shape
 from jitdnn.ops._layouts import allocator, dense_like, describe, is_channels_last
 from jitdnn.primitives.routines.routine import Routine
@@ -42,15 +42,23 @@ def run(
     cache.primitives.get_or_create(tuple(key), create)(tuple(arrays))
 
 
-def empty_like(model: Array, shape: Ints | None = None) -> Array:
+def empty_like(model: Array, shape: Ints | None = None, dtype: DType | None = None) -> Array:
     """In C order, or with its channels last if the model has."""
-    return _allocator(model, model.shape if shape is None else shape)()
+    shape = model.shape if shape is None else shape
+    return _allocator(model, shape, model.dtype if dtype is None else dtype)()
 
 
-def destination(op: str, out: object, shape: Ints, model: Array, *others: Array | None) -> Array:
+def destination(
+    op: str,
+    out: object,
+    shape: Ints,
+    model: Array,
+    *others: Array | None,
+    dtype: DType | None = None,
+) -> Array:
     """Where a kernel that reads these arrays writes: `out` if that is safe, or else a new array."""
     if out is not None:
-        checked = checked_out(op, out, shape, model.dtype)
+        checked = checked_out(op, out, shape, model.dtype if dtype is None else dtype)
         if (
             type(checked) is np.ndarray
             and checked.flags.aligned
@@ -59,7 +67,7 @@ def destination(op: str, out: object, shape: Ints, model: Array, *others: Array 
             and not any(a is not None and np.may_share_memory(a, out) for a in (model, *others))
         ):
             return checked
-    return empty_like(model, shape)
+    return empty_like(model, shape, dtype)
 
 
 def delivered(op: str, result: Array, out: object) -> Array:
@@ -71,7 +79,7 @@ def laid_out_like(array: Array, model: Array) -> Array:
     """The array, or a copy if only one of the two has its channels last, which kernels dislike."""
     if array.strides == model.strides or is_channels_last(array) == is_channels_last(model):
         return array
-    copy = empty_like(model, array.shape)
+    copy = empty_like(model, array.shape, array.dtype)
     np.copyto(copy, array)
     return copy
 
@@ -82,19 +90,18 @@ def check_rank(op: str, x: Array, least: int, most: int = MAX_RANK) -> None:
 
 
 @per_shape
-def _allocator(model: Array, shape: Ints) -> Callable[[], Array]:
+def _allocator(model: Array, shape: Ints, dtype: DType) -> Callable[[], Array]:
     if not 2 < len(shape) <= MAX_RANK:
-        dtype, size = model.dtype, int(np.prod(shape))
-        flat = allocator(MemoryDesc((size,), dtype))
+        flat = allocator(MemoryDesc((int(np.prod(shape)),), dtype))
         return lambda: flat().reshape(shape)
-    return allocator(dense_like(model, shape))
+    return allocator(dense_like(model, shape, dtype))
 
 
 @per_shape
 def _has_planned_layout(out: Array, model: Array) -> bool:
     if not 2 < out.ndim <= MAX_RANK:
         return out.flags.c_contiguous
-    return describe(out) == dense_like(model, out.shape)
+    return describe(out) == dense_like(model, out.shape, out.dtype)
 
 
 def _described(tensors: Tensors) -> dict[str, MemoryDesc]:

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from jitdnn.ops import _norm_passes as passes
 from jitdnn.torch.layer import Layer, is_large
 from jitdnn.torch.library import Gradients, Operator
-from jitdnn.torch.tensors import accepts, as_array, empty, is_channels_last
+from jitdnn.torch.tensors import accepts, as_array, empty, is_channels_last, wide_type
 
 
 class _Norm(Layer, _BatchNorm):
@@ -29,12 +29,15 @@ class _Norm(Layer, _BatchNorm):
         return y
 
     def _fits(self, x: Tensor, *per_channel: Tensor | None) -> bool:
-        if not accepts(x, *per_channel) or not is_large(x, "norm"):
+        if not accepts(x) or not is_large(x, "norm"):
+            return False
+        given = [each for each in per_channel if each is not None]
+        if given and not (accepts(*given) and given[0].dtype in (x.dtype, wide_type(x.dtype))):
             return False
         self._check_input_dim(x)  # type: ignore[no-untyped-call]
         channels, running = x.shape[1], [each for each in per_channel[2:] if each is not None]
         return (
-            all(each is None or each.shape == (channels,) for each in per_channel)
+            all(each.shape == (channels,) for each in given)
             and len(running) != 1
             and not any(each.requires_grad for each in running)
             and (x.numel() > channels or (bool(running) and not self.training))
@@ -47,10 +50,11 @@ class _Norm(Layer, _BatchNorm):
             batches.add_(1)
             if self.momentum is None:
                 share = 1 / batches.to(mean.dtype)
-        if self.running_mean is not None and self.running_var is not None:
-            # Through `data`, as PyTorch's own update does not count as a change for autograd.
-            self.running_mean.data.lerp_(mean, share)
-            self.running_var.data.lerp_(variance * count / (count - 1), share)
+        unbiased = variance * count / (count - 1)
+        for running, measured in (self.running_mean, mean), (self.running_var, unbiased):
+            if running is not None:
+                # Through `data`, as PyTorch's own update does not count as a change for autograd.
+                running.data.copy_(running.to(measured.dtype).lerp(measured, share))
 
 
 class BatchNorm1d(_Norm, nn.BatchNorm1d):
@@ -69,10 +73,16 @@ def _like(x: Tensor, *_: object) -> Tensor:
     return empty(x, x.shape, is_channels_last(x))
 
 
-def _with_channels(x: Tensor, wanted: bool = True) -> tuple[Tensor, Tensor, Tensor]:
-    """A tensor like `x`, and two with a value for each channel if those are wanted."""
+def _with_channels(
+    x: Tensor, weight: Tensor | None = None, wanted: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A tensor like `x`, and two with a value for each channel if those are wanted.
+
+    The two have the type of `weight`, or without one that of statistics.
+    """
     channels = x.shape[1] if wanted else 0
-    return _like(x), x.new_empty(channels), x.new_empty(channels)
+    dtype = wide_type(x.dtype) if weight is None else weight.dtype
+    return _like(x), x.new_empty(channels, dtype=dtype), x.new_empty(channels, dtype=dtype)
 
 
 def _normalize(tensors: Sequence[Tensor | None], eps: float, is_frozen: bool) -> None:
@@ -118,7 +128,7 @@ _frozen = Operator(
 _backward = Operator(
     "batch_norm_backward(bool learns, bool is_frozen, float eps, Tensor gradient, Tensor input, "
     "Tensor? weight, Tensor mean, Tensor variance) -> (Tensor, Tensor, Tensor)",
-    lambda learns, is_frozen, eps, dy, x, *_: _with_channels(x, learns),
+    lambda learns, is_frozen, eps, dy, x, weight, *_: _with_channels(x, weight, learns),
     _gradients,
 )
 _measured.differentiate(

@@ -12,12 +12,12 @@ from jitdnn.ops import _convolution as passes
 from jitdnn.ops._geometry import Geometry
 from jitdnn.torch.layer import Layer, per_axis
 from jitdnn.torch.library import Gradients, Operator
-from jitdnn.torch.tensors import accepts, adopt, as_array, empty, is_channels_last
+from jitdnn.torch.tensors import accepts, adopt, as_array, autocast, empty, is_channels_last
 
 
 class _Conv(Layer, _ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if accepts(input, weight, bias) and weight.dim() - input.dim() in (0, 1):
+        if accepts(input) and weight.dim() - input.dim() in (0, 1):
             axes = weight.dim() - 2
             stride, dilation = per_axis(self.stride, axes), per_axis(self.dilation, axes)
             x, padding = self._padded(input, weight.shape[2:], dilation)
@@ -54,7 +54,7 @@ class _ConvTranspose(Layer, _ConvTransposeNd):
         extra = self._output_padding(input, output_size, stride, padding, kernel, axes, dilation)
         settings = _Settings(stride, padding, dilation, True, per_axis(extra, axes), self.groups)
         tensors = input, self.weight, self.bias  # Once, as a parametrization may have side effects.
-        if accepts(*tensors) and (y := _convolve(*tensors, settings)) is not None:
+        if (y := _convolve(*tensors, settings)) is not None:
             return y
         stock = getattr(functional, f"conv_transpose{axes}d")
         return stock(*tensors, stride, padding, extra, self.groups, dilation)
@@ -132,7 +132,10 @@ class _Settings(NamedTuple):
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, settings: _Settings) -> Tensor | None:
-    """None if the call is wrong, so that PyTorch can say why."""
+    """None if the call is not ours, or is wrong, so that PyTorch can say why."""
+    x, weight, bias = autocast(x, weight, bias)
+    if not accepts(x, weight, bias):
+        return None
     is_batched = x.dim() == weight.dim()
     batch = x if is_batched else x.unsqueeze(0)
     if not settings.fit(batch, weight, bias):

@@ -9,14 +9,15 @@ from torch.nn import functional
 from jitdnn.ops import _linear as passes
 from jitdnn.torch.layer import Layer
 from jitdnn.torch.library import Gradients, Operator
-from jitdnn.torch.tensors import accepts, adopt, as_array
+from jitdnn.torch.tensors import accepts, adopt, as_array, autocast
 
 
 class Linear(Layer, nn.Linear):
     """`nn.Linear` on jitdnn."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias  # Once, as a parametrization may have side effects.
+        # Each is read once, as a parametrization may have side effects.
+        input, weight, bias = autocast(input, self.weight, self.bias)
         fits = (
             accepts(input, weight, bias)
             and input.shape[-1:] == weight.shape[1:]

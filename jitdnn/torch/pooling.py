@@ -23,6 +23,8 @@ class _Pool(Layer):
 
     def forward(self, input: Tensor) -> Any:
         axes = self._axes
+        if axes == 3 and torch.is_autocast_enabled("cpu"):  # It has rules for 3-D pooling only.
+            return super().forward(input)
         if accepts(input) and input.dim() - axes in (1, 2) and self.obstacle(self) is None:
             is_batched = input.dim() == axes + 2
             x = input if is_batched else input.unsqueeze(0)

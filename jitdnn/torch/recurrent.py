@@ -50,6 +50,8 @@ class _Recurrent(Layer, nn.RNNBase):
     def _fits(self, input: Any, states: Sequence[Any], layers: Sequence[Sequence[Any]]) -> bool:
         is_packed = isinstance(input, PackedSequence)
         x = input.data if is_packed else input
+        if torch.is_autocast_enabled("cpu"):  # Its casts depend on which kernel PyTorch picks.
+            return False
         if not accepts(x, *states, *[each for layer in layers for each in layer]):
             return False
         if x.dim() not in ((2,) if is_packed else (2, 3)) or x.shape[-1] != self.input_size:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jitdnn.ops import _recurrent_layer as kernels
 from jitdnn.torch.library import LIBRARY, Gradients, Operator, is_traced
-from jitdnn.torch.tensors import accepts, as_array
+from jitdnn.torch.tensors import accepts, as_array, wide_type
 
 # Sequences are (steps, samples, features) and states (directions, samples, units).
 _PARAMETERS = ", ".join(
@@ -24,8 +24,8 @@ def _allocate(cell: str, is_training: bool, x: Tensor, *tensors: Any) -> tuple[T
     (steps, batch, _), (directions, units) = x.shape, _directions_and_units(tensors[2:])
     state = directions, batch, units
     records = kernels.workspace_shape(cell, steps, *state) if is_training else (0,)
-    shapes = (steps, batch, directions * units), state, state if cell == "lstm" else (0,), records
-    return tuple(x.new_empty(shape) for shape in shapes)
+    shapes = (steps, batch, directions * units), state, state if cell == "lstm" else (0,)
+    return *[x.new_empty(shape) for shape in shapes], x.new_empty(records, dtype=wide_type(x.dtype))
 
 
 def _compute(results: Sequence[Tensor], cell: str, is_training: bool, *tensors: Any) -> None:

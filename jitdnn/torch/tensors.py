@@ -10,10 +10,25 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-DTYPES: dict[torch.dtype, np.dtype[Any]] = {
-    torch.float32: np.dtype(np.float32),
-    torch.float64: np.dtype(np.float64),
-}
+from jitdnn.core.data_types import data_type
+
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    """The type of statistics and workspaces, for data of one of our types."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def autocast(*tensors: Any) -> Sequence[Any]:
+    """The arguments of a product, in the types that CPU autocast would give them, if it is on."""
+    if not torch.is_autocast_enabled("cpu") or _is_intercepted():
+        return tensors
+    dtype = torch.get_autocast_dtype("cpu")
+    return [
+        each.to(dtype) if accepts(each) and each.dtype != torch.float64 else each
+        for each in tensors
+    ]
 
 
 def accepts(first: Tensor, *others: Tensor | None) -> bool:
@@ -40,12 +55,8 @@ def accepts(first: Tensor, *others: Tensor | None) -> bool:
 
 
 def _is_intercepted() -> bool:
-    """Autocast, forward-mode AD, `torch.func`, a dispatch mode or the TorchScript tracer."""
-    if (
-        torch.is_autocast_enabled("cpu")
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-    ):
+    """Forward-mode AD, `torch.func`, a dispatch mode or the TorchScript tracer."""
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return True
     return not torch.compiler.is_dynamo_compiling() and bool(
         torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
@@ -77,14 +88,14 @@ def as_array(tensor: Tensor | None) -> NDArray[Any] | None:
         "strides": None if tensor.is_contiguous() else tuple([size * s for s in tensor.stride()]),
         "typestr": _TYPE_STRINGS[tensor.dtype],
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))
+    array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))
+    return array.view(data_type.bf16.numpy_dtype) if tensor.dtype == torch.bfloat16 else array
 
 
-_TYPE_STRINGS = {
-    kind: np.dtype(dtype).str
-    for kind, dtype in (
-        DTYPES | {torch.uint8: np.uint8, torch.int32: np.int32, torch.int64: np.int64}
-    ).items()
+# The array interface has no bf16, so its bits cross as integers.
+_TYPE_STRINGS = {torch.bfloat16: "=i2"} | {
+    getattr(torch, name): np.dtype(name).str
+    for name in ("float16", "float32", "float64", "uint8", "int32", "int64")
 }
 
 
@@ -92,7 +103,11 @@ def adopt(result: Tensor, array: NDArray[Any] | None) -> None:
     """Give a new tensor the values of a new array, by taking its memory if they lie alike."""
     if array is None:
         return
-    source, shape, strides = torch.from_numpy(array), result.shape, result.stride()
+    if array.dtype.kind == "f":
+        source = torch.from_numpy(array)
+    else:
+        source = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    shape, strides = result.shape, result.stride()
     axes = zip(shape, strides, source.stride(), strict=True)
     if all(size == 1 or ours == theirs for size, ours, theirs in axes):
         result.data = source.as_strided(shape, strides)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jitdnn import InvalidArgumentsError, UnimplementedError, ops
 from jitdnn.math import relu, tanh
-from jitdnn.ops._epilogue import _NAMED
+from jitdnn.ops._activations import BY_NAME
 from jitdnn.reference import convolution
 
 
@@ -146,7 +146,7 @@ def test_winograd_can_be_asked_for():
         ops.conv(x, w[..., :1], algorithm="winograd")
 
 
-@pytest.mark.parametrize("name", _NAMED)
+@pytest.mark.parametrize("name", BY_NAME)
 def test_named_epilogues_are_pytorchs_activations(name):
     torch = pytest.importorskip("torch")
     x, w = random((3, 2), (4, 2))
@@ -168,6 +168,13 @@ def test_vjp_goes_through_an_epilogue(epilogue, reference):
     arrays = random((2, 3, 5), (4, 5), (4,))
     y, *_ = check(ops.linear, lambda *a: reference(affine(*a)), arrays, epilogue=epilogue)
     assert_close(ops.linear(*arrays, epilogue=epilogue), y)
+
+
+@pytest.mark.parametrize("name", ["relu", "relu6", "hardtanh"])
+def test_an_epilogue_has_the_gradient_of_its_op_at_kinks(name):
+    x, dy = np.array([[-1.0], [0], [1], [6]]), np.array([[np.inf], [1], [1], [1]])
+    _, pullback = ops.vjp(ops.linear, x, np.ones((1, 1)), epilogue=name, wrt=(0,))
+    assert_array_equal(pullback(dy)[0], ops.vjp(getattr(ops, name), x)[1](dy)[0])
 
 
 def test_a_residual_may_be_the_output_too():

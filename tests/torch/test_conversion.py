@@ -195,8 +195,6 @@ OTHER_USES = {
     "forward mode": forward_mode,
     "vmap": lambda model, x: torch.vmap(model.eval())(torch.stack([x, -x])),
     "jacrev": lambda model, x: torch.func.jacrev(model.eval())(x),
-    "autocast": lambda model, x: torch.autocast("cpu")(model.forward)(x),
-    "bf16": lambda model, x: model.bfloat16()(x.bfloat16()),
     "complex": lambda model, x: nn.Module.to(model[0], torch.complex64)(x * 1j),
     "meta": lambda model, x: model.to("meta")(x.to("meta")).shape,
     "sparse": lambda model, x: model[5](x.view(-1, 36).to_sparse()),
