@@ -91,7 +91,7 @@ def test_hints_and_rewrapping(pd):
 
 def test_an_unsupported_type_is_an_error_or_an_empty_descriptor():
     desc = backward.desc(memory.desc((4, 5), "f64"), W, Y)
-    with pytest.raises(jitdnn.UnimplementedError, match="all f32 or all f64, but got src f64"):
+    with pytest.raises(jitdnn.UnimplementedError, match=r"got src f64.*types are all f64"):
         backward.primitive_desc(desc, ENGINE)
     empty = backward.primitive_desc(desc, ENGINE, allow_empty=True)
     assert not empty

@@ -65,15 +65,15 @@ def check_both_directions(kind, dims, tag, dtype, flags):
     expected = reference.forward(*map(values.get, (SRC, MEAN, VARIANCE, SCALE_SHIFT)), **options)
     values |= results | {DIFF_DST: random(md)}
     for key, right in zip((DST, MEAN, VARIANCE), expected, strict=True):
-        assert relative_error(values[key], right) <= TOLERANCE[dtype]
+        assert relative_error(values[key], right) <= TOLERANCE[desc_of(pd, key).data_type.name]
     assert not flags & R or np.array_equal(values[WORKSPACE], values[DST] > 0)
 
     pd = describe(backward, backward.desc(prop_kind.backward, md, md, 0.01, flags))
     results = run_guarded(backward, pd, {key: values[key] for key in pd.inputs})
     inputs = map(values.get, (SRC, MEAN, VARIANCE, DIFF_DST, SCALE_SHIFT))
     expected = reference.backward(*inputs, global_stats=bool(flags & G), **options)
-    for result, right in zip(results.values(), expected, strict=False):
-        assert relative_error(result, right) <= TOLERANCE[dtype]
+    for (key, result), right in zip(results.items(), expected, strict=False):
+        assert relative_error(result, right) <= TOLERANCE[desc_of(pd, key).data_type.name]
 
 
 @pytest.mark.parametrize("tag", ["abcd", "acdb"])

@@ -37,6 +37,11 @@ def dims_of(cell, direction, layers, steps, batch, inputs, units, state_units=No
     return {name: size for name, size in dims.items() if cell == "lstm" or name[-2:] != "_c"}
 
 
+def type_of(name, dtype):
+    """`dtype` is one name for all tensors, or a function of a tensor's name."""
+    return dtype(name) if callable(dtype) else dtype
+
+
 def rnn_desc(
     prop, cell, direction, *sizes, absent=(), tag=lambda name, rank: "any", dtype="f32", **options
 ):
@@ -46,7 +51,7 @@ def rnn_desc(
     tensors = {
         f"{name}_desc": None
         if name.removeprefix("diff_") in absent
-        else memory.desc(size, dtype, tag(name, len(size)))
+        else memory.desc(size, type_of(name, dtype), tag(name, len(size)))
         for name, size in dims.items()
     }
     if cell == "vanilla_rnn":
@@ -68,7 +73,7 @@ def check_rnn(
     dtype = options.get("dtype", "f32")
     values = {
         name: (rng.uniform(-1, 1, size) / (np.sqrt(size[2]) if "weights" in name else 1)).astype(
-            memory.data_type[dtype].numpy_dtype
+            memory.data_type[type_of(name, dtype)].numpy_dtype
         )
         for name, size in dims.items()
         if name.removeprefix("diff_") not in options.get("absent", ())
@@ -98,7 +103,7 @@ def check_rnn(
             values[name := name_of(key)] = result
             if name != "workspace":
                 error = relative_error(result, expected[name] + kept.get(name, 0))
-                assert error < TOLERANCE[dtype], f"{name}\n{pd.explain()}"
+                assert error < TOLERANCE[type_of(name, dtype)], f"{name}\n{pd.explain()}"
     return pd
 
 
