@@ -52,32 +52,51 @@ def as_images(rows):
     return rows.reshape(-1, 28, 28, 1).transpose(0, 3, 1, 2)
 
 
+def in_type(layers, dtype):
+    return [
+        (op, [array.astype(dtype, copy=False) for array in parameters], options)
+        for op, parameters, options in layers
+    ]
+
+
+def accuracy(layers, digits, dtype=np.float32):
+    images = as_images(digits.images.astype(dtype, copy=False))
+    return np.mean(predict(in_type(layers, dtype), images) == digits.labels)
+
+
+def train(digits, epochs, dtype=np.float32):
+    """Yields the layers and the mean loss after each epoch.
+
+    The passes run in `dtype`. The parameters stay in f32, where small updates are not lost.
+    """
+    rng = np.random.default_rng(0)
+    layers, rows = initial_layers(rng), digits.images.astype(dtype, copy=False)
+    parameters = [array for _, arrays, _ in layers for array in arrays]
+    velocities = [np.zeros_like(array) for array in parameters]
+    for _ in range(epochs):
+        losses = []
+        for batch in rng.permutation(len(rows)).reshape(-1, BATCH):
+            images, labels = as_images(rows[batch]), digits.labels[batch]
+            loss, gradients = loss_and_gradients(in_type(layers, dtype), images, labels)
+            losses.append(float(loss))
+            for array, velocity, gradient in zip(parameters, velocities, gradients, strict=True):
+                velocity *= MOMENTUM
+                velocity += gradient
+                array -= LEARNING_RATE * velocity
+        yield layers, np.mean(losses)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=5)
     epochs = parser.parse_args().epochs
 
-    rng = np.random.default_rng(0)
-    train, test = load_digits()
-    layers = initial_layers(rng)
-    parameters = [array for _, arrays, _ in layers for array in arrays]
-    velocities = [np.zeros_like(array) for array in parameters]
-
-    for epoch in range(1, epochs + 1):
-        started, losses = time.perf_counter(), []
-        for batch in rng.permutation(len(train.labels)).reshape(-1, BATCH):
-            images, labels = as_images(train.images[batch]), train.labels[batch]
-            loss, gradients = loss_and_gradients(layers, images, labels)
-            losses.append(loss)
-            for array, velocity, gradient in zip(parameters, velocities, gradients, strict=True):
-                velocity *= MOMENTUM
-                velocity += gradient
-                array -= LEARNING_RATE * velocity
-        seconds = time.perf_counter() - started
-        accuracy = np.mean(predict(layers, as_images(test.images)) == test.labels)
-        print(
-            f"epoch {epoch}: loss {np.mean(losses):.3f}, accuracy {accuracy:.1%}, {seconds:.2f} s"
-        )
+    digits, held_out = load_digits()
+    started = time.perf_counter()
+    for epoch, (layers, loss) in enumerate(train(digits, epochs), 1):
+        seconds, right = time.perf_counter() - started, accuracy(layers, held_out)
+        print(f"epoch {epoch}: loss {loss:.3f}, accuracy {right:.1%}, {seconds:.2f} s")
+        started = time.perf_counter()
 
 
 if __name__ == "__main__":
