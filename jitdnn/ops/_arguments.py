@@ -1,5 +1,6 @@
 """Turns what a caller passes into arrays and numbers, or into an error in the caller's terms."""
 
+import array as array_module
 import operator
 from collections.abc import Collection
 from contextlib import suppress
@@ -59,7 +60,7 @@ def _converted(
     op: str, optional: Collection[str], may_be_wide: Collection[str], named: dict[str, object]
 ) -> list[Any]:
     arrays = {n: as_array(op, n, v) for n, v in named.items() if v is not None or n not in optional}
-    typed = [name for name, array in arrays.items() if hasattr(named[name], "dtype")]
+    typed = [name for name, array in arrays.items() if _has_type(named[name])]
     dtype = arrays[typed[0]].dtype if typed else np.dtype(np.float64)
     for name in typed:
         if not is_float(found := arrays[name].dtype):
@@ -73,6 +74,10 @@ def _converted(
         name: array.astype(dtype, copy=False) for name, array in arrays.items() if name not in typed
     }
     return [arrays.get(name) for name in named]
+
+
+def _has_type(value: object) -> bool:
+    return hasattr(value, "dtype") or isinstance(value, memoryview | array_module.array)
 
 
 def as_array(op: str, name: str, value: object) -> Array:
@@ -98,17 +103,19 @@ def integer(op: str, name: str, value: Any, least: int = 1) -> int:
     with suppress(TypeError):
         if least <= (number := operator.index(value)) <= _LARGEST:
             return number
-    raise refusal(
-        op, f"{name} is {_brief(value)}, but must be an integer from {least} to 2**31 - 1"
-    )
+    bounds = f"from {least} to 2**31 - 1" if least >= 0 else "of moderate size"
+    raise refusal(op, f"{name} is {_brief(value)}, but must be an integer {bounds}")
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
 
 
 def per_axis(op: str, name: str, value: Any, axes: int, least: int = 1) -> Ints:
     """An integer for each spatial axis, from one for all or from a sequence."""
     if type(value) is int and least <= value <= _LARGEST:
         return (value,) * axes
-    is_sequence = isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
-    values = [integer(op, name, each, least) for each in (value if is_sequence else [value])]
+    values = [integer(op, name, each, least) for each in (value if is_sequence(value) else [value])]
     if len(values) not in (1, axes):
         raise refusal(
             op, f"{name} is {value!r}, but needs one value, or one for each of {axes} spatial axes"
@@ -120,6 +127,8 @@ def checked_out(op: str, out: object, shape: Ints, dtype: DType) -> Array:
     """The caller's `out`, if a result of this shape and type can be written to it."""
     if not isinstance(out, np.ndarray):
         raise refusal(op, f"out is of type {type(out).__name__}, but must be a NumPy array")
+    if type(out) is not np.ndarray and isinstance(out, np.ma.MaskedArray):
+        raise refusal(op, "out is a masked array, whose mask would hide results")
     if out.shape != shape:
         raise refusal(op, f"out has shape {out.shape}, but the result has {shape}")
     if out.dtype != dtype and out.dtype.newbyteorder("=") != dtype:
@@ -131,15 +140,6 @@ def checked_out(op: str, out: object, shape: Ints, dtype: DType) -> Array:
     if not out.flags.writeable:
         raise refusal(op, "out is read-only")
     return out
-
-
-def deliver(op: str, result: Array, out: object) -> Array:
-    """`result`, or `out` with a copy of it. `Call.result` avoids that copy where it can."""
-    if out is None:
-        return result
-    checked = checked_out(op, out, result.shape, result.dtype)
-    np.copyto(checked, result)
-    return checked
 
 
 def _brief(value: object) -> str:

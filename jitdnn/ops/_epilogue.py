@@ -1,10 +1,13 @@
 """`epilogue=`: an elementwise function, applied to each result while it is in a register."""
 
 from collections.abc import Callable
+from functools import cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitdnn.core.activations import ACTIVATIONS
 from jitdnn.core.attributes import primitive_attr
 from jitdnn.core.layout import Ints
 from jitdnn.core.post_ops import post_ops
@@ -69,12 +72,26 @@ def checked_epilogue(op: str, epilogue: object, input: Array) -> Epilogue:
 def attributes(function: Function, operands: tuple[Array, ...]) -> primitive_attr:
     chain, attr = post_ops(), primitive_attr()
     if isinstance(function, str):
-        name, *parameters = BY_NAME[function]
-        chain.append_function(lambda y: elementwise.TABLE[name].function(y, *parameters))
+        _append_activation(chain, *BY_NAME[function])
     elif function is not None:
         chain.append_function(function, *map(describe, operands))
     attr.set_post_ops(chain)
     return attr
+
+
+def _append_activation(chain: post_ops, name: str, *parameters: float) -> None:
+    """As an eltwise post-op if one has the same formula, since tuned plans are filed under that."""
+    formula = _traced(elementwise.TABLE[name].function, *parameters)
+    for alpha, (kind, activation) in product((0.0, *parameters, 1.0), ACTIVATIONS.items()):
+        if _traced(activation.function, alpha, 0.0) == formula:
+            chain.append_eltwise(1, kind, alpha)
+            return
+    chain.append_function(formula)
+
+
+@cache
+def _traced(function: Callable[..., Number], *parameters: float) -> Formula:
+    return Formula.of(lambda x: function(x, *parameters), 1)
 
 
 def differentiated(

@@ -57,7 +57,10 @@ def _linear_vjp(
         if wanted.isdisjoint(("weight", "bias")):
             return {"input": dx}
         dw, db = backward_weights(dy, x, w, "bias" in wanted)
-        return {"input": dx, "weight": dw, "bias": db}
+        if db is not None and db.size != b.size:  # One value served every output.
+            column = dy.reshape(-1, 1)
+            db = backward_weights(column, column, _zeros(w, 1, 1), True)[1]
+        return {"input": dx, "weight": dw, "bias": None if db is None else db.reshape(b.shape)}
 
     run = partial(forward, x, w, b, packed=packed)
     return differentiated(
@@ -79,7 +82,11 @@ def forward(
     if x.ndim == 0 or w.ndim not in (1, 2) or x.shape[-1] != w.shape[-1]:
         raise _mismatch(x, w)
     if b is not None and b.shape != w.shape[:-1]:
-        raise refusal(op, f"bias has shape {b.shape}, but weight {w.shape} needs {w.shape[:-1]}")
+        if w.ndim == 1 or b.shape not in ((), (1,), (1, 1), (1, len(w))):
+            raise refusal(
+                op, f"bias has shape {b.shape}, but weight {w.shape} needs {w.shape[:-1]}"
+            )
+        b = np.ascontiguousarray(np.broadcast_to(b.reshape(-1), len(w)))
     shape = x.shape[:-1] + w.shape[:-1]
     if w.ndim == 1:
         w, b = w[None], b if b is None else b[None]

@@ -12,7 +12,7 @@ from jitdnn.core.errors import checked_number
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.ops import _norm_passes as passes
-from jitdnn.ops._arguments import Array, floats, integer, refusal, wide_type
+from jitdnn.ops._arguments import Array, floats, integer, is_sequence, refusal, wide_type
 from jitdnn.ops._gradients import Pullback, gradient_of
 from jitdnn.ops._routines import (
     NO_GRADIENTS,
@@ -131,7 +131,8 @@ def _channel_norm(
     _check_shapes(op, x.shape[1:2], weight=w, bias=b, running_mean=mean, running_var=variance)
     measures = training or use_input_stats
     if (mean is None) != (variance is None) or (mean is None and not measures):
-        raise refusal(op, "needs running_mean and running_var; neither only if it measures its own")
+        flag = "training" if op == "batch_norm" else "use_input_stats"
+        raise refusal(op, f"needs running_mean and running_var; with {flag}=True both may be None")
     axes = passes.batch_axes(x.ndim)
     # Copies, as a later call may update the caller's before this one's pullback runs.
     copies = () if mean is None else (mean.copy(), variance.copy())
@@ -166,7 +167,7 @@ def _layer_norm(
     op = "layer_norm"
     x, w, b = floats(op, _PARAMETERS, _PARAMETERS, input=input, weight=weight, bias=bias)
     check_rank(op, x, 1, MAX_RANK - 1)
-    sizes = normalized_shape if isinstance(normalized_shape, tuple | list) else [normalized_shape]
+    sizes = normalized_shape if is_sequence(normalized_shape) else [normalized_shape]
     shape = tuple([integer(op, "normalized_shape", size, 0) for size in sizes])
     if not shape or x.shape[-len(shape) :] != shape:
         raise refusal(op, f"normalized_shape is {shape}, but must be the end of input's {x.shape}")

@@ -36,6 +36,9 @@ class PackedWeight:
         """The values, read-only."""
         return self._values.view()
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # The layouts suit this CPU only.
         return PackedWeight, (self._values,)

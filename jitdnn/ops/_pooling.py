@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jitdnn.core.errors import UnimplementedError, checked_number
 from jitdnn.core.layout import Ints
 from jitdnn.ops import _image_passes as passes
-from jitdnn.ops._arguments import Array, floats, integer, per_axis, refusal
+from jitdnn.ops._arguments import Array, floats, integer, is_sequence, per_axis, refusal
 from jitdnn.ops._gradients import Pullback, gradient_of
 from jitdnn.ops._routines import (
     NO_GRADIENTS,
@@ -148,7 +148,7 @@ def _adaptive_avg_pool(
 ) -> tuple[Array, Pullback]:
     op = "adaptive_avg_pool"
     x, sizes = _image(op, input, "output_size", output_size)
-    if isinstance(output_size, tuple | list):
+    if is_sequence(output_size):
         pairs = zip(sizes, output_size, strict=True)
         output_size = [old if new is None else new for old, new in pairs]
     counts = per_axis(op, "output_size", output_size, len(sizes))
@@ -209,10 +209,10 @@ def _apply(
     return delivered(op, y, out), pullback
 
 
-def _image(op: str, input: object, name: str, size: object) -> tuple[Array, Ints]:
+def _image(op: str, input: object, name: str, size: Any) -> tuple[Array, Ints]:
     """The input and its spatial sizes, of which there are as many as a sequence `size` has."""
     (x,) = floats(op, input=input)
-    if not isinstance(size, tuple | list):
+    if not is_sequence(size):
         check_rank(op, x, 3, 5)
         rank = x.ndim - 2
     elif not 1 <= (rank := len(size)) <= 3:
@@ -232,7 +232,8 @@ def _windows(
 ) -> tuple[passes.Windows, Ints]:
     rank = len(sizes)
     kernel = per_axis(op, "kernel_size", kernel, rank)
-    stride = kernel if stride is None else per_axis(op, "stride", stride, rank)
+    is_default = stride is None or (is_sequence(stride) and not len(stride))
+    stride = kernel if is_default else per_axis(op, "stride", stride, rank)
     padding = per_axis(op, "padding", padding, rank, 0)
     windows = passes.Windows(kernel, stride, padding, per_axis(op, "dilation", dilation, rank))
     if math.prod(kernel) >= _LIMIT:

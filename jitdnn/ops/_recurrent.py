@@ -127,7 +127,7 @@ def _backward(stack: Stack, trace: _Trace, wanted: Set[str], gradient: Any) -> d
             stacked[:count] = [_empty(shape, stack.x.dtype) for shape in shapes[:count]]
             for number, name in enumerate(parameter_names(layer)):
                 if name in stack.weights:
-                    d_weights[name] = kernels.gradient_of(stacked, number)
+                    d_weights[name] = kernels.unstacked(stacked, number)
         last, first = (_of_layer(stack, each, layer) for each in (d_finals, d_states))
         inputs = x, stack.parameters(layer), stack.lengths, workspace
         if any(each is not None for each in (dx, *first, *stacked)):

@@ -83,7 +83,7 @@ def stacked_shapes(directions: int, rows: int, inputs: int, units: int) -> list[
     return [(directions, rows, inputs), (directions, rows, units), (2, directions, rows)]
 
 
-def gradient_of(stacked: Sequence[Any], number: int) -> Any:
+def unstacked(stacked: Sequence[Any], number: int) -> Any:
     """The part of the stacked gradients that belongs to `parameters[number]`."""
     direction, kind = divmod(number, len(PARAMETERS))
     return stacked[kind][direction] if kind < 2 else stacked[2][kind - 2, direction]

@@ -7,7 +7,7 @@ import numpy as np
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
-from jitdnn.ops._arguments import Array, DType, checked_out, deliver, refusal
+from jitdnn.ops._arguments import Array, DType, checked_out, refusal
 from jitdnn.ops._calls import per_shape
 from jitdnn.ops._layouts import allocator, dense_like, describe, is_channels_last
 from jitdnn.primitives.routines.routine import Routine
@@ -72,7 +72,10 @@ def destination(
 
 def delivered(op: str, result: Array, out: object) -> Array:
     """What an op returns, once the array that `destination` gave is full."""
-    return result if result is out else deliver(op, result, out)
+    if out is None or result is out:
+        return result
+    np.copyto(checked := checked_out(op, out, result.shape, result.dtype), result)
+    return checked
 
 
 def laid_out_like(array: Array, model: Array) -> Array:

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from jitdnn.ops import _norm_passes as passes
 from jitdnn.torch.layer import Layer, is_large
 from jitdnn.torch.library import Gradients, Operator
-from jitdnn.torch.tensors import accepts, as_array, empty, is_channels_last, wide_type
+from jitdnn.torch.tensors import accepts, as_arrays, empty, is_channels_last, wide_type
 
 
 class _Norm(Layer, _BatchNorm):
@@ -86,7 +86,7 @@ def _with_channels(
 
 
 def _normalize(tensors: Sequence[Tensor | None], eps: float, is_frozen: bool) -> None:
-    x, weight, bias, y, mean, variance = _arrays(tensors)
+    x, weight, bias, y, mean, variance = as_arrays(tensors)
     axes = passes.batch_axes(x.ndim)
     passes.normalize_forward(x, weight, bias, y, mean, variance, axes, eps, is_frozen)
 
@@ -94,14 +94,10 @@ def _normalize(tensors: Sequence[Tensor | None], eps: float, is_frozen: bool) ->
 def _gradients(
     results: Sequence[Tensor], learns: bool, is_frozen: bool, eps: float, *tensors: Tensor
 ) -> None:
-    dy, x, weight, mean, variance = _arrays(tensors)
-    dx, dw, db = _arrays(results if learns else (results[0], None, None))
+    dy, x, weight, mean, variance = as_arrays(tensors)
+    dx, dw, db = as_arrays(results if learns else (results[0], None, None))
     axes = passes.batch_axes(x.ndim)
     passes.normalize_backward(dy, x, weight, mean, variance, dx, dw, db, axes, eps, is_frozen)
-
-
-def _arrays(tensors: Sequence[Tensor | None]) -> list[Any]:
-    return [as_array(each) for each in tensors]
 
 
 def _measured_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:

@@ -106,7 +106,7 @@ class _Settings(NamedTuple):
                 shape.append((size - 1 - overhang) // stride[axis] + 1)
         return shape
 
-    def fit(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    def fits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         stride, padding, dilation, transposed, extra, groups = self
         axes = x.dim() - 2
         if (
@@ -138,7 +138,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, settings: _Setting
         return None
     is_batched = x.dim() == weight.dim()
     batch = x if is_batched else x.unsqueeze(0)
-    if not settings.fit(batch, weight, bias):
+    if not settings.fits(batch, weight, bias):
         return None
     y: Tensor = _convolution(batch, weight, bias, *settings)
     return y if is_batched else y.squeeze(0)
@@ -153,10 +153,7 @@ def _geometry(*settings: Any) -> Geometry:
 
 
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    # An input of one channel, or of one pixel, is in both layouts.
-    batch, channels, *_ = x.shape
-    is_both = channels == 1 or x.numel() == batch * channels
-    channels_last = is_channels_last(x) or (is_both and is_channels_last(weight))
+    channels_last = is_channels_last(x) or is_channels_last(weight)
     return empty(x, _Settings(*settings).result_shape(x, weight), channels_last)
 
 

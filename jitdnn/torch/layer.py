@@ -28,7 +28,8 @@ class Layer(nn.Module):
 
 
 def is_large(x: Tensor, kind: str) -> bool:
-    return x.numel() >= FEWEST_ELEMENTS[kind][is_channels_last(x)]
+    contiguous, channels_last = FEWEST_ELEMENTS[kind]
+    return x.numel() >= (channels_last if is_channels_last(x) else contiguous)
 
 
 def per_axis(value: Any, axes: int) -> tuple[int, ...]:

@@ -78,7 +78,12 @@ class Operator:
             if gradient is None:
                 found: Gradients = [None] * tensors
             elif torch.is_grad_enabled() or not (accepts(gradient) or is_traced(gradient)):
-                found = _stock_gradients(stock, needed, gradient, saved[-tensors:], ctx.settings)
+                found = stock_gradients(
+                    lambda *views: [stock(*views, *ctx.settings)],
+                    needed,
+                    [gradient],
+                    saved[-tensors:],
+                )
             else:
                 found = backward(needed, gradient, *saved, *ctx.settings)
             wanted = [each if need else None for each, need in zip(found, needed, strict=True)]
@@ -96,18 +101,20 @@ def is_traced(tensor: Tensor) -> bool:
     return torch._subclasses.fake_tensor.is_fake(tensor)
 
 
-def _stock_gradients(
-    stock: Callable[..., Tensor],
+def stock_gradients(
+    stock: Callable[..., Sequence[Tensor]],
     needed: Sequence[bool],
-    gradient: Tensor,
+    incoming: Gradients,
     tensors: Sequence[Tensor | None],
-    settings: Sequence[Any],
 ) -> Gradients:
+    """The gradients of `tensors`, given those of the results of `stock(*tensors)`."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Fresh views, lest the gradient also follow a path by which one input depends on another.
         views: list[Any] = [None if each is None else each.view_as(each) for each in tensors]
-        result = stock(*views, *settings)
+        results = stock(*views)
+    pairs = [(y, dy) for y, dy in zip(results, incoming, strict=False) if dy is not None]
+    outputs, gradients = zip(*pairs, strict=True)
     wanted = [view for view, need in zip(views, needed, strict=True) if need]
-    found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=create_graph))
+    found = iter(torch.autograd.grad(outputs, wanted, gradients, create_graph=create_graph))
     return [next(found) if need else None for need in needed]

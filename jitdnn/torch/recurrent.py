@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from jitdnn.ops._recurrent_layer import PARAMETERS
+from jitdnn.ops._recurrent_layer import CELLS, PARAMETERS
 from jitdnn.torch.layer import Layer
 from jitdnn.torch.recurrent_operators import recurrent_layer
 from jitdnn.torch.tensors import accepts
@@ -56,6 +56,8 @@ class _Recurrent(Layer, nn.RNNBase):
             return False
         if x.dim() not in ((2,) if is_packed else (2, 3)) or x.shape[-1] != self.input_size:
             return False
+        if not self._has_own_shapes(layers):
+            return False
         if not states:
             return True
         if is_packed:
@@ -66,6 +68,16 @@ class _Recurrent(Layer, nn.RNNBase):
         return len(states) == (2 if self.mode == "LSTM" else 1) and all(
             each is not None and each.shape == shape for each in states
         )
+
+    def _has_own_shapes(self, layers: Sequence[Sequence[Any]]) -> bool:
+        units, inputs = self.hidden_size, self.input_size
+        rows = CELLS[self.mode.lower()].equations.gates * units
+        for parameters in layers:
+            shapes = [(rows, inputs), (rows, units), (rows,), (rows,)] * 2
+            if any(p is not None and p.shape != s for p, s in zip(parameters, shapes, strict=True)):
+                return False
+            inputs = units * (2 if self.bidirectional else 1)
+        return True
 
     def _run(
         self,

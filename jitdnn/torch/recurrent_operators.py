@@ -1,14 +1,15 @@
 """One recurrent layer as a differentiable PyTorch operator."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jitdnn.ops import _recurrent_layer as kernels
-from jitdnn.torch.library import LIBRARY, Gradients, Operator, is_traced
-from jitdnn.torch.tensors import accepts, as_array, wide_type
+from jitdnn.torch.library import LIBRARY, Gradients, Operator, is_traced, stock_gradients
+from jitdnn.torch.tensors import accepts, as_array, as_arrays, wide_type
 
 # Sequences are (steps, samples, features) and states (directions, samples, units).
 _PARAMETERS = ", ".join(
@@ -29,7 +30,7 @@ def _allocate(cell: str, is_training: bool, x: Tensor, *tensors: Any) -> tuple[T
 
 
 def _compute(results: Sequence[Tensor], cell: str, is_training: bool, *tensors: Any) -> None:
-    x, h, c, *parameters, lengths = _arrays(tensors)
+    x, h, c, *parameters, lengths = as_arrays(tensors)
     y, *finals, workspace = map(_written, results)
     kernels.forward(cell, x, (h, c), parameters, lengths, y, finals, workspace)
 
@@ -50,17 +51,13 @@ def _allocate_gradients(
 def _compute_gradients(
     results: Sequence[Tensor], cell: str, needed: Sequence[bool], *tensors: Any
 ) -> None:
-    workspace, dy, dh, dc, x, _, _, *parameters, lengths = _arrays(tensors)
+    workspace, dy, dh, dc, x, _, _, *parameters, lengths = as_arrays(tensors)
     dx, dh0, dc0, *stacked = map(_written, results)
     kernels.backward(cell, x, parameters, lengths, workspace, dy, (dh, dc), dx, (dh0, dc0), stacked)
 
 
 def _directions_and_units(parameters: Sequence[Any]) -> tuple[int, int]:
     return 1 if parameters[4] is None else 2, parameters[1].shape[1]
-
-
-def _arrays(tensors: Sequence[Tensor | None]) -> list[Any]:
-    return [as_array(each) for each in tensors]
 
 
 def _written(result: Tensor) -> Any:
@@ -90,29 +87,17 @@ def _pull_back(ctx: Any, *gradients: Tensor | None) -> Gradients:
         return (None,) * len(ctx.needs_input_grad)
     is_ours = ctx.has_workspace and (accepts(*given) or is_traced(given[0]))
     if torch.is_grad_enabled() or not is_ours:
-        return None, None, *_stock_gradients(ctx.cell, needed, incoming, tensors)
+        return (
+            None,
+            None,
+            *stock_gradients(partial(_stock_layer, ctx.cell), needed, incoming, tensors),
+        )
     wanted = [*needed[:3], any(needed[3:])]
     dx, dh, dc, *stacked = _backward(ctx.cell, wanted, workspace, *incoming, *tensors)
     found = [dx, dh, dc]
     for number, need in enumerate(needed[3:-1]):
-        found.append(kernels.gradient_of(stacked, number) if need else None)
+        found.append(kernels.unstacked(stacked, number) if need else None)
     return None, None, *(d if need else None for d, need in zip(found, needed, strict=False)), None
-
-
-def _stock_gradients(
-    cell: str, needed: Sequence[bool], incoming: Gradients, tensors: Sequence[Tensor | None]
-) -> Gradients:
-    """For second derivatives, and for gradients that the kernels cannot take."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # Fresh views, lest a gradient also follow a path by which one input depends on another.
-        views: list[Any] = [None if each is None else each.view_as(each) for each in tensors]
-        results = _stock_layer(cell, *views)
-    pairs = [(y, dy) for y, dy in zip(results, incoming, strict=False) if dy is not None]
-    outputs, gradients = zip(*pairs, strict=True)
-    wanted = [view for view, need in zip(views, needed, strict=True) if need]
-    found = iter(torch.autograd.grad(outputs, wanted, gradients, create_graph=create_graph))
-    return [next(found) if need else None for need in needed]
 
 
 def _stock_layer(cell: str, x: Tensor, *tensors: Any) -> list[Tensor]:

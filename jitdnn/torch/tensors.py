@@ -92,6 +92,10 @@ def as_array(tensor: Tensor | None) -> NDArray[Any] | None:
     return array.view(data_type.bf16.numpy_dtype) if tensor.dtype == torch.bfloat16 else array
 
 
+def as_arrays(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [as_array(each) for each in tensors]
+
+
 # The array interface has no bf16, so its bits cross as integers.
 _TYPE_STRINGS = {torch.bfloat16: "=i2"} | {
     getattr(torch, name): np.dtype(name).str

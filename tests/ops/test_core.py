@@ -123,7 +123,7 @@ def test_weights_changed_in_place_are_read_afresh():
 
 def test_a_shape_is_planned_once_until_a_tuning_record_changes():
     def plan():
-        return _linear._plan_forward(X.copy(), W.copy(), B.copy(), False, None)
+        return _linear._plan_forward(X.copy(), W.copy(), B.copy(), X.dtype, False, None)
 
     first = plan()
     assert plan() is first

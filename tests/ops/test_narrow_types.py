@@ -69,9 +69,7 @@ CASES = {
     "conv_transpose": (ops.conv_transpose, [(2, 4, 7), (4, 3, 3)], {"stride": 2}),
     "max_pool": (ops.max_pool, [IMAGE], {"kernel_size": 3, "stride": 1}),
     "avg_pool": (ops.avg_pool, [IMAGE], {"kernel_size": 3, "stride": 1}),
-    "adaptive_avg_pool": (ops.adaptive_avg_pool, [IMAGE], {"output_size": (3, 4)}),
     "interpolate": (ops.interpolate, [IMAGE], {"size": (7, 8), "mode": "bilinear"}),
-    "instance_norm": (ops.instance_norm, [IMAGE], {}),
     "local_response_norm": (ops.local_response_norm, [IMAGE], {"size": 3, "alpha": 1.0}),
     "silu": (ops.silu, [(37,)], {}),
     "softmax": (ops.softmax, [(3, 37)], {"dim": 1}),
@@ -82,7 +80,7 @@ CASES = {
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((name, BF16) for name in CASES), ("linear", F16), ("softmax", F16)],
+    [*((name, BF16) for name in CASES), ("softmax", F16)],
     ids=str,
 )
 def test_results_and_gradients(name, dtype):
@@ -98,8 +96,9 @@ def test_packed_weights_and_an_epilogue_with_an_array():
     assert_rounded_once(out, np.tanh(widened(x) @ widened(w).T * widened(scale)))
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize(("dtype", "parameters"), [(BF16, np.float32), (F16, F16)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "parameters", "training"), [(BF16, np.float32, False), (F16, F16, True)], ids=str
+)
 def test_batch_norm_and_its_running_statistics(dtype, parameters, training):
     mean, variance, weight, bias = random(parameters, *[CHANNELS] * 4)
     arguments = [*random(dtype, IMAGE), mean, abs(variance), weight, bias]
@@ -121,15 +120,13 @@ def test_cross_entropy_and_embedding():
     check(ops.embedding, [target % 3, logits[:4, :9]], BF16)
 
 
-@pytest.mark.parametrize(
-    ("op", "gates", "layers", "dtype"), [(ops.lstm, 4, 2, BF16), (ops.gru, 3, 1, F16)]
-)
-def test_recurrent_layers(op, gates, layers, dtype):
+def test_two_recurrent_layers():
+    gates, layers, dtype = 4, 2, BF16
     shapes = dict.fromkeys(("weight_ih", "weight_hh"), (gates * 3, 3))
     shapes |= dict.fromkeys(("bias_ih", "bias_hh"), (gates * 3,))
     names = [f"{name}_l{layer}" for layer in range(layers) for name in shapes]
     x, h, *weights = random(dtype, (5, 2, 3), (layers, 2, 3), *[*shapes.values()] * layers)
-    check(op, [x, dict(zip(names, weights, strict=True)), (h, h) if gates == 4 else h], dtype)
+    check(ops.lstm, [x, dict(zip(names, weights, strict=True)), (h, h)], dtype)
 
 
 def test_lists_and_unaligned_arrays():

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jitdnn import InvalidArgumentsError, UnimplementedError, ops
+from jitdnn import InvalidArgumentsError, UnimplementedError, algorithm, ops
 from jitdnn.math import relu, tanh
 from jitdnn.ops._activations import BY_NAME
+from jitdnn.ops._epilogue import attributes
 from jitdnn.reference import convolution
 
 
@@ -175,6 +176,16 @@ def test_an_epilogue_has_the_gradient_of_its_op_at_kinks(name):
     x, dy = np.array([[-1.0], [0], [1], [6]]), np.array([[np.inf], [1], [1], [1]])
     _, pullback = ops.vjp(ops.linear, x, np.ones((1, 1)), epilogue=name, wrt=(0,))
     assert_array_equal(pullback(dy)[0], ops.vjp(getattr(ops, name), x)[1](dy)[0])
+
+
+def test_named_epilogues_are_the_post_ops_that_plans_are_tuned_with():
+    for name, kind, alpha in (
+        ("relu", algorithm.eltwise_relu, 0),
+        ("relu6", algorithm.eltwise_bounded_relu, 6),
+        ("gelu", algorithm.eltwise_gelu_erf, 0),
+        ("silu", algorithm.eltwise_swish, 1),
+    ):
+        assert attributes(name, ()).get_post_ops().get_params_eltwise(0) == (1, kind, alpha, 0)
 
 
 def test_a_residual_may_be_the_output_too():

@@ -240,3 +240,24 @@ def test_norms_and_pooling_leave_small_tensors_to_pytorch(monkeypatch):
         small, large = (torch.randn(1, 8, n, n, requires_grad=True) for n in (8, 256))
         assert "jitdnn" not in layer(small).grad_fn.name()
         assert "jitdnn" in layer(large).grad_fn.name()
+
+
+def test_compile_takes_images_of_any_size():
+    stock = nn.Sequential(nn.BatchNorm2d(4))
+    ours = convert(nn.Sequential(nn.BatchNorm2d(4)))
+    compiled = torch.compile(ours, backend="aot_eager", dynamic=True)
+    for x in torch.randn(2, 4, 5, 6), torch.randn(2, 4, 7, 3):
+        assert_close(compiled(x), stock(x))
+
+
+def test_a_channels_last_weight_gives_channels_last_output():
+    layer, x = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last), torch.randn(2, 3, 6, 6)
+    expected = layer(x)
+    assert_close(convert(layer)(x), expected, check_stride=True)
+
+
+def test_pytorch_words_the_error_for_a_misshapen_recurrent_weight():
+    layer = convert(nn.GRU(3, 4))
+    layer.weight_ih_l0 = nn.Parameter(torch.ones(12, 5))
+    with pytest.raises(RuntimeError):
+        layer(torch.ones(2, 1, 3))
