@@ -74,7 +74,7 @@ class Binary(Combining):
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
         values = super().random_values(name, rng)
         if name == "src_1" and self.operation in ("mul", "div") and values.dtype.kind in "iu":
-            return values % 3 + 1  # Larger ones would leave little but limits and zeros.
+            return np.asarray(values % 3 + 1)  # Larger ones would give only limits or zeros.
         return values + 1 if self.operation == "div" and name == "src_1" else values
 
     def primitive_desc(self, engine: jitdnn.engine) -> Any:
