@@ -92,10 +92,10 @@ def test_channels_last_stays_channels_last(name):
     assert [each.stride() for each in gradients] == [each.stride() for each in ours.parameters()]
 
 
-def test_the_input_chooses_the_layout_and_the_weight_that_of_its_gradient():
+def test_each_gradient_has_the_layout_of_its_tensor():
     stock, ours, x = twins("conv2d")
-    y, _, dw, _ = assert_same(stock, ours.to(memory_format=torch.channels_last), x)
-    assert y.is_contiguous()
+    _, dx, dw, _ = assert_same(stock, ours.to(memory_format=torch.channels_last), x)
+    assert dx.stride() == x.stride()
     assert dw.stride() == ours.weight.stride()
 
 
