@@ -32,8 +32,8 @@ DOTS = [isa for isa in EXPECTED if EXPECTED[-1].startswith(isa.split("_")[0])]
 
 @pytest.fixture(autouse=True)
 def guards_that_qemu_allows(monkeypatch):
-    """Unlike hardware, it reads the lanes that an AVX2 load masks off. Stray writes still fault."""
-    if "avx2" in EXPECTED:
+    """On x86 it reads past some masked and narrow loads, unlike hardware. Writes still fault."""
+    if "sse2" in EXPECTED:
         monkeypatch.setattr("tests.check.GUARD_ACCESS", mmap.PROT_READ)
 
 
