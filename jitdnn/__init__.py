@@ -34,6 +34,7 @@ from jitdnn.primitives.convolution.classes import (
     deconvolution_forward,
 )
 from jitdnn.primitives.eltwise import eltwise_backward, eltwise_forward
+from jitdnn.primitives.export import export
 from jitdnn.primitives.inner_product import (
     inner_product_backward_data,
     inner_product_backward_weights,
@@ -97,6 +98,7 @@ __all__ = [
     "eltwise_forward",
     "engine",
     "error",
+    "export",
     "get_num_threads",
     "gru_backward",
     "gru_forward",

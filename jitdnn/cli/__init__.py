@@ -9,6 +9,7 @@ from jitdnn.cli.bench import bench
 from jitdnn.cli.cache import cache
 from jitdnn.cli.dump import dump
 from jitdnn.cli.errors import BadInputError
+from jitdnn.cli.export import export
 from jitdnn.cli.info import info
 from jitdnn.cli.peers.onednn_library import NeedsPreloadError
 from jitdnn.cli.tune import tune
@@ -16,7 +17,7 @@ from jitdnn.runtime.settings import check_environment
 
 
 @click.group(
-    commands=[info, bench, tune, dump, cache],
+    commands=[info, bench, tune, dump, export, cache],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(jitdnn.__version__, prog_name="jitdnn")

@@ -78,6 +78,14 @@ class Builder:
     def constant(self, type: Type, number: float) -> Value:
         return Value(self, type, type.literal(number))
 
+    def data(self, content: bytes) -> Value:
+        """The address of bytes that the module holds."""
+        name, text = "@" + self.fresh("data"), "".join(f"\\{byte:02X}" for byte in content)
+        self._definitions.append(
+            f'{name} = private constant [{len(content)} x i8] c"{text}", align 64'
+        )
+        return Value(self, POINTER, name)
+
     def variable(self, initial: Value, hint: str = "variable") -> Variable:
         variable = Variable(self.stack(str(initial.type), hint), initial.type)
         variable.set(initial)

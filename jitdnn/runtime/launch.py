@@ -36,8 +36,12 @@ class Plan:
     scratchpad_workers: int = 0
 
     @property
+    def useful_workers(self) -> int:
+        return max(1, self.estimated_cycles // _CYCLES_PER_WORKER)
+
+    @property
     def most_workers(self) -> int:
-        return self.scratchpad_workers or max(1, self.estimated_cycles // _CYCLES_PER_WORKER)
+        return self.scratchpad_workers or self.useful_workers
 
     def with_callers_scratch(self) -> tuple[Plan, int]:
         """The plan and its bytes of scratch, for up to today's thread count and any alignment."""

@@ -1,0 +1,144 @@
+"""Writes a primitive as an object file with a C header."""
+
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from string import Template
+
+from jitdnn.codegen.standalone import standalone_ir
+from jitdnn.core import keys
+from jitdnn.core.arguments import Parameter
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.runtime import llvm
+
+_C_TYPES = {"f32": "float", "f64": "double", "s32": "int32_t", "s8": "int8_t", "u8": "uint8_t"}
+_KEYWORDS = """
+    asm auto bool break case catch char class const constexpr continue default delete do double else
+    enum explicit export extern false float for friend goto if inline int long main namespace new
+    operator private protected public register restrict return short signed sizeof static struct
+    switch template this throw true try typedef typename typeof union unsigned using virtual void
+    volatile while
+"""
+_HEADER = Template("""\
+/* Written by jitdnn: $title
+ *
+ * It needs a $triple processor with $isa, and does not check that.
+ */
+#ifndef JITDNN_EXPORT_${name}_H
+#define JITDNN_EXPORT_${name}_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifndef JITDNN_THREADS_DEFINED
+#define JITDNN_THREADS_DEFINED
+typedef void (*jitdnn_tasks)(void *frame, int64_t first, int64_t last, int64_t worker);
+
+/* Your own threads. parallel_for must call tasks(frame, first, last, worker) for ranges that
+ * cover [0, count) once, with 0 <= worker < workers and never one worker on two threads at a
+ * time, and return when all is done. */
+typedef struct jitdnn_threads {
+    void (*parallel_for)(void *pool, jitdnn_tasks tasks, void *frame, int64_t count,
+                         int64_t workers);
+    void *pool;
+    int64_t workers;
+} jitdnn_threads;
+#endif
+
+/* The bytes of scratch for a call with so many workers; 1 if threads is NULL. */
+size_t ${name}_scratch_bytes(int64_t workers);
+
+/* Nothing is checked. Scratch may have any alignment, and serves one call at a time.
+ *
+$layouts
+ */
+void $name(
+$parameters
+    void *scratch,
+    const jitdnn_threads *threads);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
+""")
+
+
+def export(
+    pd: PrimitiveDesc, path: str | os.PathLike[str], name: str | None = None
+) -> tuple[Path, Path]:
+    """Write the primitive as an object file at `path`, and a C header beside it. Gives both paths.
+
+    The function is called `name`, or by default after the file. It takes `pd.inputs`, then
+    `pd.outputs`, then scratch and optional threads. The code is for the instruction set of the
+    descriptor's engine.
+    """
+    if not isinstance(pd, PrimitiveDesc) or not isinstance(path, str | os.PathLike):
+        got = f"{type(pd).__name__} and {type(path).__name__}"
+        raise InvalidArgumentsError(f"export: expected a primitive_desc and a path, but got {got}")
+    if (code_path := Path(path)).suffix not in (".o", ".obj"):
+        raise InvalidArgumentsError(f"export: the path {str(path)!r} must end in .o or .obj")
+    name = _checked_name(code_path.stem if name is None else name)
+    plan, target = pd._lowered.plan, pd._target
+    tensors = [p for p in pd._lowered.parameters if p.key != keys.SCRATCHPAD]
+    tensors.sort(key=lambda parameter: parameter.is_output)
+    constants = zip(plan.kernel.tensors[len(tensors) :], plan.constants, strict=True)
+    ir = standalone_ir(
+        plan.kernel,
+        name,
+        [parameter.name for parameter in tensors],
+        plan.sizes,
+        {tensor: array.tobytes() for tensor, array in constants},
+        plan.useful_workers,
+    )
+    header = _HEADER.substitute(
+        name=name,
+        title=f"{pd._name()} {pd._problem()}",
+        triple=target.triple,
+        isa=target.isa,
+        layouts="\n".join(f" * {p.name}: {p.desc}, {p.desc.get_size()} bytes" for p in tensors),
+        parameters="\n".join(map(_declaration, tensors)),
+    )
+    files = {code_path: llvm.object_code(ir, target), code_path.with_suffix(".h"): header.encode()}
+    _write_all(files)
+    return code_path, code_path.with_suffix(".h")
+
+
+def _checked_name(name: object) -> str:
+    is_identifier = isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,199}", name, re.ASCII)
+    if not is_identifier or name in _KEYWORDS.split() or str(name).startswith("jitdnn_"):
+        raise InvalidArgumentsError(
+            f"export: {name!r} cannot name a C function; give a name of letters, digits and "
+            "underscores that is no keyword and does not begin with jitdnn_"
+        )
+    return str(name)
+
+
+def _declaration(parameter: Parameter) -> str:
+    element = _C_TYPES.get(parameter.desc.data_type.name, "uint16_t")
+    return f"    {'const ' * (not parameter.is_output)}{element} *{parameter.name},"
+
+
+def _write_all(files: dict[Path, bytes]) -> None:
+    """Replaces no file until every one has been written in full."""
+    for path in filter(os.path.isdir, files):
+        raise InvalidArgumentsError(f"export: {str(path)!r} is a folder")
+    partial = {path: path.with_name(f"{path.name}.{os.getpid()}.partial") for path in files}
+    try:
+        with ExitStack() as clean_up:
+            for path, content in files.items():
+                with partial[path].open("xb") as file:
+                    clean_up.callback(partial[path].unlink, missing_ok=True)
+                    file.write(content)
+            for path in files:
+                partial[path].replace(path)
+    except (OSError, ValueError) as failure:
+        cause = getattr(failure, "strerror", failure)
+        raise InvalidArgumentsError(f"export: cannot write {str(path)!r}: {cause}") from failure
