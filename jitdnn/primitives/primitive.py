@@ -79,6 +79,9 @@ class primitive:
         """Its member of `primitive.kind`."""
         return primitive_kind(self.kind)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._pd,)
+
     def __deepcopy__(self, memo: object) -> Self:
         # It is immutable, and its machine code has a single owner.
         return self

@@ -135,6 +135,7 @@ class PrimitiveDesc:
 
     def _make_plan(self, plan: Fields | None, allow_empty: bool) -> None:
         forced = None if plan is None else checked_plan(self._name(), plan)
+        self._forced = forced
         target, attributes = host.target_for(self._engine.isa), self._attributes
         self._result: Lowered | None = None
         try:
@@ -166,6 +167,19 @@ class PrimitiveDesc:
                 f"but got a stray {type(positional[0]).__name__}"
             )
         return found
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was asked for and not what was planned, as the receiver may have another CPU."""
+        plan = None if self._forced is None else dict(self._forced)
+        asked = {"desc": self._desc, "attributes": self._attributes, "engine": self._engine}
+        return {"version": 1, **asked, "plan": plan, "allow_empty": not self}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        if state["version"] != 1:
+            raise self._refusal("this pickle is from a later release of jitdnn")
+        self._desc, self._engine = state["desc"], state["engine"]
+        self._attributes = state["attributes"]
+        self._make_plan(state["plan"], state["allow_empty"])
 
     def __bool__(self) -> bool:
         return self._result is not None

@@ -8,17 +8,21 @@ import hashlib
 import os
 import re
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import llvmlite
 from llvmlite.binding import llvm_version_info
 
-from jitdnn.runtime.settings import cache_directory
+from jitdnn.runtime.settings import cache_directory, cache_limit
 from jitdnn.runtime.system import others_can_write
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+\.partial)?")
+_LOOKS_PER_FILLING = 16
+# For a folder and its limit, the bytes that this process may write before it looks again.
+_room: dict[tuple[Path, int], int] = {}
 
 
 def _fingerprint(package: Path) -> bytes | None:
@@ -43,7 +47,11 @@ def load(key: str) -> bytes | None:
         return None
     content = read_private(path) or b""
     checksum, payload = content[:_CHECKSUM_SIZE], content[_CHECKSUM_SIZE:]
-    return payload if checksum == _checksum(path, payload) else None
+    if checksum != _checksum(path, payload):
+        return None
+    with suppress(OSError):
+        os.utime(path)  # Eviction goes by this time.
+    return payload
 
 
 def store(key: str, payload: bytes) -> None:
@@ -53,6 +61,7 @@ def store(key: str, payload: bytes) -> None:
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not others_can_write(path.parent.stat()):
+            _make_room(path.parent, len(payload) + _CHECKSUM_SIZE)
             write_whole(path, _checksum(path, payload) + payload)
 
 
@@ -105,6 +114,25 @@ def files_in(folder: Path | None, names: re.Pattern[str]) -> list[Path]:
         with suppress(OSError):
             return [path for path in folder.iterdir() if names.fullmatch(path.name)]
     return []
+
+
+def _make_room(folder: Path, size: int) -> None:
+    """Removes the entries used least lately. One look at the folder makes room for many writes."""
+    limit = cache_limit()
+    room = _room.get((folder, limit), 0) - size
+    if room < 0:
+        files = []
+        for path in files_in(folder, _OUR_FILE):
+            with suppress(OSError):
+                files.append((path.stat(), path))
+        room, kept = limit // _LOOKS_PER_FILLING, size
+        for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+            kept += status.st_size
+            is_abandoned = path.suffix == ".partial" and status.st_mtime < time.time() - 3600
+            if is_abandoned or kept + room > limit:
+                with suppress(OSError):
+                    path.unlink()
+    _room[folder, limit] = room
 
 
 def _entry_path(key: str) -> Path | None:

@@ -76,6 +76,11 @@ def cache_directory() -> Path | None:
         return None
 
 
+def cache_limit() -> int:
+    """The most bytes of code on disk: `JITDNN_CACHE_MEGABYTES`, or else 256 MB."""
+    return (_integer_variable("JITDNN_CACHE_MEGABYTES", range(1, 2**31)) or 256) << 20
+
+
 def dump_directory() -> Path | None:
     """The folder in which `JITDNN_DUMP` wants each kernel's IR and assembly, if it is set."""
     folder = _path_variable("JITDNN_DUMP")
@@ -86,7 +91,7 @@ def dump_directory() -> Path | None:
 
 def check_environment() -> None:
     """Raise now if any variable is malformed."""
-    for read in (_threads_variable, _verbose_variable, max_isa, dump_directory):
+    for read in (_threads_variable, _verbose_variable, max_isa, cache_limit, dump_directory):
         read()
 
 

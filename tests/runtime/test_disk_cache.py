@@ -104,3 +104,26 @@ def test_clear_removes_only_our_files(folder, entry):
         (folder / name).touch()
     disk_cache.clear()
     assert sorted(os.listdir(folder)) == ["my.kernel", "notes.txt"]
+
+
+def test_the_size_is_bounded_and_what_is_in_use_stays(folder, monkeypatch):
+    monkeypatch.setenv("JITDNN_CACHE_MEGABYTES", "1")
+    disk_cache.store("favourite", b"code")
+    for number in range(100):
+        disk_cache.store(str(number), bytes(30_000))
+        for path in folder.iterdir():  # File times are coarse, so time is made to pass.
+            os.utime(path, (0, path.stat().st_mtime - 10))
+        assert disk_cache.load("favourite") == b"code"
+        assert disk_cache.usage()[1] <= 2**20
+    assert (disk_cache.load("0"), disk_cache.load("99")) == (None, bytes(30_000))
+    assert disk_cache.usage()[0] > 25
+
+
+def test_what_a_killed_writer_left_is_removed_once_it_is_old(folder):
+    folder.mkdir(mode=0o700)
+    old, new, other = (folder / name for name in ("0" * 64, "1" * 64, "notes"))
+    for path in old, new, other:
+        path.with_suffix(".kernel.x.partial").write_text("half")
+        os.utime(path.with_suffix(".kernel.x.partial"), None if path is new else (0, 0))
+    disk_cache.store("key", b"code")
+    assert {path.name[:5] for path in folder.glob("*.partial")} == {"11111", "notes"}
