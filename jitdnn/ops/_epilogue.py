@@ -18,7 +18,8 @@ from jitdnn.ops._elementwise import activation_pass, flattened
 from jitdnn.ops._gradients import Pullback
 from jitdnn.ops._layouts import describe
 from jitdnn.ops._routines import delivered, destination, empty_like, laid_out_like, run
-from jitdnn.primitives.lowering import Lowering, any_axes
+from jitdnn.primitives.layouts import any_axes
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.routines import elementwise
 
 EpilogueLike = str | Callable[..., Number] | tuple[Any, ...] | None

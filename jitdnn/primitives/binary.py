@@ -14,7 +14,8 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind, query
 from jitdnn.core.tracing import Number, Traced
-from jitdnn.primitives.lowering import Lowering, any_axes, like, row_major
+from jitdnn.primitives.layouts import any_axes, like, row_major
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc

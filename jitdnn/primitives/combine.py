@@ -22,7 +22,8 @@ from jitdnn.core.enums import primitive_kind, query
 from jitdnn.core.errors import checked_number
 from jitdnn.core.layout import block_sizes
 from jitdnn.core.tracing import Traced
-from jitdnn.primitives.lowering import Lowering, any_axes, like, row_major
+from jitdnn.primitives.layouts import any_axes, like, row_major
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import ABSENT, OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc

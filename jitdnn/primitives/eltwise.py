@@ -16,7 +16,8 @@ from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.post_ops import checked_operands
 from jitdnn.core.tracing import Formula, Number, Traced, trace_users
 from jitdnn.primitives.attributed import check_broadcasts
-from jitdnn.primitives.lowering import Lowering, any_axes, like, row_major
+from jitdnn.primitives.layouts import any_axes, like, row_major
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc, operation_name
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc

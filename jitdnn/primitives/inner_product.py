@@ -15,7 +15,8 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.tags import Blocks
-from jitdnn.primitives.lowering import Lowering, laid_out, row_major
+from jitdnn.primitives.layouts import laid_out, row_major
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.product.planner import plan_product

@@ -24,7 +24,6 @@ from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.keys import SCRATCHPAD
 from jitdnn.core.layout import factors
-from jitdnn.core.tags import Blocks, spell_tag
 from jitdnn.core.tracing import Formula
 from jitdnn.primitives.attributed import epilogue_of, masked_array
 from jitdnn.primitives.choices import Choice, Choices, Setting
@@ -311,24 +310,3 @@ class Lowering:
                 )
                 self._padding.append(view.at(**{name: Span(axis.size, whole - axis.size)}))
                 view = view.at(**{name: Span(0, whole)})
-
-
-def laid_out(desc: MemoryDesc, order: Sequence[int], blocks: Blocks = ()) -> MemoryDesc:
-    """The descriptor itself, or if it is `any`, one with its dims in this order."""
-    if not desc.is_any:
-        return desc
-    return MemoryDesc(desc.dims, desc.data_type, spell_tag(tuple(order), blocks))
-
-
-def row_major(desc: MemoryDesc) -> MemoryDesc:
-    return laid_out(desc, range(desc.ndims))
-
-
-def like(desc: MemoryDesc, model: MemoryDesc) -> MemoryDesc:
-    """The descriptor itself, or if it is `any`, one with the order and blocks of `model`."""
-    return MemoryDesc(desc.dims, desc.data_type, model.tag) if desc.is_any else desc
-
-
-def any_axes(rank: int) -> list[str]:
-    """Names for the dims of a tensor whose axes have no special meaning, but for the first."""
-    return ["batch", *(f"dim{dim}" for dim in range(1, rank))]

@@ -11,7 +11,8 @@ from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
-from jitdnn.primitives.lowering import Lowering, row_major
+from jitdnn.primitives.layouts import row_major
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc

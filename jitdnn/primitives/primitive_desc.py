@@ -23,7 +23,8 @@ from jitdnn.core.enums import prop_kind, query, scratchpad_mode
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.primitives.attributed import check_quantization, post_op_parameters
 from jitdnn.primitives.explain import explain
-from jitdnn.primitives.lowering import Lowered, Lowering, like
+from jitdnn.primitives.layouts import like
+from jitdnn.primitives.lowering import Lowered, Lowering
 from jitdnn.primitives.operation import ABSENT, OperationDesc, identity, operation_name
 from jitdnn.primitives.planned import Fields, Forced, Planned, checked_plan, fields_of, plan_for
 from jitdnn.runtime import host, llvm, tuning_records

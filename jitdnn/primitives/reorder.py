@@ -15,7 +15,8 @@ from jitdnn.core.enums import primitive_kind
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.keys import DST, SRC
 from jitdnn.core.memory import memory
-from jitdnn.primitives.lowering import Lowering, any_axes
+from jitdnn.primitives.layouts import any_axes
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc

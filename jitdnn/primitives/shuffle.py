@@ -13,7 +13,8 @@ from jitdnn.core.attributes import primitive_attr
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
-from jitdnn.primitives.lowering import Lowering, any_axes, row_major
+from jitdnn.primitives.layouts import any_axes, row_major
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc

@@ -20,7 +20,8 @@ from jitdnn.primitives.convolution.layer import GROUP_VECTORS, Layer
 from jitdnn.primitives.convolution.window import Window
 from jitdnn.primitives.convolution.winograd.planner import plan_winograd
 from jitdnn.primitives.convolution.winograd.tiles import obstacle as winograd_obstacle
-from jitdnn.primitives.lowering import Lowering, laid_out, row_major
+from jitdnn.primitives.layouts import laid_out, row_major
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.product.planner import plan_product
 from jitdnn.primitives.register_tiles import panel_vectors
 from jitdnn.primitives.weighted import BACKWARD_DATA, FORWARD, Roles, plan_bias_gradient

@@ -16,7 +16,8 @@ from jitdnn.core.enums import normalization_flags as Flags
 from jitdnn.core.enums import primitive_kind, query
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.layout import factors
-from jitdnn.primitives.lowering import Lowering, laid_out, like, row_major
+from jitdnn.primitives.layouts import laid_out, like, row_major
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.normalization.plan import Planner
 from jitdnn.primitives.operation import ABSENT, OperationDesc
 from jitdnn.primitives.primitive import primitive

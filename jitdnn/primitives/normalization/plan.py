@@ -12,7 +12,8 @@ from jitdnn.codegen.view import View, scratch
 from jitdnn.core.traced_math import relu as rectified
 from jitdnn.core.traced_math import sqrt, where
 from jitdnn.core.tracing import Traced
-from jitdnn.primitives.lowering import Lowering, any_axes
+from jitdnn.primitives.layouts import any_axes
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.normalization import steps
 
 _RUN_TIME = ["batch"]

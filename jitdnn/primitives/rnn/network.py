@@ -9,7 +9,7 @@ from jitdnn.codegen.target import Target
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import rnn_direction
-from jitdnn.primitives.lowering import laid_out, row_major
+from jitdnn.primitives.layouts import laid_out, row_major
 from jitdnn.primitives.register_tiles import panel_vectors, panel_width
 from jitdnn.primitives.rnn.cells import Cell
 

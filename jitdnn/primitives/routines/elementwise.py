@@ -12,7 +12,8 @@ from jitdnn.core import traced_math as m
 from jitdnn.core.activations import ACTIVATIONS
 from jitdnn.core.enums import algorithm
 from jitdnn.core.tracing import Formula, Number, Traced
-from jitdnn.primitives.lowering import Lowering, any_axes
+from jitdnn.primitives.layouts import any_axes
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.softmax import Softmax, SoftmaxGradient
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805

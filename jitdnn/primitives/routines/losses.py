@@ -15,7 +15,8 @@ from jitdnn.codegen.reduction import Group, Position, Reduction
 from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.data_types import data_type
-from jitdnn.primitives.lowering import Lowering, any_axes
+from jitdnn.primitives.layouts import any_axes
+from jitdnn.primitives.lowering import Lowering
 
 IGNORED = -1
 

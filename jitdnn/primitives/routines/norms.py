@@ -8,7 +8,8 @@ from typing import NamedTuple
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, View, scratch
-from jitdnn.primitives.lowering import Lowering, any_axes
+from jitdnn.primitives.layouts import any_axes
+from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.normalization.plan import Planner
 from jitdnn.primitives.steps import Sum
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from jitdnn.codegen.target import Target
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
-from jitdnn.primitives.lowering import like, row_major
+from jitdnn.primitives.layouts import like, row_major
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.types import check_types
