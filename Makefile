@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-emulated demo bench lint venv
+.PHONY: test test-emulated stress demo bench lint venv
 
 test: .venv/extra-dev .venv/extra-plot .venv/extra-examples
 	$(BIN)/pytest -n 2 --dist worksteal
@@ -11,6 +11,10 @@ test: .venv/extra-dev .venv/extra-plot .venv/extra-examples
 test-emulated: .venv/extra-dev
 	tests/emulated/install.sh
 	tests/emulated/run.sh
+
+stress: .venv/extra-dev
+	$(BIN)/python -m tests.stress.differential
+	$(BIN)/pytest tests/stress --stress
 
 demo: .venv/extra-examples
 	$(BIN)/python examples/mnist_mlp.py

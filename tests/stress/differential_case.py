@@ -1,0 +1,128 @@
+"""One problem of the differential run: drawing its plan, and checking it between guard pages."""
+
+import shlex
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from unittest import mock
+
+import click
+
+import jitdnn
+from jitdnn.cli.errors import PlanError
+from jitdnn.cli.measure import own_side
+from jitdnn.cli.measure.run import random_inputs, worst_error
+from jitdnn.cli.problems import tensor
+from jitdnn.cli.problems.plans import PlanRequest, takes_plans
+from jitdnn.cli.problems.selection import selects_problems
+from jitdnn.runtime import launch
+from jitdnn.tuning.trial import allowance
+from tests.check import guarded_bytes, threads
+from tests.stress.differential_isa import command_for, draw_isa, using
+from tests.stress.differential_problems import draw_arguments
+
+THREADS = 3
+# A small problem is cut into several blocks only by values far below the planner's.
+SHRUNK_FIELDS = ("room", "depth")
+
+
+@click.command()
+@selects_problems
+@takes_plans
+def _read(selection, plans):
+    return *selection.read(), *plans
+
+
+@dataclass(frozen=True)
+class Case:
+    isa: str
+    arguments: tuple[str, ...]
+
+    def __str__(self):
+        """The shell command that repeats it."""
+        options = "--check", "--time=0", f"--threads=1,{THREADS}", "--no-tuned"
+        return f"{command_for(self.isa)} bench {shlex.join((*options, *self.arguments))}"
+
+    @contextmanager
+    def opened(self):
+        """The problem and the plan, as that command reads them."""
+        with using(self.isa):
+            yield _read.main([*self.arguments, "--no-tuned"], standalone_mode=False)
+
+
+def draw_case(kind, rng):
+    while True:
+        case = Case(draw_isa(rng), tuple(draw_arguments(kind, rng)))
+        with case.opened() as (problem, _):
+            if not problem.undefined():
+                return case
+
+
+def with_random_plan(case, rng):
+    """Forces up to three fields, each to a value that the planner offers given the others."""
+    with case.opened() as (problem, plan):
+        pd = plan.primitive_desc(problem, jitdnn.engine())
+        for _ in range(rng.randint(0, 3)):
+            offers = {field: _offers(field, each) for field, each in pd._lowered.choices.items()}
+            if fields := [field for field in offers if offers[field] and field not in plan.fields]:
+                field = rng.choice(fields)
+                wish = PlanRequest(plan.fields | {field: rng.choice(offers[field])})
+                with suppress(PlanError):
+                    pd, plan = wish.primitive_desc(problem, jitdnn.engine()), wish
+    return replace(case, arguments=(*case.arguments, f"--plan={plan}")) if plan.fields else case
+
+
+def _offers(field, choice):
+    is_shrunk = field.startswith(SHRUNK_FIELDS)
+    return choice.alternatives + ((1, 2, 4, 8, 16) if is_shrunk else ())
+
+
+class _GuardedScratch:
+    """Never has room, so that each call gets exactly the bytes that it asks for."""
+
+    space = -1, 0, None
+
+    def __init__(self, allocate):
+        self._allocate = allocate
+
+    def grow(self, size):
+        scratch = self._allocate(size)
+        return size, scratch.ctypes.data, scratch
+
+
+@contextmanager
+def _guard_pages(at_end):
+    """Puts the benchmark's tensors, workspace and scratch against a page that faults."""
+    allocate = partial(guarded_bytes, at_end=at_end)
+    with (
+        mock.patch.object(tensor, "allocate", allocate),
+        mock.patch.object(own_side, "allocate", allocate),
+        mock.patch.object(launch, "_scratch", _GuardedScratch(allocate)),
+    ):
+        yield
+
+
+def fault_of(case):
+    """What is wrong with the results, or nothing. The one kernel runs against each guard."""
+    with case.opened() as (problem, plan), threads(THREADS):
+        primitive, _ = own_side.create(problem, plan)
+        originals = random_inputs(problem)
+        expected, bits = problem.reference(originals), []
+        for count, at_end in (THREADS, True), (1, False):
+            jitdnn.set_num_threads(count)
+            with _guard_pages(at_end):
+                inputs = random_inputs(problem)
+                side = own_side.own_side(problem, primitive, inputs)
+                outputs = side.outputs()
+            error = worst_error(outputs, expected)
+            limit = allowance(side.implementation, problem.result_type, problem.tolerance)
+            if not error <= limit:
+                return f"error {error:.3g} is over {limit:.3g} with {count} thread(s)"
+            if _bits(inputs) != _bits(originals):
+                return "an input was overwritten"
+            bits.append(_bits(outputs))
+    return "" if bits[0] == bits[1] else f"1 and {THREADS} threads give different bits"
+
+
+def _bits(arrays):
+    return [array.tobytes() for array in arrays.values()]

@@ -1,0 +1,271 @@
+"""Random arguments for `jitdnn bench`: small problems, with tails and odd strides everywhere."""
+
+import math
+import string
+
+from jitdnn.cli.problems.options import ALGORITHMS
+
+FLOATS = ("f32", "f32", "f32", "f64", "bf16", "f16")
+BYTES = ("s8", "u8")
+ALL_TYPES = (*FLOATS, *BYTES, "s32")
+# These neither overflow nor magnify an error, so a chain keeps the tolerance of its sums.
+POST_OPS = ("sum", "sum:0.5", "relu:0.25", "abs", "linear:0.5:0.25", "elu:1", "clip:-20:30")
+FLOAT_POST_OPS = (*POST_OPS, "relu", "tanh", "logistic", "gelu", "gelu_erf", "swish:1")
+
+
+def size(rng, most, least=1):
+    """Mostly small, and often next to a multiple of a vector."""
+    if most > 16 and rng.random() < 0.3:
+        return min(most, 8 * rng.randint(1, most // 8) + rng.choice((-1, 0, 0, 1)))
+    return round(math.exp(rng.uniform(math.log(least), math.log(most))))
+
+
+def dims(rng, least_rank=1):
+    rank = rng.randint(least_rank, 5)
+    sizes = [size(rng, 3000 if rank == 1 else 150, 4), size(rng, 40)]
+    sizes = (sizes + [size(rng, 5) for _ in range(3)])[:rank]
+    return rng.sample(sizes, rank)
+
+
+def spell(sizes):
+    return "x".join(map(str, sizes))
+
+
+def tag(rng, rank, may_be_any=False):
+    """C order, channels last, any other order, or blocks on one axis or two."""
+    axes = string.ascii_lowercase[:rank]
+    shuffled = "".join(rng.sample(axes, rank))
+    style = rng.choice(["plain", "last", "shuffled", "channels", "blocks", *["any"] * may_be_any])
+    if style in ("channels", "blocks"):
+        blocked = rng.sample(axes, min(rank, rng.randint(1, 2)))
+        order, blocked = (shuffled, blocked) if style == "blocks" else (axes, axes[:2][-1])
+        outer = "".join(axis.upper() if axis in blocked else axis for axis in order)
+        return outer + "".join(f"{rng.choice((2, 3, 4, 8, 8, 16, 16))}{axis}" for axis in blocked)
+    last = axes[0] + axes[2:] + axes[1:2]
+    return {"plain": axes, "last": last, "shuffled": shuffled, "any": "any"}[style]
+
+
+def layouts(rng, **ranks):
+    if rng.random() < 0.5:
+        return {"layout": rng.choice(("any", "plain", "last"))}
+    return {option: tag(rng, rank, may_be_any=True) for option, rank in ranks.items()}
+
+
+def spatial_axes(rng):
+    return rng.choice(("w", "hw", "hw", "hw", "dhw"))
+
+
+def longest(axes):
+    return {1: 70, 2: 18, 3: 7}[len(axes)]
+
+
+def windows(rng, axes, transposed=False):
+    text = ""
+    for axis in axes:
+        kernel = rng.choice((1, 2, 3, 3, 4, 5)[: 9 - 2 * len(axes)])
+        stride, dilate = rng.choice((1, 1, 1, 2, 2, 3)), rng.choice((0, 0, 0, 0, 1, 2))
+        extent = (kernel - 1) * (dilate + 1) + 1
+        left, right = rng.randrange(extent), rng.randrange(extent)
+        image = max(size(rng, longest(axes), 2), extent - left - right)
+        positions = (image + left + right - extent) // stride + 1
+        i, o = (positions, image) if transposed else (image, positions)
+        values = zip("ioksdp", (i, o, kernel, stride, dilate, left), strict=True)
+        text += "_" + "".join(f"{key}{axis}{value}" for key, value in values)
+    return text
+
+
+def image(rng, axes):
+    sizes = "".join(f"i{axis}{size(rng, longest(axes), 2)}" for axis in axes)
+    return f"mb{size(rng, 6)}ic{size(rng, 50, 2)}{sizes}"
+
+
+def product(rng, directions=("fwd", "FWD_I", "bwd_d", "bwd_d", "bwd_w", "BWD_W", "fwd")):
+    direction, dtype = rng.choice(directions), rng.choice(FLOATS)
+    if not direction.lower().startswith("fwd"):
+        return {"dir": direction, "dtype": dtype}
+    post_ops = FLOAT_POST_OPS
+    if rng.random() < 0.3:
+        dst = rng.choice((*BYTES, "s32", "f32"))
+        dtype = f"{rng.choice(BYTES)}:s8:{dst}"
+        post_ops = ("sum", "relu") if dst == "s32" else POST_OPS  # An s32 must be exact.
+    elif dtype in ("bf16", "f16") and rng.random() < 0.3:
+        dtype = f"{dtype}:{dtype}:f32"
+    chain = "+".join(rng.choices(post_ops, k=rng.choice((0, 0, 1, 2, 3))))
+    return {"dir": direction, "dtype": dtype, "post-ops": chain or "none"}
+
+
+def differentiable(rng, rank, forward_types=()):
+    direction = rng.choice(("fwd", "FWD_I", "bwd"))
+    dtype = rng.choice(FLOATS + (forward_types if direction == "FWD_I" else ()))
+    return {"dir": direction, "dtype": dtype, "tag": tag(rng, rank)}
+
+
+def conv(rng, transposed=False):
+    axes, options = spatial_axes(rng), product(rng)
+    groups = rng.choice((0, 0, 0, 1, 2, 3, size(rng, 40)))
+    ic, oc = (size(rng, 2 if groups > 3 else 70 // (groups or 1)) for _ in range(2))
+    options["alg"], geometry = rng.choice(("auto", "direct")), windows(rng, axes, transposed)
+    if options["dtype"] in ("f32", "f64") and rng.random() < 0.2:
+        options["alg"], axes, groups = "wino", "hw", 0
+        geometry = "".join(f"_i{a}{size(rng, 18, 3)}k{a}3p{a}{rng.randint(0, 1)}" for a in axes)
+    rank, times = 2 + len(axes), groups or 1
+    options |= layouts(rng, stag=rank, wtag=rank + bool(groups), dtag=rank)
+    channels = f"{f'g{groups}' * bool(groups)}ic{ic * times}oc{max(oc * times, 2)}"
+    return f"mb{size(rng, 5)}_{channels}{geometry}", options
+
+
+def deconv(rng):
+    return conv(rng, transposed=True)
+
+
+def ip(rng):
+    axes = rng.choice(("", "", "", "w", "hw", "dhw"))
+    features = f"ic{size(rng, 30 if axes else 300, 2)}"
+    features += "".join(f"i{axis}{size(rng, 4)}" for axis in axes)
+    options = product(rng) | layouts(rng, stag=2 + len(axes), wtag=2 + len(axes), dtag=2)
+    return f"mb{size(rng, 100)}{features}oc{size(rng, 150, 4)}", options
+
+
+def matmul(rng):
+    batch = [size(rng, 4) for _ in range(rng.choice((0, 0, 1, 2)))]
+    left, right = ([rng.choice((each, each, 1)) for each in batch] for _ in range(2))
+    m, n = rng.sample((size(rng, 100), size(rng, 150, 8)), 2)
+    k, rank = size(rng, 300), 2 + len(batch)
+    options = product(rng, ("fwd", "FWD_D")) | layouts(rng, stag=rank, wtag=rank, dtag=rank)
+    return f"{spell([*left, m, k])}:{spell([*right, k, n])}", options
+
+
+def rnn(rng):
+    layers, units, dtype = rng.choice((1, 1, 2, 3)), size(rng, 40, 3), rng.choice(FLOATS)
+    options = {
+        "dir": rng.choice(("fwd", "FWD_I", "bwd")),
+        "alg": rng.choice(ALGORITHMS["rnn"]),
+        "direction": rng.choice(("left2right", "right2left", "concat", "sum")),
+        # A state that rounds across ReLU's kink has quite another gradient.
+        "activation": rng.choice(("tanh", "logistic", *["relu"] * (dtype in ("f32", "f64")))),
+        "dtype": dtype,
+    }
+    inputs = units if layers > 1 else size(rng, 40)
+    text = f"l{layers}t{size(rng, 5)}mb{size(rng, 20)}sic{units}slc{inputs}"
+    return text, options | layouts(rng, stag=3, wtag=5, dtag=3)
+
+
+def reorder(rng):
+    sizes = dims(rng)
+    types = {option: rng.choice(ALL_TYPES) for option in ("sdt", "ddt")}
+    return spell(sizes), types | {option: tag(rng, len(sizes)) for option in ("stag", "dtag")}
+
+
+def eltwise(rng):
+    sizes = dims(rng)
+    options = {"alg": rng.choice(ALGORITHMS["eltwise"]), "alpha": rng.choice((0.25, 1, 1.5))}
+    return spell(sizes), options | {"beta": 2} | differentiable(rng, len(sizes))
+
+
+def softmax(rng):
+    sizes = dims(rng)
+    options = {"alg": rng.choice(ALGORITHMS["softmax"]), "axis": rng.randrange(len(sizes))}
+    return spell(sizes), options | differentiable(rng, len(sizes))
+
+
+def pool(rng):
+    axes = spatial_axes(rng)
+    options = {"alg": rng.choice(ALGORITHMS["pool"])} | differentiable(rng, 2 + len(axes), BYTES)
+    return f"mb{size(rng, 4)}ic{size(rng, 50, 2)}{windows(rng, axes)}", options
+
+
+def lrn(rng):
+    axes = spatial_axes(rng)
+    options = {"alg": rng.choice(ALGORITHMS["lrn"])} | differentiable(rng, 2 + len(axes))
+    beta = rng.choice((0.75, 0.75, 0.5, 1, 0.6))
+    return f"{image(rng, axes)}ls{rng.randint(1, 6)}alpha2beta{beta}k1.5", options
+
+
+def normalization(rng, rank, letters):
+    options = differentiable(rng, rank)
+    if options["dir"] == "bwd":
+        options["dir"] = rng.choice(("bwd", "bwd", "bwd_d"))
+    flags = "".join(letter for letter in letters if rng.random() < 0.5)
+    return options | {"flags": flags or "none"}
+
+
+def bnorm(rng):
+    axes = spatial_axes(rng)
+    return image(rng, axes), normalization(rng, 2 + len(axes), "GSR")
+
+
+def lnorm(rng):
+    sizes = dims(rng, least_rank=2)
+    return spell(sizes), normalization(rng, len(sizes), "GS")
+
+
+def shuffle(rng):
+    sizes, group = dims(rng), size(rng, 6)
+    axis = rng.randrange(len(sizes))
+    sizes[axis] = -(-sizes[axis] // group) * group
+    options = {"axis": axis, "group": group} | differentiable(rng, len(sizes), (*BYTES, "s32"))
+    return spell(sizes), options
+
+
+def resampling(rng):
+    axes = spatial_axes(rng)
+    results = "".join(f"o{axis}{size(rng, longest(axes))}" for axis in axes)
+    options = {"alg": rng.choice(ALGORITHMS["resampling"])} | differentiable(rng, 2 + len(axes))
+    return image(rng, axes) + results, options
+
+
+def combining(rng, rank):
+    source = tag(rng, rank)
+    destination = rng.choice((source, tag(rng, rank)))
+    return {"dtype": rng.choice(FLOATS + BYTES), "stag": source, "dtag": destination}
+
+
+def binary(rng):
+    sizes = dims(rng)
+    sources = [[1 if rng.random() < share else each for each in sizes] for share in (0.1, 0.3)]
+    options = {"alg": rng.choice(ALGORITHMS["binary"])} | combining(rng, len(sizes))
+    return ":".join(map(spell, sources)), options
+
+
+def weighted_sum(rng):
+    sizes, scales = dims(rng), rng.choices(("1", "1", "0.5", "-2", "0.3"), k=size(rng, 6))
+    return spell(sizes), {"scales": ":".join(scales)} | combining(rng, len(sizes))
+
+
+def concat(rng):
+    sizes = dims(rng)
+    axis = rng.randrange(len(sizes))
+    sources = [[*sizes[:axis], size(rng, 33), *sizes[axis + 1 :]] for _ in range(size(rng, 4))]
+    return ":".join(map(spell, sources)), {"axis": axis} | combining(rng, len(sizes))
+
+
+# Each driver's maker and its share of a run. Those that compile fastest have the most.
+KINDS = {
+    "conv": (conv, 9),
+    "deconv": (deconv, 3),
+    "ip": (ip, 5),
+    "matmul": (matmul, 5),
+    "rnn": (rnn, 1.5),
+    "reorder": (reorder, 14),
+    "eltwise": (eltwise, 12),
+    "softmax": (softmax, 5),
+    "pool": (pool, 5),
+    "lrn": (lrn, 3),
+    "bnorm": (bnorm, 3),
+    "lnorm": (lnorm, 3),
+    "shuffle": (shuffle, 7),
+    "resampling": (resampling, 4),
+    "binary": (binary, 9),
+    "sum": (weighted_sum, 6),
+    "concat": (concat, 5),
+}
+
+
+def draw_kind(rng):
+    return rng.choices(list(KINDS), [share for _, share in KINDS.values()])[0]
+
+
+def draw_arguments(kind, rng):
+    """What follows `jitdnn bench`."""
+    text, options = KINDS[kind][0](rng)
+    return [kind, text, *(f"--{option}={value}" for option, value in options.items())]
