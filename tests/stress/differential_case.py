@@ -23,7 +23,7 @@ from tests.stress.differential_problems import draw_arguments
 
 THREADS = 3
 # A small problem is cut into several blocks only by values far below the planner's.
-SHRUNK_FIELDS = ("room", "depth")
+SMALL_VALUES = {"room": (1, 2, 4, 8), "depth": (16, 32, 64)}
 
 
 @click.command()
@@ -59,13 +59,13 @@ def draw_case(kind, rng):
 
 
 def with_random_plan(case, rng):
-    """Forces up to three fields, each to a value that the planner offers given the others."""
+    """Forces up to four fields, each to a value that the planner allows given the others."""
     with case.opened() as (problem, plan):
         pd = plan.primitive_desc(problem, jitdnn.engine())
-        for _ in range(rng.randint(0, 3)):
+        for _ in range(rng.randint(0, 4)):
             offers = {field: _offers(field, each) for field, each in pd._lowered.choices.items()}
             if fields := [field for field in offers if offers[field] and field not in plan.fields]:
-                field = rng.choice(fields)
+                [field] = rng.choices(fields, [len(offers[each]) for each in fields])
                 wish = PlanRequest(plan.fields | {field: rng.choice(offers[field])})
                 with suppress(PlanError):
                     pd, plan = wish.primitive_desc(problem, jitdnn.engine()), wish
@@ -73,8 +73,7 @@ def with_random_plan(case, rng):
 
 
 def _offers(field, choice):
-    is_shrunk = field.startswith(SHRUNK_FIELDS)
-    return choice.alternatives + ((1, 2, 4, 8, 16) if is_shrunk else ())
+    return SMALL_VALUES.get(field.rstrip("0123456789"), ()) * 2 + choice.alternatives
 
 
 class _GuardedScratch:

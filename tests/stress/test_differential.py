@@ -22,7 +22,7 @@ def test_a_problem_of_every_kind_matches_the_reference():
 
 
 def test_the_printed_line_runs(monkeypatch):
-    case = Case(host.runnable_isas()[0], ("ip", "mb3ic20oc5", "--plan=depth=8"))
+    case = Case(host.runnable_isas()[0], ("ip", "mb3ic20oc5", "--plan=depth=16"))
     variable, _, *arguments = shlex.split(str(case))
     monkeypatch.setenv(*variable.split("="))
     before = jitdnn.get_num_threads()
