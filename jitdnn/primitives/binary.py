@@ -14,11 +14,12 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind, query
 from jitdnn.core.tracing import Number, Traced
+from jitdnn.primitives.definition import QUERIES
 from jitdnn.primitives.layouts import any_axes, like, row_major
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
-from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc
+from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.types import check_types
 
 

@@ -22,11 +22,12 @@ from jitdnn.core.enums import primitive_kind, query
 from jitdnn.core.errors import checked_number
 from jitdnn.core.layout import block_sizes
 from jitdnn.core.tracing import Traced
+from jitdnn.primitives.definition import QUERIES
 from jitdnn.primitives.layouts import any_axes, like, row_major
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import ABSENT, OperationDesc
 from jitdnn.primitives.primitive import primitive
-from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc
+from jitdnn.primitives.primitive_desc import PrimitiveDesc
 
 # The keys of one more would run into those of MULTIPLE_DST.
 _MOST_SOURCES = keys.MULTIPLE_DST - keys.MULTIPLE_SRC
