@@ -11,6 +11,8 @@ from jitdnn.reference.values import widen
 
 # A narrow type adds one rounding, of at most half a unit in its last place, to f32's error.
 TOLERANCE = {"f32": 2e-5, "f64": 1e-12, "bf16": 2**-8 + 2e-5, "f16": 2**-11 + 2e-5}
+# Winograd's transforms magnify rounding errors.
+WINOGRAD_TOLERANCE = {"f32": 1e-4}
 # Scaling in f32 can put a value on the other side of a half.
 STEPS = {"s32": 0, "s8": 1, "u8": 1}
 

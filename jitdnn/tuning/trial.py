@@ -14,9 +14,8 @@ from jitdnn.core.arguments import Parameter
 from jitdnn.core.memory import memory
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.rnn.descriptors import RnnPrimitiveDesc
-from jitdnn.reference.compare import STEPS, TOLERANCE, error_of
+from jitdnn.reference.compare import STEPS, TOLERANCE, WINOGRAD_TOLERANCE, error_of
 
-WINOGRAD_TOLERANCE = {"f32": 1e-4}
 # The sizes to try for integer inputs, until the results no longer just saturate.
 INTEGER_SIZES = (100, 10, 1)
 
