@@ -17,7 +17,7 @@ from jitdnn.core.tracing import Number, Traced
 from jitdnn.primitives.definition import QUERIES
 from jitdnn.primitives.layouts import any_axes, like, row_major
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import OperationDesc
+from jitdnn.primitives.operation import OperationDesc, spelled_dims
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.types import check_types
@@ -101,4 +101,4 @@ class binary(primitive):
             lowering.apply(combined, dst, *sources, *filter(None, scales), then=then)
 
         def _problem(self) -> str:
-            return ":".join("x".join(map(str, self.src_desc(i).dims)) for i in range(2))
+            return spelled_dims(self.src_desc(0), self.src_desc(1))

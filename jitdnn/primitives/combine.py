@@ -25,7 +25,7 @@ from jitdnn.core.tracing import Traced
 from jitdnn.primitives.definition import QUERIES
 from jitdnn.primitives.layouts import any_axes, like, row_major
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import ABSENT, OperationDesc
+from jitdnn.primitives.operation import ABSENT, OperationDesc, spelled_dims
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 
@@ -168,7 +168,7 @@ class sum(primitive):
             lowering.apply(weighted, dst, *sources, *each, then=lowering.epilogue(dst, ["batch"]))
 
         def _problem(self) -> str:
-            return "x".join(map(str, self.dst_desc().dims))
+            return spelled_dims(self.dst_desc())
 
 
 class concat(primitive):
@@ -245,7 +245,4 @@ class concat(primitive):
                 start += piece[axis].size
 
         def _problem(self) -> str:
-            return ":".join(
-                "x".join(map(str, p.desc.dims))
-                for p in self._lowered.parameters[: len(self.inputs)]
-            )
+            return spelled_dims(*(p.desc for p in self._lowered.parameters[: len(self.inputs)]))

@@ -18,7 +18,7 @@ from jitdnn.core.tracing import Formula, Number, Traced, trace_users
 from jitdnn.primitives.attributed import check_broadcasts
 from jitdnn.primitives.layouts import any_axes, like, row_major
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import OperationDesc, operation_name
+from jitdnn.primitives.operation import OperationDesc, operation_name, spelled_dims
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.types import common_float_type
@@ -88,7 +88,7 @@ class _PrimitiveDesc(PrimitiveDesc):
         return views + [lowering.operand(name, axes, ["batch"]) for name in _operand_names(desc)]
 
     def _problem(self) -> str:
-        return "x".join(map(str, self.src_desc().dims))
+        return spelled_dims(self.src_desc())
 
 
 def _operand_names(desc: _Desc) -> list[str]:
@@ -147,8 +147,7 @@ class eltwise_backward(primitive):
 
         def __post_init__(self) -> None:
             super().__post_init__()
-            if (dims := self.diff_data_desc.dims) != self.data_desc.dims:
-                self._refuse(f"diff_data has dims {dims}, but data has {self.data_desc.dims}")
+            self._require_diff_like_data()
 
     class primitive_desc(_PrimitiveDesc):
         _inputs, _outputs = ("src", "diff_dst"), ("diff_src",)

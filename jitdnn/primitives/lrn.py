@@ -222,8 +222,7 @@ class lrn_backward(primitive):
 
         def __post_init__(self) -> None:
             super().__post_init__()
-            if (dims := self.diff_data_desc.dims) != self.data_desc.dims:
-                self._refuse(f"diff_data has dims {dims}, but data has {self.data_desc.dims}")
+            self._require_diff_like_data()
 
     class primitive_desc(_PrimitiveDesc):
         _inputs, _outputs = ("src", "diff_dst"), ("diff_src",)

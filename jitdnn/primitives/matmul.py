@@ -13,7 +13,7 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.primitives.layouts import row_major
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import OperationDesc
+from jitdnn.primitives.operation import OperationDesc, spelled_dims
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.product.planner import plan_product
@@ -119,5 +119,4 @@ class matmul(primitive):
             plan_product(lowering, src, weights, dst, then, axes="mnk")
 
         def _problem(self) -> str:
-            operands = self.src_desc(), self.weights_desc()
-            return ":".join("x".join(map(str, desc.dims)) for desc in operands)
+            return spelled_dims(self.src_desc(), self.weights_desc())

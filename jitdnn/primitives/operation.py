@@ -15,6 +15,7 @@ from jitdnn.core.enums import algorithm, prop_kind
 from jitdnn.core.errors import InvalidArgumentsError, checked_number
 
 ABSENT = MemoryDesc()
+_SETTINGS = "algorithm", "activation", "direction", "axis", "group_size", "flags", "alpha", "beta"
 
 F = TypeVar("F", bound=IntFlag)
 
@@ -57,17 +58,7 @@ class OperationDesc:
     def _settings(self) -> str:
         """The parameters that a problem's text leaves out, as DNNL's verbose lines spell them."""
         labels = {"algorithm": "alg", "group_size": "group"}
-        names = (
-            "algorithm",
-            "activation",
-            "direction",
-            "axis",
-            "group_size",
-            "flags",
-            "alpha",
-            "beta",
-        )
-        found = {name: getattr(self, name) for name in names if hasattr(self, name)}
+        found = {name: getattr(self, name) for name in _SETTINGS if hasattr(self, name)}
         return " ".join(
             f"{labels.get(name, name)}:{_spelled(value)}" for name, value in found.items()
         )
@@ -112,6 +103,11 @@ class OperationDesc:
             self._refuse(f"{name} must be a combination of {kind.__name__}, but got {value!r}")
         return kind(value)
 
+    def _require_diff_like_data(self) -> None:
+        diff, data = vars(self)["diff_data_desc"], vars(self)["data_desc"]
+        if diff.dims != data.dims:
+            self._refuse(f"diff_data has dims {diff.dims}, but data has {data.dims}")
+
     def _require_forward(self, kind: object) -> None:
         if kind is not prop_kind.forward_training and kind is not prop_kind.forward_inference:
             self._refuse(f"prop_kind must be forward_training or forward_inference, not {kind!r}")
@@ -120,6 +116,11 @@ class OperationDesc:
 def operation_name(nested_class: type) -> str:
     """The name of the primitive that a `desc` or `primitive_desc` class belongs to."""
     return nested_class.__qualname__.partition(".")[0]
+
+
+def spelled_dims(*tensors: MemoryDesc) -> str:
+    """In benchdnn's notation, such as "2x3:3x4"."""
+    return ":".join("x".join(map(str, tensor.dims)) for tensor in tensors)
 
 
 def identity(value: object) -> object:

@@ -17,7 +17,7 @@ from jitdnn.core.keys import DST, SRC
 from jitdnn.core.memory import memory
 from jitdnn.primitives.layouts import any_axes
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import OperationDesc
+from jitdnn.primitives.operation import OperationDesc, spelled_dims
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 
@@ -129,7 +129,7 @@ class reorder(primitive):
                 lowering.copy(src, dst)
 
         def _problem(self) -> str:
-            return "x".join(map(str, self.src_desc().dims))
+            return spelled_dims(self.src_desc())
 
     def __init__(
         self,

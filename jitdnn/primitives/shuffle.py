@@ -15,7 +15,7 @@ from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.primitives.layouts import any_axes, row_major
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import OperationDesc
+from jitdnn.primitives.operation import OperationDesc, spelled_dims
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 
@@ -82,7 +82,7 @@ class _PrimitiveDesc(PrimitiveDesc):
             lowering.copy(split(source, *orders[0]), split(result, *orders[1]))
 
     def _problem(self) -> str:
-        return "x".join(map(str, self._desc._get("data").dims))
+        return spelled_dims(self._desc._get("data"))
 
 
 class shuffle_forward(primitive):

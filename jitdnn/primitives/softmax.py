@@ -17,7 +17,7 @@ from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.primitives.layouts import any_axes, like, row_major
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import OperationDesc
+from jitdnn.primitives.operation import OperationDesc, spelled_dims
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.types import common_float_type
@@ -107,8 +107,7 @@ class _BackwardDesc(_Desc):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (dims := self.diff_data_desc.dims) != self.data_desc.dims:
-            self._refuse(f"diff_data has dims {dims}, but data has {self.data_desc.dims}")
+        self._require_diff_like_data()
 
 
 class _PrimitiveDesc(PrimitiveDesc):
@@ -124,7 +123,7 @@ class _PrimitiveDesc(PrimitiveDesc):
         return {name: like(md, data) for name, md in tensors.items()}
 
     def _problem(self) -> str:
-        return "x".join(map(str, self.dst_desc().dims))
+        return spelled_dims(self.dst_desc())
 
 
 class _Forward(_PrimitiveDesc):

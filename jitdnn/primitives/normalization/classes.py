@@ -19,7 +19,7 @@ from jitdnn.core.layout import factors
 from jitdnn.primitives.layouts import laid_out, like, row_major
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.normalization.plan import Planner
-from jitdnn.primitives.operation import ABSENT, OperationDesc
+from jitdnn.primitives.operation import ABSENT, OperationDesc, spelled_dims
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.primitives.types import common_float_type
@@ -45,8 +45,8 @@ class _Desc(OperationDesc):
             self.prop_kind is not PropKind.backward and self.prop_kind is not PropKind.backward_data
         ):
             self._refuse(f"prop_kind must be backward or backward_data, not {self.prop_kind!r}")
-        elif diff.dims != dims:
-            self._refuse(f"diff_data has dims {diff.dims}, but data has {dims}")
+        else:
+            self._require_diff_like_data()
         if not 2 <= len(dims) <= 5:
             self._refuse(f"data must have 2 to 5 dims, but has {dims}")
         if not stat.is_zero() and stat.dims != dims[:-1]:
@@ -120,9 +120,9 @@ class _PrimitiveDesc(PrimitiveDesc):
         return found
 
     def _problem(self) -> str:
-        dims = self.src_desc().dims
         if self._desc._is_layer:
-            return "x".join(map(str, dims))
+            return spelled_dims(self.src_desc())
+        dims = self.src_desc().dims
         names = ["mb", "ic", *["id", "ih", "iw"][5 - len(dims) :]]
         return "".join(f"{name}{size}" for name, size in zip(names, dims, strict=True))
 

@@ -10,6 +10,7 @@ from jitdnn.core.attributes import Attributes
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine
 from jitdnn.primitives.lowering import Lowering
+from jitdnn.primitives.operation import spelled_dims
 from jitdnn.runtime import code, host, settings, verbose
 from jitdnn.runtime.launch import Executable
 from jitdnn.runtime.shortcut import Shortcut
@@ -50,6 +51,6 @@ class Routine:
     def _report(self, seconds: float) -> None:
         kernel, parameters = self._kernel, self._signature.parameters
         tensors = " ".join(verbose.describe(p.name, p.desc) for p in parameters)
-        problem = "x".join(map(str, parameters[0].desc.dims))
+        problem = spelled_dims(parameters[0].desc)
         fields = kernel.name, f"jit:{kernel.target.isa}", "undef", tensors, "", "", problem
         verbose.report("exec", *fields, seconds=seconds)
