@@ -205,6 +205,8 @@ class deconvolution_forward(primitive):
         each spatial dim, and dilation counts from 0.
         """
 
+        _is_deconvolution = True
+
     class primitive_desc(ConvolutionPrimitiveDesc):
         _roles = FORWARD
 
@@ -223,6 +225,8 @@ class deconvolution_backward_data(primitive):
         each spatial dim, and dilation counts from 0.
         """
 
+        _is_deconvolution = True
+
     class primitive_desc(ConvolutionPrimitiveDesc):
         _roles, _forward = BACKWARD_DATA, deconvolution_forward.primitive_desc
 
@@ -240,6 +244,8 @@ class deconvolution_backward_weights(primitive):
         any bias (channels). Any layout may be `any`. The last four parameters have a number for
         each spatial dim, and dilation counts from 0.
         """
+
+        _is_deconvolution = True
 
     class primitive_desc(ConvolutionPrimitiveDesc):
         _roles, _forward = BACKWARD_WEIGHTS, deconvolution_forward.primitive_desc

@@ -12,7 +12,7 @@ from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.primitives.convolution import planner
 from jitdnn.primitives.convolution.window import Window
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import OperationDesc, operation_name
+from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.types import check_product_types
 from jitdnn.primitives.weighted import FORWARD, Roles, WeightedPrimitiveDesc, spatial_axes
 
@@ -27,6 +27,7 @@ class ConvolutionDesc(OperationDesc):
     padding_r: tuple[int, ...]
 
     _roles: ClassVar[Roles]
+    _is_deconvolution: ClassVar[bool] = False
 
     def _bind(self, args: Any, kwargs: Any) -> None:
         super()._bind(args, kwargs)
@@ -42,10 +43,6 @@ class ConvolutionDesc(OperationDesc):
         self._check_channels()
         self._check_geometry()
         self._check_sizes()
-
-    @property
-    def _is_deconvolution(self) -> bool:
-        return operation_name(type(self)).startswith("de")
 
     @property
     def _groups(self) -> int | None:
