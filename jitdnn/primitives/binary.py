@@ -54,11 +54,8 @@ class binary(primitive):
             return super()._get(name.replace("_", ""))
 
     class primitive_desc(PrimitiveDesc):
-        _inputs, _outputs, _in_place = (
-            ("src_0", "src_1"),
-            ("dst",),
-            (("src_0", "dst"), ("src_1", "dst")),
-        )
+        _inputs, _outputs = ("src_0", "src_1"), ("dst",)
+        _in_place = ("src_0", "dst"), ("src_1", "dst")
         _queries: ClassVar = {**QUERIES, query.src_md: (keys.SRC_0, keys.SRC_1)}
         _may_flush_subnormals, _takes_post_ops = False, True
         _takes_scales = _inputs

@@ -147,10 +147,8 @@ class _Backward(_PrimitiveDesc):
 
     @classmethod
     def _plan(cls, desc: Any, lowering: Lowering) -> None:
-        axes, roles = (
-            any_axes(desc.data_desc.ndims),
-            {"dx": "diff_src", "dy": "diff_dst", "y": "dst"},
-        )
+        axes = any_axes(desc.data_desc.ndims)
+        roles = {"dx": "diff_src", "dy": "diff_dst", "y": "dst"}
         views = {role: lowering.view(name, axes, ["batch"]) for role, name in roles.items()}
         if elements := lowering.elements(views["dx"]):
             reduction = Reduction.of(views, [axes[desc.axis]])

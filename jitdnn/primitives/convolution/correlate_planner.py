@@ -188,10 +188,8 @@ class _Candidate:
         )
 
     def _patch_space(self) -> View:
-        channels, line = (
-            self._channels("group", "input"),
-            CACHE_LINE // self.layer.sum_type.itemsize,
-        )
+        channels = self._channels("group", "input")
+        line = CACHE_LINE // self.layer.sum_type.itemsize
         if self.patch_lanes == "input" and channels["input"] % (2 * line) == 0:
             # An odd number of lines between pixels keeps them out of each other's cache sets.
             channels["input"] += line

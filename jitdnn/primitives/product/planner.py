@@ -42,12 +42,8 @@ def plan_product(
     a, b = in_words(lowering, a, b, "k", lowering.value(a["k"].size))
     form = best_form(lowering, a, b, result)
     if form.transposed:
-        a, b, result, then = (
-            transposed(b),
-            transposed(a),
-            transposed(result),
-            then.viewed(transposed),
-        )
+        a, b = transposed(b), transposed(a)
+        result, then = transposed(result), then.viewed(transposed)
 
     cuts = {"m": even_tiles(a["m"].size, form.rows), "n": tiles(b["n"].size, form.columns)}
     batches = product(size for name, size in result.sizes.items() if name not in cuts)

@@ -89,11 +89,8 @@ class RnnDesc(OperationDesc):
                     f"{name} has dims {dims}, but needs rank {rank}" + " and no 0" * (rank == 5)
                 )
         network, (steps, batch, inputs) = self._network, self._get("src_layer").dims
-        equations, units, stack = (
-            network.cell.equations,
-            network.units,
-            (network.layers, network.directions),
-        )
+        equations, units = network.cell.equations, network.units
+        stack = network.layers, network.directions
         is_concat = self.direction is rnn_direction.bidirectional_concat
         bias_rows = equations.gates + bool(equations.second_bias)
         weights, states = "layers directions {} gates units", "layers directions samples units"

@@ -41,10 +41,8 @@ def choose_layouts(
     network: Network, tensors: Mapping[str, MemoryDesc], dtype: data_type, target: Target
 ) -> dict[str, MemoryDesc]:
     """Weights are panels along whichever axis the pass does not sum over."""
-    chosen, panel = (
-        {name: row_major(md) for name, md in tensors.items()},
-        panel_width(target, dtype),
-    )
+    chosen = {name: row_major(md) for name, md in tensors.items()}
+    panel = panel_width(target, dtype)
     for name, md in tensors.items():
         if name.startswith("weights") and "diff_src_layer" in tensors:
             chosen[name] = laid_out(md, range(5), ((2, panel),))

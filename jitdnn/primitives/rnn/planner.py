@@ -102,10 +102,8 @@ class Planner:
                 lowering.copy(
                     self._optional(f"diff_dst_{_STATE_NAMES[state]}", layer), carry.at(slot=slot)
                 )
-            weights, own = (
-                self._tensor("weights_iter").at(layer=layer),
-                Backward(gradients, carry, above),
-            )
+            weights = self._tensor("weights_iter").at(layer=layer)
+            own = Backward(gradients, carry, above)
             plan_recurrence(lowering, network, records, weights, self.mask, backward=own)
             self._state_gradients(layer, gradients, carry)
             if self._view("diff_weights_layer"):
