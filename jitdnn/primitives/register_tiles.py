@@ -10,6 +10,8 @@ _PORTS, _LATENCY = 2, 4
 _LOADS = 1.6
 # More rows than this would need more address registers than x86 has.
 _MOST_ROWS = 14
+# What a load costs in addition when its vector may straddle two cache lines.
+UNALIGNED_LOAD_CYCLES = 1 / 4
 
 
 def panel_vectors(target: Target) -> int:

@@ -16,6 +16,8 @@ from jitdnn.primitives.lowering import Lowering
 _FEWEST_PIXELS = 192
 # A stretch of a row is whole vectors of any width.
 _ROW_GRAIN = 16
+# The most images in a block. The real batch size is known only at launch.
+_MOST_IMAGES = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def block_pixels(
     """The largest blocks that `fits` accepts, or smaller ones to give `wanted` in all."""
     extents: dict[str, Index] = {"batch": batch, **{w.name: w.positions for w in windows}}
     names = list(extents)
-    longest = {"batch": 1 << 12 if batch != 1 else 1, **{w.name: w.positions for w in windows}}
+    longest = {"batch": _MOST_IMAGES if batch != 1 else 1, **{w.name: w.positions for w in windows}}
     for cut in names:
         grain = min(row_grain, longest[cut]) if cut == names[-1] else 1
         lengths = range(grain, longest[cut] + grain, grain)

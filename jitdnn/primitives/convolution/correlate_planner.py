@@ -24,15 +24,23 @@ from jitdnn.primitives.convolution.layer import (
 )
 from jitdnn.primitives.convolution.patch import Patch, patch_sizes, pixel_space
 from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
-from jitdnn.primitives.register_tiles import most_rows, panel_vectors, step_cycles, unroll_for
-from jitdnn.primitives.steps import Sum
+from jitdnn.primitives.register_tiles import (
+    UNALIGNED_LOAD_CYCLES,
+    most_rows,
+    panel_vectors,
+    step_cycles,
+    unroll_for,
+)
+from jitdnn.primitives.steps import SUM_CYCLES, Sum
 
 # Steps in a tile's sum. Each may read a new cache line, which L1 must keep for the next tile.
 _STEPS = 256
-_MOST_CHANNELS = 256
+_FEWEST_CHANNELS, _MOST_CHANNELS = 16, 256
 # With fewer inputs than this, a tile's rows run through the taps too, each with its own address.
 _FEW_INPUTS, _MOST_ADDRESSES = 24, 9
 _SHORTEST_PART = 1024
+# A tile of dot products has this many outputs at most, and each ends by adding up its lanes.
+_DOT_COLUMNS, _LANE_SUM_CYCLES = 4, 4
 
 
 def plan_correlate(lowering: Lowering, layer: Layer) -> None:
@@ -44,7 +52,7 @@ def plan_correlate(lowering: Lowering, layer: Layer) -> None:
     lowering.add(step, best.cycles)
     for parts, total in (step.weights, layer.weights), (step.bias, layer.bias):
         if parts and total and parts is not total:
-            lowering.add(Sum(parts, total), lowering.elements(parts) / 4)
+            lowering.add(Sum(parts, total), lowering.elements(parts) * SUM_CYCLES)
 
 
 class _Candidate:
@@ -60,7 +68,7 @@ class _Candidate:
         # A tile's columns are outputs: single ones for dot products, or else vectors of them.
         self.columns, outputs = 1, tiles(layer.outputs, 1)
         if self.is_dot:
-            self.columns = even_size(layer.outputs, 4)
+            self.columns = even_size(layer.outputs, _DOT_COLUMNS)
             outputs = even_tiles(layer.outputs, self.columns)
         elif form.lanes == "output":
             self.columns = min(panel_vectors(target), -(-layer.outputs // self.width))
@@ -84,7 +92,7 @@ class _Candidate:
         # A square block of weights, about as large as L2, needs the fewest copies of the data.
         self.groups = layer.group_blocks(form, self.columns * self.width)
         area = 2 * self.room // (taps * longest(self.groups))
-        self.inputs = at_most(inputs, min(max(16, math.isqrt(area)), _MOST_CHANNELS))
+        self.inputs = at_most(inputs, min(max(_FEWEST_CHANNELS, math.isqrt(area)), _MOST_CHANNELS))
         self.outputs = at_most(outputs, min(area // longest(self.inputs), _MOST_CHANNELS))
         self.blocks = block_pixels(lowering, layer.src["batch"].size, layer.windows, self._fits)
         self.positions = layer.src["batch"].size * math.prod(w.positions for w in layer.windows)
@@ -136,8 +144,8 @@ class _Candidate:
         pace = step_cycles(height, self.columns) / height
         if self.is_dot:
             run = math.prod(list(shape.values())[-1 - self.form.spans_rows :])
-            pace = (pace + (1 + self.columns / height) / 4) / self.columns
-            pace = pace * -(-run // self.width) / run + 4 / math.prod(shape.values())
+            pace = (pace + (1 + self.columns / height) * UNALIGNED_LOAD_CYCLES) / self.columns
+            pace = pace * -(-run // self.width) / run + _LANE_SUM_CYCLES / math.prod(shape.values())
         else:
             size = layer.groups if self.form.lanes == "group" else layer.outputs
             pace *= -(-size // (self.columns * self.width)) / size

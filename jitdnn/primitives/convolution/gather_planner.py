@@ -27,6 +27,7 @@ from jitdnn.primitives.convolution.layer import (
 from jitdnn.primitives.convolution.patch import Patch, patch_sizes, pixel_space
 from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
 from jitdnn.primitives.register_tiles import (
+    UNALIGNED_LOAD_CYCLES,
     most_rows,
     panel_vectors,
     repays_widening,
@@ -41,6 +42,16 @@ _TERMS = {"output": 1024, "group": 1024, "pixel": 256}
 _MOST_ADDRESSES = 8
 # What a tile of pixels costs before and after its sums, and before each loop over inputs.
 _TILE_CYCLES, _LOOP_CYCLES = 24, 3
+# For each result that is interleaved with those of other phases.
+_INTERLEAVE_CYCLES = 1.5
+# A vector of groups shares no operand with its neighbours, so each product has a load of its own.
+_GROUP_LOAD_CYCLES = 1 / 8
+# The most vectors across a tile of pixels.
+_MOST_PIXEL_VECTORS = 8
+# The vectors of outputs that are assumed for a task, and for a block, before the tile is chosen.
+_TASK_VECTORS, _BLOCK_VECTORS = 8, 4
+# Blocks of inputs are multiples of this, so that vectors of any width stay whole.
+_INPUT_GRAIN = 16
 
 
 def plan_gather(lowering: Lowering, layer: Layer) -> None:
@@ -92,10 +103,12 @@ class _Candidate:
         self.taps = math.prod(w.most_taps for w in self.windows)
 
         most_inputs = max(1, lowering.depth(_TERMS[form.lanes]) // self.taps)
-        self.inputs = at_most(tiles(layer.inputs, 16 if most_inputs >= 16 else 1), most_inputs)
+        grain = _INPUT_GRAIN if most_inputs >= _INPUT_GRAIN else 1
+        self.inputs = at_most(tiles(layer.inputs, grain), most_inputs)
         group_vectors = min(GROUP_VECTORS, -(-layer.groups // self.width))
         self.groups = layer.group_blocks(form, group_vectors * self.width)
-        channel_tasks = lowering.value(self.groups.count) * -(-layer.outputs // (8 * self.width))
+        output_tasks = -(-layer.outputs // (_TASK_VECTORS * self.width))
+        channel_tasks = lowering.value(self.groups.count) * output_tasks
         wanted = -(-SERVER_CORES // channel_tasks)
         self.blocks = block_pixels(
             lowering, layer.src["batch"].size, self.windows, self._fits, wanted
@@ -169,7 +182,11 @@ class _Candidate:
             cycles += positions * layer.inputs * growth * repeats * each
         if not self.writes_in_place:
             is_gathered = lanes == "pixel" and last.phases > 1
-            each = 1.5 if is_gathered else layer.copy_cycles(layer.dst, along, self.width)
+            each = (
+                _INTERLEAVE_CYCLES
+                if is_gathered
+                else layer.copy_cycles(layer.dst, along, self.width)
+            )
             cycles += self.lowering.elements(layer.dst) * each
         # Only panels are fetched ahead. Other weights are waited for, to pack or to use them.
         is_panels = lanes != "pixel" and not self.packs_weights
@@ -246,7 +263,7 @@ class _Candidate:
         patch = patch_sizes(self.windows, lengths, self.layer.separate_lines(self.form))
         inputs = math.prod(patch.values()) * longest(self.inputs)
         outputs = math.prod((*lengths.values(), *self.phases.values()))
-        outputs *= min(self.layer.outputs, 4 * self.width)
+        outputs *= min(self.layer.outputs, _BLOCK_VECTORS * self.width)
         return max(inputs, outputs) * longest(self.groups) <= self.room
 
     def _space(
@@ -261,7 +278,7 @@ class _Candidate:
     def _pixel_tiles(self) -> Iterator[_Tile]:
         outputs, counts, blocks = self.layer.outputs, self._pixel_counts(), self.blocks
         is_constant = blocks.cut not in self.flat or blocks.grid[blocks.cut].count == 1
-        for vectors in range(1, 9):
+        for vectors in range(1, _MOST_PIXEL_VECTORS + 1):
             if not most_rows(self.target, vectors, self.layer.src.dtype):
                 continue
             rows = even_size(outputs, most_rows(self.target, vectors, self.layer.src.dtype))
@@ -273,7 +290,10 @@ class _Candidate:
             # Vectors of pixels seldom begin at a cache line, which makes their loads dearer.
             start = _TILE_CYCLES / (self.layer.inputs * self.taps)
             start += _LOOP_CYCLES / longest(self.inputs) * (self.layer.inputs > 1)
-            cycles = sum(number * (step_cycles(height, n) + n / 4 + start) for number, n in widths)
+            cycles = sum(
+                number * (step_cycles(height, n) + n * UNALIGNED_LOAD_CYCLES + start)
+                for number, n in widths
+            )
             yield _Tile(cycles / height / sum(counts), vectors * self.width, rows)
 
     def _channel_tiles(self) -> Iterator[_Tile]:
@@ -289,7 +309,9 @@ class _Candidate:
         for rows in range(most, 0, -1):
             if heights := self._heights(counts, rows):
                 cycles = sum(
-                    many * number * (step_cycles(height, n) + is_group * height * n / 8)
+                    many
+                    * number
+                    * (step_cycles(height, n) + is_group * height * n * _GROUP_LOAD_CYCLES)
                     for many, height in heights
                     for number, n in widths
                 )

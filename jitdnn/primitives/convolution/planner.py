@@ -28,6 +28,8 @@ from jitdnn.primitives.weighted import BACKWARD_DATA, FORWARD, Roles, plan_bias_
 from jitdnn.primitives.words import less_zero_point, terms_per_word
 
 _LARGE_IMAGE = 128
+# Channels that fill no more than this share of their vectors are not put in panels.
+_POOR_FILL = 0.7
 
 
 def choose_layouts(
@@ -55,7 +57,7 @@ def choose_layouts(
     words = ((inputs, word),) * (word > 1 and run % word == 0)
 
     chosen = {name: row_major(desc) for name, desc in tensors.items()}
-    if weights.dims[along] <= 0.7 * vectors * lanes:
+    if weights.dims[along] <= _POOR_FILL * vectors * lanes:
         return chosen | {roles.weights: laid_out(weights, order)}
     chosen[roles.weights] = laid_out(weights, order, ((along, panel), *words))
     for name in roles.src, roles.dst:

@@ -15,12 +15,14 @@ from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
 from jitdnn.primitives.product.form import Form, best_form, transposed
 from jitdnn.primitives.product.step import Product
 from jitdnn.primitives.register_tiles import unroll_for
-from jitdnn.primitives.steps import Sum
+from jitdnn.primitives.steps import SUM_CYCLES, Sum
 from jitdnn.primitives.words import in_words
 
 # Blocks of k are multiples of this, so that vectors along k stay whole.
 _DEPTH_GRAIN = 16
 _SHORTEST_PART = 1024
+# A block of the result has room for at least this many tiles of the outer factor.
+_FEWEST_OUTER_TILES = 4
 
 
 def plan_product(
@@ -57,7 +59,7 @@ def plan_product(
         "parts", sum_type(a.dtype), {"part": parts.count, **sizes, "n": result["n"].size}
     )
     lowering.add(_product(lowering, form, a, b, sums, Epilogue(), cuts, parts), cycles)
-    lowering.add(Sum(sums, result, then), lowering.elements(sums) / 4)
+    lowering.add(Sum(sums, result, then), lowering.elements(sums) * SUM_CYCLES)
 
 
 def _parts(lowering: Lowering, depth: Index, output_tiles: Index) -> Blocks:
@@ -95,11 +97,11 @@ def _product(
 
     # A block of the inner factor stays in L2 while the outer one streams past it.
     outer, inner = "nm" if own_a or (a_is_smaller and not own_b) else "mn"
-    room = max(lowering.block_room(sums, 1 / 4), form.depth, 4 * cuts[outer].size)
+    room = max(lowering.block_room(sums, 1 / 4), form.depth, _FEWEST_OUTER_TILES * cuts[outer].size)
     depth = minimum(a["k"].size, form.depth)
     inner_length = minimum(room // depth, cuts[inner].extent)
     if own_result:
-        inner_length = minimum(inner_length, room // (4 * cuts[outer].size))
+        inner_length = minimum(inner_length, room // (_FEWEST_OUTER_TILES * cuts[outer].size))
     lengths = {
         outer: room // inner_length if own_result else cuts[outer].extent,
         inner: inner_length,
