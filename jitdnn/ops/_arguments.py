@@ -2,7 +2,7 @@
 
 import array as array_module
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -140,6 +140,15 @@ def checked_out(op: str, out: object, shape: Ints, dtype: DType) -> Array:
     if not out.flags.writeable:
         raise refusal(op, "out is read-only")
     return out
+
+
+def kernel_may_write(out: Array, inputs: Iterable[object]) -> bool:
+    """Whether a kernel that reads `inputs` can store straight to `out`, if the layout suits."""
+    return (
+        out.flags.aligned
+        and out.dtype.isnative
+        and not any(isinstance(a, np.ndarray) and np.may_share_memory(a, out) for a in inputs)
+    )
 
 
 def _brief(value: object) -> str:

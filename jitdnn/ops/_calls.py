@@ -10,7 +10,7 @@ import numpy as np
 
 from jitdnn.core.layout import Ints
 from jitdnn.core.memory import memory
-from jitdnn.ops._arguments import Array, checked_out
+from jitdnn.ops._arguments import Array, checked_out, kernel_may_write
 from jitdnn.ops._layouts import allocator
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
@@ -96,9 +96,7 @@ class Call:
     def _as_first_output(self, out: Array, inputs: tuple[object, ...]) -> Array | None:
         """A view of `out` that the kernel can write, if it has the planned layout to itself."""
         desc = self._outputs[0]
-        if not (out.flags.aligned and out.dtype.isnative) or any(
-            isinstance(value, np.ndarray) and np.may_share_memory(value, out) for value in inputs
-        ):
+        if not kernel_may_write(out, inputs):
             return None
         with suppress(ValueError):  # No view has these dims.
             view = np.asarray(out).reshape(desc.dims, copy=False)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -120,16 +119,15 @@ def _channel_norm(
     momentum: Any,
     eps: Any,
     out: Any,
-    training: Any = False,
-    use_input_stats: Any = False,
+    measures: Any,
 ) -> tuple[Array, Pullback]:
+    """If it `measures`, it uses the statistics of the input and not the running ones."""
     running = {"running_mean": running_mean, "running_var": running_var}
     x, w, b, mean, variance = floats(
         op, _PARAMETERS, _PARAMETERS, input=input, weight=weight, bias=bias, **running
     )
     check_rank(op, x, 2)
     _check_shapes(op, x.shape[1:2], weight=w, bias=b, running_mean=mean, running_var=variance)
-    measures = training or use_input_stats
     if (mean is None) != (variance is None) or (mean is None and not measures):
         flag = "training" if op == "batch_norm" else "use_input_stats"
         raise refusal(op, f"needs running_mean and running_var; with {flag}=True both may be None")
@@ -156,8 +154,16 @@ def _channel_norm(
     return y, pullback
 
 
-gradient_of(batch_norm)(partial(_channel_norm, "batch_norm"))
-gradient_of(instance_norm)(partial(_channel_norm, "instance_norm"))
+@gradient_of(batch_norm)
+def _batch_norm_vjp(wanted: Wanted, training: Any, **arguments: Any) -> tuple[Array, Pullback]:
+    return _channel_norm("batch_norm", wanted, measures=training, **arguments)
+
+
+@gradient_of(instance_norm)
+def _instance_norm_vjp(
+    wanted: Wanted, use_input_stats: Any, **arguments: Any
+) -> tuple[Array, Pullback]:
+    return _channel_norm("instance_norm", wanted, measures=use_input_stats, **arguments)
 
 
 @gradient_of(layer_norm)

@@ -7,7 +7,7 @@ import numpy as np
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
-from jitdnn.ops._arguments import Array, DType, checked_out, refusal
+from jitdnn.ops._arguments import Array, DType, checked_out, kernel_may_write, refusal
 from jitdnn.ops._calls import per_shape
 from jitdnn.ops._layouts import allocator, dense_like, describe, is_channels_last
 from jitdnn.primitives.routines.routine import Routine
@@ -61,10 +61,8 @@ def destination(
         checked = checked_out(op, out, shape, model.dtype if dtype is None else dtype)
         if (
             type(checked) is np.ndarray
-            and checked.flags.aligned
-            and checked.dtype.isnative
             and _has_planned_layout(checked, model)
-            and not any(a is not None and np.may_share_memory(a, out) for a in (model, *others))
+            and kernel_may_write(checked, (model, *others))
         ):
             return checked
     return empty_like(model, shape, dtype)
