@@ -1,5 +1,6 @@
 """PyTorch's parameters of a convolution, checked and turned into sizes."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -78,8 +79,20 @@ def _named_padding(
         raise refusal(op, f"padding is {padding!r}, but must be 'same', 'valid' or integers")
     if max(stride) > 1:
         raise refusal(op, f"padding='same' needs a stride of 1, but stride is {stride}")
+    return same_padding(kernel, dilation)
+
+
+def same_padding(kernel: Sequence[int], dilation: Sequence[int]) -> tuple[Ints, Ints]:
+    """The zeros before and after each axis that keep its size. An odd one goes after."""
     totals = [(taps - 1) * step for taps, step in zip(kernel, dilation, strict=True)]
     return tuple([total // 2 for total in totals]), tuple([total - total // 2 for total in totals])
+
+
+def result_size(size: int, span: int, stride: int, padding: int, transposed: bool) -> int:
+    """Along one axis, where the dilated kernel covers `span` and `padding` counts both ends."""
+    if transposed:
+        return (size - 1) * stride + span - padding
+    return (size + padding - span) // stride + 1
 
 
 def result_shape(x: Array, w: Array, b: Array | None, g: Geometry) -> Ints:
@@ -106,11 +119,10 @@ def result_shape(x: Array, w: Array, b: Array | None, g: Geometry) -> Ints:
         padding = g.before[i] + g.after[i]
         if not size:
             raise refusal(g.op, f"input has {axis} 0, but only its batch may be empty")
+        sizes.append(result_size(size, span, g.stride[i], padding, g.transposed))
         if g.transposed:
-            sizes.append((size - 1) * g.stride[i] + span - padding)
             complaint = f"and padding {g.before[i]} leaves nothing of the result"
         else:
-            sizes.append((size + padding - span) // g.stride[i] + 1)
             complaint = f"or {size + padding} with padding, but the kernel of weight spans {span}"
         if sizes[-1] < 1:
             raise refusal(g.op, f"input has {axis} {size}, {complaint}")

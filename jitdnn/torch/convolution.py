@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from jitdnn.ops import _convolution as passes
-from jitdnn.ops._geometry import Geometry
+from jitdnn.ops._geometry import Geometry, result_size, same_padding
 from jitdnn.torch.layer import Layer, per_axis
 from jitdnn.torch.library import Gradients, Operator
 from jitdnn.torch.tensors import accepts, adopt, as_array, autocast, empty, is_channels_last
@@ -38,9 +38,11 @@ class _Conv(Layer, _ConvNd):
             return x, per_axis(self.padding, len(kernel))
         if self.padding == "valid":
             return x, nothing
-        totals = [step * (taps - 1) for taps, step in zip(kernel, dilation, strict=True)]
-        odd = [pad for total in reversed(totals) for pad in (0, total % 2)]
-        return functional.pad(x, odd) if any(odd) else x, [total // 2 for total in totals]
+        before, after = same_padding(kernel, dilation)
+        odd = [
+            pad for axis in reversed(range(len(kernel))) for pad in (0, after[axis] - before[axis])
+        ]
+        return functional.pad(x, odd) if any(odd) else x, before
 
 
 class _ConvTranspose(Layer, _ConvTransposeNd):
@@ -99,23 +101,15 @@ class _Settings(NamedTuple):
         (batch, _, *sizes), (first, second, *kernel) = x.shape, weight.shape
         shape = [batch, second * groups if transposed else first]
         for axis, size in enumerate(sizes):
-            overhang = dilation[axis] * (kernel[axis] - 1) - 2 * padding[axis]
-            if transposed:
-                shape.append((size - 1) * stride[axis] + overhang + extra[axis] + 1)
-            else:
-                shape.append((size - 1 - overhang) // stride[axis] + 1)
+            span, pads = dilation[axis] * (kernel[axis] - 1) + 1, 2 * padding[axis] - extra[axis]
+            shape.append(result_size(size, span, stride[axis], pads, transposed))
         return shape
 
     def fits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         stride, padding, dilation, transposed, extra, groups = self
         axes = x.dim() - 2
-        if (
-            not weight.dim() - 2
-            == len(stride)
-            == len(padding)
-            == len(dilation)
-            == len(extra)
-            == axes
+        if weight.dim() != x.dim() or any(
+            len(s) != axes for s in (stride, padding, dilation, extra)
         ):
             return False
         for axis in range(axes):

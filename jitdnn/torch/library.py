@@ -59,7 +59,6 @@ class Operator:
         `stock(*arguments)` is the first result in PyTorch's own operators. It serves second
         derivatives, and gradients that the kernels cannot take.
         """
-        kernel = self._kernel
 
         def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             others = output[1:] if isinstance(output, tuple) else ()
@@ -67,11 +66,6 @@ class Operator:
             ctx.set_materialize_grads(False)
             ctx.save_for_backward(*others, *inputs[:tensors])
             ctx.settings = inputs[tensors:]
-
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            results = kernel(*arguments)
-            save(ctx, arguments, results)
-            return results
 
         def pull_back(ctx: Any, gradient: Tensor | None, *_: None) -> Gradients:
             saved, needed = ctx.saved_tensors, ctx.needs_input_grad[:tensors]
@@ -88,6 +82,17 @@ class Operator:
                 found = backward(needed, gradient, *saved, *ctx.settings)
             wanted = [each if need else None for each, need in zip(found, needed, strict=True)]
             return (*wanted, *[None] * len(ctx.settings))
+
+        self.set_autograd(save, pull_back)
+
+    def set_autograd(self, save: Callable[..., None], pull_back: Callable[..., Gradients]) -> None:
+        """Gives eager and compiled calls PyTorch's `setup_context` and `backward`, in that order."""
+        kernel = self._kernel
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            results = kernel(*arguments)
+            save(ctx, arguments, results)
+            return results
 
         torch.library.register_autograd(
             f"jitdnn::{self._name}", pull_back, setup_context=save, lib=LIBRARY

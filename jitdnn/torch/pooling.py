@@ -14,9 +14,6 @@ from jitdnn.torch.layer import Layer, is_large, per_axis
 from jitdnn.torch.library import Gradients, Operator
 from jitdnn.torch.tensors import accepts, as_array, empty, is_channels_last
 
-# The kernel, stride, padding and dilation, each with a value for every spatial axis.
-Window = Sequence[Sequence[int]]
-
 
 class _Pool(Layer):
     _axes: ClassVar[int]
@@ -29,13 +26,13 @@ class _Pool(Layer):
             is_batched = input.dim() == axes + 2
             x = input if is_batched else input.unsqueeze(0)
             sizes = self.kernel_size, self.stride, self.padding, vars(self).get("dilation", 1)
-            window = [per_axis(each, axes) for each in sizes]
+            window = _windows([per_axis(each, axes) for each in sizes])
             if is_large(x, "pooling") and _fits(x, window):
                 y = self._pool(x, window)
                 return y if is_batched else y.squeeze(0)
         return super().forward(input)
 
-    def _pool(self, x: Tensor, window: Window) -> Any:
+    def _pool(self, x: Tensor, window: Windows) -> Any:
         raise NotImplementedError
 
 
@@ -44,7 +41,7 @@ class _MaxPool(_Pool):
     def obstacle(module: Any) -> str | None:
         return "jitdnn's max pooling has no return_indices" if module.return_indices else None
 
-    def _pool(self, x: Tensor, window: Window) -> Any:
+    def _pool(self, x: Tensor, window: Windows) -> Any:
         return _max_pool(x, torch.is_grad_enabled() and x.requires_grad, self.ceil_mode, *window)[0]
 
 
@@ -54,7 +51,7 @@ class _AvgPool(_Pool):
         is_overridden = vars(module).get("divisor_override") is not None
         return "average pooling with divisor_override is not converted" if is_overridden else None
 
-    def _pool(self, x: Tensor, window: Window) -> Any:
+    def _pool(self, x: Tensor, window: Windows) -> Any:
         return _avg_pool(x, self.count_include_pad, self.ceil_mode, *window)
 
 
@@ -94,7 +91,7 @@ class AvgPool3d(_AvgPool, nn.AvgPool3d):
     _axes = 3
 
 
-def _fits(x: Tensor, window: Window) -> bool:
+def _fits(x: Tensor, window: Windows) -> bool:
     """PyTorch takes the other calls, most of which are errors."""
     sizes = x.shape[2:]
     if any(len(each) != len(sizes) or None in each for each in window):
@@ -107,8 +104,9 @@ def _fits(x: Tensor, window: Window) -> bool:
     return True
 
 
-def _windows(window: Window) -> Windows:
-    return Windows(*map(tuple, window))
+def _windows(window: Sequence[Sequence[int]]) -> Windows:
+    """From the lists that an operator gets."""
+    return Windows(*[tuple(each) for each in window])
 
 
 def _allocate(x: Tensor, _: bool, ceil_mode: bool, *window: Sequence[int]) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jitdnn.ops import _recurrent_layer as kernels
-from jitdnn.torch.library import LIBRARY, Gradients, Operator, is_traced, stock_gradients
+from jitdnn.torch.library import Gradients, Operator, is_traced, stock_gradients
 from jitdnn.torch.tensors import accepts, as_array, as_arrays, wide_type
 
 # Sequences are (steps, samples, features) and states (directions, samples, units).
@@ -87,11 +87,8 @@ def _pull_back(ctx: Any, *gradients: Tensor | None) -> Gradients:
         return (None,) * len(ctx.needs_input_grad)
     is_ours = ctx.has_workspace and (accepts(*given) or is_traced(given[0]))
     if torch.is_grad_enabled() or not is_ours:
-        return (
-            None,
-            None,
-            *stock_gradients(partial(_stock_layer, ctx.cell), needed, incoming, tensors),
-        )
+        stock = partial(_stock_layer, ctx.cell)
+        return None, None, *stock_gradients(stock, needed, incoming, tensors)
     wanted = [*needed[:3], any(needed[3:])]
     dx, dh, dc, *stacked = _backward(ctx.cell, wanted, workspace, *incoming, *tensors)
     found = [dx, dh, dc]
@@ -120,27 +117,10 @@ def _stock_layer(cell: str, x: Tensor, *tensors: Any) -> list[Tensor]:
     return [torch.cat(sequences, dim=2), *map(torch.stack, finals)]
 
 
-class _RecurrentLayer(Operator):
-    """Unlike the other operators, it has a gradient in several of its results."""
-
-    def __init__(self) -> None:
-        arguments = f"str cell, bool is_training, {_TENSORS}"
-        results = ", ".join(["Tensor"] * 4)
-        super().__init__(f"recurrent_layer({arguments}) -> ({results})", _allocate, _compute)
-        torch.library.register_autograd(
-            "jitdnn::recurrent_layer", _pull_back, setup_context=_save, lib=LIBRARY
-        )
-        self._recorded = jitdnn_recurrent_layer.apply
-
-
-class jitdnn_recurrent_layer(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        results = recurrent_layer._kernel(*arguments)
-        _save(ctx, arguments, results)
-        return results
-
-    backward = staticmethod(_pull_back)
-
-
-recurrent_layer = _RecurrentLayer()
+recurrent_layer = Operator(
+    f"recurrent_layer(str cell, bool is_training, {_TENSORS}) -> ({', '.join(['Tensor'] * 4)})",
+    _allocate,
+    _compute,
+)
+# Unlike the other operators, it has a gradient in several of its results.
+recurrent_layer.set_autograd(_save, _pull_back)
