@@ -39,7 +39,8 @@ class Definition:
     _inputs: ClassVar[tuple[str, ...]]
     _outputs: ClassVar[tuple[str, ...]]
     _direction: ClassVar[prop_kind] = prop_kind.undef
-    _forward: ClassVar[type[Definition] | None] = None
+    # The class of the forward primitive descriptors that it takes as hints.
+    _forward: ClassVar[type[Any] | None] = None
     _queries: ClassVar[Mapping[query, tuple[int, ...]]] = QUERIES
     _may_flush_subnormals: ClassVar[bool] = True
     _takes_post_ops: ClassVar[bool] = False

@@ -86,7 +86,7 @@ class Operator:
         self.set_autograd(save, pull_back)
 
     def set_autograd(self, save: Callable[..., None], pull_back: Callable[..., Gradients]) -> None:
-        """Gives eager and compiled calls PyTorch's `setup_context` and `backward`, in that order."""
+        """Sets PyTorch's `setup_context` and `backward`, for both eager and compiled calls."""
         kernel = self._kernel
 
         def forward(ctx: Any, *arguments: Any) -> Any:
