@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from jitdnn.cli import commands
+
 PINNED = Path(__file__).with_name("public_api.txt")
 
 
@@ -52,14 +54,13 @@ def flags_of(name, command):
 
 
 def surface():
-    import jitdnn.math
     import jitdnn.torch
 
     listed = set()
     for module in jitdnn, jitdnn.math, jitdnn.ops, jitdnn.torch:
         for name in sorted(module.__all__, key=lambda name: (name != "primitive", name)):
             yield from lines_of(f"{module.__name__}.{name}", getattr(module, name), listed)
-    yield from flags_of("$ jitdnn", jitdnn.cli.commands)
+    yield from flags_of("$ jitdnn", commands)
 
 
 def test_the_public_names_and_signatures_are_those_that_were_promised():
