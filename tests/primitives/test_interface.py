@@ -182,3 +182,18 @@ def test_the_base_class_names_the_one_to_use(pd):
 
 def test_an_index_may_be_a_numpy_integer(pd):
     assert pd.diff_weights_desc(np.int64(1)) == B
+
+
+def test_there_is_no_next_implementation():
+    pd = forward.primitive_desc(forward.desc(TRAINING, X, W, B, Y), ENGINE)
+    before = pd.explain()
+    assert pd.next_impl() is False
+    assert pd.explain() == before
+
+
+def test_scratch_and_both_ends_of_a_reorder_are_on_the_engine_given():
+    engine = jitdnn.engine(isa=host.runnable_isas()[0])
+    pd = jitdnn.reorder.primitive_desc(engine, X, engine, memory.desc(X.dims, "f32", "ba"))
+    assert pd.scratchpad_engine() is engine
+    assert pd.get_src_engine() is engine
+    assert pd.get_dst_engine() is engine
