@@ -1,5 +1,7 @@
 """Everything that calls LLVM: from IR text to optimised IR, assembly or running code."""
 
+import errno
+import os
 import struct
 import threading
 import weakref
@@ -12,6 +14,7 @@ import llvmlite.binding as binding
 
 from jitdnn.codegen.target import Target
 from jitdnn.core import system
+from jitdnn.core.errors import OutOfMemoryError, error, status
 
 # llvmlite's own lock has no fork handler. Holding this one over a fork keeps that one free.
 _lock = threading.RLock()
@@ -70,6 +73,7 @@ class LoadedObject:
     def __init__(self, code: bytes, target: Target) -> None:
         self._code = code
         with _lock:
+            _check_executable_memory()
             # An engine, which owns its machine, must start with a module. Left in, that module
             # would take a millisecond to compile.
             with binding.create_context() as context, binding.parse_assembly("", context) as empty:
@@ -97,6 +101,22 @@ class LoadedObject:
         # The engine knows only the exported ones, but all lie in one section.
         start = next(known - offset for name, offset, _ in found if (known := self.address(name)))
         return [LoadedFunction(name, start + offset, size) for name, offset, size in found]
+
+
+def _check_executable_memory() -> None:
+    """LLVM ignores a refusal, and the first call would crash. A process can be confined late."""
+    try:
+        binding.check_jit_execution()
+    except OSError as refusal:
+        if refusal.errno == errno.ENOMEM:
+            raise OutOfMemoryError("could not allocate memory for machine code") from None
+        raise error(
+            status.runtime_error,
+            f"this host forbids executable memory ({os.strerror(refusal.errno or errno.EPERM)}), "
+            "which jitdnn needs for the code that it compiles; lift the rule (systemd's "
+            "MemoryDenyWriteExecute, SELinux's execmem, a seccomp filter or macOS's hardened "
+            "runtime), or link the kernels in ahead of time with jitdnn.export",
+        ) from None
 
 
 @contextmanager
