@@ -30,7 +30,7 @@ def allocate(size: int) -> NDArray[np.uint8]:
     alignment = HUGE_PAGE if size >= HUGE_PAGE else ALIGNMENT
     try:
         spacious = _zeros(size + alignment, wants_huge_pages=alignment == HUGE_PAGE)
-    except (MemoryError, OSError, OverflowError):
+    except (MemoryError, OSError, OverflowError, ValueError):
         raise OutOfMemoryError(f"could not allocate {size:,} bytes") from None
     start = -address_of(spacious) % alignment
     return spacious[start : start + size]

@@ -8,9 +8,10 @@ import platform
 import re
 import stat
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path, PurePosixPath
 
 _PROC = Path("/proc")
@@ -131,6 +132,20 @@ def hold_over_forks(lock: AbstractContextManager[object]) -> None:
     if hasattr(os, "register_at_fork"):
         release = partial(lock.__exit__, None, None, None)
         os.register_at_fork(before=lock.__enter__, after_in_parent=release, after_in_child=release)
+
+
+def _unlock_cached_properties() -> None:
+    """Before Python 3.12 each has a lock, which a thread may have held when another forked."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("jitdnn."):
+            classes = [each for each in vars(module).values() if isinstance(each, type)]
+            for member in (member for each in classes for member in vars(each).values()):
+                if isinstance(member, cached_property):
+                    vars(member)["lock"] = threading.RLock()
+
+
+if sys.version_info < (3, 12):
+    after_fork(_unlock_cached_properties)
 
 
 def is_forked() -> bool:

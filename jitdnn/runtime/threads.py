@@ -54,8 +54,10 @@ class _Pool:
             with self._lock:
                 self._handles = self._handles or (entry_point("parallel"), self._new_state())
                 while self._workers < workers:
-                    self._start_worker(self._handles[1], self._workers)
+                    # Counted first: if Ctrl-C comes between the two, a slot without a thread is
+                    # harmless, but two threads in one slot would share their scratch.
                     self._workers += 1
+                    self._start_worker(self._handles[1], self._workers - 1)
         return self._handles or (0, 0)
 
     def _forget_threads(self) -> None:
