@@ -2,10 +2,12 @@
 
 import codecs
 import itertools
+import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.problems.notation import parse_list
@@ -13,33 +15,67 @@ from jitdnn.cli.problems.options import OPTIONS, SPELLINGS, Settings
 from jitdnn.cli.problems.problem import Problem
 
 MAX_NESTING = 32
+MAX_WORD = 65_536
+# These are totals, in which a file counts each time that it is included.
+MAX_BYTES = 4 << 20
+MAX_FILES = 10_000
+MAX_PROBLEMS = 250_000
+
+
+class _Request(NamedTuple):
+    """A problem as it was written, and the options then in force."""
+
+    place: str
+    token: str
+    options: dict[str, tuple[Any, ...]]
+    is_wanted: bool
 
 
 class Reader:
     """Collects problems, each with every combination of the option values then in force."""
 
     def __init__(self, driver: type[Problem], options: dict[str, tuple[Any, ...]]) -> None:
-        self.problems: list[Problem] = []
         self._driver = driver
         self._initial_options = options
-        self._options = dict(options)
+        self._options = options  # Requests share it, so it is replaced and never changed.
         self._pattern = re.compile("")
         self._open_files: list[Path] = []
+        self._places: list[str] = []
+        self._requests: list[_Request] = []
+        self._problems: list[Problem] = []
+        self._bytes = self._files = self._wanted = 0
+
+    @property
+    def problems(self) -> list[Problem]:
+        """Made only now, so that too many are refused before any time goes into them."""
+        requests, self._requests = self._requests, []
+        for place, token, options, is_wanted in requests:
+            with blaming(place):
+                for values in itertools.product(*options.values()):
+                    settings = Settings(**dict(zip(options, values, strict=True)))
+                    problem = self._driver(token, settings)
+                    if not is_wanted:  # A mistake in it is still reported.
+                        break
+                    self._problems.append(problem)
+        return self._problems
 
     def match(self, pattern: str) -> None:
         """From now on, keep only the problems in which `pattern` is found."""
         try:
             self._pattern = re.compile(pattern)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise BadInputError(f"--match: {pattern!r} is no regular expression: {error}") from None
 
     def add_problem(self, token: str) -> None:
-        for values in itertools.product(*self._options.values()):
-            with blaming(f"problem {token!r}"):
-                settings = Settings(**dict(zip(self._options, values, strict=True)))
-                problem = self._driver(token, settings)
-            if self._pattern.search(token):
-                self.problems.append(problem)
+        if is_wanted := bool(self._pattern.search(token)):
+            self._wanted += math.prod(map(len, self._options.values()))
+        if self._wanted > MAX_PROBLEMS:
+            raise BadInputError(
+                f"the options' combinations make more than {MAX_PROBLEMS:,} problems; "
+                "list fewer values, or select with --match"
+            )
+        place = ": ".join([*self._places, f"problem {token!r}"])
+        self._requests.append(_Request(place, token, self._options, is_wanted))
 
     def add_file(self, name: str) -> None:
         path = self._find(name)
@@ -47,17 +83,33 @@ class Reader:
             raise BadInputError(f"{name} includes itself")
         if len(self._open_files) == MAX_NESTING:
             raise BadInputError(f"batch files nest more than {MAX_NESTING} deep")
+        tokens = _tokens(_decoded(self._read(path)), path)
         self._open_files.append(path)
-        tokens = _tokens(_read_text(path))
         for line, token in tokens:
-            with blaming(f"{path}:{line}"):
+            self._places.append(f"{path}:{line}")
+            with blaming(self._places[-1]):
                 if token == "--reset":
-                    self._options = dict(self._initial_options)
+                    self._options = self._initial_options
                 elif not token.startswith("-"):
                     self.add_problem(token)
                 elif token != f"--{self._driver.driver}":
                     self._set_option(token, tokens)
+            self._places.pop()
         self._open_files.pop()
+
+    def _read(self, path: Path) -> bytes:
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES - self._bytes + 1)
+        except OSError as error:
+            raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+        self._bytes += len(data)
+        self._files += 1
+        if self._bytes > MAX_BYTES:
+            raise BadInputError(f"{path} takes the batch files past {MAX_BYTES >> 20} MB in all")
+        if self._files > MAX_FILES:
+            raise BadInputError(f"batch files are included more than {MAX_FILES:,} times")
+        return data
 
     def _set_option(self, token: str, following: Iterator[tuple[int, str]]) -> None:
         flag, equals, value = token.partition("=")
@@ -74,32 +126,31 @@ class Reader:
             self.add_file(value)
         else:
             with blaming(flag):
-                self._options[SPELLINGS[name]] = parse_list(value, OPTIONS[SPELLINGS[name]].parse)
+                values = parse_list(value, OPTIONS[SPELLINGS[name]].parse)
+            self._options = self._options | {SPELLINGS[name]: values}
 
     def _find(self, name: str) -> Path:
         for folder in [Path(), *(file.parent for file in reversed(self._open_files))]:
-            if (folder / name).exists():
+            if os.path.exists(folder / name):  # Path.exists raises for too long a name.
                 return folder / name
         raise BadInputError(f"there is no batch file {name!r}")
 
 
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+def _decoded(data: bytes) -> str:
     encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     # A stray byte is harmless in a comment, and unprintable, so refused, in a problem.
     return data.decode(encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace")
 
 
-def _tokens(text: str) -> Iterator[tuple[int, str]]:
+def _tokens(text: str, path: Path) -> Iterator[tuple[int, str]]:
     """Each word with its line. `#` starts a comment, and a final `\\` joins the next word on."""
     joined, first_line = "", 0
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         for word in itertools.takewhile(lambda word: not word.startswith("#"), line.split()):
             first_line = first_line if joined else number
             joined += word.removesuffix("\\")
+            if len(joined) > MAX_WORD:
+                raise BadInputError(f"{path}:{first_line}: a word has over {MAX_WORD:,} characters")
             if not word.endswith("\\"):
                 yield first_line, joined
                 joined = ""

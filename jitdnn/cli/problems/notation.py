@@ -9,7 +9,7 @@ from jitdnn.cli.errors import BadInputError
 
 Dims = tuple[int, ...]
 
-NUMBER = r"-?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?"
+NUMBER = r"-?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?"
 
 
 def split_name(token: str) -> tuple[str, str]:
