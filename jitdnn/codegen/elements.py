@@ -11,7 +11,7 @@ from jitdnn.core.data_types import data_type
 class Word(Enum):
     """`count` neighbouring terms of a sum as one element, which a `Dot` multiplies and adds.
 
-    To everything but that instruction, it is an element like any other.
+    To everything but that instruction, it is an element like any other. `s16` is one part alone.
     """
 
     s16 = "s16", 1
@@ -24,7 +24,7 @@ class Word(Enum):
 
     def __init__(self, part: str, count: int) -> None:
         self.part, self.count = part, count
-        self.itemsize = count * (1 if part.endswith("8") else 2)
+        self.itemsize = count * int(part.lstrip("subf")) // 8
 
     def __repr__(self) -> str:
         return self.name
@@ -37,6 +37,10 @@ INTEGERS: dict[Element, int] = {data_type.s8: 128, data_type.u8: 255, Word.s16: 
 
 def is_word(element: Element) -> bool:
     return isinstance(element, Word) and element.count > 1
+
+
+def word_of(part: Element, count: int) -> Word | None:
+    return next((word for word in Word if word.value == (part.name, count)), None)
 
 
 def sum_type(factor: Element) -> data_type:

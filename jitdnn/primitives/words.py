@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from jitdnn.codegen.elements import INTEGERS, Element, Word, operand_type
+from jitdnn.codegen.elements import INTEGERS, Element, Word, operand_type, word_of
 from jitdnn.codegen.index import Index, alignment, constant_part
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Span
@@ -25,9 +25,10 @@ def terms_per_word(target: Target, a: Element, b: Element, run: int, terms: int)
     if run < _FEWEST_TERMS and is_exact:
         return 1
     for dot in target.dots:
-        words = [Word.__members__.get(f"{element.name}x{dot.left.count}") for element in (a, b)]
+        words = [word_of(element, dot.left.count) for element in (a, b)]
         if [word and operand_type(word) for word in words] == [dot.left, dot.right]:
             return dot.left.count
+    assert is_exact, f"{target.isa} has no dot product for integers"
     return 1
 
 
@@ -85,5 +86,5 @@ def _as_words(view: View, name: str, count: int) -> View | None:
             return None
         blocks = tuple((size, stride // count) for size, stride in axis.blocks)
         axes[other] = replace(axis, stride=axis.stride // count, blocks=blocks)
-    buffer = replace(view.buffer, read_as=Word[f"{view.dtype.name}x{count}"])
+    buffer = replace(view.buffer, read_as=word_of(view.dtype, count))
     return View(buffer, axes, view.offset // count)
