@@ -14,6 +14,16 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stress", action="store_true", help="run the long forms of tests/stress")
+
+
+@pytest.fixture
+def stress(request):
+    """Whether a test should take its long form."""
+    return request.config.getoption("--stress")
+
+
 def pytest_collection_finish():
     """Spares every later garbage collection a walk through all that was imported."""
     gc.freeze()

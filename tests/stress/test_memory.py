@@ -1,0 +1,125 @@
+import gc
+import mmap
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import jitdnn
+from jitdnn import DST, ops
+from jitdnn.core import buffers
+from jitdnn.runtime import launch
+from tests.stress.service import Product, check_copy, needs_linux, run
+
+
+def resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def meet_new_kernels(warm_up, count):
+    jitdnn.set_primitive_cache_capacity(4)
+    for width in range(2, 2 + warm_up):
+        check_copy(width)
+    before, compiles = resident_bytes(), jitdnn.cache_info().compiles
+    for width in range(1000, 1000 + count):
+        check_copy(width)
+    assert jitdnn.cache_info().compiles - compiles == count
+    return (resident_bytes() - before) // count
+
+
+@needs_linux
+def test_new_kernels_through_a_small_cache_leave_little(stress):
+    sizes = (40, 2000) if stress else (20, 40)
+    assert run(meet_new_kernels, *sizes, JITDNN_CACHE_DIR="") < 20_000
+
+
+def meet_new_shapes(count):
+    jitdnn.set_primitive_cache_capacity(4)
+
+    def blocks_after(batches):
+        for batch in batches:
+            y, pullback = ops.vjp(ops.relu, np.ones((batch, 8), np.float32))
+            assert pullback(y)[0].all()
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    # The first shapes fill the bounded caches of plans and descriptors.
+    before = blocks_after(range(100, 100 + count))
+    return (blocks_after(range(100 + count, 100 + 2 * count)) - before) / count
+
+
+def test_new_shapes_in_ops_leave_few_objects(stress):
+    assert run(meet_new_shapes, 2000 if stress else 150) < (0.5 if stress else 100)
+
+
+def call_often(count):
+    product = Product(4, 32, 16)
+    primitive, args = product.primitive(), product.arguments()
+    unusual = args | {jitdnn.BIAS: None}
+
+    def usage_after(calls):
+        for _ in range(calls):
+            primitive(args)
+            ops.linear(product.x, product.w)
+        for _ in range(calls // 10):
+            primitive(unusual)
+        return np.array([resident_bytes(), sys.getallocatedblocks(), sys.getrefcount(product.x)])
+
+    before = usage_after(3000)
+    return usage_after(count) - before
+
+
+@needs_linux
+def test_calls_leave_nothing(stress):
+    resident, blocks, references = run(call_often, 10**6 if stress else 20_000)
+    assert resident < 256 << 10
+    assert blocks < 100
+    assert references == 0
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+LSTM = {"weight_ih_l0": ones(16, 4), "weight_hh_l0": ones(16, 4)}
+NEEDS_SCRATCH = {
+    "conv": lambda: ops.conv(ones(1, 8, 9, 9), ones(8, 8, 3, 3), padding=1),
+    "lstm": lambda: ops.lstm(ones(3, 2, 4), LSTM)[0],
+    "linear": lambda: ops.linear(ones(96, 700), ones(200, 700)),
+}
+
+
+def no_memory():
+    """A context in which this thread has no scratch, and the system gives none."""
+    launch._scratch.space = launch._Scratch.space
+    return mock.patch.object(buffers, "_zeros", side_effect=MemoryError)
+
+
+@pytest.mark.parametrize("op", NEEDS_SCRATCH.values(), ids=NEEDS_SCRATCH)
+def test_an_op_without_scratch_raises_and_recovers(op):
+    expected = op()
+    with no_memory(), pytest.raises(jitdnn.OutOfMemoryError, match="could not allocate"):
+        op()
+    assert np.array_equal(op(), expected)
+
+
+@pytest.mark.parametrize("unused", [{}, {jitdnn.BIAS: None}], ids=["usual", "unusual"])
+def test_a_primitive_without_scratch_writes_nothing_and_recovers(unused):
+    product = Product()
+    primitive, args = product.primitive(), product.arguments()
+    with no_memory(), pytest.raises(jitdnn.OutOfMemoryError):
+        primitive(args | unused)
+    assert np.isnan(args[DST]).all()
+    product.check(primitive)
+
+
+@pytest.mark.parametrize("size", [2**56, 2**63, 2**70])
+@pytest.mark.parametrize("has_huge_pages", [True, False])
+def test_no_size_gives_another_error(monkeypatch, size, has_huge_pages):
+    if not has_huge_pages:
+        monkeypatch.setattr(buffers.system, "huge_pages", lambda size: None)
+    with pytest.raises(jitdnn.OutOfMemoryError):
+        buffers.allocate(size)
