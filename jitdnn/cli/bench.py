@@ -157,7 +157,7 @@ def _measure_all(
             with blaming(problem):
                 try:
                     results += measure(problem, threads, plans, peers, seconds, check)
-                except PlanError as refusal:
+                except (PlanError, jitdnn.UnimplementedError) as refusal:
                     if problem is problems[-1] and not results:
                         raise
                     stderr.print(f"skipped {problem}: {refusal}")

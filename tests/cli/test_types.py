@@ -117,3 +117,9 @@ def test_tuning_tells_right_outputs_from_wrong(dtype):
     trial = Trial(describe())
     assert trial.agrees(describe())
     assert not trial.agrees(describe(post_ops="linear:0.5"))
+
+
+def test_an_unsupported_row_is_skipped_and_the_others_run(cli):
+    run = cli("bench ip mb2ic9oc10 --dtype int8,bf16 --dir fwd,bwd_w --check --time 0")
+    assert (run.status, run.err.count("skipped")) == (0, 1)
+    assert cli("bench ip mb2ic9oc10 --dtype int8 --dir bwd_w --time 0").status == 2
