@@ -1,3 +1,4 @@
+import functools
 import gc
 import mmap
 import sys
@@ -36,6 +37,15 @@ def test_new_kernels_through_a_small_cache_leave_little(stress):
     assert run(meet_new_kernels, *sizes, JITDNN_CACHE_DIR="") < 20_000
 
 
+def empty_bounded_caches():
+    """Those of plans and descriptors take hundreds of shapes to fill, which is not a leak."""
+    wrapper = type(functools.cache(id))
+    for each in gc.get_objects():
+        if type(each) is wrapper and each.cache_info().maxsize:
+            each.cache_clear()
+    gc.collect()
+
+
 def meet_new_shapes(count):
     jitdnn.set_primitive_cache_capacity(4)
 
@@ -43,16 +53,15 @@ def meet_new_shapes(count):
         for batch in batches:
             y, pullback = ops.vjp(ops.relu, np.ones((batch, 8), np.float32))
             assert pullback(y)[0].all()
-        gc.collect()
+        empty_bounded_caches()
         return sys.getallocatedblocks()
 
-    # The first shapes fill the bounded caches of plans and descriptors.
-    before = blocks_after(range(100, 100 + count))
-    return (blocks_after(range(100 + count, 100 + 2 * count)) - before) / count
+    before = blocks_after(range(100, 150))
+    return (blocks_after(range(150, 150 + count)) - before) / count
 
 
 def test_new_shapes_in_ops_leave_few_objects(stress):
-    assert run(meet_new_shapes, 2000 if stress else 150) < (0.5 if stress else 100)
+    assert run(meet_new_shapes, 2000 if stress else 150) < 3
 
 
 def call_often(count):

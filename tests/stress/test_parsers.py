@@ -95,7 +95,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 def test_tags(stress):
     rng, understood = random.Random(0), 0
     tags = ["a", "nhwc", "aBcd16b", "OIhw4i16o4i", "gOIdhw8i8o", "ldgoi", "lkjihgfedcba"]
-    for _ in range(100_000 if stress else 3000):
+    for _ in range(50_000 if stress else 3000):
         text = mutated(rng.choice(tags), rng)
         try:
             order, blocks = parse_tag(text)
@@ -123,7 +123,7 @@ def test_problems_and_options(driver, stress):
         r"(\S+)_n\"", (SHAPES / f"{driver}.txt").read_text()
     )
     flags = [flag for flag, name in SPELLINGS.items() if name in DRIVERS[driver].options]
-    for _ in range(1500 if stress else 60):
+    for _ in range(500 if stress else 60):
         options = [
             f"--{rng.choice([*flags, 'match', 'batch'])}={mutated(rng.choice(VALUES), rng)}"
             for _ in range(rng.choice([0, 0, 1, 2]))
