@@ -14,6 +14,7 @@ from jitdnn.core.keys import MULTIPLE_SRC, SRC_1
 from jitdnn.core.tracing import Formula, Number, trace_users
 
 MOST_POST_OPS = 256
+MOST_CHAINED_OPERATIONS = 4000
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,10 @@ class post_ops:
     def _append(self, entry: PostOp) -> None:
         if self.len() == MOST_POST_OPS:
             raise InvalidArgumentsError(f"post_ops: a chain has at most {MOST_POST_OPS} entries")
+        if sum(len(each.formula.steps) for each in (*self._chain, entry)) > MOST_CHAINED_OPERATIONS:
+            raise InvalidArgumentsError(
+                f"post_ops: a chain has at most {MOST_CHAINED_OPERATIONS} operations in all"
+            )
         self._chain += (entry,)
 
 

@@ -1,7 +1,7 @@
 """`epilogue=`: an elementwise function, applied to each result while it is in a register."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -90,7 +90,7 @@ def _append_activation(chain: post_ops, name: str, *parameters: float) -> None:
     chain.append_function(formula)
 
 
-@cache
+@lru_cache(maxsize=256)
 def _traced(function: Callable[..., Number], *parameters: float) -> Formula:
     return Formula.of(lambda x: function(x, *parameters), 1)
 

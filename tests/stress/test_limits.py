@@ -104,3 +104,17 @@ def test_files_that_each_include_the_next_twice_are_refused(monkeypatch):
 def test_a_file_without_end_is_refused():
     with pytest.raises(BadInputError, match=r"top:1: .* past 4 MB"):
         read("--batch=/dev/zero")
+
+
+def test_a_chain_of_long_functions_is_refused():
+    def long(x):
+        for _ in range(1500):
+            x = x * x
+        return x
+
+    ops = jitdnn.post_ops()
+    ops.append_function(long)
+    ops.append_function(long)
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="at most 4000 operations in all"):
+        ops.append_function(long)
+    assert len(ops) == 2
