@@ -5,7 +5,6 @@ from rich.filesize import decimal
 
 from jitdnn.cli.terminal import print_facts
 from jitdnn.runtime import disk_cache, tuning_records
-from jitdnn.runtime.settings import cache_directory
 
 
 @click.group()
@@ -19,7 +18,7 @@ def info() -> None:
     entries, size = disk_cache.usage()
     print_facts(
         {
-            "Folder": cache_directory() or "off",
+            "Folder": disk_cache.describe_folder(),
             "Entries": entries,
             "Size": decimal(size),
             "Tuned": tuning_records.count(),

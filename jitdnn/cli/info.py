@@ -10,8 +10,8 @@ import jitdnn
 from jitdnn.cli.terminal import print_facts
 from jitdnn.codegen.target import TARGETS
 from jitdnn.core.system import cpu_model
+from jitdnn.runtime.disk_cache import describe_folder
 from jitdnn.runtime.host import host_target, runnable_isas
-from jitdnn.runtime.settings import cache_directory
 
 
 def _dot_products(default: str) -> str:
@@ -38,6 +38,6 @@ def info() -> None:
             "Vector registers": f"{target.registers} of {target.vector_bytes * 8} bits",
             "Data caches": f"L1 {target.l1_bytes // 1024} KiB, L2 {target.l2_bytes // 1024} KiB",
             "Threads": jitdnn.get_num_threads(),
-            "Disk cache": cache_directory() or "off",
+            "Disk cache": describe_folder(),
         }
     )

@@ -139,7 +139,11 @@ class memory:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy needs an aligned buffer and an address of its own.
-        return _restored, (self._desc, self._engine, self._storage.raw[: _placement(self._desc)[1]])
+        raw = self._storage.raw[: _placement(self._desc)[1]]
+        if not self._desc.inner_blocks and (values := self.numpy()).nbytes < raw.size:
+            # What lies between the elements is another tensor's.
+            return _restored_from_values, (self._desc, self._engine, values.copy())
+        return _restored, (self._desc, self._engine, raw)
 
     def __repr__(self) -> str:
         return f"memory({self._desc})"
@@ -152,6 +156,12 @@ class _NotExportableError(InvalidArgumentsError, BufferError):
 def _restored(md: MemoryDesc, engine: Engine, raw: NDArray[np.uint8]) -> memory:
     restored = memory(md, engine)
     restored.get_data_handle()[: raw.size] = raw
+    return restored
+
+
+def _restored_from_values(md: MemoryDesc, engine: Engine, values: NDArray[Any]) -> memory:
+    restored = memory(md, engine)
+    restored.numpy()[...] = values
     return restored
 
 

@@ -116,6 +116,11 @@ def yield_address() -> int:
     return ctypes.c_size_t.from_buffer(function).value
 
 
+def is_c_function(name: str) -> bool:
+    """Whether the C library, its mathematics included, has a symbol of this name."""
+    return hasattr(ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None), name)
+
+
 def python_address(name: str) -> int:
     """The address of a function of Python's C API."""
     return ctypes.c_size_t.from_buffer(ctypes.pythonapi[name]).value

@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from string import Template
 
@@ -10,6 +10,7 @@ from jitdnn.codegen.standalone import standalone_ir
 from jitdnn.core import keys
 from jitdnn.core.arguments import Parameter
 from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.system import is_c_function
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.runtime import llvm
 
@@ -19,7 +20,7 @@ _KEYWORDS = """
     enum explicit export extern false float for friend goto if inline int long main namespace new
     operator private protected public register restrict return short signed sizeof static struct
     switch template this throw true try typedef typename typeof union unsigned using virtual void
-    volatile while
+    volatile while and bitand bitor compl not or xor nullptr linux unix NULL
 """
 _HEADER = Template("""\
 /* Written by jitdnn: $title
@@ -86,6 +87,7 @@ def export(
     if (code_path := Path(path)).suffix not in (".o", ".obj"):
         raise InvalidArgumentsError(f"export: the path {str(path)!r} must end in .o or .obj")
     name = _checked_name(code_path.stem if name is None else name)
+    header_path = _checked_header(code_path.with_suffix(".h"))
     plan, target = pd._lowered.plan, pd._target
     tensors = [p for p in pd._lowered.parameters if p.key != keys.SCRATCHPAD]
     tensors.sort(key=lambda parameter: parameter.is_output)
@@ -106,17 +108,30 @@ def export(
         layouts="\n".join(f" * {p.name}: {p.desc}, {p.desc.get_size()} bytes" for p in tensors),
         parameters="\n".join(map(_declaration, tensors)),
     )
-    files = {code_path: llvm.object_code(ir, target), code_path.with_suffix(".h"): header.encode()}
-    _write_all(files)
-    return code_path, code_path.with_suffix(".h")
+    _write_all({code_path: llvm.object_code(ir, target), header_path: header.encode()})
+    return code_path, header_path
+
+
+def _checked_header(path: Path) -> Path:
+    """The caller named only the object file, so a header of their own must not be lost."""
+    if os.path.isfile(path):
+        with suppress(OSError):
+            if path.read_bytes().startswith(b"/* Written by jitdnn"):
+                return path
+        raise InvalidArgumentsError(f"export: {str(path)!r} exists, and jitdnn did not write it")
+    return path
 
 
 def _checked_name(name: object) -> str:
     is_identifier = isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,199}", name, re.ASCII)
-    if not is_identifier or name in _KEYWORDS.split() or str(name).startswith("jitdnn_"):
+    if not is_identifier or name in _KEYWORDS.split() or re.match(r"jitdnn_|.*_t$", str(name)):
         raise InvalidArgumentsError(
             f"export: {name!r} cannot name a C function; give a name of letters, digits and "
-            "underscores that is no keyword and does not begin with jitdnn_"
+            "underscores that is no keyword, and neither begins with jitdnn_ nor ends in _t"
+        )
+    if is_c_function(str(name)):
+        raise InvalidArgumentsError(
+            f"export: {name!r} would replace the C library's function; give another name"
         )
     return str(name)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
@@ -124,7 +125,14 @@ class PrimitiveDesc(Definition):
             raise self._refusal("this pickle is from a later release of jitdnn")
         self._desc, self._engine = state["desc"], state["engine"]
         self._attributes = state["attributes"]
-        self._make_plan(state["plan"], state["allow_empty"])
+        try:
+            self._make_plan(state["plan"], state["allow_empty"])
+        except InvalidArgumentsError as refusal:
+            if not state["plan"]:
+                raise
+            # An error here would end a pool's worker before it could answer.
+            warnings.warn(f"{refusal}; using the default plan", RuntimeWarning, stacklevel=2)
+            self._make_plan({}, state["allow_empty"])
 
     def __bool__(self) -> bool:
         return self._result is not None

@@ -7,7 +7,6 @@ other user could have written are read. Whatever goes wrong here costs a compile
 import hashlib
 import os
 import re
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ import llvmlite
 from llvmlite.binding import llvm_version_info
 
 from jitdnn.core.system import others_can_write
+from jitdnn.runtime.private_files import files_in, read_private, write_whole
 from jitdnn.runtime.settings import cache_directory, cache_limit
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
@@ -82,38 +82,14 @@ def clear() -> None:
             path.unlink()
 
 
-def read_private(path: Path) -> bytes | None:
-    """A file's bytes, unless it cannot be read or another user could have written it."""
+def describe_folder() -> str:
+    """Where the cache is, and why it is not in use if it is not."""
+    if (folder := cache_directory()) is None:
+        return "off"
     with suppress(OSError):
-        if not others_can_write(path.parent.stat()):
-            with path.open("rb") as file:
-                if not others_can_write(os.fstat(file.fileno())):
-                    return file.read()
-    return None
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Write a file for this user alone, so that a reader sees all of it or none."""
-    handle, partial = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
-    try:
-        with open(handle, "wb") as file:
-            file.write(content)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
-
-
-def check_writable(folder: Path) -> None:
-    """Raise an `OSError` if no file can be made in the folder."""
-    tempfile.TemporaryFile(dir=folder).close()
-
-
-def files_in(folder: Path | None, names: re.Pattern[str]) -> list[Path]:
-    """The files whose names match, if the folder can be listed."""
-    if folder is not None:
-        with suppress(OSError):
-            return [path for path in folder.iterdir() if names.fullmatch(path.name)]
-    return []
+        if others_can_write(folder.stat()):
+            return f"{folder} (not used, as other users can write it)"
+    return str(folder)
 
 
 def _make_room(folder: Path, size: int) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 from jitdnn.codegen.target import Target
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.system import cpu_model, others_can_write
-from jitdnn.runtime import disk_cache
+from jitdnn.runtime import private_files
 from jitdnn.runtime.settings import cache_directory
 
 VERSION = 1
@@ -40,7 +40,7 @@ def store(cache_key: str, target: Target, plan: Mapping[str, int | str], **notes
     record = {"version": VERSION, **subject, "plan": dict(plan), **notes}
     if path.exists() and _plan_in(path, subject) is None:
         path.replace(path.with_suffix(".unreadable"))
-    disk_cache.write_whole(path, f"{json.dumps(record, indent=2)}\n".encode())
+    private_files.write_whole(path, f"{json.dumps(record, indent=2)}\n".encode())
     forget_lookups()
     return path
 
@@ -52,7 +52,7 @@ def writable_folder() -> Path:
     try:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
-        disk_cache.check_writable(folder)
+        private_files.check_writable(folder)
     except OSError as failure:
         message = f"tune: cannot keep records in {folder}: {failure.strerror}"
         raise InvalidArgumentsError(message) from failure
@@ -63,12 +63,12 @@ def writable_folder() -> Path:
 
 def count() -> int:
     """The number of records, of any version and CPU."""
-    return sum(path.suffix == ".json" for path in disk_cache.files_in(_folder(), _OUR_FILE))
+    return sum(path.suffix == ".json" for path in private_files.files_in(_folder(), _OUR_FILE))
 
 
 def clear() -> None:
     """Remove every record. Other files stay."""
-    for path in disk_cache.files_in(_folder(), _OUR_FILE):
+    for path in private_files.files_in(_folder(), _OUR_FILE):
         with suppress(OSError):
             path.unlink()
     forget_lookups()
@@ -96,7 +96,7 @@ def _file_name(subject: Mapping[str, str]) -> str:
 
 def _plan_in(path: Path, subject: Mapping[str, str]) -> dict[str, int | str] | None:
     try:
-        record = json.loads(disk_cache.read_private(path) or b"null")
+        record = json.loads(private_files.read_private(path) or b"null")
     except (ValueError, RecursionError):
         return None
     match record:

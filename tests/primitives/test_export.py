@@ -113,6 +113,8 @@ def test_the_command_exports_for_another_cpu_and_keeps_a_problems_name_out(tmp_p
         ("my-layer.o", None, "cannot name a C function"),
         ("layer.o", "int", "cannot name a C function"),
         ("layer.o", "f(); g", "cannot name a C function"),
+        ("tanh.o", None, "the C library's function"),
+        ("size_t.o", None, "cannot name a C function"),
         ("missing/layer.o", None, "cannot write .*No such file"),
         ("taken.o", None, "taken.h' is a folder"),
     ],
@@ -123,3 +125,14 @@ def test_a_refusal_writes_nothing(tmp_path, path, name, message):
     with pytest.raises(jitdnn.InvalidArgumentsError, match=message):
         jitdnn.export(pd, tmp_path / path, name)
     assert [each.name for each in tmp_path.iterdir()] == ["taken.h"]
+
+
+def test_it_replaces_its_own_header_and_no_other(tmp_path):
+    pd = describe(*inner_product_desc("forward", (0, 8), 8))
+    _, header = jitdnn.export(pd, tmp_path / "layer.o")
+    jitdnn.export(pd, tmp_path / "layer.o", "other")
+    assert "void other(" in header.read_text()
+    header.write_text("mine")
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="jitdnn did not write it"):
+        jitdnn.export(pd, tmp_path / "layer.o")
+    assert header.read_text() == "mine"

@@ -70,3 +70,17 @@ def test_a_pickle_of_version_1_still_opens():
     assert run(primitive) == {9}
     assert tensor.get_desc() == memory.desc((1, 3, 2), "bf16", "aBc8b")
     assert tensor.numpy().ravel().tolist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_forced_plan_that_does_not_suit_the_receiver_gives_way():
+    pd = layer().get_primitive_desc()
+    stored = pickle.dumps(type(pd)(pd, plan={"form": "pixels"})).replace(b"pixels", b"voxels")
+    with pytest.warns(RuntimeWarning, match="form must be one of.*using the default plan"):
+        assert pickle.loads(stored).plan == pd.plan
+
+
+def test_a_strided_memory_takes_only_its_own_elements():
+    whole = np.arange(90_000, dtype=np.float32).reshape(300, 300)
+    stored = pickle.dumps(memory.from_numpy(whole[::-1, 5:6]))
+    assert len(stored) < 3000
+    assert (pickle.loads(stored).numpy() == whole[::-1, 5:6]).all()

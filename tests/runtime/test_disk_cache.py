@@ -127,3 +127,10 @@ def test_what_a_killed_writer_left_is_removed_once_it_is_old(folder):
         os.utime(path.with_suffix(".kernel.x.partial"), None if path is new else (0, 0))
     disk_cache.store("key", b"code")
     assert {path.name[:5] for path in folder.glob("*.partial")} == {"11111", "notes"}
+
+
+@posix_only
+def test_a_folder_that_is_not_used_says_why(folder, entry):
+    assert disk_cache.describe_folder() == str(folder)
+    folder.chmod(0o775)
+    assert "other users can write it" in disk_cache.describe_folder()

@@ -10,7 +10,7 @@ import jitdnn
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.problems.options import Settings
 from jitdnn.codegen.target import TARGETS
-from jitdnn.runtime import disk_cache, host, tuning_records
+from jitdnn.runtime import disk_cache, host, private_files, tuning_records
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs mode bits")
 
@@ -43,7 +43,7 @@ def test_a_record_serves_any_thread_count_but_one_cpu(toy, record, monkeypatch):
 
 def test_creating_a_descriptor_again_reads_no_file(toy, record, monkeypatch):
     toy()
-    monkeypatch.delattr(disk_cache, "read_private")
+    monkeypatch.delattr(private_files, "read_private")
     assert toy().plan["block"] == 4
 
 

@@ -1,4 +1,4 @@
-"""`--plan` and `--no-tuned`, which `bench` and `dump` share."""
+"""`--plan` and `--no-tuned`, which `bench`, `dump` and `export` share."""
 
 import functools
 import re

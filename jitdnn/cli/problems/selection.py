@@ -1,4 +1,4 @@
-"""The arguments that `bench` and `dump` share, which select problems."""
+"""The arguments with which commands select problems."""
 
 import functools
 from collections.abc import Callable
