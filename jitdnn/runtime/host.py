@@ -20,10 +20,10 @@ def host_target() -> Target:
     if not native:
         raise UnimplementedError(f"jitdnn runs on x86-64 and AArch64, not on {llvm.host().triple}")
     names = list(TARGETS)[: list(TARGETS).index(limit) + 1] if limit else TARGETS
-    best = next(iter(native.values()))
-    if limit is not None and TARGETS[limit].architecture != best.architecture:
+    architecture = next(iter(native.values())).architecture
+    if limit is not None and TARGETS[limit].architecture != architecture:
         raise InvalidArgumentsError(
-            f"JITDNN_MAX_ISA is {limit!r}, but this CPU is {best.architecture}; "
+            f"JITDNN_MAX_ISA is {limit!r}, but this CPU is {architecture}; "
             f"expected one of {', '.join(native)}"
         )
     # One that has never passed the tests is used only if the variable names it.

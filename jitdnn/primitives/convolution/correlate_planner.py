@@ -110,12 +110,11 @@ class _Candidate:
         outputs = cut.in_blocks(clamp(wanted, self.outputs.count, cut.count))
 
         weights, bias, packed_weights = layer.weights, layer.bias, None
-        sizes = {name: weights[name].size for name in ("group", "output", *layer.taps, "input")}
         has_vectors = self.is_dot or weights[self.form.lanes].holds_vectors(self.width)
         if parts.count != 1:
-            weights = scratch("weight_parts", dtype, {"part": parts.count, **sizes}, self.panel)
+            weights = layer.weight_parts(parts.count, self.panel)
         elif weights["input"].blocks or not has_vectors or weights.dtype is not dtype:
-            own = sizes | self._channels("group", "output", "input")
+            own = layer.weight_sizes | self._channels("group", "output", "input")
             packed_weights = scratch(f"packed_{weights.buffer.name}", dtype, own, self.panel, True)
         if bias and (parts.count != 1 or bias.dtype is not dtype):
             bias = scratch("bias_parts", dtype, {"part": parts.count, **bias.sizes})

@@ -245,8 +245,7 @@ class _Candidate:
     def _panels(self, limits: Mapping[str, int]) -> View:
         """Space for packed weights: all of them, or with `limits` a task's."""
         weights, lanes = self.layer.weights, self.form.lanes
-        order = "group", "output", *self.layer.taps, "input"
-        sizes = {name: limits.get(name, weights[name].size) for name in order}
+        sizes = {**self.layer.weight_sizes, **limits}
         tile = (self.groups if lanes == "group" else self.outputs).tiles.size
         block = None if lanes == "pixel" else (lanes, tile)
         return scratch(

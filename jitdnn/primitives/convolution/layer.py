@@ -8,8 +8,9 @@ from typing import NamedTuple, cast
 
 from jitdnn.codegen.elements import sum_type
 from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.index import Index
 from jitdnn.codegen.tiling import Blocks, Tiles, tiles
-from jitdnn.codegen.view import View
+from jitdnn.codegen.view import View, scratch
 from jitdnn.core.data_types import data_type
 from jitdnn.primitives.convolution.window import Window
 from jitdnn.primitives.lowering import Lowering
@@ -69,6 +70,15 @@ class Layer:
     @property
     def taps(self) -> dict[str, int]:
         return {w.tap: w.taps for w in self.windows}
+
+    @property
+    def weight_sizes(self) -> dict[str, Index]:
+        """In the order that packed weights have."""
+        return {name: self.weights[name].size for name in ("group", "output", *self.taps, "input")}
+
+    def weight_parts(self, count: Index, panel: tuple[str, int] | None) -> View:
+        """Space for so many partial gradients of the weights."""
+        return scratch("weight_parts", self.sum_type, {"part": count, **self.weight_sizes}, panel)
 
     def has_far_data(self, lowering: Lowering) -> bool:
         """Whether src and dst are so large that prefetching them repays its instructions."""

@@ -8,15 +8,15 @@ from functools import cached_property
 from typing import cast
 
 from jitdnn.codegen.index import Index, ceil_div, clamp, round_up
-from jitdnn.codegen.kernel import WORKERS, points
+from jitdnn.codegen.kernel import WORKERS
 from jitdnn.codegen.tiling import Blocks, can_cover, tiles
-from jitdnn.codegen.view import View, odd_lines, scratch
+from jitdnn.codegen.view import View, odd_lines
 from jitdnn.primitives.convolution.blocking import block_pixels
 from jitdnn.primitives.convolution.layer import Layer, at_most, longest
 from jitdnn.primitives.convolution.winograd.sampling import Sampling, phases, residues, samplings
 from jitdnn.primitives.convolution.winograd.side import Side
 from jitdnn.primitives.convolution.winograd.spaces import patch_for, points_for
-from jitdnn.primitives.convolution.winograd.step import BLOCKS, Winograd
+from jitdnn.primitives.convolution.winograd.step import BLOCKS, Winograd, block_counts
 from jitdnn.primitives.convolution.winograd.tiles import CONSTRAINT, Tiling, tilings
 from jitdnn.primitives.lowering import SERVER_CORES, Lowering
 from jitdnn.primitives.register_tiles import most_rows, panel_width, unroll_for
@@ -89,11 +89,7 @@ class _Schedule:
             lambda lengths: math.prod(lengths.values()) * self.residues <= most_tiles,
             row_grain=1,
         )
-        self.counts = {
-            "tile": points(self.blocks.grid),
-            "input": self.inputs.count,
-            "output": self.outputs.count,
-        }
+        self.counts = block_counts(self.blocks.grid, self.inputs, self.outputs)
 
     def _block_sizes(self) -> list[int]:
         src_phases, dst_phases = phases(self.layer.windows)
@@ -163,9 +159,7 @@ class _Schedule:
     def add_steps(self) -> None:
         layer, lowering, weights = self.layer, self.lowering, self.layer.weights
         if self.parts.count != 1:
-            sizes = {name: weights[name].size for name in ("group", "output", *layer.taps, "input")}
-            sizes = {"part": self.parts.count, **sizes}
-            weights = scratch("weight_parts", self.dtype, sizes, ("output", self.panel))
+            weights = layer.weight_parts(self.parts.count, ("output", self.panel))
         filters = weights.renamed(**{w.tap: w.name for w in layer.windows})
         right, result = (filters, self.of_weights), (layer.dst, self.of_dst)
         if self.is_gradient:

@@ -21,6 +21,10 @@ BLOCKS = {"tile": "tile_block", "input": "input_block", "output": "output_block"
 Numbers = Mapping[str, Index]
 
 
+def block_counts(tiles: Mapping[str, Blocks], inputs: Blocks, outputs: Blocks) -> dict[str, Index]:
+    return {"tile": points(tiles), "input": inputs.count, "output": outputs.count}
+
+
 @dataclass(frozen=True)
 class Winograd:
     """At each point, result[row, output] = the sum of left[row, term] * right[term, output].
@@ -62,11 +66,7 @@ class Winograd:
             self.result.from_points(k, self._block(k, task), self.then)
 
     def _grid(self, *axes: str) -> dict[str, Index]:
-        counts = {
-            "tile": points(self.tiles),
-            "input": self.inputs.count,
-            "output": self.outputs.count,
-        }
+        counts = block_counts(self.tiles, self.inputs, self.outputs)
         return {"group": self.left.view["group"].size, **{BLOCKS[a]: counts[a] for a in axes}}
 
     def _block(self, k: KernelBuilder, numbers: Numbers) -> dict[str, Any]:
