@@ -10,6 +10,8 @@ from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.tracing import Number, Traced
 
 Function = Callable[[Traced, float, float], Number]
+# Parameters that are left at 0 stand for the usual function. Its own form has exact kinks.
+_USUAL_HARDSWISH = (0, 0), (1 / 6, 0.5)
 
 
 class Activation(NamedTuple):
@@ -69,6 +71,31 @@ def _clip(x: Traced, low: float, high: float) -> Traced:
     return m.minimum(m.maximum(x, low), high)
 
 
+def _soft_relu(x: Traced, alpha: float, beta: float) -> Traced:
+    if alpha in (0, 1):
+        return m.softplus(x)
+    # Past 40 the result rounds to x, whereas the product may overflow.
+    return m.where(x * alpha > 40, x, m.softplus(x * alpha) / alpha)
+
+
+def _hardswish(x: Traced, alpha: float, beta: float) -> Traced:
+    if (alpha, beta) in _USUAL_HARDSWISH:
+        return _gated(x, _clip(x + 3, 0, 6) * (1 / 6))
+    return _gated(x, _clip(_line(x, alpha, beta), 0, 1))
+
+
+def _hardswish_slope(x: Traced, alpha: float, beta: float) -> Traced:
+    if (alpha, beta) in _USUAL_HARDSWISH:
+        return m.where(x <= -3, 0, m.where(x >= 3, 1, x * (1 / 3) + 0.5))
+    gate = _line(x, alpha, beta)
+    return m.where(gate <= 0, 0, m.where(gate >= 1, 1, _line(x, 2 * alpha, beta)))
+
+
+def _line(x: Traced, slope: float, offset: float) -> Traced:
+    """A level one stays level at the infinities."""
+    return x * slope + offset if slope else m.where(x == x, offset, x)
+
+
 ACTIVATIONS = {
     algorithm.eltwise_relu: Activation(
         lambda x, a, b: m.where(x > 0, x, x * a) if a else m.relu(x),
@@ -83,7 +110,7 @@ ACTIVATIONS = {
     algorithm.eltwise_linear: Activation(lambda x, a, b: a * x + b),
     algorithm.eltwise_sqrt: Activation(lambda x, a, b: m.sqrt(x)),
     algorithm.eltwise_log: Activation(lambda x, a, b: m.log(x)),
-    algorithm.eltwise_soft_relu: Activation(lambda x, a, b: m.softplus(x)),
+    algorithm.eltwise_soft_relu: Activation(_soft_relu),
     algorithm.eltwise_bounded_relu: Activation(
         lambda x, a, b: _clip(x, 0, a), lambda x, a, b: (x > 0) & (x <= a)
     ),
@@ -95,10 +122,7 @@ ACTIVATIONS = {
     ),
     algorithm.eltwise_swish: Activation(lambda x, a, b: _gated(x, _swish_gate(x, a)), _swish_slope),
     algorithm.eltwise_mish: Activation(lambda x, a, b: _gated(x, _mish_gate(x)), _mish_slope),
-    algorithm.eltwise_hardswish: Activation(
-        lambda x, a, b: _gated(x, _clip(x + 3, 0, 6) * (1 / 6)),
-        lambda x, a, b: m.where(x <= -3, 0, m.where(x >= 3, 1, x * (1 / 3) + 0.5)),
-    ),
+    algorithm.eltwise_hardswish: Activation(_hardswish, _hardswish_slope),
 }
 
 BINARY: dict[algorithm, Callable[[Traced, Traced], Traced]] = {

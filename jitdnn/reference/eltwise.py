@@ -39,7 +39,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "linear": (lambda x, a, b: a * x + b, lambda x, a, b: a),
     "sqrt": (lambda x, a, b: np.sqrt(x), lambda x, a, b: 0.5 / np.sqrt(x)),
     "log": (lambda x, a, b: np.log(x), lambda x, a, b: 1 / x),
-    "soft_relu": (lambda x, a, b: np.logaddexp(x, 0), lambda x, a, b: _logistic(x)),
+    "soft_relu": (lambda x, a, b: np.logaddexp(a * x, 0) / a, lambda x, a, b: _logistic(a * x)),
     "bounded_relu": (lambda x, a, b: np.clip(x, 0, a), lambda x, a, b: (x > 0) & (x <= a)),
     "clip": (lambda x, a, b: np.clip(x, a, b), lambda x, a, b: (x > a) & (x <= b)),
     "gelu": (
@@ -61,20 +61,30 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
         lambda x, a, b: _mish_gate(x) + x * (1 - _mish_gate(x) ** 2) * _logistic(x),
     ),
     "hardswish": (
-        lambda x, a, b: x * np.clip(x + 3, 0, 6) / 6,
-        lambda x, a, b: np.where(x <= -3, 0, np.where(x >= 3, 1, x / 3 + 0.5)),
+        lambda x, a, b: x * np.clip(a * x + b, 0, 1),
+        lambda x, a, b: np.select([a * x + b <= 0, a * x + b >= 1], [0, 1], 2 * a * x + b),
     ),
 }
 NAMES = tuple(_FUNCTIONS)
 
 
+def parameters(name: str, alpha: float, beta: float) -> tuple[float, float]:
+    """Alpha and beta as oneDNN 3 spells them: here, zeros stand for the usual function."""
+    if name == "soft_relu" and alpha == 0:
+        return 1.0, beta
+    if name == "hardswish" and alpha == beta == 0:
+        return 1 / 6, 0.5
+    return alpha, beta
+
+
 def forward(name: str, src: ArrayLike, alpha: float = 0, beta: float = 0) -> Values:
     with np.errstate(all="ignore"):
-        return widen(_FUNCTIONS[name][0](widen(src), alpha, beta))
+        return widen(_FUNCTIONS[name][0](widen(src), *parameters(name, alpha, beta)))
 
 
 def backward(
     name: str, src: ArrayLike, diff_dst: ArrayLike, alpha: float = 0, beta: float = 0
 ) -> Values:
     with np.errstate(all="ignore"):
-        return widen(widen(diff_dst) * _FUNCTIONS[name][1](widen(src), alpha, beta))
+        slope = _FUNCTIONS[name][1](widen(src), *parameters(name, alpha, beta))
+        return widen(widen(diff_dst) * slope)

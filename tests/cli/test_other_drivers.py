@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from jitdnn.cli.peers.onednn_library import find_library
+import jitdnn
+from jitdnn.cli.peers.onednn_library import eltwise_arguments, find_library
 
 SHAPES = Path(__file__).parents[2] / "bench" / "shapes"
 SELECTIONS = [
@@ -45,6 +46,15 @@ def test_onednn_agrees(cli_process, selection):
     run = cli_process(f"bench {selection} --check --time=0 --json --vs=onednn")
     for verdict in verdicts(run):
         assert verdict == {"jitdnn": True, "onednn": True}
+
+
+@pytest.mark.skipif(not find_library(), reason="needs oneDNN")
+def test_onednn_gets_the_alpha_and_beta_that_were_asked_for(cli_process):
+    for kind in jitdnn.algorithm.eltwise_hardswish, jitdnn.algorithm.eltwise_soft_relu:
+        assert [each.value for each in eltwise_arguments(kind, 0.25, 2)[1:]] == [0.25, 2]
+    selection = "eltwise 2x40 --alg=hardswish,soft_relu --alpha=0,-0.5 --beta=0,0.25"
+    run = cli_process(f"bench {selection} --check --time=0 --json --vs=onednn")
+    assert verdicts(run) == [{"jitdnn": True, "onednn": True}] * 8
 
 
 def test_post_ops_are_checked_and_timed_beside_the_bare_primitive(cli):

@@ -95,7 +95,33 @@ def test_the_infinities_and_nan(name, alpha, values, slopes):
     np.testing.assert_array_equal(slope(kind, [-INF, INF], alpha), slopes)
 
 
+@pytest.mark.parametrize(
+    ("name", "numbers", "values", "slopes"),
+    [
+        ("hardswish", (0, 0), [-1 / 3, 5 / 12 * -0.5, 2 / 3], [-1 / 6, 1 / 3, 5 / 6]),
+        ("hardswish", (0.25, 0.75), [-0.5, -0.3125, 1], [-0.25, 0.5, 1]),
+        ("hardswish", (0, 0.5), [-1, -0.25, 0.5], [0.5, 0.5, 0.5]),
+        ("soft_relu", (0, 0), [0.126928, 0.474077, 1.313262], [0.119203, 0.377541, 0.731059]),
+        ("soft_relu", (2, 0), [0.009075, 0.156631, 1.063464], [0.017986, 0.268941, 0.880797]),
+        ("soft_relu", (-1, 0), [-2.126928, -0.974077, -0.313262], [0.880797, 0.622459, 0.268941]),
+    ],
+)
+def test_alpha_and_beta_mean_what_they_do_in_onednn_3(name, numbers, values, slopes):
+    kind, x = algorithm[f"eltwise_{name}"], np.array([-2, -0.5, 1], np.float32)
+    chain, attr, fused = jitdnn.post_ops(), jitdnn.primitive_attr(), np.empty_like(x)
+    chain.append_eltwise(1, kind, *numbers)
+    attr.set_post_ops(chain)
+    desc = forward.desc(TRAINING, lambda x: x, memory.desc(x.shape, "f32"))
+    forward(describe(forward, desc, attr=attr))({SRC: x, DST: fused})
+    for found in apply(kind, x, *numbers), fused, reference.forward(name, x, *numbers):
+        np.testing.assert_allclose(found, values, atol=1e-6)
+    for found in slope(kind, x, *numbers), reference.backward(name, x, 1, *numbers):
+        np.testing.assert_allclose(found, slopes, atol=1e-6)
+
+
 def test_values_at_kinks_and_far_out():
+    assert apply(algorithm.eltwise_soft_relu, [3e38, -3e38], 4).tolist() == [np.float32(3e38), 0]
+    assert apply(algorithm.eltwise_hardswish, [-INF, INF], 0, 0.5).tolist() == [-INF, INF]
     assert apply(algorithm.eltwise_soft_relu, [100]) == 100
     assert slope(algorithm.eltwise_clip, [1, 2], 1, 2).tolist() == [0, 1]
     assert slope(algorithm.eltwise_relu, [0], 0.25) == 0.25

@@ -44,12 +44,15 @@ class Eltwise(Differentiable):
         return {"dst": eltwise.forward(name, src, *self.parameters)}
 
     def torch_forward(self, torch: Any, src: Any) -> Any:
-        functional, (alpha, beta) = torch.nn.functional, self.parameters
+        functional = torch.nn.functional
+        alpha, beta = eltwise.parameters(self.function, *self.parameters)
         match self.function:
             case "tanh" | "square" | "abs" | "exp" | "sqrt" | "log":
                 return getattr(torch, self.function)(src)
-            case "mish" | "hardswish":
-                return getattr(functional, self.function)(src)
+            case "mish":
+                return functional.mish(src)
+            case "hardswish" if np.allclose((alpha, beta), (1 / 6, 0.5)):
+                return functional.hardswish(src)
             case "relu":
                 return functional.leaky_relu(src, alpha) if alpha else src.relu()
             case "gelu" | "gelu_erf":
@@ -61,11 +64,11 @@ class Eltwise(Differentiable):
             case "logistic":
                 return src.sigmoid()
             case "soft_relu":
-                return functional.softplus(src)
+                return functional.softplus(src, alpha)
             case "swish" if alpha == 1:
                 return functional.silu(src)
             case "clip":
                 return src.clamp(alpha, beta)
             case "bounded_relu":
                 return src.clamp(0, alpha)
-        raise PeerError("it has no linear, and no swish but that with alpha 1")
+        raise PeerError(f"it has no {self.function} with alpha {alpha:g} and beta {beta:g}")

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from jitdnn import WEIGHTS, algorithm, prop_kind, rnn_direction
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.problems.post_ops import Chain
+from jitdnn.reference import eltwise
 
 INSTALL = (
     "install it with `micromamba create -p DIR -c conda-forge onednn` "
@@ -119,11 +120,9 @@ def _dims(sizes: Sequence[int]) -> ctypes.Array[c_int64]:
 
 def eltwise_arguments(kind: algorithm, alpha: float, beta: float) -> list[Any]:
     """Version 3's algorithm, alpha and beta for the same function."""
-    kind, alpha, beta = {
-        algorithm.eltwise_bounded_relu: (algorithm.eltwise_clip, 0.0, alpha),
-        algorithm.eltwise_soft_relu: (kind, 1.0, 0.0),
-        algorithm.eltwise_hardswish: (kind, 1 / 6, 0.5),
-    }.get(kind, (kind, alpha, beta))
+    if kind is algorithm.eltwise_bounded_relu:
+        kind, alpha, beta = algorithm.eltwise_clip, 0.0, alpha
+    alpha, beta = eltwise.parameters(kind.name.removeprefix("eltwise_"), alpha, beta)
     return [ALGORITHMS[kind], c_float(alpha), c_float(beta)]
 
 
