@@ -77,7 +77,9 @@ class LoadedObject:
             # An engine, which owns its machine, must start with a module. Left in, that module
             # would take a millisecond to compile.
             with binding.create_context() as context, binding.parse_assembly("", context) as empty:
-                self._engine = binding.create_mcjit_compiler(empty, _machine(target))
+                # Code reaches its constants by 32-bit offsets. llvmlite's memory manager maps them
+                # as one block, where LLVM's own may put gigabytes between them.
+                self._engine = binding.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
                 self._engine.remove_module(empty)
             # A daemon thread may still be inside this code when the interpreter exits.
             weakref.finalize(self, _close, self._engine).atexit = False

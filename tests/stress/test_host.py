@@ -1,12 +1,14 @@
-"""Hosts that get in the way: a full disk, a kill, other writers, and no executable memory."""
+"""Hosts that get in the way: a full disk, a kill, other writers, and no place for code."""
 
 import ctypes
 import errno
+import mmap
 import random
 import signal
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import jitdnn
@@ -109,3 +111,27 @@ def test_a_refusal_of_code_pages_has_its_status(number, status):
         check_copy(5)
     assert refusal.value.status.name == status
     check_copy(5)
+
+
+def load_code_among_distant_holes():
+    """Leaves the system single pages to give, 3 GB apart, before any larger free range."""
+    libc, word, gap, holes = ctypes.CDLL(None), ctypes.c_ssize_t, 3 << 30, 64
+    reserve = ctypes.CFUNCTYPE(*[word] * 7)(("mmap", libc))
+    release = ctypes.CFUNCTYPE(*[word] * 3)(("munmap", libc))
+    inaccessible = 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0
+    if (start := reserve(0, gap * holes, *inaccessible)) == -1:
+        return False
+    for size in 1 << 24, 1 << 18, mmap.PAGESIZE:
+        while reserve(0, size, *inaccessible) > start:
+            pass
+    for hole in range(holes):
+        release(start + hole * gap, mmap.PAGESIZE)
+    x = np.linspace(-2, 2, 16, dtype=np.float32)
+    assert np.allclose(jitdnn.ops.tanh(x), np.tanh(x))
+    return True
+
+
+@needs_linux
+def test_code_and_its_constants_stay_together_in_a_crowded_address_space():
+    if not run(load_code_among_distant_holes):
+        pytest.skip("needs 192 GB of address space")
