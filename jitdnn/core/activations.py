@@ -99,7 +99,7 @@ def _line(x: Traced, slope: float, offset: float) -> Traced:
 ACTIVATIONS = {
     algorithm.eltwise_relu: Activation(
         lambda x, a, b: m.where(x > 0, x, x * a) if a else m.relu(x),
-        lambda x, a, b: m.where(x > 0, 1, a),
+        lambda x, a, b: m.where(x > 0, 1, a) if a else m.where(x <= 0, 0, 1),
     ),
     algorithm.eltwise_elu: Activation(lambda x, a, b: m.where(x > 0, x, a * m.expm1(x))),
     algorithm.eltwise_tanh: Activation(lambda x, a, b: m.tanh(x)),

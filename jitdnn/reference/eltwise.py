@@ -26,7 +26,10 @@ def _mish_gate(x: Any) -> Any:
 
 
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    "relu": (lambda x, a, b: np.where(x > 0, x, a * x), lambda x, a, b: np.where(x > 0, 1, a)),
+    "relu": (
+        lambda x, a, b: np.where(x > 0, x, a * x),
+        lambda x, a, b: np.where(x > 0, 1, a) if a else ~(x <= 0),
+    ),
     "elu": (
         lambda x, a, b: np.where(x > 0, x, a * np.expm1(x)),
         lambda x, a, b: np.where(x > 0, 1, a * np.exp(x)),

@@ -125,6 +125,26 @@ def test_activations_and_their_kinks(name, options):
     compare(getattr(ops, name), getattr(F, name), x, tolerance=1e-7, **options)
 
 
+@pytest.mark.parametrize("name", [*PLAIN.split(), "leaky_relu", "elu", "softplus", "hardtanh"])
+def test_activations_where_numbers_are_not_finite(name):
+    x = np.array([np.nan, -np.inf, np.inf, -1e300, -3, -1, -0.0, 1, 3, 6])
+    y, pullback = ops.vjp(getattr(ops, name), x)
+    # PyTorch's vector loops disagree with its scalar ones at NaN, so the length matters.
+    length = 64 if name in ("elu", "selu", "hardswish") else 1
+    for dy in 1, np.inf:
+        dx = pullback(np.full_like(x, dy))[0]
+        for at, ours in zip(x, zip(y, dx, strict=True), strict=True):
+            source = torch.tensor(np.full(length, at), requires_grad=True)
+            result = getattr(F, name)(source)
+            result.backward(torch.full_like(result, dy))
+            for found, expected in zip(
+                ours, (result[0].item(), source.grad[0].item()), strict=True
+            ):
+                # Where PyTorch makes NaN of a number, jitdnn may give the limit.
+                if np.isnan(at) or not np.isnan(expected):
+                    np.testing.assert_allclose(found, expected, atol=1e-7, err_msg=f"at {at}")
+
+
 @pytest.mark.parametrize(
     ("shape", "is_weighted", "options"),
     [

@@ -247,3 +247,13 @@ def test_errors_are_in_the_callers_terms(rng, changes, message):
         (weights if name[-1].isdigit() else arguments)[name] = value
     with pytest.raises(jitdnn.InvalidArgumentsError, match=f"^lstm: .*{message}"):
         ops.lstm(**arguments)
+
+
+def test_relu_lets_the_gradient_through_at_nan(rng):
+    x, weights, _ = make_problem(rng, ops.rnn)
+    x[0, 0, 0] = np.nan
+    results, pullback = ops.vjp(ops.rnn, x, weights, nonlinearity="relu")
+    # Only the first step of the first sample has a gradient, and all its units are NaN.
+    dy, dh = mapped(np.zeros_like, results)
+    dy[0, 0] = 1
+    assert pullback((dy, dh))[0][0, 0].all()

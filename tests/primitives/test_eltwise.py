@@ -125,6 +125,7 @@ def test_values_at_kinks_and_far_out():
     assert apply(algorithm.eltwise_soft_relu, [100]) == 100
     assert slope(algorithm.eltwise_clip, [1, 2], 1, 2).tolist() == [0, 1]
     assert slope(algorithm.eltwise_relu, [0], 0.25) == 0.25
+    assert slope(algorithm.eltwise_relu, [NAN, 0]).tolist() == [1, 0]
     assert slope(algorithm.eltwise_abs, [0]) == 0
 
 

@@ -122,7 +122,8 @@ def _vanilla_gradient(
 ) -> None:
     h = now["h"]
     if cell.activation is algorithm.eltwise_relu:
-        d["a"] = dh.where(now["a"] > 0, dh * cell.alpha)
+        a = now["a"]
+        d["a"] = dh.where(a > 0, dh * cell.alpha) if cell.alpha else dh.like(0).where(a <= 0, dh)
     else:
         d["a"] = dh * (1 - h * h if cell.activation is algorithm.eltwise_tanh else h * (1 - h))
     carry["h"] = 0

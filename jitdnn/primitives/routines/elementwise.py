@@ -44,7 +44,7 @@ def _elu(x: Traced, alpha: float, width: float = 1.0) -> Traced:
 
 TABLE = {
     "relu": _dnnl(algorithm.eltwise_relu),
-    "leaky_relu": _dnnl(algorithm.eltwise_relu),
+    "leaky_relu": _dnnl(algorithm.eltwise_relu)._replace(slope=lambda x, a: m.where(x > 0, 1, a)),
     "elu": _dnnl(algorithm.eltwise_elu),
     "gelu": _dnnl(algorithm.eltwise_gelu_erf),
     "gelu_tanh": _dnnl(algorithm.eltwise_gelu),
@@ -53,7 +53,7 @@ TABLE = {
     "tanh": _dnnl(algorithm.eltwise_tanh),
     "hardswish": _dnnl(algorithm.eltwise_hardswish),
     "mish": _dnnl(algorithm.eltwise_mish),
-    "hardtanh": _Activation(_clip, lambda x, low, high: (x > low) & (x < high)),
+    "hardtanh": _Activation(_clip, lambda x, low, high: ~((x <= low) | (x >= high))),
     "hardsigmoid": _Activation(
         lambda x: _clip(x + 3, 0, 6) / 6, lambda x: m.where(abs(x) < 3, 1 / 6, 0)
     ),
@@ -65,6 +65,8 @@ TABLE = {
     "logsigmoid": _Activation(lambda x: -m.softplus(-x)),
     "softsign": _Activation(lambda x: x / (1 + abs(x)), lambda x: (1 + abs(x)) ** -2),
 }
+# As in PyTorch, a flat piece stops even a gradient that is not finite.
+_WITH_FLAT_PIECES = "relu", "hardtanh", "hardsigmoid", "hardswish"
 
 
 def activate(lowering: Lowering, rank: int, name: str, *parameters: float) -> None:
@@ -75,8 +77,7 @@ def activate(lowering: Lowering, rank: int, name: str, *parameters: float) -> No
 
     def gradient(x: Traced, dy: Traced) -> Traced:
         slope = stated(x, *parameters) if stated else formula.derivative(x)
-        # As in PyTorch, a flat piece stops even a gradient that is not finite.
-        return m.where(slope == 0, 0, dy * slope) if name in ("relu", "hardtanh") else dy * slope
+        return m.where(slope == 0, 0, dy * slope) if name in _WITH_FLAT_PIECES else dy * slope
 
     if dy:
         lowering.apply(gradient, result, x, dy)
