@@ -13,13 +13,13 @@ from jitdnn.codegen.target import Target
 from jitdnn.codegen.value import I32, I64, POINTER, Type, Value
 
 # Byte offsets into the pool's state. What different threads write is 128 bytes apart.
-ACQUIRE, RELEASE, YIELD, _THREAD_NUMBER = 0, 8, 16, 24
+ACQUIRE, RELEASE, YIELD, GET_NATIVE_ID, _THREAD_NUMBER = 0, 8, 16, 24, 32
 _BUSY = 128
 _TASKS, _FRAME, _COUNT, _UNITS = 256, 264, 272, 280
 _FINISHED = 384
 SLOTS, SLOT_BYTES = 512, 128
 # Byte offsets into a slot.
-_RANGE, _ASLEEP, LOCK, OWNER, NUMBER = 0, 8, 16, 24, 32
+_RANGE, _ASLEEP, _DISMISSED, LOCK, OWNER, NUMBER, NATIVE_ID = 0, 8, 16, 24, 32, 40, 48
 
 # A range is one word: its first unit, its end, and the job's worker count, from the lowest bits up.
 _FIELD_BITS = 20
@@ -29,6 +29,8 @@ _SPINS_PER_YIELD = 256
 
 def pool_ir(target: Target) -> str:
     """A module with `parallel`, as kernels call it, and `serve(slot)`, the body of a thread.
+
+    `dismiss(pool, worker)` ends a thread, and leaves its slot ready for another.
 
     `parallel_in_team` runs on OpenMP's threads instead. Its `pool` holds the addresses of
     `GOMP_parallel` and `omp_get_thread_num`.
@@ -48,6 +50,8 @@ def pool_ir(target: Target) -> str:
         _parallel_in_team(k)
     with k.function("serve", {"slot": POINTER}, exported=True):
         _serve(k)
+    with k.function("dismiss", {"pool": POINTER, "worker": I64}, exported=True):
+        _dismiss(k)
     return k.module()
 
 
@@ -64,8 +68,7 @@ def _parallel(k: Builder) -> None:
     with k.when(inline.get().equals(0)):
         k.call("publish", pool, tasks, frame, k.integer(count), k.integer(workers))
         for worker in k.range("worker", workers):
-            with k.when(_update(k, "xchg", _slot(worker) + _ASLEEP, zero) > 0):
-                k.call(_read(k, RELEASE, POINTER), _read(k, _slot(worker) + LOCK, POINTER))
+            _wake(k, _slot(worker))
         k.call("work", pool, zero, k.integer(workers))
         with k.forever("join") as leave_if:
             for _ in _spins(k, _SPINS_PER_YIELD):
@@ -114,20 +117,41 @@ def _serve(k: Builder) -> None:
     k.bind("pool", k.define(POINTER, f"load ptr, {k.address('slot', OWNER)}"))
     worker = k.index("worker", k.define(I64, f"load i64, {k.address('slot', NUMBER)}"))
     slot = _slot(worker)
-    with k.forever("serve"):
+    _update(k, "xchg", slot + NATIVE_ID, k.call(_read(k, GET_NATIVE_ID, POINTER), returns=I64))
+
+    def is_wanted() -> Value:
+        return _has_units(_read(k, slot + _RANGE)) | (_read(k, slot + _DISMISSED) > 0)
+
+    with k.forever("serve") as end_if:
         with k.forever("watch") as leave_if:
             for _ in _spins(k, k.target.family.spins):
-                leave_if(_has_units(_read(k, slot + _RANGE)))
+                leave_if(is_wanted())
             _update(k, "xchg", slot + _ASLEEP, k.integer(1))
             # Whoever clears the flag owes the lock a release, unless this thread takes it back.
             sleeps = k.variable(k.integer(1))
-            with k.when(_has_units(_read(k, slot + _RANGE))):
+            with k.when(is_wanted()):
                 sleeps.set(k.integer(1) - _update(k, "xchg", slot + _ASLEEP, k.integer(0)))
             with k.when(sleeps.get() > 0):
                 lock, wait = _read(k, slot + LOCK, POINTER), k.constant(I32, 1)
                 k.call(_read(k, ACQUIRE, POINTER), lock, wait, returns=I32)
+        end_if(_read(k, slot + _DISMISSED) > 0)
         workers = _fields(_read(k, slot + _RANGE))[2]
         k.call("work", k.lookup("pool", POINTER), k.integer(worker), workers)
+    _update(k, "xchg", slot + _DISMISSED, k.integer(0))
+
+
+def _dismiss(k: Builder) -> None:
+    slot = _slot(symbol("worker"))
+    _update(k, "xchg", slot + _DISMISSED, k.integer(1))
+    _wake(k, slot)
+    with k.forever("farewell") as leave_if:
+        for _ in _spins(k, _SPINS_PER_YIELD):
+            leave_if(_read(k, slot + _DISMISSED).equals(0))
+
+
+def _wake(k: Builder, slot: Index) -> None:
+    with k.when(_update(k, "xchg", slot + _ASLEEP, k.integer(0)) > 0):
+        k.call(_read(k, RELEASE, POINTER), _read(k, slot + LOCK, POINTER))
 
 
 def _work(k: Builder) -> None:

@@ -9,16 +9,22 @@ import re
 import stat
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
-from functools import cache, cached_property, partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
+from types import FrameType
+from typing import Any
+
+import threadpoolctl
 
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
 _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _IMPORTED_IN = os.getpid()
 _FORKED_WITHOUT_EXEC = 0x40
+_BINDING_VARIABLES = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"}
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 # By LLVM's name: Linux's entry in the auxiliary vector and its bit, and macOS's name.
 _ARM_FEATURES = {
@@ -30,11 +36,20 @@ _ARM_FEATURES = {
 
 def usable_cpus() -> int:
     """How many CPUs this process can keep busy, given its affinity and cgroup quotas."""
-    if hasattr(os, "sched_getaffinity"):
-        allowed = len(os.sched_getaffinity(0))
-    else:
-        allowed = os.cpu_count() or 1
+    allowed = len(_process_cpus()) or os.cpu_count() or 1
     return min([allowed, *_cgroup_quotas()])
+
+
+@contextmanager
+def on_all_cpus() -> Iterator[None]:
+    """Within it, this thread may run on every CPU of the process."""
+    own, every = _thread_cpus(), _process_cpus()
+    with ExitStack() as restore:
+        if own != every:
+            with ignoring_os_errors():  # a sandbox may forbid it
+                os.sched_setaffinity(0, every)
+                restore.callback(os.sched_setaffinity, 0, own)
+        yield
 
 
 @cache
@@ -121,6 +136,17 @@ def is_c_function(name: str) -> bool:
     return hasattr(ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None), name)
 
 
+def linked_address(library: str, name: str) -> int | None:
+    """The address of the function that a loaded library reaches under this name."""
+    scopes = [ctypes.CDLL(library)]
+    if sys.platform == "linux":  # The process's global symbols come before the library's own.
+        scopes.insert(0, ctypes.CDLL(None))
+    for scope in scopes:
+        if hasattr(scope, name):
+            return ctypes.c_size_t.from_buffer(scope[name]).value
+    return None
+
+
 def python_address(name: str) -> int:
     """The address of a function of Python's C API."""
     return ctypes.c_size_t.from_buffer(ctypes.pythonapi[name]).value
@@ -132,11 +158,50 @@ def after_fork(reset: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=reset)
 
 
-def hold_over_forks(lock: AbstractContextManager[object]) -> None:
-    """Have each fork wait for `lock`, so that no child inherits it taken."""
+def before_fork(prepare: Callable[[], object]) -> None:
+    """Have each fork call `prepare` first, and again for as long as it is interrupted."""
+
+    def hook() -> None:
+        interrupt = None
+        while True:
+            try:
+                prepare()
+                break
+            except BaseException as failure:
+                interrupt = failure
+        if interrupt is not None:
+            _raise_after_fork(interrupt, sys._getframe(1))
+
     if hasattr(os, "register_at_fork"):
-        release = partial(lock.__exit__, None, None, None)
-        os.register_at_fork(before=lock.__enter__, after_in_parent=release, after_in_child=release)
+        os.register_at_fork(before=hook)
+
+
+def hold_over_forks(lock: Any) -> None:
+    """Have each fork wait for an `RLock`, so that no child inherits it taken."""
+    # An interrupt may come just after the lock is taken, and it must not be taken twice.
+    before_fork(lambda: lock._is_owned() or lock.acquire())
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def _raise_after_fork(interrupt: BaseException, forking: FrameType) -> None:
+    """Python drops what a fork's hooks raise, so this raises at the parent's next step."""
+    parent = os.getpid()
+
+    def on_next_step(*_: object) -> None:
+        sys.settrace(None)
+        if os.getpid() == parent:
+            raise interrupt
+
+    forking.f_trace, forking.f_trace_opcodes = on_next_step, True
+    sys.settrace(lambda *_: None)
+
+
+def wait_until_gone(native_id: int) -> None:
+    """Gives an ending thread a moment to leave the count by which `fork` warns of threads."""
+    deadline = time.monotonic() + 0.1
+    while os.access(f"{_PROC}/self/task/{native_id}", os.F_OK) and time.monotonic() < deadline:
+        os.sched_yield()
 
 
 def _unlock_cached_properties() -> None:
@@ -159,12 +224,51 @@ def is_forked() -> bool:
     return os.getpid() != _IMPORTED_IN or bool(fields and int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
+@contextmanager
+def ignoring_os_errors() -> Iterator[None]:
+    """Lets through those with no `errno`, such as the `TimeoutError` of a signal handler."""
+    try:
+        yield
+    except OSError as failure:
+        if failure.errno is None:
+            raise
+
+
+def open_without_waiting(path: str, flags: int) -> int:
+    """An `opener` for `open`, which would otherwise wait for the other end of a FIFO."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
 def others_can_write(status: os.stat_result) -> bool:
     """Whether anyone but this user and the administrator can change a file or folder."""
     if sys.platform == "win32":
         return False  # access lists decide there, and the mode bits say nothing
     shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return bool(shared) or status.st_uid not in (0, os.geteuid())
+
+
+def _thread_cpus() -> set[int]:
+    """This thread's affinity; empty where there is none."""
+    return set(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else set()
+
+
+def _process_cpus() -> set[int]:
+    """This thread's affinity, unless OpenMP has narrowed that to one of its places."""
+    own = _thread_cpus()
+    if _BINDING_VARIABLES.isdisjoint(os.environ):
+        return own
+    places = list(_openmp_places())
+    return own.union(*places) if own in places else own
+
+
+def _openmp_places() -> Iterator[set[int]]:
+    """A runtime that binds threads keeps the only record of the CPUs that the process had."""
+    for runtime in threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
+        if hasattr(library := runtime.dynlib, "omp_get_num_places"):
+            for place in range(library.omp_get_num_places()):
+                cpus = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+                library.omp_get_place_proc_ids(place, cpus)
+                yield set(cpus)
 
 
 def _cgroup_quotas() -> Iterator[int]:
@@ -186,7 +290,7 @@ def _cgroup_quotas() -> Iterator[int]:
 
 
 def _read(path: Path) -> str:
-    with suppress(OSError):
+    with ignoring_os_errors():
         return path.read_text(errors="replace").strip()
     return ""
 

@@ -22,6 +22,7 @@ _KEYWORDS = """
     switch template this throw true try typedef typename typeof union unsigned using virtual void
     volatile while and bitand bitor compl not or xor nullptr linux unix NULL
 """
+_MARK = b"/* Written by jitdnn"
 _HEADER = Template("""\
 /* Written by jitdnn: $title
  *
@@ -115,8 +116,8 @@ def export(
 def _checked_header(path: Path) -> Path:
     """The caller named only the object file, so a header of their own must not be lost."""
     if os.path.isfile(path):
-        with suppress(OSError):
-            if path.read_bytes().startswith(b"/* Written by jitdnn"):
+        with suppress(OSError), path.open("rb") as file:
+            if file.read(len(_MARK)) == _MARK:
                 return path
         raise InvalidArgumentsError(f"export: {str(path)!r} exists, and jitdnn did not write it")
     return path

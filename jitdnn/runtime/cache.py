@@ -1,11 +1,12 @@
 """The in-memory caches: primitives by descriptor, and the machine code that they share."""
 
+from __future__ import annotations
+
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, cast
-from weakref import WeakValueDictionary
 
 from jitdnn.core.system import after_fork
 from jitdnn.runtime.settings import checked_integer
@@ -19,13 +20,16 @@ T = TypeVar("T")
 class _Creation:
     """Where the threads that want one missing value take turns, so that only the first makes it."""
 
-    turn: threading.Lock = field(default_factory=threading.Lock)
+    turn: threading.RLock = field(default_factory=threading.RLock)
     value: Any = None
     done: bool = False
 
 
 class LruCache:
-    """A bounded map that drops what was used least recently, and is safe under threads and fork."""
+    """A bounded map that drops what was used least recently, and is safe under threads and fork.
+
+    Its locks are re-entrant, because a signal handler may call jitdnn while one is held.
+    """
 
     def __init__(self, capacity: int = DEFAULT_CAPACITY) -> None:
         self.capacity = capacity
@@ -45,15 +49,17 @@ class LruCache:
                 self.counts["hits"] += 1
                 return cast(T, self._entries[key])
             creation = self._creations.setdefault(key, _Creation())
-        with creation.turn:
-            self.count("hits" if creation.done else "misses")
-            if not creation.done:
-                creation.value, creation.done = create(), True
-                with self._lock:
-                    self._entries[key] = creation.value
-                    self._creations.pop(key, None)
-                self._shrink_to(self.capacity)
-            return cast(T, creation.value)
+        try:
+            with creation.turn:
+                self.count("hits" if creation.done else "misses")
+                if not creation.done:
+                    creation.value, creation.done = create(), True
+                    with self._lock:
+                        self._entries[key] = creation.value
+                    self._shrink_to(self.capacity)
+                return cast(T, creation.value)
+        finally:
+            self._creations.pop(key, None)
 
     def count(self, event: str) -> None:
         """Add one to a counter."""
@@ -73,14 +79,13 @@ class LruCache:
 
     def _shrink_to(self, size: int) -> None:
         with self._lock:
-            dropped = [self._entries.popitem(last=False) for _ in range(len(self) - size)]
-        # Freeing code takes LLVM's lock, so it must happen outside ours.
-        dropped.clear()
+            while len(self) > size:
+                self._entries.popitem(last=False)
 
     def _forget_other_threads(self) -> None:
         # A forked child has none of the threads that held these locks.
-        self._lock = threading.Lock()
-        self._creations: WeakValueDictionary[Hashable, _Creation] = WeakValueDictionary()
+        self._lock = threading.RLock()
+        self._creations: dict[Hashable, _Creation] = {}
 
 
 primitives = LruCache()

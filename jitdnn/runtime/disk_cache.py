@@ -8,18 +8,18 @@ import hashlib
 import os
 import re
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import llvmlite
 from llvmlite.binding import llvm_version_info
 
-from jitdnn.core.system import others_can_write
+from jitdnn.core.system import ignoring_os_errors, others_can_write
 from jitdnn.runtime.private_files import files_in, read_private, write_whole
 from jitdnn.runtime.settings import cache_directory, cache_limit
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+\.partial)?")
+_LARGEST_ENTRY = 64 << 20  # hundreds of times a usual kernel
 _LOOKS_PER_FILLING = 16
 # For a folder and its limit, the bytes that this process may write before it looks again.
 _room: dict[tuple[Path, int], int] = {}
@@ -45,11 +45,11 @@ def load(key: str) -> bytes | None:
     """What was stored under `key`, if it is still there and intact."""
     if (path := _entry_path(key)) is None:
         return None
-    content = read_private(path) or b""
+    content = read_private(path, _LARGEST_ENTRY) or b""
     checksum, payload = content[:_CHECKSUM_SIZE], content[_CHECKSUM_SIZE:]
     if checksum != _checksum(path, payload):
         return None
-    with suppress(OSError):
+    with ignoring_os_errors():
         os.utime(path)  # Eviction goes by this time.
     return payload
 
@@ -58,7 +58,7 @@ def store(key: str, payload: bytes) -> None:
     """Keep `payload` under `key`, if the folder allows it."""
     if (path := _entry_path(key)) is None:
         return
-    with suppress(OSError):
+    with ignoring_os_errors():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not others_can_write(path.parent.stat()):
             _make_room(path.parent, len(payload) + _CHECKSUM_SIZE)
@@ -69,7 +69,7 @@ def usage() -> tuple[int, int]:
     """The number of entries, and the bytes that they take."""
     sizes = []
     for path in files_in(cache_directory(), _OUR_FILE):
-        with suppress(OSError):  # another process may be clearing the cache
+        with ignoring_os_errors():  # another process may be clearing the cache
             if path.suffix == ".kernel":
                 sizes.append(path.stat().st_size)
     return len(sizes), sum(sizes)
@@ -78,7 +78,7 @@ def usage() -> tuple[int, int]:
 def clear() -> None:
     """Remove the entries, and what killed writers left behind. Other files stay."""
     for path in files_in(cache_directory(), _OUR_FILE):
-        with suppress(OSError):
+        with ignoring_os_errors():
             path.unlink()
 
 
@@ -86,7 +86,7 @@ def describe_folder() -> str:
     """Where the cache is, and why it is not in use if it is not."""
     if (folder := cache_directory()) is None:
         return "off"
-    with suppress(OSError):
+    with ignoring_os_errors():
         if others_can_write(folder.stat()):
             return f"{folder} (not used, as other users can write it)"
     return str(folder)
@@ -99,14 +99,14 @@ def _make_room(folder: Path, size: int) -> None:
     if room < 0:
         files = []
         for path in files_in(folder, _OUR_FILE):
-            with suppress(OSError):
+            with ignoring_os_errors():
                 files.append((path.stat(), path))
         room, kept = limit // _LOOKS_PER_FILLING, size
         for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
             kept += status.st_size
             is_abandoned = path.suffix == ".partial" and status.st_mtime < time.time() - 3600
             if is_abandoned or kept + room > limit:
-                with suppress(OSError):
+                with ignoring_os_errors():
                     path.unlink()
     _room[folder, limit] = room
 

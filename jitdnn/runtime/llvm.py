@@ -1,5 +1,10 @@
-"""Everything that calls LLVM: from IR text to optimised IR, assembly or running code."""
+"""Everything that calls LLVM: from IR text to optimised IR, assembly or running code.
 
+llvmlite notes who owns an object only after LLVM has taken it, so an interrupt between the two
+would free it twice. Every function that calls it is therefore `sheltered`.
+"""
+
+import atexit
 import errno
 import os
 import struct
@@ -15,10 +20,16 @@ import llvmlite.binding as binding
 from jitdnn.codegen.target import Target
 from jitdnn.core import system
 from jitdnn.core.errors import OutOfMemoryError, error, status
+from jitdnn.runtime.shelter import sheltered
 
 # llvmlite's own lock has no fork handler. Holding this one over a fork keeps that one free.
 _lock = threading.RLock()
 system.hold_over_forks(_lock)
+
+# Each object's engine, and the objects that have died since the last load. Their callback is no
+# Python function, because an interrupt that is raised in a finalizer is lost.
+_engines: dict[weakref.ref["LoadedObject"], Any] = {}
+_dead: list[weakref.ref["LoadedObject"]] = []
 
 _ELF_TABLES = b".symtab", b".strtab"
 _ELF_SYMBOL = struct.Struct("=IB3xQQ")  # name, binding and type, offset, size
@@ -32,6 +43,7 @@ class Host(NamedTuple):
 
 
 @cache
+@sheltered
 def host() -> Host:
     with _lock:
         features = {}
@@ -45,17 +57,20 @@ def host() -> Host:
         return Host(triple, binding.get_host_cpu_name(), present)
 
 
+@sheltered
 def optimized_ir(ir: str, target: Target) -> str:
     with _optimized(ir, target) as (module, _):
         return str(module)
 
 
+@sheltered
 def assembly(ir: str, target: Target) -> str:
     with _optimized(ir, target) as (module, machine):
         machine.set_asm_verbosity(True)
         return str(machine.emit_assembly(module))
 
 
+@sheltered
 def object_code(ir: str, target: Target) -> bytes:
     with _optimized(ir, target) as (module, machine):
         return bytes(machine.emit_object(module))
@@ -68,11 +83,14 @@ class LoadedFunction(NamedTuple):
 
 
 class LoadedObject:
-    """Object code in executable memory, which is freed with this."""
+    """Object code in executable memory, which the first load after this has died frees."""
 
+    @sheltered
     def __init__(self, code: bytes, target: Target) -> None:
         self._code = code
         with _lock:
+            while _dead:
+                _engines.pop(_dead.pop()).close()
             _check_executable_memory()
             # An engine, which owns its machine, must start with a module. Left in, that module
             # would take a millisecond to compile.
@@ -81,15 +99,16 @@ class LoadedObject:
                 # as one block, where LLVM's own may put gigabytes between them.
                 self._engine = binding.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
                 self._engine.remove_module(empty)
-            # A daemon thread may still be inside this code when the interpreter exits.
-            weakref.finalize(self, _close, self._engine).atexit = False
+            _engines[weakref.ref(self, _dead.append)] = self._engine
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
+    @sheltered
     def address(self, function: str) -> int:
         with _lock:
             return int(self._engine.get_function_address(function))
 
+    @sheltered
     def functions(self) -> list[LoadedFunction]:
         """Every function of an ELF object, internal ones included."""
         with _lock, binding.ObjectFileRef.from_data(self._code) as file:
@@ -162,6 +181,8 @@ def _initialize() -> None:
     binding.initialize_all_asmprinters()
 
 
-def _close(engine: Any) -> None:
+@atexit.register
+def _finish_compiling() -> None:
+    """An interrupted caller leaves its compile running, and an exit destroys LLVM's globals."""
     with _lock:
-        engine.close()
+        pass

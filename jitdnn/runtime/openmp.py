@@ -1,14 +1,13 @@
-"""Runs kernels on an OpenMP runtime that another library has loaded.
+"""Runs kernels on PyTorch's OpenMP runtime.
 
-That library's workers spin for a while after each of its operations, so a second pool would compete
-with them for the cores.
+Its workers spin for a while after each of PyTorch's operations, so a second pool would compete with
+them for the cores.
 """
 
 import ctypes
+import sys
 import threading
 from functools import cache
-
-import threadpoolctl
 
 from jitdnn.core import system
 from jitdnn.runtime import settings, threads
@@ -55,13 +54,16 @@ def _runtime() -> "ctypes.Array[ctypes.c_void_p] | None":
     # A forked child has the runtime's record of its threads, but not the threads, and would hang.
     if system.is_forked():
         return None
-    loaded = threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers
-    # scikit-learn, for one, brings a runtime of its own.
-    for library in sorted(loaded, key=lambda library: "torch" not in library.filepath):
-        found = [getattr(library.dynlib, n, None) for n in ("GOMP_parallel", "omp_get_thread_num")]
-        if None not in found:
-            return (ctypes.c_void_p * 2)(*(ctypes.c_void_p.from_buffer(f) for f in found if f))
-    return None
+    # scikit-learn, for one, brings a runtime of its own, so only the linker knows PyTorch's.
+    if (torch := getattr(sys.modules.get("torch._C"), "__file__", None)) is None:
+        return None
+    found = [system.linked_address(torch, n) for n in ("GOMP_parallel", "omp_get_thread_num")]
+    if None in found:
+        return None
+    functions = (ctypes.c_void_p * 2)(*found)
+    # Threads that race to get here make one each, of which the cache keeps only the last.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(functions))
+    return functions
 
 
 system.after_fork(_runtime.cache_clear)

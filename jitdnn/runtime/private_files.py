@@ -2,20 +2,22 @@
 
 import os
 import re
+import stat
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
-from jitdnn.core.system import others_can_write
+from jitdnn.core.system import ignoring_os_errors, open_without_waiting, others_can_write
 
 
-def read_private(path: Path) -> bytes | None:
-    """A file's bytes, unless it cannot be read or another user could have written it."""
-    with suppress(OSError):
+def read_private(path: Path, most_bytes: int) -> bytes | None:
+    """A plain file's bytes, unless it is too long or another user could have written it."""
+    with ignoring_os_errors():
         if not others_can_write(path.parent.stat()):
-            with path.open("rb") as file:
-                if not others_can_write(os.fstat(file.fileno())):
-                    return file.read()
+            with open(path, "rb", opener=open_without_waiting) as file:
+                status = os.fstat(file.fileno())
+                fits = stat.S_ISREG(status.st_mode) and status.st_size <= most_bytes
+                if fits and not others_can_write(status):
+                    return file.read(status.st_size)
     return None
 
 
@@ -38,6 +40,6 @@ def check_writable(folder: Path) -> None:
 def files_in(folder: Path | None, names: re.Pattern[str]) -> list[Path]:
     """The files whose names match, if the folder can be listed."""
     if folder is not None:
-        with suppress(OSError):
+        with ignoring_os_errors():
             return [path for path in folder.iterdir() if names.fullmatch(path.name)]
     return []

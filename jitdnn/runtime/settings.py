@@ -5,6 +5,7 @@ A variable is first read when it is needed, so that a bad value cannot make `imp
 
 import operator
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,11 +28,12 @@ _verbose_level: int | None = None
 def get_num_threads() -> int:
     """The most threads that a call may use.
 
-    The default is `JITDNN_NUM_THREADS`, or else the number of CPUs that this process can use.
+    The default is `JITDNN_NUM_THREADS`, or else `OMP_NUM_THREADS`, or else the number of CPUs that
+    this process can use.
     """
     global _num_threads
     if _num_threads is None:
-        _num_threads = _threads_variable() or min(usable_cpus(), MAX_THREADS)
+        _num_threads = _threads_variable() or min(_openmp_threads() or usable_cpus(), MAX_THREADS)
     return _num_threads
 
 
@@ -107,6 +109,12 @@ def checked_integer(name: str, value: Any, allowed: range) -> int:
 
 def _threads_variable() -> int | None:
     return _integer_variable("JITDNN_NUM_THREADS", _THREAD_COUNTS)
+
+
+def _openmp_threads() -> int | None:
+    """The count for the outermost level. The variable is not ours, so a bad value is ignored."""
+    count = re.fullmatch(r"\s*\+?([0-9]{1,9})\s*(,.*)?", os.environ.get("OMP_NUM_THREADS", ""))
+    return int(count[1]) if count else None
 
 
 def _verbose_variable() -> int | None:

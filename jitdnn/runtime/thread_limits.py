@@ -1,6 +1,6 @@
 """Lets threadpoolctl see and limit jitdnn's threads, as scikit-learn and joblib's users expect."""
 
-from importlib.metadata import version
+import sys
 
 import threadpoolctl
 
@@ -19,7 +19,8 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
         settings.set_num_threads(min(max(num_threads, 1), settings.MAX_THREADS))
 
     def get_version(self) -> str:
-        return version("jitdnn")
+        # A package that is only on the path has no metadata to ask.
+        return str(sys.modules["jitdnn"].__version__)
 
 
 threadpoolctl.register(_Controller)

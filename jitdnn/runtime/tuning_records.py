@@ -8,17 +8,17 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jitdnn.codegen.target import Target
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.system import cpu_model, others_can_write
+from jitdnn.core.system import cpu_model, ignoring_os_errors, others_can_write
 from jitdnn.runtime import private_files
 from jitdnn.runtime.settings import cache_directory
 
 VERSION = 1
+_LARGEST_RECORD = 1 << 20
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.v\d+\.(json|unreadable)(\.\w+\.partial)?")
 
 revision = 0
@@ -69,7 +69,7 @@ def count() -> int:
 def clear() -> None:
     """Remove every record. Other files stay."""
     for path in private_files.files_in(_folder(), _OUR_FILE):
-        with suppress(OSError):
+        with ignoring_os_errors():
             path.unlink()
     forget_lookups()
 
@@ -96,7 +96,7 @@ def _file_name(subject: Mapping[str, str]) -> str:
 
 def _plan_in(path: Path, subject: Mapping[str, str]) -> dict[str, int | str] | None:
     try:
-        record = json.loads(private_files.read_private(path) or b"null")
+        record = json.loads(private_files.read_private(path, _LARGEST_RECORD) or b"null")
     except (ValueError, RecursionError):
         return None
     match record:

@@ -50,11 +50,10 @@ def test_capacity_zero_keeps_nothing():
     assert len(lru) == 0
 
 
-def test_values_are_freed_outside_the_lock():
-    lru, locked = LruCache(1), []
-    weakref.finalize(lru.get_or_create("a", Code), lambda: locked.append(lru._lock.locked()))
-    lru.get_or_create("b", Code)
-    assert locked == [False]
+def test_a_signal_handler_may_ask_for_the_value_that_is_being_created():
+    lru = LruCache()
+    with lru._lock:
+        assert lru.get_or_create("a", lambda: lru.get_or_create("a", lambda: 1)) == 1
 
 
 def test_a_failure_is_not_remembered():

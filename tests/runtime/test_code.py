@@ -66,11 +66,14 @@ def test_eviction_frees_code_once_no_primitive_uses_it():
     jitdnn.set_primitive_cache_capacity(1)
     first = layer()
     loaded = weakref.ref(code.kernel_code(first.get_primitive_desc()._lowered.plan.kernel)._loaded)
+    engine = loaded()._engine
     layer(outputs=6)
     assert works(first)
     del first
     gc.collect()
     assert loaded() is None
+    layer(outputs=7)
+    assert engine.closed
 
 
 @pytest.mark.parametrize("isa", ["sse2", "avx2", "avx512", "neon"])

@@ -1,11 +1,13 @@
 import errno
 import os
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jitdnn.runtime import disk_cache
+from jitdnn.runtime import disk_cache, host, tuning_records
+from tests.stress.service import needs_linux, run
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs mode bits")
 
@@ -134,3 +136,37 @@ def test_a_folder_that_is_not_used_says_why(folder, entry):
     assert disk_cache.describe_folder() == str(folder)
     folder.chmod(0o775)
     assert "other users can write it" in disk_cache.describe_folder()
+
+
+def huge(path):
+    path.touch(0o600)
+    os.truncate(path, 1 << 40)
+
+
+def link_to_an_endless_device(path):
+    path.symlink_to("/dev/zero")
+
+
+def replace_and_rebuild(intruder):
+    signal.alarm(10)
+    cache_key, target = "problem", host.host_target()
+    disk_cache.store("key", b"code")
+    record = tuning_records.store(cache_key, target, {"depth": 1})
+    for path in record, disk_cache._entry_path("key"):
+        path.unlink()
+        intruder(path)
+    assert disk_cache.load("key") is tuning_records.load(cache_key, target) is None
+    disk_cache.store("key", b"code")
+    tuning_records.store(cache_key, target, {"depth": 2})
+    assert disk_cache.load("key") == b"code"
+    assert tuning_records.load(cache_key, target) == {"depth": 2}
+
+
+def fifo(path):
+    os.mkfifo(path, 0o600)
+
+
+@needs_linux
+@pytest.mark.parametrize("intruder", [fifo, huge, link_to_an_endless_device])
+def test_what_cannot_be_an_entry_or_a_record_is_not_read(intruder):
+    run(replace_and_rebuild, intruder)

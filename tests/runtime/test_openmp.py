@@ -1,10 +1,18 @@
+import ctypes
+import ctypes.util
+import os
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import threadpoolctl
 
 import jitdnn
+from jitdnn.core.system import usable_cpus
+from tests.stress.service import Product, needs_linux, run
 
 SETUP = """
 import os, sys, threading
@@ -50,6 +58,50 @@ threading.excepthook = lambda failure: os._exit(1)
 """
     done = subprocess.run([sys.executable, "-c", SETUP + script], timeout=200, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
+
+
+@needs_linux
+def test_pytorchs_runtime_is_borrowed_and_no_other(tmp_path):
+    pytest.importorskip("torch")
+    loaded = threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers
+    if not loaded:
+        pytest.skip("needs a PyTorch with GNU's OpenMP")
+    # Environments are often named after PyTorch. One copy is loaded before it, one after.
+    others = [tmp_path / "torch" / f"libgomp-{name}.so" for name in ("first", "last")]
+    others[0].parent.mkdir()
+    for other in others:
+        other.write_bytes(Path(loaded[0].filepath).read_bytes().replace(b"libgomp", b"libgamp"))
+    load = [f"import ctypes; ctypes.CDLL({str(other)!r})\n" for other in others]
+    script = f"{load[0]}{SETUP}{load[1]}before = threads(); double(3); assert threads() == before"
+    subprocess.run([sys.executable, "-c", script], timeout=200, check=True)
+
+
+def run_beside_bound_threads(runtime):
+    count, cpus = usable_cpus(), os.sched_getaffinity(0)
+    ctypes.CDLL(runtime)
+    bound = os.sched_getaffinity(0)
+    assert len(bound) == 1
+    assert usable_cpus() == count
+    product = Product()
+    before = set(os.listdir("/proc/self/task"))
+    product.check()
+    workers = set(os.listdir("/proc/self/task")) - before
+    assert [os.sched_getaffinity(int(worker)) for worker in workers] == [cpus] * 2
+    assert os.sched_getaffinity(0) == bound
+
+
+@needs_linux
+def test_workers_do_not_inherit_the_place_that_openmp_binds_the_caller_to():
+    if not (runtime := ctypes.util.find_library("gomp")) or usable_cpus() < 2:
+        pytest.skip("needs GNU's OpenMP and two CPUs")
+    run(run_beside_bound_threads, runtime, OMP_PROC_BIND="true", JITDNN_NUM_THREADS="3")
+
+
+def test_threadpoolctl_needs_no_installed_package():
+    missing = metadata.PackageNotFoundError
+    with mock.patch.object(metadata.Distribution, "from_name", side_effect=missing):
+        [pool] = [p for p in threadpoolctl.threadpool_info() if p["user_api"] == "jitdnn"]
+    assert pool["version"] == jitdnn.__version__
 
 
 def test_threadpoolctl_sees_and_limits_the_pool():

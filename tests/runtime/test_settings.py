@@ -11,6 +11,7 @@ def untouched_settings(monkeypatch):
     monkeypatch.setattr(settings, "_verbose_level", None)
     for name in ("NUM_THREADS", "VERBOSE", "MAX_ISA", "DUMP", "CACHE_DIR"):
         monkeypatch.delenv(f"JITDNN_{name}", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
 
 def test_defaults():
@@ -27,6 +28,21 @@ def test_calls_override_the_environment(monkeypatch):
     settings.set_num_threads(3)
     settings.set_verbose(0)
     assert (settings.get_num_threads(), settings.verbose_level()) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [("1", 1), (" 37,2", 37), ("5000", 1024), ("", None), ("0", None), ("-1", None), ("x", None)],
+)
+def test_openmps_thread_count_is_the_default(monkeypatch, text, count):
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    assert settings.get_num_threads() == (count or usable_cpus())
+
+
+def test_our_thread_count_comes_before_openmps(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("JITDNN_NUM_THREADS", "7")
+    assert settings.get_num_threads() == 7
 
 
 def test_isa_and_folders(monkeypatch, tmp_path):

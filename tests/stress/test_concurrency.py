@@ -177,10 +177,40 @@ def test_ctrl_c_takes_effect_when_the_call_is_complete(stress):
     run(interrupt_calls, 20 if stress else 2, JITDNN_NUM_THREADS="3")
 
 
-def test_ctrl_c_while_workers_start_never_puts_two_in_one_slot():
-    pool = threads._Pool()
-    with mock.patch.object(pool, "_start_worker", side_effect=[KeyboardInterrupt, None, None]):
+def interrupt_the_start_of_workers():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    pool, numbers = threads._Pool(), []
+
+    def start_worker(state, number):
+        numbers.append(number)
+        if number == 1:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with mock.patch.object(pool, "_start_worker", start_worker):
         with pytest.raises(KeyboardInterrupt):
             pool.with_workers(3)
         pool.with_workers(3)
-        assert [call.args[1] for call in pool._start_worker.mock_calls] == [1, 2]
+    return numbers
+
+
+def test_ctrl_c_while_workers_start_puts_one_in_each_slot():
+    assert run(interrupt_the_start_of_workers) == [1, 2]
+
+
+def fork_between_calls(rounds):
+    def count_threads():
+        return len(os.listdir("/proc/self/task"))
+
+    product = Product()
+    for _ in range(rounds):
+        product.check()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            if not os.fork():
+                os._exit(0)
+        assert (count_threads(), caught, os.wait()[1]) == (1, [], 0)
+        product.check()
+        assert count_threads() == 3
+
+
+def test_workers_give_fork_no_cause_to_warn_and_come_back(stress):
+    run(fork_between_calls, 300 if stress else 3, JITDNN_NUM_THREADS="3")
