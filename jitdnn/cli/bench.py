@@ -102,14 +102,14 @@ def bench(
             checkout = Checkout(name, uses_tuned=USUAL_PLAN in plans)
             children.callback(checkout.close)
             peers.append(checkout)
-        results = _measure_all(problems, selection.threads, plans, peers, seconds, check)
+        results, skipped = _measure_all(problems, selection, plans, peers, seconds, check)
     other_plans = dict.fromkeys(map(side_name, plans[1:]), jitdnn.__version__)
-    report = Report(other_plans | {peer.name: peer.version for peer in peers}, results)
+    report = Report(other_plans | {peer.name: peer.version for peer in peers}, results, skipped)
     if as_json:
         print(report.to_json())
     else:
         tables.show(report)
-    if plot_file:
+    if plot_file and results:
         plot.draw(report, plot_file)
     return 1 if any(result.failures for result in results) else 0
 
@@ -126,12 +126,13 @@ def _load_peers(names: tuple[str, ...]) -> list[Peer]:
 
 def _measure_all(
     problems: list[Problem],
-    threads: tuple[int, ...],
+    selection: Selection,
     plans: list[PlanRequest],
     peers: list[Peer],
     seconds: float,
     check: bool,
-) -> list[Result]:
+) -> tuple[list[Result], list[tuple[Problem, str]]]:
+    """The results, and each problem that was skipped, with the reason."""
     stderr = console(stderr=True)
     progress = Progress(
         BarColumn(bar_width=20),
@@ -146,19 +147,20 @@ def _measure_all(
     )
     task = progress.add_task("", total=len(problems))
     results: list[Result] = []
+    skipped = []
     with progress:
         for done, problem in enumerate(problems):
             progress.update(task, completed=done, description=str(problem), refresh=True)
             if progress.disable and len(problems) > 1:
                 stderr.print(f"{done + 1}/{len(problems)} {problem}")
-            if len(problems) > 1 and (reason := problem.undefined()):
-                stderr.print(f"skipped {problem}: {reason}")
-                continue
             with blaming(problem):
                 try:
-                    results += measure(problem, threads, plans, peers, seconds, check)
+                    results += measure(problem, selection.threads, plans, peers, seconds, check)
                 except (PlanError, jitdnn.UnimplementedError) as refusal:
-                    if problem is problems[-1] and not results:
+                    # A file may well be all about what jitdnn lacks.
+                    is_excused = selection.files and not isinstance(refusal, PlanError)
+                    if problem is problems[-1] and not results and not is_excused:
                         raise
+                    skipped.append((problem, str(refusal)))
                     stderr.print(f"skipped {problem}: {refusal}")
-    return results
+    return results, skipped

@@ -44,9 +44,16 @@ def dump(selection: Selection, plans: list[PlanRequest], emit: str, isa: str | N
     """Print the plan or the code of each problem's kernel."""
     engine = jitdnn.engine(isa=isa) if isa else jitdnn.engine()
     cases = list(itertools.product(selection.read(), selection.threads, plans))
+    is_any_shown = False
     for problem, threads, plan in cases:
         jitdnn.set_num_threads(threads)
         if len(cases) > 1:
             print(f"==> --threads={threads} {f'--plan={plan} ' * (len(plans) > 1)}{problem} <==")
         with blaming(problem):
-            print(EMITTERS[emit](plan.primitive_desc(problem, engine)))
+            try:
+                print(EMITTERS[emit](plan.primitive_desc(problem, engine)))
+                is_any_shown = True
+            except jitdnn.UnimplementedError as refusal:
+                if (problem, threads, plan) == cases[-1] and not is_any_shown:
+                    raise
+                print(f"skipped: {refusal}")

@@ -62,11 +62,13 @@ def tune(selection: Selection, seconds: float, as_json: bool) -> int:
 def _tune_all(problems: list[Problem], seconds: float) -> Results:
     stderr, pds, results = console(stderr=True), [], []
     for problem in problems:  # First, so that a bad last problem does not end a long run.
-        if len(problems) > 1 and (reason := problem.undefined()):
-            stderr.print(f"skipped {problem}: {reason}")
-            continue
         with blaming(problem):
-            pds.append((problem, problem.primitive_desc(jitdnn.engine())))
+            try:
+                pds.append((problem, problem.primitive_desc(jitdnn.engine())))
+            except jitdnn.UnimplementedError as refusal:
+                if problem is problems[-1] and not pds:
+                    raise
+                stderr.print(f"skipped {problem}: {refusal}")
     for number, (problem, pd) in enumerate(pds, 1):
         stderr.print(f"{number}/{len(pds)} {problem}")
         with blaming(problem):

@@ -96,7 +96,7 @@ def test_notation(cli, given, listed):
         ("shuffle 2x6 --group=4", "group_size"),
         ("eltwise 2x3 --dir=bwd_w", "--dir"),
         ("eltwise 2x3 --alpha=nan", "finite number"),
-        ("eltwise 2x3 --post-ops=relu", "--post-ops does not apply"),
+        ("shuffle 2x3 --post-ops=relu", "takes no post-ops"),
         ("lnorm 2x3 --flags=R", "R applies to bnorm"),
         ("bnorm ic3 --flags=X", "letters from G"),
         ("resampling ic3ih4", "both its sizes"),

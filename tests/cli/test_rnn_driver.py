@@ -13,7 +13,7 @@ CHECK = "--dir=fwd,FWD_I,bwd --check --time=0 --json"
     [
         ("sic4", "l1t1mb2sic4slc4dhc4"),
         ('l2t3mb5_sic4_n"deep" --mb=7', 'l2t3mb7sic4slc4dhc4_n"deep"'),
-        ("sic4slc3dic5dlc5 --prop=FWD_D", "--dir=FWD_I l1t1mb2sic4slc3dhc5"),
+        ("sic4slc3dic5dlc5 --prop=FWD_I", "--dir=FWD_I l1t1mb2sic4slc3dhc5"),
         ("sic4dhc5dic5 --prop=BWD_DW --alg=LBR_GRU", "--dir=bwd --alg=lbr_gru l1t1mb2sic4slc4dhc5"),
         ("sic4dlc8 --direction=concat", "--direction=concat l1t1mb2sic4slc4dhc4"),
         ("sic4 --activation=TANH", "--activation=tanh l1t1mb2sic4slc4dhc4"),
@@ -28,8 +28,8 @@ def test_a_listed_problem_can_be_given_again(cli, written, listed):
     ("line", "cause"),
     [
         ("rnn t3", "sic must be given"),
-        ("rnn sic4dhc4dic2", "dic and dlc must be the number of units, 4"),
-        ("rnn sic4dlc8", "dic and dlc"),
+        ("rnn sic4dhc4dic2", "dic must be the number of units"),
+        ("rnn sic4dlc8", "dlc is 8, expected 4"),
         ("rnn l2sic4slc3", "stacked layers"),
         ("rnn sic4 --dir=bwd_w", "--dir: got 'bwd_w', expected one of fwd, FWD_I, bwd"),
         ("rnn sic4 --alg=wino", "--alg: got 'wino'"),

@@ -11,7 +11,7 @@ from jitdnn.cli.errors import BadInputError, PeerError
 from jitdnn.cli.problems.notation import Dims, parse_pairs
 from jitdnn.cli.problems.problem import Call
 from jitdnn.cli.problems.tensor import Arrays
-from jitdnn.cli.problems.window import KEYS, deduce_windows
+from jitdnn.cli.problems.window import KEYS, deduce_windows, spell_windows
 from jitdnn.reference import convolution, deconvolution
 
 
@@ -50,6 +50,13 @@ class Convolution(Weighted):
         self.geometry = convolution.Geometry(
             *dims, self._each("stride"), self._each("dilate"), self._each("padding_l")
         )
+
+    @property
+    def benchdnn_text(self) -> str:
+        (mb, ic, *_), oc = self.geometry.src_dims, self.geometry.dst_dims[1]
+        groups = f"g{self.geometry.weights_dims[0]}" if self.grouped else ""
+        batch = "" if mb == 2 else f"mb{mb}"
+        return groups + batch + spell_windows(self.windows, f"ic{ic}", f"oc{oc}")
 
     @functools.cached_property
     def flops(self) -> int:  # type: ignore[override]

@@ -8,21 +8,24 @@ from jitdnn.cli.drivers.memory_bound import Descs, Differentiable
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.peers.onednn_library import eltwise_arguments
 from jitdnn.cli.problems.notation import format_dims
-from jitdnn.cli.problems.post_ops import ELTWISE
+from jitdnn.cli.problems.post_ops import ELTWISE, LACKING_ELTWISE, SAME_FORWARD
 from jitdnn.cli.problems.tensor import Array, Arrays
 from jitdnn.reference import eltwise
 
 
 class Eltwise(Differentiable):
     driver = kind = "eltwise"
-    options = Differentiable.options | {"alg", "alpha", "beta"}
-    algorithms = ELTWISE
+    options = Differentiable.options | {"alg", "alpha", "beta", "inplace"}
+    algorithms = ELTWISE | SAME_FORWARD
+    lacking_algorithms = LACKING_ELTWISE
     backward_reads = ("src",)
 
     def parse(self, sizes: str) -> None:
         self.function = self.algorithm.name.removeprefix("eltwise_")
         self.parameters = self.settings.alpha, self.settings.beta
-        data = self.data(self.batch_dims(sizes))
+        if self.is_backward and self.settings.alg in SAME_FORWARD:
+            self.lacks("the backward passes of clip_v2 and of the algorithms that end in _dst")
+        data = self.shared_data(self.batch_dims(sizes))
         self.text = format_dims(data.dims)
         self.set_tensors({"src": data}, {"dst": data})
 
@@ -41,7 +44,7 @@ class Eltwise(Differentiable):
         name, src = self.function, inputs["src"]
         if self.is_backward:
             return {"diff_src": eltwise.backward(name, src, inputs["diff_dst"], *self.parameters)}
-        return {"dst": eltwise.forward(name, src, *self.parameters)}
+        return {"dst": self.attributes.epilogue(eltwise.forward(name, src, *self.parameters))}
 
     def torch_forward(self, torch: Any, src: Any) -> Any:
         functional = torch.nn.functional

@@ -28,7 +28,7 @@ class Lrn(Differentiable):
         self.setup: dict[str, Any] = {"algorithm": self.algorithm.name, "local_size": self.size}
         self.numbers = numbers
         self.text = format_pairs(image | {"ls": self.size} | numbers)
-        data = self.data(tuple(image.values()))
+        data = self.shared_data(tuple(image.values()))
         self.set_tensors({"src": data}, {"dst": data})
 
     def desc_arguments(self, descs: Descs) -> list[Any]:
@@ -43,7 +43,7 @@ class Lrn(Differentiable):
         setup: dict[str, Any] = self.setup | self.numbers
         if self.is_backward:
             return {"diff_src": lrn.backward(inputs["src"], inputs["diff_dst"], **setup)}
-        return {"dst": lrn.forward(inputs["src"], **setup)}
+        return {"dst": self.attributes.epilogue(lrn.forward(inputs["src"], **setup))}
 
     def torch_forward(self, torch: Any, src: Any) -> Any:
         if self.algorithm is algorithm.lrn_within_channel or self.size % 2 == 0:

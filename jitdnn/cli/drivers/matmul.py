@@ -10,9 +10,10 @@ from jitdnn.cli.drivers.product import Product
 from jitdnn.cli.drivers.weighted import DIRECTIONS
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.peers.onednn_library import Handle, Library
+from jitdnn.cli.problems.attributes import masked_dims
 from jitdnn.cli.problems.notation import Dims, format_dims, parse_dims, parse_pairs
 from jitdnn.cli.problems.problem import Call
-from jitdnn.cli.problems.tensor import Arrays, Tensor
+from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
 from jitdnn.reference import matmul
 
 ARGUMENTS = ("src", "weights", "bias", "dst")
@@ -20,6 +21,7 @@ ARGUMENTS = ("src", "weights", "bias", "dst")
 
 class Matmul(Product):
     driver = "matmul"
+    options = Product.options | {"bia_mask"}
     primitive = jitdnn.matmul
 
     def parse(self, sizes: str) -> None:
@@ -33,34 +35,39 @@ class Matmul(Product):
         dst = _product_dims(src, weights)
         self.text = f"{format_dims(src)}:{format_dims(weights)}"
         self.flops = 2 * math.prod(dst) * src[-1]
-        self.channel_axis = len(dst) - 1
 
         layout = "any" if settings.layout == "any" else "plain"  # A matrix has no channels.
         self.inputs = {
             "src": Tensor(src, types["src"], settings.stag or layout),
             "weights": Tensor(weights, types["weights"], settings.wtag or layout),
         }
-        if direction.has_bias:
-            self.inputs["bias"] = Tensor((1,) * (len(dst) - 1) + dst[-1:], types["bias"], "plain")
+        if self.has_bias(direction.has_bias):
+            # benchdnn's default mask is 2 at any rank.
+            mask = int(settings.bia_mask or (2 if settings.bia_dt else 1 << len(dst) - 1))
+            self.inputs["bias"] = Tensor(masked_dims(dst, mask), types["bias"], "plain")
         self.outputs = {"dst": Tensor(dst, types["dst"], settings.dtag or layout)}
 
     @property
     def terms(self) -> int:
         return self.inputs["src"].dims[-1]
 
-    @property
-    def onednn_scale_mask(self) -> int:
-        return 1 << self.channel_axis
+    def per_oc_mask(self, name: str) -> int:
+        return 1 << len(self.inputs["src"].dims) - 1
 
-    def primitive_desc(self, engine: jitdnn.engine) -> Any:
+    def on_dst(self, name: str, scales: Array) -> Array | None:
+        summed_axis = -2 if name == "weights" else -1
+        return scales if scales.shape[summed_axis] == 1 else None
+
+    def describe(self, attr: jitdnn.primitive_attr, engine: jitdnn.engine) -> Any:
         desc = self.primitive.desc(**{f"{name}_desc": md for name, md in self.descs.items()})
-        return self.primitive.primitive_desc(desc, self.attributes(), engine)
+        return self.primitive.primitive_desc(desc, attr, engine)
 
     def reference(self, inputs: Arrays) -> Arrays:
-        return {"dst": self.epilogue(matmul.forward(**inputs))}
+        return {"dst": self.attributes.epilogue(matmul.forward(**self.centred(inputs)))}
 
     def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
-        return self.onednn_product(library, "matmul", *map(descs.get, ARGUMENTS))
+        attr = self.attributes.onednn(library)
+        return library.primitive_desc("matmul", *map(descs.get, ARGUMENTS), attr=attr)
 
     def torch(self, torch: Any, arrays: Arrays) -> Call:
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}

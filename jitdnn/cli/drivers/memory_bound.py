@@ -30,6 +30,7 @@ PASSES = {
 
 class MemoryBound(Problem):
     options = frozenset({"mb", "layout", "tag", "dtype"})
+    lacking_algorithms: ClassVar[tuple[str, ...]] = ()
     algorithms: ClassVar[Mapping[str, algorithm]]
     """By the names that `--alg` takes. `auto` is the first."""
     onednn_likes_blocks: ClassVar[bool] = False
@@ -37,18 +38,21 @@ class MemoryBound(Problem):
 
     @property
     def algorithm(self) -> algorithm:
-        self.require("alg", ["auto", *self.algorithms])
+        if self.settings.alg in self.lacking_algorithms:
+            self.lacks(f"the {self.driver} algorithm {self.settings.alg}")
+        else:
+            self.require("alg", ["auto", *self.algorithms])
         return self.algorithms.get(self.settings.alg, next(iter(self.algorithms.values())))
 
     def batch_dims(self, sizes: str) -> Dims:
         batch, *others = parse_dims(sizes)
         return (self.settings.mb or batch, *others)
 
-    def data(self, dims: Dims, tag: str = "") -> Tensor:
+    def data(self, dims: Dims, tag: str = "", dtype: str = "") -> Tensor:
         """These primitives work on the layout that they are given, so `any` is C order."""
         settings = self.settings
         layout = tag or settings.tag or settings.layout
-        return Tensor(dims, settings.dtype, "plain" if layout == "any" else layout)
+        return Tensor(dims, dtype or settings.dtype, "plain" if layout == "any" else layout)
 
     def free_descs(self, library: Library) -> dict[str, Handle]:
         """oneDNN takes no `any` here, so this names the layout that it was tuned for."""
@@ -65,6 +69,7 @@ class Differentiable(MemoryBound):
     """A primitive from src to dst that has a backward pass."""
 
     options = MemoryBound.options | {"dir"}
+    type_counts = (1, 2)
     kind: ClassVar[str]
     """How the primitives' names begin, in jitdnn and in oneDNN."""
     backward_reads: ClassVar[tuple[str, ...]] = ()
@@ -79,11 +84,27 @@ class Differentiable(MemoryBound):
     def is_backward(self) -> bool:
         return self.prop in (prop_kind.backward, prop_kind.backward_data)
 
+    def src_and_dst(self, src_dims: Dims, dst_dims: Dims) -> tuple[Tensor, Tensor]:
+        """dst has src's layout unless it is given one."""
+        settings = self.settings
+        (sdt, ddt), (stag, dtag) = self.each("dtype", 2), self.each("tag", 2)
+        src = self.data(src_dims, settings.stag or stag, settings.sdt or sdt)
+        dtag = settings.dtag or dtag
+        layout = src.layout if dtag in ("", "any") else dtag
+        return src, self.data(dst_dims, layout, settings.ddt or ddt)
+
+    def shared_data(self, dims: Dims) -> Tensor:
+        """For a primitive that has one descriptor for src and dst."""
+        src, dst = self.src_and_dst(dims, dims)
+        if (src.dtype, src.tag) != (dst.dtype, dst.tag):
+            self.lacks(f"a {self.driver} whose dst has another type or layout than its src")
+        return src
+
     def set_tensors(self, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> None:
         """State the tensors of the forward pass, once `text` is set."""
         self.inputs, self.outputs = inputs, outputs
         if self.is_backward:
-            self.forward_pass = type(self)(self.text, replace(self.settings, dir="fwd"))
+            self.forward_pass = type(self)(self.text, replace(self.settings, dir="fwd", inplace=""))
             read = {name: t for name, t in self.tensors.items() if name in self.backward_reads}
             self.inputs = read | {"diff_dst": outputs["dst"]}
             self.outputs = {"diff_src": inputs["src"]}
@@ -119,16 +140,17 @@ class Differentiable(MemoryBound):
     def primitive(self) -> Any:
         return getattr(jitdnn, self._name(self.kind))
 
-    def primitive_desc(self, engine: jitdnn.engine) -> Any:
+    def describe(self, attr: jitdnn.primitive_attr, engine: jitdnn.engine) -> Any:
         arguments = self.desc_arguments(self.descs)
         desc = self.primitive.desc(*self._head, *arguments, **self.desc_keywords())
         hint = [self.forward_pass.primitive_desc(engine)] if self.forward_pass else []
-        return self.primitive.primitive_desc(desc, engine, *hint)
+        return self.primitive.primitive_desc(desc, attr, engine, *hint)
 
     def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
         hint = [self.onednn_forward(library, descs)] if self.is_backward else []
         arguments = self.onednn_arguments(descs)
-        return library.primitive_desc(self._name(self.kind), *self._head, *arguments, *hint)
+        name, attr = self._name(self.kind), self.attributes.onednn(library)
+        return library.primitive_desc(name, *self._head, *arguments, *hint, attr=attr)
 
     def onednn_forward(self, library: Library, descs: dict[str, Handle]) -> Handle:
         assert self.forward_pass

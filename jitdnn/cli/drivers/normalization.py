@@ -23,23 +23,37 @@ FLAGS = {
     "S": (normalization_flags.use_scale_shift, 2 | 4),
     "R": (normalization_flags.fuse_norm_relu, 8),
 }
+LACKING_FLAGS = {
+    "C": "a scale without a shift",
+    "H": "a shift without a scale",
+    "A": "a normalization fused with an addition",
+    "M": "RMS normalization",
+}
 
 
 class Normalization(Differentiable):
-    options = Differentiable.options | {"flags"}
+    options = Differentiable.options | {"flags", "inplace"}
     backward_reads = ("src", "mean", "variance", "scale_shift")
     onednn_statistics: ClassVar[list[None]] = []
     """The descriptor of the statistics, where oneDNN asks for one."""
     epsilon = EPSILON
 
+    @property
+    def statistics_tag(self) -> str:
+        return "" if self.settings.stat_tag in ("any", "undef") else self.settings.stat_tag
+
     def set_data(self, data: Tensor, statistics: Dims, channels: int) -> None:
         flags = self.settings.flags
-        statistic = Tensor(statistics, wide_type(data.dtype), "plain")
+        if "O" in flags:
+            raise BadInputError(f"--flags: O applies to rnn, not to {self.driver}")
+        for letter in filter(flags.__contains__, LACKING_FLAGS):
+            self.lacks(f"{LACKING_FLAGS[letter]} (--flags={letter})")
+        statistic = Tensor(statistics, wide_type(data.dtype), self.statistics_tag or "plain")
         inputs, outputs = {"src": data}, {"dst": data}
         if "G" in flags or self.prop is not prop_kind.forward_inference:
             (inputs if "G" in flags else outputs).update(mean=statistic, variance=statistic)
         if "S" in flags:
-            inputs["scale_shift"] = replace(statistic, dims=(2, channels))
+            inputs["scale_shift"] = Tensor((2, channels), statistic.dtype, "plain")
         self.set_tensors(inputs, outputs)
         if "S" in flags and self.prop is prop_kind.backward:
             self.outputs["diff_scale_shift"] = inputs["scale_shift"]
@@ -51,7 +65,8 @@ class Normalization(Differentiable):
 
     def desc_arguments(self, descs: Descs) -> list[Any]:
         flags = normalization_flags(sum(FLAGS[letter][0] for letter in self.settings.flags))
-        return [*self.data_descs(descs), self.epsilon, flags]
+        statistics = [descs["mean"]] if self.statistics_tag and "mean" in descs else []
+        return [*self.data_descs(descs), *statistics, self.epsilon, flags]
 
     def onednn_arguments(self, descs: Descs) -> list[Any]:
         flags = sum(FLAGS[letter][1] for letter in self.settings.flags)
@@ -67,6 +82,8 @@ class Normalization(Differentiable):
         if self.is_backward:
             arguments = src, results[1], results[2], inputs["diff_dst"], scale_shift
             results = normalization.backward(*arguments, global_stats="G" in flags, **setup)
+        else:
+            results = self.attributes.epilogue(results[0]), *results[1:]
         return dict(zip(self.outputs, results, strict=False))
 
     def torch(self, torch: Any, arrays: Arrays) -> Call:
@@ -110,12 +127,13 @@ class BatchNormalization(Normalization):
         sizes, numbers = take_numbers(sizes, eps=EPSILON)
         image, _ = parse_image(sizes, self.settings.mb)
         self.epsilon, self.text = numbers["eps"], format_pairs(image | numbers)
-        self.set_data(self.data(tuple(image.values())), (image["ic"],), image["ic"])
+        self.set_data(self.shared_data(tuple(image.values())), (image["ic"],), image["ic"])
 
 
 class LayerNormalization(Normalization):
     driver = "lnorm"
     kind = "layer_normalization"
+    options = Normalization.options | {"stat_tag"}
     onednn_statistics: ClassVar = [None]
 
     def parse(self, sizes: str) -> None:
@@ -123,4 +141,5 @@ class LayerNormalization(Normalization):
             raise BadInputError("--flags: R applies to bnorm, not to lnorm")
         dims = self.batch_dims(sizes)
         self.text = format_dims(dims)
-        self.set_data(replace(self.data(dims), channel_axis=len(dims) - 1), dims[:-1], dims[-1])
+        data = replace(self.shared_data(dims), channel_axis=len(dims) - 1)
+        self.set_data(data, dims[:-1], dims[-1])

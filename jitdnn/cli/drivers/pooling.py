@@ -7,7 +7,7 @@ from jitdnn.cli.drivers.memory_bound import Descs, Differentiable
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.problems.notation import Dims, parse_pairs
 from jitdnn.cli.problems.tensor import Arrays
-from jitdnn.cli.problems.window import KEYS, deduce_windows
+from jitdnn.cli.problems.window import KEYS, deduce_windows, spell_windows
 from jitdnn.reference import pooling
 
 
@@ -28,18 +28,21 @@ class Pooling(Differentiable):
         mb, ic = self.settings.mb or given.get("mb", 2), given["ic"]
         self.windows = deduce_windows(given, transposed=False)
         self.text = "_".join([f"mb{mb}ic{ic}", *map(str, self.windows)])
-        src, self.dst = (self.data((mb, ic, *self._each(end))) for end in ("src", "dst"))
+        src, self.dst = self.src_and_dst(*((mb, ic, *self._each(end)) for end in ("src", "dst")))
         self.set_tensors({"src": src}, {"dst": self.dst})
 
-    def undefined(self) -> str:
         def is_empty(w: Any, output: int) -> bool:
             start = output * w.stride - w.padding_l
             return not any(0 <= start + tap * (w.dilate + 1) < w.src for tap in range(w.kernel))
 
         excludes = self.algorithm is algorithm.pooling_avg_exclude_padding
         if excludes and any(is_empty(w, end) for w in self.windows for end in (0, w.dst - 1)):
-            return "a window wholly in the padding has nothing to average"
-        return ""
+            self.skip("a window wholly in the padding has nothing to average")
+
+    @property
+    def benchdnn_text(self) -> str:
+        mb, ic, *_ = self.dst.dims
+        return ("" if mb == 2 else f"mb{mb}") + spell_windows(self.windows, f"ic{ic}", "")
 
     def desc_keywords(self) -> dict[str, Any]:
         return {"dilates": self._each("dilate")}
@@ -66,7 +69,7 @@ class Pooling(Differentiable):
         }
         if self.is_backward:
             return {"diff_src": pooling.backward(inputs["src"], inputs["diff_dst"], **setup)}
-        return {"dst": pooling.forward(inputs["src"], **setup)}
+        return {"dst": self.attributes.epilogue(pooling.forward(inputs["src"], **setup))}
 
     def torch_forward(self, torch: Any, src: Any) -> Any:
         if any(w.dilate or not 0 <= w.padding_l - w.padding_r < w.stride for w in self.windows):

@@ -1,57 +1,59 @@
 """What the sums of products share: three types, int8's scales, and post-ops."""
 
-import functools
 import math
-from typing import Any
 
 import numpy as np
 
-import jitdnn
-from jitdnn.cli.peers.onednn_library import Handle, Library
-from jitdnn.cli.problems.post_ops import apply_chain, attributes
+from jitdnn.cli.errors import PeerError
+from jitdnn.cli.problems.attributes import Masked, masked_dims
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Array, Arrays
 from jitdnn.cli.problems.types import INTEGERS, product_types
-from jitdnn.reference.values import Values
 
 # Without VNNI, oneDNN saturates each sum of two products at 16 bits, and under an s8 source it
 # halves the weights. Even weights up to this size come through both unharmed.
 LARGEST_WEIGHT = 62
 TYPICAL_PRODUCT = 4000
 TYPICAL_RESULT = 32
+# The same, for the small values that go with stated scales.
+LARGEST_SMALL, TYPICAL_SMALL_PRODUCT = 7, 9
 
 
 class Product(Problem):
-    options = frozenset({"dir", "mb", "layout", "stag", "wtag", "dtag", "dtype", "post_ops"})
-    mixes_types = True
-    channel_axis = 1
-    """dst's axis of output channels."""
+    options = frozenset(
+        {"dir", "mb", "layout", "stag", "wtag", "dtag", "strides", "dtype", "bia_dt"}
+    )
+    type_counts = (1, 3)
+    strided = ("src", "weights", "dst")
 
     @property
     def types(self) -> dict[str, str]:
         src, weights, dst = product_types(self.settings.dtype)
         bias = "f32" if dst in INTEGERS else dst
+        if self.settings.bia_dt not in ("", "undef"):
+            bias = self.settings.bia_dt
         return {"src": src, "weights": weights, "bias": bias, "dst": dst}
+
+    def has_bias(self, by_direction: bool) -> bool:
+        """`--bia-dt` decides, but cannot take away the bias that benchdnn's direction names."""
+        if not self.settings.bia_dt or self.settings.dir in ("FWD_B", "BWD_WB"):
+            return by_direction
+        return self.settings.bia_dt != "undef"
 
     @property
     def is_int8(self) -> bool:
         return self.types["src"] in INTEGERS
 
-    @property
-    def onednn_scale_mask(self) -> int:
-        """oneDNN scales the weights, so this has a bit for each of their axes of outputs."""
-        weights, dst = self.inputs["weights"], self.outputs["dst"]
-        return 0b11 if len(weights.dims) > len(dst.dims) else 0b1
-
-    @functools.cached_property
-    def output_scales(self) -> Array | None:
-        """One for each channel, such that few results saturate. An s32 dst takes the bare sums."""
+    def scales(self) -> dict[str, Masked]:
+        """int8 gets one for each channel, such that few results saturate, unless dst is s32."""
         dst = self.outputs.get("dst")
-        if not self.is_int8 or not dst or dst.dtype == "s32":
-            return None
-        channels = dst.dims[self.channel_axis]
+        if self.settings.attr_scales or not self.is_int8 or not dst or dst.dtype == "s32":
+            return super().scales()
+        mask = self.per_oc_mask("weights")
+        dims = masked_dims(self.inputs["weights"].dims, mask)
         scale = TYPICAL_RESULT / TYPICAL_PRODUCT / math.sqrt(self.terms or 1)
-        return np.linspace(scale / 2, scale, channels, dtype=np.float32)
+        values = np.linspace(scale / 2, scale, math.prod(dims), dtype=np.float32)
+        return {"weights": Masked(mask, values.reshape(dims))}
 
     @property
     def terms(self) -> int:
@@ -59,37 +61,39 @@ class Product(Problem):
         return math.prod(self.inputs["weights"].dims) // (self.outputs["dst"].dims[1] or 1)
 
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
-        dims = self.inputs[name].dims
+        dims, dtype = self.inputs[name].dims, self.inputs[name].dtype
+        if self.is_int8 and self.settings.attr_scales and self.types["dst"] in ("s8", "u8"):
+            return self._small_values(name, rng)
         if self.is_int8 and name == "weights":
             half = LARGEST_WEIGHT // 2
             return np.asarray(2 * rng.integers(-half, half, dims, np.int8, endpoint=True))
-        if self.is_int8 and name == "bias":
+        if self.is_int8 and name == "bias" and dtype not in ("s8", "u8"):
             return rng.integers(-4 * TYPICAL_PRODUCT, 4 * TYPICAL_PRODUCT, dims)
         return super().random_values(name, rng)
 
-    def attributes(self) -> jitdnn.primitive_attr:
-        attr = attributes(self.post_ops)
-        if (scales := self.output_scales) is not None and scales.size:
-            attr.set_output_scales(1 << self.channel_axis, scales)
-        return attr
+    def _small_values(self, name: str, rng: np.random.Generator) -> Array:
+        """The scales are stated, so it is the data that must keep the results from saturating."""
+        tensor = self.inputs[name]
+        if name != "weights":
+            low = 0 if tensor.dtype == "u8" else -LARGEST_SMALL
+            return rng.integers(low, LARGEST_SMALL, tensor.dims, np.int8, endpoint=True)
+        gain = 1.0
+        for argument, (_, scales) in self.attributes.scales.items():
+            typical = float(np.abs(scales).mean()) or 1.0
+            gain = gain / typical if argument == "dst" else gain * typical
+        wanted_terms = max((TYPICAL_RESULT / TYPICAL_SMALL_PRODUCT / gain) ** 2, 1)
+        is_kept = rng.random(tensor.dims, np.float32) < wanted_terms / (self.terms or 1)
+        return np.where(is_kept, rng.choice(np.array([-2, 2], np.int8), tensor.dims), 0)
 
-    def epilogue(self, sums: Values) -> Values:
-        """The reference for the attributes."""
-        if (scales := self.output_scales) is not None:
-            sums = sums * scales.reshape(-1, *[1] * (sums.ndim - 1 - self.channel_axis))
-        dst = self.outputs.get("dst")
-        return apply_chain(self.post_ops, sums, (dst and dst.start) or 0)
-
-    def onednn_product(self, library: Library, name: str, *arguments: Any) -> Handle:
-        """A forward primitive descriptor with the attributes."""
-        mask = None if self.output_scales is None else self.onednn_scale_mask
-        return library.primitive_desc(name, *arguments, post_ops=self.post_ops, scale_mask=mask)
+    def centred(self, inputs: Arrays) -> Arrays:
+        return {name: self.attributes.centred(name, values) for name, values in inputs.items()}
 
     def onednn_inputs(self, inputs: Arrays) -> Arrays:
-        """Version 3 takes the scales with each call, and adds the bias after them."""
-        if (scales := self.output_scales) is None:
+        """Version 3 adds the bias after the scales."""
+        scales, bias = self.attributes.output_scales, self.inputs.get("bias")
+        if scales is None or not bias:
             return inputs
-        changed = {"weights_scales": scales}
-        if "bias" in inputs:
-            changed["bias"] = self.inputs["bias"].array(inputs["bias"] * scales)
-        return inputs | changed
+        scaled = inputs["bias"] * (scales.ravel() if len(bias.dims) == 1 else scales)
+        if scaled.shape != bias.dims or bias.dtype in INTEGERS:
+            raise PeerError("it adds the bias after the scales, and this one cannot be scaled")
+        return inputs | {"bias": bias.array(scaled)}

@@ -16,9 +16,9 @@ from jitdnn.reference.reorder import convert
 
 class Reorder(Problem):
     driver = "reorder"
-    options = frozenset({"mb", "layout", "stag", "dtag", "dtype", "sdt", "ddt"})
+    options = frozenset({"mb", "layout", "stag", "dtag", "dtype", "sdt", "ddt", "strides"})
     primitive = jitdnn.reorder
-    tolerance = 0.0
+    strided = ("src", "dst")
 
     def parse(self, sizes: str) -> None:
         settings = self.settings
@@ -26,22 +26,37 @@ class Reorder(Problem):
         dims = (settings.mb or batch, *others)
         layout = "plain" if settings.layout == "any" else settings.layout
         self.text = format_dims(dims)
-        self.src = Tensor(dims, settings.sdt or settings.dtype, settings.stag or layout)
-        self.dst = Tensor(dims, settings.ddt or settings.dtype, settings.dtag or layout)
-        self.inputs, self.outputs = {"src": self.src}, {"dst": self.dst}
+        [sdt], [stag] = self.each("sdt", 1), self.each("stag", 1)
+        self.inputs = {"src": Tensor(dims, sdt or settings.dtype, stag or layout)}
+        self.outputs = {
+            "dst": Tensor(dims, settings.ddt or settings.dtype, settings.dtag or layout)
+        }
+
+    @property
+    def src(self) -> Tensor:
+        return self.inputs["src"]
+
+    @property
+    def dst(self) -> Tensor:
+        return self.outputs["dst"]
+
+    @property
+    def tolerance(self) -> float:
+        return super().tolerance if self.has_attributes else 0.0
 
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
         values = rng.uniform(-300, 300, self.src.dims)  # Wide enough to saturate a byte.
         return values if self.src.dtype in ("f32", "f64") else convert(values, self.src.numpy_dtype)
 
-    def primitive_desc(self, engine: jitdnn.engine) -> Any:
-        return self.primitive.primitive_desc(engine, self.src.desc, engine, self.dst.desc)
+    def describe(self, attr: jitdnn.primitive_attr, engine: jitdnn.engine) -> Any:
+        return self.primitive.primitive_desc(engine, self.src.desc, engine, self.dst.desc, attr)
 
     def reference(self, inputs: Arrays) -> Arrays:
-        return {"dst": convert(inputs["src"], self.dst.numpy_dtype)}
+        dst = self.attributes.epilogue(self.attributes.centred("src", inputs["src"]))
+        return {"dst": dst if self.has_attributes else convert(dst, self.dst.numpy_dtype)}
 
     def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
-        return library.reorder_desc(descs["src"], descs["dst"])
+        return library.reorder_desc(descs["src"], descs["dst"], self.attributes.onednn(library))
 
     def torch(self, torch: Any, arrays: Arrays) -> Call:
         self._require_plain_cast()

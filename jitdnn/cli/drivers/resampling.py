@@ -12,7 +12,7 @@ from jitdnn.reference import resampling
 
 class Resampling(Differentiable):
     driver = kind = "resampling"
-    options = Differentiable.options | {"alg"}
+    options = Differentiable.options | {"alg", "sdt", "ddt"}
     algorithms: ClassVar = {
         "nearest": algorithm.resampling_nearest,
         "linear": algorithm.resampling_linear,
@@ -28,7 +28,7 @@ class Resampling(Differentiable):
             raise BadInputError("the outermost axis needs both its sizes, such as ih and oh")
         axes = (f"{i}{before[i]}{o}{after[o]}" for i, o in zip(before, after, strict=True))
         self.text = "_".join([f"mb{mb}ic{ic}", *axes])
-        self.src, self.dst = (self.data((mb, ic, *each.values())) for each in (before, after))
+        self.src, self.dst = self.src_and_dst((mb, ic, *before.values()), (mb, ic, *after.values()))
         self.set_tensors({"src": self.src}, {"dst": self.dst})
 
     def desc_arguments(self, descs: Descs) -> list[Any]:
@@ -42,7 +42,8 @@ class Resampling(Differentiable):
         if self.is_backward:
             diff_dst, dims = inputs["diff_dst"], self.src.dims
             return {"diff_src": resampling.backward(diff_dst, algorithm=name, src_dims=dims)}
-        return {"dst": resampling.forward(inputs["src"], algorithm=name, dst_dims=self.dst.dims)}
+        dst = resampling.forward(inputs["src"], algorithm=name, dst_dims=self.dst.dims)
+        return {"dst": self.attributes.epilogue(dst)}
 
     def torch_forward(self, torch: Any, src: Any) -> Any:
         linear = ("linear", "bilinear", "trilinear")[src.ndim - 3]

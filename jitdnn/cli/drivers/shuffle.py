@@ -17,7 +17,7 @@ class Shuffle(Differentiable):
 
     def parse(self, sizes: str) -> None:
         self.axis, self.group_size = self.settings.axis, self.settings.group
-        data = self.data(self.batch_dims(sizes))
+        data = self.shared_data(self.batch_dims(sizes))
         self.text = format_dims(data.dims)
         self.set_tensors({"src": data}, {"dst": data})
 

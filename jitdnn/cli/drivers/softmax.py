@@ -12,13 +12,16 @@ from jitdnn.reference import softmax
 
 class Softmax(Differentiable):
     driver = kind = "softmax"
-    options = Differentiable.options | {"alg", "axis"}
+    options = Differentiable.options | {"alg", "axis", "stag", "dtag", "sdt", "ddt", "inplace"}
     backward_reads = ("dst",)
 
     def parse(self, sizes: str) -> None:
-        self.require("alg", ["auto", "softmax", "logsoftmax"])
+        if self.settings.alg == "softmax_inf_as_zero":
+            self.lacks("the softmax algorithm softmax_inf_as_zero")
+        else:
+            self.require("alg", ["auto", "softmax", "logsoftmax"])
         self.is_log = self.settings.alg == "logsoftmax"
-        data = self.data(self.batch_dims(sizes))
+        data = self.shared_data(self.batch_dims(sizes))
         self.text = format_dims(data.dims)
         self.set_tensors({"src": data}, {"dst": data})
 
@@ -38,7 +41,7 @@ class Softmax(Differentiable):
         dst = softmax.forward(inputs["src"], axis=axis, is_log=is_log)
         if self.is_backward:
             return {"diff_src": softmax.backward(dst, inputs["diff_dst"], axis=axis, is_log=is_log)}
-        return {"dst": dst}
+        return {"dst": self.attributes.epilogue(dst)}
 
     def torch_forward(self, torch: Any, src: Any) -> Any:
         return (torch.log_softmax if self.is_log else torch.softmax)(src, self.settings.axis)

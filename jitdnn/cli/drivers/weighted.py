@@ -1,5 +1,6 @@
 """What inner product, convolution and deconvolution share: weights, bias and three directions."""
 
+import math
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,7 +9,7 @@ from jitdnn import prop_kind
 from jitdnn.cli.drivers.product import Product
 from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import Dims
-from jitdnn.cli.problems.tensor import Arrays, Tensor
+from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
 
 
 class Direction(NamedTuple):
@@ -60,13 +61,26 @@ class Weighted(Product):
             ),
             "dst": Tensor(dst, types["dst"], settings.dtag or settings.layout),
         }
-        if self.direction.has_bias:
+        if self.has_bias(self.direction.has_bias):
             roles["bias"] = Tensor(dst[1:2], types["bias"], "plain")
         names, written = SIGNATURES[self.direction.name]
         self.inputs, self.outputs = {}, {}
         for name in names:
             if tensor := roles.get(name.removeprefix("diff_")):
                 (self.outputs if name in written else self.inputs)[name] = tensor
+
+    def per_oc_mask(self, name: str) -> int:
+        if name != "weights":
+            return 0b10
+        return 0b11 if len(self.inputs[name].dims) > len(self.inputs["src"].dims) else 0b1
+
+    def on_dst(self, name: str, scales: Array) -> Array | None:
+        dims = self.outputs["dst"].dims
+        axis = 1 if name == "weights" else 0
+        leading = scales.shape[: self.per_oc_mask("weights").bit_length() if axis else 1]
+        if scales.size != math.prod(leading) or scales.size not in (1, dims[axis]):
+            return None
+        return scales.reshape([scales.size if dim == axis else 1 for dim in range(len(dims))])
 
     def desc_arguments(self, direction: str, descs: dict[str, Any]) -> list[Any]:
         """What follows the prop kind in a descriptor, in jitdnn and in oneDNN."""
@@ -80,25 +94,25 @@ class Weighted(Product):
     def primitive(self) -> Any:
         return getattr(jitdnn, f"{self.kind}_{self.direction.name}")
 
-    def primitive_desc(self, engine: jitdnn.engine) -> Any:
+    def describe(self, attr: jitdnn.primitive_attr, engine: jitdnn.engine) -> Any:
         arguments = self.desc_arguments(self.direction.name, self.descs)
         prop = [self.direction.prop] if self.direction.prop else []
         desc = self.primitive.desc(*prop, *arguments)
-        return self.primitive.primitive_desc(desc, self.attributes(), engine)
+        return self.primitive.primitive_desc(desc, attr, engine)
 
     def reference(self, inputs: Arrays, **keywords: Any) -> Arrays:
-        results = getattr(self.references, self.direction.name)(**inputs, **keywords)
-        results = results if isinstance(results, tuple) else (self.epilogue(results),)
+        results = getattr(self.references, self.direction.name)(**self.centred(inputs), **keywords)
+        results = results if isinstance(results, tuple) else (self.attributes.epilogue(results),)
         return dict(zip(self.outputs, results, strict=False))  # diff_bias may be unwanted.
 
     def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
         name, _, prop = self.direction
         roles = {tensor.removeprefix("diff_"): desc for tensor, desc in descs.items()}
-        forward = self.onednn_product(
-            library,
+        forward = library.primitive_desc(
             f"{self.kind}_forward",
             prop or prop_kind.forward_training,
             *self.onednn_arguments("forward", roles),
+            attr=self.attributes.onednn(library),
         )
         if name == "forward":
             return forward

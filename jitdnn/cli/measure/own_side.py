@@ -35,6 +35,9 @@ def own_side(
         read = made.keys() & problem.inputs.keys()
         inputs = inputs | {name: problem.inputs[name].array(made[name]) for name in read}
     arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
+    if problem.in_place:
+        source, result = problem.in_place
+        arrays[source] = problem.inputs[source].array(inputs[source])  # Other sides read it too.
     memories = {}
     for name, tensor in problem.tensors.items():
         desc = pd.query_md(query.exec_arg_md, argument_key(name))
@@ -43,7 +46,10 @@ def own_side(
         else:
             memories[name] = memory(desc, engine, allocate(desc.get_size()))
             memories[name].write(arrays[name])
+    if problem.in_place:
+        memories[result] = memories[source]
     arguments = {argument_key(name): each for name, each in memories.items()}
+    arguments |= problem.attributes.own_arguments()
     call = functools.partial(
         primitive, arguments if workspace is None else arguments | {WORKSPACE: workspace}
     )
@@ -52,6 +58,8 @@ def own_side(
         for name, tensor in problem.outputs.items():
             if tensor.accumulates:
                 memories[name].write(tensor.array())
+        if problem.in_place:
+            memories[source].write(inputs[source])
         call()
         return {name: memories[name].numpy() for name in problem.outputs}
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -160,6 +161,8 @@ class Report:
     peers: dict[str, str]
     """Each peer's version."""
     results: list[Result]
+    skipped: list[tuple[Problem, str]] = field(default_factory=list)
+    """The problems that jitdnn could not run, each with the reason."""
     cpu: str = field(default_factory=cpu_model)
     isa: str = field(default_factory=lambda: host_target().isa)
 
@@ -183,6 +186,13 @@ class Report:
             groups.setdefault((result.threads, settings.layout, settings.dtype), []).append(result)
         return [Suite(*key, results) for key, results in groups.items()]
 
+    def skipped_by_reason(self) -> dict[str, list[Problem]]:
+        """The commonest reason first. A refusal counts as one, whatever it says that it got."""
+        groups: dict[str, list[Problem]] = {}
+        for problem, reason in self.skipped:
+            groups.setdefault(re.sub("got .*?, but ", "", reason), []).append(problem)
+        return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
     def to_json(self) -> str:
         document = {
             "version": JSON_VERSION,
@@ -191,6 +201,10 @@ class Report:
             "libraries": self.versions,
             "results": [_result_json(result) for result in self.results],
             "suites": [_suite_json(suite) for suite in self.suites()],
+            "skipped": [
+                {"reason": reason, "count": len(problems), "problems": list(map(str, problems))}
+                for reason, problems in self.skipped_by_reason().items()
+            ],
         }
         return json.dumps(document, indent=2, allow_nan=False)
 

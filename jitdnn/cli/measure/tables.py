@@ -32,6 +32,11 @@ def show(report: Report) -> None:
     out.print()
     for line in dict.fromkeys(_notes(report)):
         out.print(line)
+    if report.skipped:
+        ran = len({id(result.problem) for result in report.results})
+        out.print(f"Skipped {len(report.skipped):,} of {ran + len(report.skipped):,} problems:")
+    for reason, problems in report.skipped_by_reason().items():
+        out.print(f"{len(problems):7,}  {reason}", soft_wrap=True)
 
 
 def _table(suite: Suite, peers: list[str], planned: bool) -> Table:

@@ -63,9 +63,12 @@ def _side(
 ) -> Side:
     if any(tensor.is_blocked for tensor in problem.tensors.values()):
         raise PeerError("it has no blocked layouts")
-    if problem.post_ops:
-        raise PeerError("it has no post-ops")
-    if problem.driver != "reorder" and problem.settings.dtype not in ("f32", "f64"):
+    if problem.has_attributes:
+        raise PeerError("it has no post-ops, scales or zero points")
+    if problem.in_place:
+        raise PeerError("it is not run in place")
+    types = {tensor.dtype for tensor in problem.tensors.values()}
+    if problem.driver != "reorder" and types not in ({"f32"}, {"f64"}):
         raise PeerError("it is given only f32 and f64")
     given = {name: tensor.array() for name, tensor in problem.outputs.items()}
     call = prepare(inputs | given)

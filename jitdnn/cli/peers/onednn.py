@@ -5,9 +5,11 @@ import functools
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from jitdnn import DST, SRC, WORKSPACE
 from jitdnn.cli.errors import PeerError
-from jitdnn.cli.peers.onednn_library import WEIGHTS_SCALES, Handle, Library
+from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.peers.peer import Peer, Side
 from jitdnn.cli.problems.problem import Call, Problem
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor, allocate, argument_key
@@ -38,6 +40,8 @@ class OneDNN(Peer):
         pds = []
         with contextlib.suppress(PeerError):  # Not every primitive takes `any`.
             pds.append(problem.onednn(library, problem.free_descs(library)))
+        if problem.in_place:
+            pds.clear()  # Reorders would take it out of place.
         try:
             direct = problem.onednn(library, asked)
         except PeerError as refusal:  # Nor does an RNN take every layout.
@@ -77,14 +81,20 @@ class OneDNN(Peer):
             inputs = inputs | made
         arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
         memories = dict(workspace)
-        if (scales := inputs.get("weights_scales")) is not None:
-            memories[WEIGHTS_SCALES] = self._wrap(
-                Tensor(scales.shape, "f32", "plain"), scales
-            ).memory
+        for key, (tensor, values) in problem.attributes.onednn_arguments().items():
+            operand = self._allocate(self._desc(tensor))
+            self._reorder(self._wrap(tensor, tensor.array(values)), operand)
+            memories[key] = operand.memory
         clear: list[Call] = []
         before: list[Call] = []
         after: list[Call] = []
         read: list[Call] = []
+        if problem.in_place:
+            source, result = problem.in_place
+            if problem.inputs[source].is_blocked:
+                raise PeerError("it is not run in place on blocked layouts")
+            arrays[source] = arrays[result] = problem.inputs[source].array(inputs[source])
+            clear.append(functools.partial(np.copyto, arrays[source], inputs[source]))
         for name, tensor in problem.tensors.items():
             if name in ROW_KEYS:
                 for key, row in zip(ROW_KEYS[name], arrays[name], strict=True):

@@ -11,7 +11,7 @@ from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jitdnn import WEIGHTS, algorithm, prop_kind, rnn_direction
+from jitdnn import algorithm, prop_kind, rnn_direction
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.problems.post_ops import Chain
 from jitdnn.reference import eltwise
@@ -63,7 +63,7 @@ ALGORITHMS = {
 SOFTMAX_ACCURATE, SOFTMAX_LOG = 0x30000, 0x30001
 CPU_ENGINE = IN_ORDER_STREAM = 1
 QUERY_IMPL_INFO_STR, QUERY_EXEC_ARG_MD = 8, 255
-WEIGHTS_SCALES = 4096 | WEIGHTS
+SCALES, ZERO_POINTS, POST_OP = 4096, 8192, 32768
 MAX_RANK = 12
 MAX_TAG = 2000
 
@@ -178,16 +178,13 @@ class Library:
         memory.keeps_alive = array
         return memory
 
-    def primitive_desc(
-        self, name: str, *arguments: Any, post_ops: Chain = (), scale_mask: int | None = None
-    ) -> Handle:
-        """`arguments` are those between the engine and the attributes. The mask is the weights'."""
+    def primitive_desc(self, name: str, *arguments: Any, attr: Handle | None = None) -> Handle:
+        """`arguments` are those between the engine and the attributes."""
         function = f"{name}_primitive_desc_create"
-        attr = self._attributes(post_ops, scale_mask)
         return self._create("primitive_desc", function, self._engine, *map(_to_c, arguments), attr)
 
-    def reorder_desc(self, src: Handle, dst: Handle) -> Handle:
-        arguments = src, self._engine, dst, self._engine, None
+    def reorder_desc(self, src: Handle, dst: Handle, attr: Handle | None = None) -> Handle:
+        arguments = src, self._engine, dst, self._engine, attr
         return self._create("primitive_desc", "reorder_primitive_desc_create", *arguments)
 
     def argument_desc(self, pd: Handle, key: int) -> Handle:
@@ -209,18 +206,29 @@ class Library:
         self._call("primitive_execute", *execution)  # The timed calls ignore their status.
         return functools.partial(self._c.dnnl_primitive_execute, *execution)
 
-    def _attributes(self, chain: Chain, scale_mask: int | None) -> Handle:
+    def attributes(
+        self,
+        chain: Chain,
+        operands: dict[int, Handle],
+        scale_masks: dict[int, int],
+        zero_point_masks: dict[int, int],
+    ) -> Handle:
+        """The operands are by their place in the chain, and the masks by argument."""
         ops = self._create("post_ops", "post_ops_create")
-        for activation, alpha, beta in chain:
-            if activation:
-                arguments = eltwise_arguments(activation, alpha, beta)
-                self._call("post_ops_append_eltwise", ops, *arguments)
+        for place, op in enumerate(chain):
+            if not op.kind:
+                self._call("post_ops_append_sum", ops, c_float(op.alpha), 0, 0)  # In dst's type.
+            elif op.is_binary:
+                self._call("post_ops_append_binary", ops, ALGORITHMS[op.kind], operands[place])
             else:
-                self._call("post_ops_append_sum", ops, c_float(alpha), 0, 0)  # In dst's own type.
+                arguments = eltwise_arguments(op.kind, op.alpha, op.beta)
+                self._call("post_ops_append_eltwise", ops, *arguments)
         attr = self._create("primitive_attr", "primitive_attr_create")
         self._call("primitive_attr_set_post_ops", attr, ops)
-        if scale_mask is not None:
-            self._call("primitive_attr_set_scales_mask", attr, WEIGHTS, scale_mask)
+        for key, mask in scale_masks.items():
+            self._call("primitive_attr_set_scales_mask", attr, key, mask)
+        for key, mask in zero_point_masks.items():
+            self._call("primitive_attr_set_zero_points_mask", attr, key, mask)
         return attr
 
     def _create(self, kind: str, function: str, *arguments: Any) -> Handle:

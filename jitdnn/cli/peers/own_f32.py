@@ -1,5 +1,6 @@
 """jitdnn itself in f32, which shows what a narrow type gains."""
 
+import re
 from dataclasses import replace
 
 import jitdnn
@@ -10,6 +11,7 @@ from jitdnn.cli.peers.peer import Peer, Side
 from jitdnn.cli.problems.plans import PlanRequest
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays
+from jitdnn.cli.problems.types import ANY_TYPE
 
 
 class OwnF32(Peer):
@@ -23,7 +25,10 @@ class OwnF32(Peer):
         jitdnn.set_num_threads(count)
 
     def sides(self, problem: Problem, inputs: Arrays) -> list[Side]:
-        settings = replace(problem.settings, dtype="f32", sdt="", ddt="")
+        stated = problem.settings
+        sdt, bia_dt = (re.sub(ANY_TYPE, "f32", each) for each in (stated.sdt, stated.bia_dt))
+        settings = replace(stated, dtype="f32", sdt=sdt, ddt="", bia_dt=bia_dt)
+        settings = replace(settings, attr_scales="", attr_zero_points="")
         if isinstance(problem, Convolution):  # `auto` may choose differently for each type.
             is_winograd = "wino" in problem.primitive_desc(jitdnn.engine()).impl_info_str()
             settings = replace(settings, alg="wino" if is_winograd else "direct")

@@ -1,15 +1,14 @@
 """The options that shape a problem, on the command line and in batch files alike."""
 
-import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from jitdnn.cli.errors import BadInputError
-from jitdnn.cli.problems.notation import parse_count, parse_number
-from jitdnn.cli.problems.post_ops import ELTWISE, parse_chain
-from jitdnn.cli.problems.types import FLOATS, INTEGERS, parse_types
+from jitdnn.cli.problems.notation import parse_count, parse_dims, parse_list, parse_number
+from jitdnn.cli.problems.post_ops import BINARY, ELTWISE, parse_chain, parse_quantities
+from jitdnn.cli.problems.types import ANY_TYPE, FLOATS, INTEGERS, parse_types
 
 T = TypeVar("T")
 
@@ -26,8 +25,29 @@ ALGORITHMS = {
     "pool": ("max", "avg_np", "avg_p"),
     "lrn": ("across", "within"),
     "resampling": ("nearest", "linear"),
-    "binary": ("add", "sub", "mul", "div", "min", "max"),
+    "binary": tuple(BINARY),
 }
+# oneDNN's full names, less their prefixes, where benchdnn's short ones differ.
+_SHORT_ALGORITHMS = {
+    "winograd": "wino",
+    "softmax_accurate": "softmax",
+    "softmax_log": "logsoftmax",
+    "softmax_accurate_inf_as_zero": "softmax_inf_as_zero",
+    "avg_exclude_padding": "avg_np",
+    "avg_include_padding": "avg_p",
+    "across_channels": "across",
+    "within_channel": "within",
+}
+# These steer only oneDNN's own choices, or how benchdnn runs and reports, so any value will do.
+IGNORED = (
+    *("impl", "skip-impl", "global-impl", "global-skip-impl", "cpu-isa-hints"),
+    *("attr-scratchpad", "attr-fpmath", "attr-deterministic", "allow-enum-tags-only"),
+    *("ctx-init", "ctx-exe", "engine", "memory-kind", "stream-kind", "execution-mode"),
+    *("mode", "mode-modifier", "canonical", "summary", "verbose", "perf-template", "mem-check"),
+    *("repeats-per-prb", "fix-times-per-prb", "max-ms-per-prb", "num-streams", "fast-ref"),
+    *("attr-same-pd-check", "check-ref-impl", "check-alg", "debug-check-ws"),
+    *("scaling", "scaling-proj"),  # Only an int8 RNN reads them, and that is skipped.
+)
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
@@ -45,39 +65,91 @@ def _tag(text: str) -> str:
     return text
 
 
+def _each(parse: Callable[[str], object]) -> Callable[[str], str]:
+    """Checks the values between colons."""
+
+    def check(text: str) -> str:
+        for each in text.split(":"):
+            parse(each)
+        return text
+
+    return check
+
+
 def _either_case(*choices: str) -> Callable[[str], str]:
     return lambda text: one_of(*choices)(text.lower() if text.isupper() else text)
 
 
+def _algorithm(text: str) -> str:
+    """The short name. Each driver says which ones it takes."""
+    name = re.sub("^(eltwise|binary|pooling|lrn|resampling|(de)?convolution)_", "", text.lower())
+    return _SHORT_ALGORITHMS.get(name, name) or text
+
+
 def _flags(text: str) -> str:
-    letters = text.replace("CH", "S")  # benchdnn 3 names scale and shift apart.
-    if text != "none" and not re.fullmatch("[GSR]+", letters):
-        raise BadInputError(f"got {text!r}, expected none or letters from G, S (or CH) and R")
-    return "".join(letter for letter in "GSR" if letter in letters)
+    if text in ("none", "undef"):
+        return ""
+    if not re.fullmatch("[GSCHRAMO]+", text):
+        raise BadInputError(f"got {text!r}, expected none or letters from G, S (or CH), R and O")
+    letters = set(text)
+    if letters >= {"C", "H"}:  # benchdnn 3 names scale and shift apart.
+        letters = letters - {"C", "H"} | {"S"}
+    return "".join(sorted(letters, key="GSCHRAMO".index))
 
 
-def _scales(text: str) -> str:
-    for scale in text.split(":"):
-        parse_number(scale)
-    return text
+def _switch(default: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        value = one_of("true", "false")({"1": "true", "0": "false"}.get(text, text.lower()))
+        return "" if value == default else value
+
+    return parse
+
+
+def _unless(neutral: str) -> Callable[[str], str]:
+    """Any value, but those that match `neutral` ask for nothing."""
+    return lambda text: "" if re.fullmatch(neutral, text) else text
+
+
+def _data_type(text: str) -> str:
+    return text if re.fullmatch(ANY_TYPE, text) else one_of(*FLOATS, *INTEGERS)(text)
+
+
+def _bias_type(text: str) -> str:
+    return text if text == "undef" else _data_type(text)
+
+
+def _strides(text: str) -> str:
+    return _each(lambda each: each and parse_dims(each))(text) if text.strip(":") else ""
+
+
+def _quantities(text: str) -> str:
+    return text if parse_quantities(text) else ""
 
 
 def _post_ops(text: str) -> str:
     return text if text != "none" and parse_chain(text) else ""
 
 
-_data_type = one_of(*FLOATS, *INTEGERS)
-
-
 @dataclass(frozen=True)
 class Option:
+    default: Any
     parse: Callable[[str], Any]
     help: str
     aliases: tuple[str, ...]
+    lacking: str = ""
+    """What jitdnn would need for any value but the default."""
+
+    def parse_list(self, text: str) -> tuple[Any, ...]:
+        """As in benchdnn, an empty value is the default."""
+        return parse_list(text, lambda each: self.parse(each) if each else self.default)
 
 
 def _option(default: T, parse: Callable[[str], T], help: str, *aliases: str) -> T:
-    return field(default=default, metadata={"option": Option(parse, help, aliases)})
+    return field(default=default, metadata={"option": Option(default, parse, help, aliases)})
+
+
+def _lacking(what: str, parse: Callable[[str], str], *aliases: str) -> str:
+    return field(default="", metadata={"option": Option("", parse, "", aliases, what)})
 
 
 @dataclass(frozen=True)
@@ -87,14 +159,14 @@ class Settings:
     dir: str = _option("fwd", one_of(*DIRECTIONS), f"Directions: {', '.join(DIRECTIONS)}.")
     alg: str = _option(
         "auto",
-        _either_case("auto", *dict.fromkeys(itertools.chain(*ALGORITHMS.values()))),
+        _algorithm,
         "auto, or for "
         + "; ".join(f"{drivers}: {', '.join(names)}" for drivers, names in ALGORITHMS.items()),
     )
     prop: str = _option(
         "",
         one_of("FWD_D", "FWD_I", "BWD_DW"),
-        "An RNN's pass, in place of --dir: FWD_D or FWD_I (both inference), or BWD_DW.",
+        "An RNN's pass, in place of --dir: FWD_D (training), FWD_I or BWD_DW.",
     )
     direction: str = _option(
         "left2right",
@@ -102,29 +174,44 @@ class Settings:
         "An RNN's way through time: left2right, right2left, concat or sum.",
     )
     activation: str = _option(
-        "relu", _either_case("relu", "tanh", "logistic"), "A plain RNN's: relu, tanh or logistic."
+        "relu",
+        _either_case("relu", "tanh", "logistic", "undef"),
+        "A plain RNN's: relu, tanh or logistic.",
     )
+    layers: int = _option(0, parse_count, "An RNN's layers; 0 keeps the problem's own.", "l")
+    steps: int = _option(0, parse_count, "An RNN's steps; 0 keeps the problem's own.", "t")
     alpha: float = _option(0.0, parse_number, "An eltwise algorithm's alpha.")
     beta: float = _option(0.0, parse_number, "An eltwise algorithm's beta.")
     axis: int = _option(1, parse_count, "The axis of a softmax, shuffle or concat.")
     group: int = _option(1, parse_count, "The size of a shuffle's groups.")
     flags: str = _option(
-        "", _flags, "A normalization's: G (global statistics), S (scale and shift), R (ReLU)."
+        "",
+        _flags,
+        "A normalization's: G (global statistics), S (scale and shift), R (ReLU). "
+        "An RNN's: O (overwrite the gradients).",
     )
-    scales: str = _option("1:1", _scales, "A sum's scales, one for each source, such as 1:0.5.")
+    scales: str = _option(
+        "1:1", _each(parse_number), "A sum's scales, one for each source, such as 1:0.5."
+    )
     post_ops: str = _option(
-        "", _post_ops, "Chains to fuse, such as sum+relu or clip:0:6, or none.", "attr-post-ops"
+        "", _post_ops, "Chains such as sum+clip:0:6 or add:f32:per_oc, or none.", "attr-post-ops"
     )
+    attr_scales: str = _option("", _quantities, "Scales, such as src:common:0.5+wei:per_oc.")
+    attr_zero_points: str = _option("", _quantities, "Zero points, such as src:common:3.")
+    inplace: str = _option("", _switch("false"), "true: the result overwrites the first input.")
     mb: int = _option(0, parse_count, "Batch sizes; 0 keeps the problem's own.")
     layout: str = _option(
         "any",
         one_of("any", "plain", "last"),
         "any (each library chooses), plain (C order) or last (channels last).",
     )
-    tag: str = _option("", _tag, "The data's format tag, for a primitive without weights.")
-    stag: str = _option("", _tag, "The source's format tag, in place of --layout.")
+    tag: str = _option("", _each(_tag), "The data's format tag, for a primitive without weights.")
+    stag: str = _option("", _each(_tag), "Each source's format tag, in place of --layout.")
     wtag: str = _option("", _tag, "The weights' format tag.")
     dtag: str = _option("", _tag, "The destination's format tag.")
+    stat_tag: str = _option("", _tag, "The format tag of a layer normalization's statistics.")
+    strides: str = _option("", _strides, "Each tensor's strides, in place of a tag: 8x1::12x1.")
+    trivial_strides: str = _option("", _switch("true"), "false: gaps follow an RNN's rows of data.")
     dtype: str = _option(
         "f32",
         parse_types,
@@ -132,8 +219,31 @@ class Settings:
         "cfg",
         "dt",
     )
-    sdt: str = _option("", _data_type, "A reorder's source type, in place of --dtype.")
-    ddt: str = _option("", _data_type, "A reorder's destination type.")
+    sdt: str = _option("", _each(_data_type), "Each source's type, in place of --dtype.")
+    ddt: str = _option("", _data_type, "The destination's type, in place of --dtype.")
+    bia_dt: str = _option("", _bias_type, "The type of a bias, or undef for none.")
+    bia_mask: str = _option(
+        "", lambda text: str(parse_count(text)), "A bit for each dim that a matmul's bias has."
+    )
+
+    # A problem that sets one of these is skipped.
+    attr_acc_mode: str = _lacking("a chosen type of sums", _unless("strict|relaxed|any"))
+    attr_dropout: str = _lacking("dropout", _unless("0"))
+    attr_precomputed_reductions: str = _lacking("precomputed reductions", str)
+    attr_rounding_mode: str = _lacking("stochastic rounding", _unless(r"(\w+:environment\+?)+"))
+    buffer_prefix: str = _lacking("data from files", str)
+    cold_cache: str = _lacking("timing with cold caches", _unless("none"))
+    cross_engine: str = _lacking("reorders to or from a GPU", _unless("none"))
+    encoding: str = _lacking("sparse tensors", _unless(":*"))
+    grouped: str = _lacking("grouped matmul", str)
+    oflag: str = _lacking("weights with compensation", _unless("none"))
+    runtime_dims_masks: str = _lacking(
+        "dims given at run time", _unless("[0:]+"), "runtime-dim-mask"
+    )
+    skip_nonlinear: str = _lacking("RNNs without their activations", _switch("false"))
+    ss_dt: str = _lacking("scale and shift in a narrow type", _unless("f32"))
+    with_peephole: str = _lacking("LSTM peepholes", _switch("false"))
+    with_projection: str = _lacking("LSTM projections", _switch("false"))
 
     def changed(self) -> dict[str, Any]:
         """The values that are not the defaults."""
@@ -146,7 +256,7 @@ OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fie
 SPELLINGS = {
     spelling: name
     for name, option in OPTIONS.items()
-    for spelling in (name.replace("_", "-"), *option.aliases)
+    for spelling in (name.replace("_", "-"), name, *option.aliases)
 }
 
 

@@ -1,66 +1,133 @@
-"""benchdnn's notation for a chain of post-ops, such as `sum:0.5+clip:0:6`."""
+"""benchdnn's notation for post-ops, scales and zero points."""
 
+import functools
+import re
 from typing import NamedTuple
 
-import jitdnn
 from jitdnn import algorithm
 from jitdnn.cli.errors import BadInputError
-from jitdnn.cli.problems.notation import parse_number
+from jitdnn.cli.problems.notation import NUMBER, parse_number
+from jitdnn.cli.problems.types import ANY_TYPE, FOREIGN, INTEGERS
 from jitdnn.reference import eltwise
-from jitdnn.reference.values import Values
 
 ELTWISE = {name: algorithm[f"eltwise_{name}"] for name in eltwise.NAMES} | {
     "brelu": algorithm.eltwise_bounded_relu,
     "srelu": algorithm.eltwise_soft_relu,
     "gelu_tanh": algorithm.eltwise_gelu,
 }
-PREVIOUS_DST, PREVIOUS_INTEGER_DST = 0.25, 5
-"""What dst holds before a checked call that has a sum."""
+# These differ from the algorithms above only in their backward passes.
+SAME_FORWARD = {
+    f"{name}_dst": ELTWISE[name] for name in ("relu", "elu", "tanh", "logistic", "exp", "sqrt")
+} | dict.fromkeys(("clip_v2", "clip_v2_dst"), algorithm.eltwise_clip)
+BINARY = {name: algorithm[f"binary_{name}"] for name in ("add", "sub", "mul", "div", "min", "max")}
+LACKING_ELTWISE = ("hardsigmoid", "pow", "round")
+LACKING_BINARY = ("eq", "ne", "ge", "gt", "le", "lt", "select")
+
+_POLICY = "(?:common|host_scalar|per_oc|per_ocic|per_tensor|per_dim_[0-9]{1,9}|[0-9]{1,4})"
+_ARGUMENTS = {"src0": "src", "src1": "src_1", "wei": "weights"}
 
 
 class PostOp(NamedTuple):
-    activation: algorithm | None
+    kind: algorithm | None
     """None for a sum, whose scale is `alpha`."""
     alpha: float = 0.0
     beta: float = 0.0
+    dtype: str = ""
+    """The type of a binary operation's operand, or that in which a sum reads dst."""
+    policy: str = "common"
+    tag: str = "any"
+    lacking: str = ""
+    """What jitdnn would need to run it."""
+
+    @property
+    def is_binary(self) -> bool:
+        return self.kind in BINARY.values()
 
 
 Chain = tuple[PostOp, ...]
 
 
+class Quantity(NamedTuple):
+    """The scales or the zero points of one argument."""
+
+    argument: str
+    policy: str
+    value: float | None
+    lacking: str
+
+
+@functools.lru_cache(maxsize=256)
 def parse_chain(text: str) -> Chain:
-    return tuple(map(_parse_post_op, text.split("+"))) if text else ()
+    """Such as `sum:0.5+clip:0:6+add:f32:per_oc`."""
+    return tuple(op for entry in text.split("+") for op in _parse_entry(entry)) if text else ()
 
 
-def _parse_post_op(text: str) -> PostOp:
-    name, *parameters = text.split(":")
-    numbers = [parse_number(each) for each in parameters]
-    if name == "sum" and len(numbers) <= 1:
-        return PostOp(None, *numbers or [1.0])
-    if name in ELTWISE and len(numbers) <= 2:
-        return PostOp(ELTWISE[name], *numbers)
+def _parse_entry(text: str) -> list[PostOp]:
+    """A sum's zero point and an activation's scale each become a `linear` after it."""
+    name, colon, rest = text.lower().partition(":")
+    name = re.sub("^(eltwise|binary)_", "", name)
+    if name in (*LACKING_ELTWISE, *LACKING_BINARY, "prelu", "dw") or name.endswith("_inplace"):
+        return [PostOp(None, lacking=f"the post-op {name}")]
+    if name in BINARY:
+        operand = rf"\w+:({ANY_TYPE})(?::({_POLICY})(?::([A-Za-z0-9]+))?)?"
+        if not (match := re.fullmatch(operand, text)):
+            raise BadInputError(
+                f"got {text!r}, expected {name}:TYPE[:POLICY[:TAG]], such as {name}:f32:per_oc"
+            )
+        dtype, policy, tag = match[1], match[2] or "common", match[3] or "any"
+        lacking = f"the type {dtype}" if dtype in FOREIGN else ""
+        return [PostOp(BINARY[name], dtype=dtype, policy=policy, tag=tag, lacking=lacking)]
+    parameters = rest.split(":") if colon else []
+    if name == "sum" and re.fullmatch(f"|{ANY_TYPE}", dtype := ":".join(parameters[2:])):
+        scale, zero_point = _numbers(parameters[:2], 1, 0)
+        shift = [PostOp(algorithm.eltwise_linear, 1, -scale * zero_point)] if zero_point else []
+        return [PostOp(None, scale, dtype=dtype), *shift]
+    if (kind := (ELTWISE | SAME_FORWARD).get(name)) and len(parameters) <= 3:
+        alpha, beta, scale = _numbers(parameters, 0, 0, 1)
+        scaling = [PostOp(algorithm.eltwise_linear, scale)] if scale != 1 else []
+        return [PostOp(kind, alpha, beta), *scaling]
     raise BadInputError(
-        f"got {text!r}, expected sum[:SCALE], or NAME[:ALPHA[:BETA]] "
-        f"with one of {', '.join(ELTWISE)}"
+        f"got {text!r}, expected sum[:SCALE], NAME[:ALPHA[:BETA]] with one of "
+        f"{', '.join(ELTWISE)}, or NAME:TYPE[:POLICY[:TAG]] with one of {', '.join(BINARY)}"
     )
 
 
-def attributes(chain: Chain) -> jitdnn.primitive_attr:
-    ops, attr = jitdnn.post_ops(), jitdnn.primitive_attr()
-    for activation, alpha, beta in chain:
-        if activation:
-            ops.append_eltwise(1.0, activation, alpha, beta)
-        else:
-            ops.append_sum(alpha)
-    attr.set_post_ops(ops)
-    return attr
+def _numbers(given: list[str], *defaults: float) -> list[float]:
+    return [*map(parse_number, given), *map(float, defaults[len(given) :])]
 
 
-def apply_chain(chain: Chain, values: Values, previous: float) -> Values:
-    """The reference."""
-    for activation, alpha, beta in chain:
-        if activation:
-            values = eltwise.forward(activation.name.removeprefix("eltwise_"), values, alpha, beta)
-        else:
-            values = values + alpha * previous
-    return values
+@functools.lru_cache(maxsize=256)
+def parse_quantities(text: str) -> tuple[Quantity, ...]:
+    """Such as `src:common:0.25+wei:per_oc`."""
+    return tuple(map(_parse_quantity, text.split("+"))) if text else ()
+
+
+def _parse_quantity(text: str) -> Quantity:
+    match = re.fullmatch(
+        rf"(src[01]?|wei|dst|msrc[0-9]{{1,4}}|attr_post_op_dw_\w+):({_POLICY}|mx|dynamic_fp)"
+        rf"(?::({NUMBER})\*?)?(?::({ANY_TYPE})(:[0-9]+(?:x[0-9]+)*)?)?",
+        text,
+    )
+    if not match:
+        raise BadInputError(
+            f"got {text!r}, expected ARGUMENT:POLICY[:VALUE], such as src:common:2 or wei:per_oc"
+        )
+    argument, policy, value, dtype, groups = match.groups()
+    lacking = ""
+    if groups or policy in ("mx", "dynamic_fp"):
+        lacking = "scales or zero points in groups"
+    elif dtype not in (None, "f32", *INTEGERS):
+        lacking = f"scales or zero points in {dtype}"
+    argument = _ARGUMENTS.get(argument, argument.replace("msrc", "multiple_src_"))
+    return Quantity(argument, policy, parse_number(value) if value else None, lacking)
+
+
+def mask_of(policy: str, rank: int, per_oc: int) -> int:
+    """Bit d is set if each index of dim d has a number of its own."""
+    if policy.isdigit():
+        mask = int(policy)
+    elif policy.startswith("per_dim_"):
+        mask = sum(1 << int(dim) for dim in set(policy.removeprefix("per_dim_")))
+    else:
+        mask = {"per_oc": per_oc, "per_ocic": -1, "per_tensor": -1}.get(policy, 0)
+    return mask % (1 << rank)

@@ -12,7 +12,7 @@ from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.problems.batch import Reader
 from jitdnn.cli.problems.notation import parse_count, parse_list
-from jitdnn.cli.problems.options import OPTIONS, flag_of
+from jitdnn.cli.problems.options import IGNORED, OPTIONS, SPELLINGS
 from jitdnn.cli.problems.problem import Problem
 
 Command = Callable[..., Any]
@@ -28,8 +28,7 @@ class Selection:
     options: dict[str, tuple[Any, ...]]
 
     def read(self) -> list[Problem]:
-        reader = Reader(DRIVERS[self.driver], self.options)
-        reader.match(self.match)
+        reader = Reader(DRIVERS[self.driver], self.options, self.match)
         for token in self.tokens:
             reader.add_problem(token)
         for file in self.files:
@@ -43,12 +42,23 @@ class Selection:
 
 def comma_list(*flags: str, parse: Callable[[str], Any], help: str) -> Callable[[Command], Command]:
     """An option that takes `a,b`. Given twice, it takes both lists."""
+    return _list_option(*flags, read=lambda text: parse_list(text, parse), help=help)
 
+
+def _list_option(
+    *flags: str, read: Callable[[str], Any], help: str
+) -> Callable[[Command], Command]:
     def split(context: click.Context, parameter: click.Parameter, lists: tuple[str, ...]) -> Any:
         with blaming(flags[0]):
-            return parse_list(",".join(lists), parse) if lists else ()
+            return read(",".join(lists)) if lists else ()
 
-    return click.option(*flags, multiple=True, callback=split, metavar="LIST", help=help)
+    return click.option(
+        *flags, multiple=True, callback=split, metavar="LIST", help=help, hidden=not help
+    )
+
+
+def _flags_of(name: str) -> list[str]:
+    return [f"--{spelling}" for spelling, field in SPELLINGS.items() if field == name]
 
 
 def _thread_count(text: str) -> int:
@@ -79,9 +89,10 @@ def selects_problems(command: Command) -> Command:
         click.option("--batch", multiple=True, metavar="FILE", help="Read problems from a file."),
         click.option("--match", default="", metavar="REGEX", help="Keep only matching problems."),
         *(
-            comma_list(*map(flag_of, (name, *each.aliases)), parse=each.parse, help=each.help)
+            _list_option(*_flags_of(name), name, read=each.parse_list, help=each.help)
             for name, each in OPTIONS.items()
         ),
+        *(click.option(f"--{name}", hidden=True, expose_value=False) for name in IGNORED),
         comma_list("--threads", parse=_thread_count, help="Thread counts."),
     ]
     decorated: Command = with_selection

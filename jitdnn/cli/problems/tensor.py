@@ -1,6 +1,7 @@
 """One argument of a problem."""
 
 import math
+import re
 import string
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,6 +36,19 @@ def allocate(size: int) -> Array:
     return raw[start : start + size]
 
 
+def _at_rank(tag: str, axes: str) -> str:
+    """In benchdnn's tags `x` is every axis not named, and `y` also swaps the last two."""
+    if not re.fullmatch("[a-lA-L]*[xy][a-lA-L]*([0-9]+[a-l])*", tag):
+        return tag
+    others = "".join(axis for axis in axes if axis not in tag.lower())
+    # An axis past the rank goes, with its blocks.
+    parts = re.findall("[0-9]*[a-zA-Z]", re.sub("[xy]", others, tag))
+    parts = [part for part in parts if part[-1].lower() in axes]
+    if "y" in tag:
+        parts[-2:] = reversed(parts[-2:])
+    return "".join(parts)
+
+
 @dataclass(frozen=True)
 class Tensor:
     dims: Dims
@@ -45,6 +59,8 @@ class Tensor:
     """The axis that `last` makes innermost."""
     start: float | None = None
     """What an output that the primitive adds to holds before a checked call."""
+    strides: Dims = ()
+    """In place of a plain layout's."""
 
     @property
     def accumulates(self) -> bool:
@@ -55,12 +71,13 @@ class Tensor:
         axes = string.ascii_lowercase[: len(self.dims)]
         channels = axes[self.channel_axis : self.channel_axis + 1]
         channels_last = axes.replace(channels, "") + channels
-        tags = {"plain": axes, "abx": axes, "last": channels_last, "axb": channels_last}
-        return tags.get(self.layout, self.layout)
+        return {"plain": axes, "last": channels_last}.get(self.layout) or _at_rank(
+            self.layout, axes
+        )
 
     @property
     def desc(self) -> memory.desc:
-        return memory.desc(self.dims, self.dtype, self.tag)
+        return memory.desc(self.dims, self.dtype, self.strides or self.tag)
 
     @property
     def is_blocked(self) -> bool:
@@ -91,8 +108,9 @@ class Tensor:
     def array(self, values: Array | None = None) -> Array:
         """A new array of `values`, or of poison that shows what a primitive left unwritten."""
         dtype = self.numpy_dtype
-        strides = [step * dtype.itemsize for step in self.as_array.desc.strides]
-        storage = allocate(self.nbytes)
+        desc = self.as_array.desc
+        strides = [step * dtype.itemsize for step in desc.strides]
+        storage = allocate(desc.get_size())
         array: Array = np.ndarray(self.dims, dtype, storage, strides=strides)
         if values is not None:
             array[...] = values

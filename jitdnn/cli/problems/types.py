@@ -1,4 +1,4 @@
-"""The spellings of `--dtype`: one type, or those of src, weights and dst."""
+"""The spellings of `--dtype`: one type, or one for each of src, weights and dst."""
 
 import re
 
@@ -6,23 +6,22 @@ from jitdnn.cli.errors import BadInputError
 
 FLOATS = ("f32", "f64", "f16", "bf16")
 INTEGERS = ("s32", "s8", "u8")
-_TYPE = f"({'|'.join(FLOATS + INTEGERS)})"
+FOREIGN = ("f8_e5m2", "f8_e4m3", "f4_e2m1", "f4_e3m0", "e8m0", "s64", "s4", "u4", "s2", "u2")
+"""oneDNN has these, and jitdnn has not."""
+ANY_TYPE = f"(?:{'|'.join(FLOATS + INTEGERS + FOREIGN)})"
 
 
 def parse_types(text: str) -> str:
-    """`TYPE` or `SRC:WEIGHTS:DST`, from those, from `int8` or from benchdnn's `u8s8f32`."""
+    """Types between colons, from those, from `int8` or from benchdnn's `u8s8f32`."""
     if text == "int8":
         return "u8"
-    if text in FLOATS + INTEGERS:
-        return text
-    for separator in ":", "":
-        if match := re.fullmatch(separator.join([_TYPE] * 3), text):
-            types = match.groups()
-            return types[0] if types == product_types(types[0]) else ":".join(types)
-    raise BadInputError(
-        f"got {text!r}, expected one of {', '.join(FLOATS + INTEGERS)}, int8, "
-        "or three for src, weights and dst, such as u8:s8:f32 or u8s8f32"
-    )
+    if not re.fullmatch(f"{ANY_TYPE}(?::?{ANY_TYPE})*", text):
+        raise BadInputError(
+            f"got {text!r}, expected one of {', '.join(FLOATS + INTEGERS)}, int8, "
+            "or one for each tensor, such as u8:s8:f32 or u8s8f32"
+        )
+    types = tuple(re.findall(ANY_TYPE, text))
+    return types[0] if types == product_types(types[0]) else ":".join(types)
 
 
 def product_types(dtype: str) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """The spatial part of benchdnn's notation, such as `ih56oh28kh3sh2`, and what it leaves unsaid."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jitdnn.cli.errors import BadInputError
 
@@ -41,11 +41,7 @@ class Window:
 
 def deduce_windows(given: dict[str, int], transposed: bool) -> list[Window]:
     """Depth alone means a cube, height alone a square, and width alone one dimension."""
-    stated = "".join(
-        axis
-        for axis in "dhw"
-        if any(given.get(key + axis, unset) != unset for key, unset in UNSET.items())
-    )
+    stated = "".join(axis for axis in "dhw" if _is_stated(axis, given))
     sources = {"w": "w", "h": "hh", "hw": "hw", "d": "ddd", "dhw": "dhw"}.get(stated)
     if not sources:
         got = " and ".join(stated) or "no axis"
@@ -56,6 +52,29 @@ def deduce_windows(given: dict[str, int], transposed: bool) -> list[Window]:
     return [
         _deduce(axis, source, given, transposed) for axis, source in zip(axes, sources, strict=True)
     ]
+
+
+def spell_windows(windows: list[Window], ic: str, oc: str) -> str:
+    """As benchdnn prints them: key by key, without the defaults or the copies of an axis."""
+    if len({replace(window, axis="") for window in windows}) == 1:
+        windows = windows[:1]
+
+    def each(key: str, size: str, unset: int | None = None) -> str:
+        if all(getattr(window, size) == unset for window in windows):
+            return ""
+        return "".join(f"{key}{window.axis}{getattr(window, size)}" for window in windows)
+
+    ends = ic + each("i", "src") + oc + each("o", "dst") + each("k", "kernel")
+    return ends + each("s", "stride", 1) + each("p", "padding_l") + each("d", "dilate", 0)
+
+
+def _is_stated(axis: str, given: dict[str, int]) -> bool:
+    """A dilation that only repeats the outermost axis's says nothing new."""
+    keys = [key for key, unset in UNSET.items() if given.get(key + axis, unset) != unset]
+    outermost = next((each for each in "dhw" if given.get(f"i{each}")), axis)
+    if keys == ["d"] and axis != outermost:
+        return given[f"d{axis}"] != given.get(f"d{outermost}")
+    return bool(keys)
 
 
 def _deduce(axis: str, source: str, given: dict[str, int], transposed: bool) -> Window:
