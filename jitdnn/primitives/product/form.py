@@ -31,6 +31,9 @@ _MUCH_REUSE = 64
 _LITTLE_REUSE, _SHALLOW = 12, 64
 # Widening single elements in each tile costs this many times what widening vectors does.
 _BROADCAST_WIDENING = 16
+# Tiles of 12 rows cover every count above 121, so new batch sizes need no new kernel. Tiles of 14
+# do so only above 169, so they must be clearly faster to be chosen.
+_STEADY_ROWS, _UNSTEADY_MARGIN = 12, 1.05
 # Addresses this far apart share a set of the L1 cache.
 _SET_PERIOD = 4096
 
@@ -84,10 +87,15 @@ def _outer_products(
 
     # Narrower tiles are for few columns, and wider ones for few rows.
     widths = {min(vectors, -(-n // lanes)) for vectors in (usual, 4, 8)}
-    for vectors in sorted(widths | {1, 2} if not isinstance(b["n"].size, int) else widths):
-        if not most_rows(target, vectors, a.dtype):
-            continue
-        rows, width = even_size(m, most_rows(target, vectors, a.dtype)), vectors * lanes
+    if not isinstance(b["n"].size, int):
+        widths |= {1, 2}
+    shapes = [
+        (rows, vectors)
+        for vectors in sorted(widths)
+        for rows in _heights(m, most_rows(target, vectors, a.dtype))
+    ]
+    for rows, vectors in shapes:
+        width = vectors * lanes
         row_tiles, column_tiles = -(-m // rows), -(-n // width)
         if vectors > usual and row_tiles > 1 and column_tiles > 1:
             continue
@@ -119,7 +127,16 @@ def _outer_products(
         run = _STREAMS if streams else _DEPTH
         if scattered_b and packs_b and row_tiles < _LITTLE_REUSE:
             run = _SHALLOW
+        if rows > _STEADY_ROWS and not isinstance(a["m"].size, int) and row_tiles > 1:
+            cycles *= _UNSTEADY_MARGIN
         yield Form(cycles, is_transposed, "n", rows, width, run, packs_a, packs_b)
+
+
+def _heights(rows: int, most: int) -> list[int]:
+    """The tallest tile that covers the rows evenly, and a steadier one if that is very tall."""
+    if not most:
+        return []
+    return sorted({even_size(rows, most), even_size(rows, min(most, _STEADY_ROWS))})
 
 
 def _dot_products(lowering: Lowering, a: View, b: View) -> Iterator[Form]:

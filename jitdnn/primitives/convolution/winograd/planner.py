@@ -123,7 +123,8 @@ class _Schedule:
         ):
             sharing = factor.vectors * _SHARING_CYCLES[factor.vectors > near] * (1 + users / 5)
             cycles += factor.cycles + sharing if name == self.shared else factor.cycles * users
-        return cycles * max(1, self._crowding)
+        # Past the limit, both the transforms and the products wait for memory.
+        return cycles * max(1, self._crowding) ** 2
 
     @property
     def _crowding(self) -> float:
