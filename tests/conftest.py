@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from jitdnn.codegen.kernel import generate
 from jitdnn.primitives import primitive_desc
 from jitdnn.runtime import code
+from tests.targets import CPUS, planning_for
 
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -22,6 +23,19 @@ def pytest_addoption(parser):
 def stress(request):
     """Whether a test should take its long form."""
     return request.config.getoption("--stress")
+
+
+@pytest.fixture
+def batch_sizes(stress):
+    """1 to 200. Planning them all for every CPU takes minutes, so the short form skips some."""
+    return range(1, 201) if stress else [*range(1, 25), *range(25, 201, 13)]
+
+
+@pytest.fixture
+def kernels(request):
+    """Under `every_target`, plans for each CPU in turn, and gives the kernels that are wanted."""
+    with planning_for(CPUS[request.param]) as wanted:
+        yield wanted
 
 
 def pytest_collection_finish():

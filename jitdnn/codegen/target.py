@@ -90,8 +90,10 @@ class Target:
     l2_bytes: int
     # From the best to the last resort.
     dots: tuple[Dot, ...]
-    # Whether its dot products have passed the tests, on hardware or under an emulator.
-    is_default: bool = True
+    # The instruction set that this one only adds dot products to, if any.
+    extends: str | None = None
+    # Further features that mark the CPUs on which it is faster than the set that it extends.
+    faster_with: tuple[str, ...] = ()
     system: str = "unknown-linux-gnu"
     # Only the scheduling follows the name, which virtual machines misreport.
     cpu: str = "generic"
@@ -114,16 +116,16 @@ def _pairs(intrinsic: str | None, accumulates: bool = False) -> Dot:
     return Dot(Word.s16x2, Word.s16x2, intrinsic, accumulates)
 
 
-def _extended(base: Target, isa: str, features: str, *dots: Dot, is_default: bool) -> Target:
+def _extended(base: Target, isa: str, features: str, *dots: Dot) -> Target:
     features_now, dots_now = (*base.features, *features.split()), (*dots, *base.dots)
-    return replace(base, isa=isa, features=features_now, dots=dots_now, is_default=is_default)
+    return replace(base, isa=isa, features=features_now, dots=dots_now, extends=base.isa)
 
 
 def _vnni(base: Target, isa: str, feature: str) -> Target:
     prefix, bits = "llvm.x86.avx512", 8 * base.vector_bytes
     quads = Dot(Word.u8x4, Word.s8x4, f"{prefix}.vpdpbusd.{bits}")
     pairs = _pairs(f"{prefix}.vpdpwssd.{bits}", accumulates=True)
-    return _extended(base, isa, feature, quads, pairs, is_default=False)
+    return _extended(base, isa, feature, quads, pairs)
 
 
 _KB = 1024
@@ -146,7 +148,12 @@ _SDOT = Dot(Word.s8x4, Word.s8x4, "llvm.aarch64.neon.sdot.v4i32.v16i8")
 _USDOT = Dot(Word.u8x4, Word.s8x4, "llvm.aarch64.neon.usdot.v4i32.v16i8")
 _BFDOT = Dot(Word.bf16x2, Word.bf16x2, "llvm.aarch64.neon.bfdot.v4f32.v8bf16")
 _AVX512_VNNI = _vnni(_AVX512, "avx512_vnni", "avx512vnni")
-_NEON_DOT = _extended(_NEON, "neon_dot", "dotprod", _SDOT, is_default=True)
+# `vdpbf16ps` doubles the rate of f32 multiply-adds on AMD's cores, which alone have SSE4a. On
+# Intel's it is reported to halve it.
+_AVX512_BF16 = replace(
+    _extended(_AVX512_VNNI, "avx512_bf16", "avx512bf16", _DPBF16), faster_with=("sse4a",)
+)
+_NEON_DOT = _extended(_NEON, "neon_dot", "dotprod", _SDOT)
 
 # From the weakest to the strongest of each architecture, with the caches of a typical processor.
 TARGETS = {
@@ -157,9 +164,9 @@ TARGETS = {
         _vnni(_AVX2, "avx2_vnni", "avxvnni"),
         _AVX512,
         _AVX512_VNNI,
-        _extended(_AVX512_VNNI, "avx512_bf16", "avx512bf16", _DPBF16, is_default=False),
+        _AVX512_BF16,
         _NEON,
         _NEON_DOT,
-        _extended(_NEON_DOT, "neon_bf16", "i8mm bf16", _USDOT, _BFDOT, is_default=True),
+        _extended(_NEON_DOT, "neon_bf16", "i8mm bf16", _USDOT, _BFDOT),
     )
 }

@@ -37,10 +37,16 @@ def plan_for(
 
     if forced:
         return planned(dict(forced), "forced")
-    if forced is None and (tuned := tuning_records.load(cache_key, target)) is not None:
-        with suppress(InvalidArgumentsError, UnimplementedError):  # Another release tuned it.
-            return planned(tuned, "tuned")
-    return planned({}, "default")
+    if forced is not None or (tuned := tuning_records.load(cache_key, target)) is None:
+        return planned({}, "default")
+    with suppress(InvalidArgumentsError, UnimplementedError):
+        return planned(tuned, "tuned")
+    # Another release or instruction set made the record. Some of its fields may still apply.
+    default = planned({}, "default")
+    if shared := {field: tuned[field] for field in tuned if field in default.lowered.choices}:
+        with suppress(InvalidArgumentsError, UnimplementedError):
+            return planned(shared, "tuned")
+    return default
 
 
 def fields_of(lowered: Lowered) -> dict[str, Setting]:

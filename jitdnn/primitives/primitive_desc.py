@@ -41,6 +41,10 @@ class PrimitiveDesc(Definition):
     Without it, a plan that `jitdnn.tune` kept is used if there is one; `plan={}` ignores that.
     """
 
+    # What came from a pickle of version 1 keeps that release's default instruction set, and so
+    # the layouts that `any` gave the weights which were stored with it.
+    _pickle_version = 2
+
     def __init_subclass__(cls) -> None:
         cls.__doc__ = cls.__doc__ or PrimitiveDesc.__doc__
 
@@ -83,6 +87,8 @@ class PrimitiveDesc(Definition):
         forced = None if plan is None else checked_plan(self._name(), plan)
         self._forced = forced
         target, attributes = host.target_for(self._engine.isa), self._attributes
+        if self._pickle_version == 1 and self._engine.isa is None:
+            target = host.version_1_target()
         self._result: Lowered | None = None
         try:
             planned = self._lower(self._desc, attributes, target, forced, tuning_records.revision)
@@ -118,11 +124,12 @@ class PrimitiveDesc(Definition):
         """What was asked for and not what was planned, as the receiver may have another CPU."""
         plan = None if self._forced is None else dict(self._forced)
         asked = {"desc": self._desc, "attributes": self._attributes, "engine": self._engine}
-        return {"version": 1, **asked, "plan": plan, "allow_empty": not self}
+        return {"version": self._pickle_version, **asked, "plan": plan, "allow_empty": not self}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        if state["version"] != 1:
+        if state["version"] not in (1, 2):
             raise self._refusal("this pickle is from a later release of jitdnn")
+        self._pickle_version = state["version"]
         self._desc, self._engine = state["desc"], state["engine"]
         self._attributes = state["attributes"]
         try:

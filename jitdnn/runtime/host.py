@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 
 from jitdnn.codegen.target import TARGETS, Target
 from jitdnn.core import system
@@ -15,19 +16,29 @@ def runnable_isas() -> tuple[str, ...]:
 
 
 def host_target() -> Target:
-    """The strongest target that this CPU and `JITDNN_MAX_ISA` allow."""
+    """The fastest target that this CPU and `JITDNN_MAX_ISA` allow, or the one that it names."""
     native, limit = _native_targets(), settings.max_isa()
     if not native:
         raise UnimplementedError(f"jitdnn runs on x86-64 and AArch64, not on {llvm.host().triple}")
-    names = list(TARGETS)[: list(TARGETS).index(limit) + 1] if limit else TARGETS
     architecture = next(iter(native.values())).architecture
     if limit is not None and TARGETS[limit].architecture != architecture:
         raise InvalidArgumentsError(
             f"JITDNN_MAX_ISA is {limit!r}, but this CPU is {architecture}; "
             f"expected one of {', '.join(native)}"
         )
-    # One that has never passed the tests is used only if the variable names it.
-    return [t for t in native.values() if t.isa in names and (t.is_default or t.isa == limit)][-1]
+    if limit in native:
+        return native[limit]
+    allowed = list(takewhile(lambda isa: isa != limit, TARGETS))
+    features = llvm.host().features
+    return [t for t in native.values() if t.isa in allowed and features >= {*t.faster_with}][-1]
+
+
+def version_1_target() -> Target:
+    """The default of the release that wrote version 1 pickles: VNNI and BF16 only if named."""
+    target = host_target()
+    while target.extends and target.architecture == "x86_64" and target.isa != settings.max_isa():
+        target = target_for(target.extends)
+    return target
 
 
 def target_for(isa: str | None) -> Target:

@@ -8,10 +8,11 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jitdnn.codegen.target import Target
+from jitdnn.codegen.target import TARGETS, Target
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.system import cpu_model, ignoring_os_errors, others_can_write
 from jitdnn.runtime import private_files
@@ -26,11 +27,17 @@ revision = 0
 
 
 def load(cache_key: str, target: Target) -> dict[str, int | str] | None:
-    """The tuned plan for the problem with this `cache_key`, if there is a readable one."""
+    """The tuned plan for the problem with this `cache_key`, if there is a readable one.
+
+    Dot products change no register or cache, so a plan tuned without them is the next best.
+    """
     if (folder := _folder()) is None:
         return None
     subject = _subject(cache_key, target)
-    return _plan_in(folder / _file_name(subject), subject)
+    plan = _plan_in(folder / _file_name(subject), subject)
+    if plan is None and target.extends:
+        return load(cache_key, replace(TARGETS[target.extends], cpu=target.cpu))
+    return plan
 
 
 def store(cache_key: str, target: Target, plan: Mapping[str, int | str], **notes: Any) -> Path:

@@ -56,7 +56,7 @@ class MemoryBound(Problem):
 
     def free_descs(self, library: Library) -> dict[str, Handle]:
         """oneDNN takes no `any` here, so this names the layout that it was tuned for."""
-        block = 16 if host_target().isa == "avx512" else 8
+        block = 16 if host_target().vector_bytes == 64 else 8
         descs = {}
         for name, tensor in self.tensors.items():
             if self.onednn_likes_blocks and 3 <= len(tensor.dims) <= 5:
