@@ -15,6 +15,7 @@ test-emulated: .venv/extra-dev
 stress: .venv/extra-dev
 	$(BIN)/python -m tests.stress.differential
 	$(BIN)/pytest tests/stress --stress
+	$(BIN)/pytest tests/primitives --stress -k share_few_kernels
 
 demo: .venv/extra-examples
 	$(BIN)/python examples/mnist_mlp.py

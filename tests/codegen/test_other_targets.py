@@ -11,7 +11,8 @@ from jitdnn.codegen.kernel import generate
 from jitdnn.codegen.target import TARGETS
 from jitdnn.reference import inner_product
 from jitdnn.runtime import host, llvm
-from tests.check import check, convolution_desc, describe, inner_product_desc
+from tests.check import check, convolution_desc, inner_product_desc
+from tests.targets import typical
 
 ANY = ("any",) * 3
 LAYER = "forward", (8, 64, 28, 28), 64, 3, 1, 0, 1
@@ -28,7 +29,7 @@ MACOS, WINDOWS = "apple-darwin23.0.0", "pc-windows-msvc"
     ids=["inner product", "direct", "winograd"],
 )
 def test_neon_multiplies_by_lane_without_spills(made):
-    pd = describe(*made[:2], "neon")
+    pd = typical(*made[:2], "neon")
     # Winograd's transforms hold 36 values at once, which no CPU has the registers for.
     loops = [loop for loop in pd.hot_loops() if "transform" not in loop.function]
     by_lane = re.findall(r"fmla\s+v\d+\.4s, v\d+\.4s, v\d+\.s\[\d\]", pd.assembly())

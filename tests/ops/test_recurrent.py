@@ -6,6 +6,7 @@ import pytest
 import jitdnn
 from jitdnn import ops
 from jitdnn.reference import rnn as reference
+from tests.targets import every_target
 
 STEPS, BATCH, UNITS = 4, 3, 5
 # Every layer of a bidirectional stack then has the same kernel.
@@ -163,18 +164,18 @@ def test_nan_past_a_length_and_in_fresh_buffers_affects_nothing(rng, monkeypatch
     assert d_lengths is None
 
 
-def test_new_lengths_and_batch_sizes_compile_nothing(rng):
+@every_target
+def test_new_lengths_and_batch_sizes_compile_nothing(rng, kernels):
     def step(steps, batch):
         dy = rng.normal(size=(steps, batch, 2 * UNITS))
         training_step(*make_problem(rng, ops.lstm, steps, batch), [steps] * batch, dy)
 
     for steps in 4, 40:
         step(steps, BATCH)
-    before = jitdnn.cache_info()
+    before = len(kernels)
     for steps in range(41, 45):
         step(steps, BATCH)
-    after = jitdnn.cache_info()
-    assert after.compiles + after.disk_hits == before.compiles + before.disk_hits
+    assert len(kernels) == before
 
 
 def test_gradients_that_vanish_are_zero_and_not_subnormal(rng):

@@ -11,6 +11,7 @@ from jitdnn import BIAS, DIFF_DST, DIFF_SRC, SRC, WEIGHTS, algorithm, memory
 from jitdnn.primitives.convolution.layer import Layer
 from tests.check import DIRECTIONS, ISAS, check_convolution, convolution_desc, describe
 from tests.strategies import layouts
+from tests.targets import every_float_target, typical
 
 every_direction = pytest.mark.parametrize("direction", DIRECTIONS)
 FAMILIES = ["convolution", "deconvolution"]
@@ -214,9 +215,12 @@ def test_the_output_follows_weights_that_change_in_place():
         (((96, 7, 7), 96, 3, 2, 0, 1), 96),
     ],
 )
-def test_batch_sizes_share_few_kernels_and_one_weights_layout(direction, tags, problem, groups):
-    kernels, weights = set(), set()
-    for batch in range(1, 201):
+@every_float_target
+def test_batch_sizes_share_few_kernels_and_one_weights_layout(
+    direction, tags, problem, groups, kernels, batch_sizes
+):
+    weights = set()
+    for batch in batch_sizes:
         kind, desc, _ = convolution_desc(
             direction, (batch, *problem[0]), *problem[1:], groups=groups, tags=tags
         )
@@ -235,7 +239,7 @@ def test_hot_loops_do_not_spill(direction, isa, tags, groups):
     kind, desc, _ = convolution_desc(
         direction, (8, 128, 28, 28), 128, 3, 1, 0, 1, groups=groups, tags=tags
     )
-    loops = describe(kind, desc, isa).hot_loops()
+    loops = typical(kind, desc, isa).hot_loops()
     assert loops
     assert not any(loop.spills for loop in loops)
 

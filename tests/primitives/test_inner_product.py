@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 
 import jitdnn
 from jitdnn import BIAS, DIFF_BIAS, DIFF_DST, DIFF_WEIGHTS, DST, SRC, WEIGHTS, memory
-from tests.check import DIRECTIONS, ISAS, check_inner_product, engine_for, inner_product_desc
+from tests.check import DIRECTIONS, ISAS, check_inner_product, inner_product_desc
 from tests.strategies import layouts
+from tests.targets import every_float_target, every_target, typical
 
 every_direction = pytest.mark.parametrize("direction", DIRECTIONS)
 ANY, PLAIN = ("any",) * 3, ((),) * 3
@@ -83,21 +84,22 @@ def test_an_empty_batch(direction, tags):
 @every_direction
 @pytest.mark.parametrize("tags", [ANY, PLAIN])
 @pytest.mark.parametrize(("inputs", "outputs"), [(784, 100), (1024, 4096), (300, 10)])
-@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+@every_float_target
 def test_batch_sizes_share_few_kernels_and_one_weights_layout(
-    direction, tags, inputs, outputs, isa
+    direction, tags, inputs, outputs, kernels, batch_sizes
 ):
-    kernels, weights = set(), set()
-    for batch in range(1, 201):
+    weights = set()
+    for batch in batch_sizes:
         kind, desc = inner_product_desc(direction, (batch, inputs), outputs, tags)
-        pd = kind.primitive_desc(desc, jitdnn.engine(isa=isa))
+        pd = kind.primitive_desc(desc, jitdnn.engine())
         kernels.add(repr(pd._lowered.plan.kernel))
         weights.add((pd.weights_desc(), pd.diff_weights_desc()))
     assert len(kernels) <= 20
     assert len(weights) == 1
 
 
-def test_weights_and_their_gradient_get_one_layout():
+@every_target
+def test_weights_and_their_gradient_get_one_layout(kernels):
     forward, backward = (
         kind.primitive_desc(desc, jitdnn.engine())
         for direction in ("forward", "backward_weights")
@@ -112,8 +114,7 @@ def test_weights_and_their_gradient_get_one_layout():
 @pytest.mark.parametrize(("batch", "tags"), [(1, PLAIN), (128, PLAIN), (128, ANY)])
 def test_hot_loops_are_vectorised_and_do_not_spill(direction, isa, dtype, batch, tags):
     kind, desc = inner_product_desc(direction, (batch, 512), 384, tags, dtype)
-    with engine_for(isa) as engine:
-        pd = kind.primitive_desc(desc, engine)
+    pd = typical(kind, desc, isa)
     loops = pd.hot_loops()
     assert max(loop.fmas for loop in loops) >= 6
     assert not any(loop.spills for loop in loops)

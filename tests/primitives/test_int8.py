@@ -17,6 +17,7 @@ from tests.check import (
     run_guarded,
 )
 from tests.primitives.test_convolution import ANY, LAST, PLAIN, problems
+from tests.targets import every_target, typical
 
 every_isa = pytest.mark.parametrize("isa", DOT_ISAS)
 
@@ -135,17 +136,16 @@ def test_random_convolutions(problem, data):
     check_int8(*made, one_of(*DOT_ISAS), one_of(False, True), one_of({}, {}, {SRC: 100}))
 
 
-def test_other_scales_and_zero_points_compile_nothing():
+@every_target
+def test_other_scales_and_zero_points_compile_nothing(kernels):
     kind, desc, _ = linear_desc((4, 16), 8, ("u8", "s8", "s32", "u8"))
 
-    def create(number):
+    for number in 3, 7:
         attr = jitdnn.primitive_attr()
         attr.set_output_scales(2, [number / 8] * 8)
         attr.set_zero_points(SRC, 0, [number])
         kind(describe(kind, desc, attr=attr))
-        return jitdnn.cache_info().compiles + jitdnn.cache_info().disk_hits
-
-    assert create(3) == create(7)
+    assert len(kernels) == 1
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_other_scales_and_zero_points_compile_nothing():
 )
 def test_each_instruction_is_in_a_loop_without_spills(isa, src, instruction):
     dtype = src if src == "bf16" else (src, "s8", "s32", "u8")
-    pd = describe(*linear_desc((96, 256), 128, dtype, ANY)[:2], isa)
+    pd = typical(*linear_desc((96, 256), 128, dtype, ANY)[:2], isa)
     assert instruction in pd.assembly()
     assert pd.hot_loops()
     assert not any(loop.spills for loop in pd.hot_loops())

@@ -7,6 +7,7 @@ import jitdnn
 from jitdnn import memory
 from tests.check import ISAS, check_matmul
 from tests.strategies import layouts
+from tests.targets import every_target
 
 
 @pytest.mark.parametrize("src", ["ab", "ba"])
@@ -65,7 +66,8 @@ def test_random_problems(data):
     check_matmul(src, weights, bias, tags, isa=data.draw(st.sampled_from(ISAS)))
 
 
-def test_rows_and_batches_are_run_time_values():
+@every_target
+def test_rows_and_batches_are_run_time_values(kernels):
     def ir(batch, rows):
         descs = (memory.desc((batch, *dims), "f32") for dims in [(rows, 64), (64, 64), (rows, 64)])
         return jitdnn.matmul.primitive_desc(jitdnn.matmul.desc(*descs), jitdnn.engine()).llvm_ir()

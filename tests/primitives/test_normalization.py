@@ -11,6 +11,7 @@ from jitdnn.primitives.normalization import classes
 from jitdnn.reference import normalization as reference
 from jitdnn.reference.compare import TOLERANCE, relative_error
 from tests.check import check_post_ops, desc_of, describe, run_guarded
+from tests.targets import every_float_target
 
 G, S, R = 1, 2, 4
 
@@ -147,7 +148,8 @@ def test_in_place(name, tag):
 
 
 @pytest.mark.parametrize(("name", "tag"), [("batch", "abc"), ("batch", "acb"), ("layer", "abc")])
-def test_batch_sizes_share_code(name, tag):
+@every_float_target
+def test_batch_sizes_share_code(name, tag, kernels):
     kind, layouts = (
         kind_of(name, "backward"),
         [memory.desc((n, 9, 37), "f32", tag) for n in (2, 99)],

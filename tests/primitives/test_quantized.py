@@ -9,6 +9,7 @@ from jitdnn.reference import pooling
 from jitdnn.reference.reorder import convert
 from tests.check import ISAS, describe, run_guarded
 from tests.primitives.test_pooling import EXCLUDE, INCLUDE, MAX, problem
+from tests.targets import every_float_target
 
 ENGINE = jitdnn.engine()
 
@@ -78,7 +79,8 @@ def test_binary(types, name, other, scales):
     assert_gives(jitdnn.binary, pd, values, getattr(np, name)(*scaled))
 
 
-def test_binary_scales_are_data():
+@every_float_target
+def test_binary_scales_are_data(kernels):
     one, other = (binary_pd(["u8"] * 3, {SRC_0: (0, [scale])}) for scale in (0.3, 7))
     assert one.llvm_ir() == other.llvm_ir()
 

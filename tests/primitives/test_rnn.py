@@ -9,6 +9,7 @@ from jitdnn.reference import rnn as reference
 from jitdnn.reference.compare import TOLERANCE, relative_error
 from tests.check import ISAS, describe, guarded, run_guarded
 from tests.strategies import tags
+from tests.targets import every_float_target
 
 CELLS = {"vanilla_rnn": 1, "lstm": 4, "gru": 3, "lbr_gru": 3}
 DIRECTIONS = {
@@ -227,9 +228,10 @@ def test_vanishing_gradients_become_zero_and_not_subnormal():
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 @pytest.mark.parametrize("prop", [prop_kind.forward, prop_kind.backward])
 @pytest.mark.parametrize("axis", ["steps", "batch", "steps of one sample"])
-def test_lengths_and_batch_sizes_share_few_kernels(cell, prop, axis):
-    kernels, weights = set(), set()
-    for n in range(1, 201):
+@every_float_target
+def test_lengths_and_batch_sizes_share_few_kernels(cell, prop, axis, kernels, batch_sizes):
+    weights = set()
+    for n in batch_sizes:
         sizes = {"steps": (n, 8), "batch": (10, n), "steps of one sample": (n, 1)}[axis]
         pd = describe(*rnn_desc(prop, cell, "left2right", 1, *sizes, 40, 128))
         kernels.add(repr(pd._lowered.plan.kernel))

@@ -20,6 +20,7 @@ from tests.check import (
 )
 from tests.primitives.test_convolution import ANY, LAST, PLAIN, every_direction
 from tests.strategies import layouts
+from tests.targets import every_target
 
 check_winograd = partial(check_convolution, algorithm="winograd")
 
@@ -125,7 +126,8 @@ def test_a_nan_stays_in_the_tiles_that_read_it():
 
 
 @every_direction
-def test_auto_takes_it_only_where_it_pays(direction):
+@every_target
+def test_auto_takes_it_only_where_it_pays(direction, kernels):
     def method(*problem, algorithm="auto", **options):
         kind, desc, _ = convolution_desc(direction, *problem, algorithm=algorithm, **options)
         return describe(kind, desc).plan["method"]
@@ -144,7 +146,8 @@ def test_auto_takes_it_only_where_it_pays(direction):
         ("backward_data", ((1, 256, 64, 64), 256, 16, 8), "deconvolution"),
     ],
 )
-def test_auto_avoids_huge_scratch(direction, problem, family):
+@every_target
+def test_auto_avoids_huge_scratch(direction, problem, family, kernels):
     kind, desc, _ = convolution_desc(direction, *problem, tags=ANY, family=family, algorithm="auto")
     assert describe(kind, desc).plan["method"] == "direct"
 
@@ -152,7 +155,8 @@ def test_auto_avoids_huge_scratch(direction, problem, family):
 @pytest.mark.parametrize(
     ("plan", "method"), [({"depth": 256}, "direct"), ({"tile": "2x2"}, "winograd")]
 )
-def test_a_field_of_one_method_chooses_it(plan, method):
+@every_target
+def test_a_field_of_one_method_chooses_it(plan, method, kernels):
     for src in (8, 64, 56, 56), (1, 64, 3, 3):
         kind, desc, _ = convolution_desc("forward", src, 64, 3, algorithm="auto")
         assert describe(kind, desc, plan=plan).plan["method"] == method

@@ -12,6 +12,7 @@ import pytest
 import jitdnn
 from jitdnn import DST, SRC, WEIGHTS
 from tests.check import inner_product_desc, threads
+from tests.targets import every_target
 
 X, W = (np.random.default_rng(0).random(dims, np.float32) for dims in [(96, 700), (200, 700)])
 needs_proc = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs /proc")
@@ -78,7 +79,8 @@ def test_a_forked_child_starts_threads_of_its_own(expected):
         assert pool.apply_async(in_child).get(timeout=120) == (expected, 2)
 
 
-def test_small_problems_stay_on_one_thread():
+@every_target
+def test_small_problems_stay_on_one_thread(kernels):
     kind, desc = inner_product_desc("forward", (4, 32), 16)
     assert kind.primitive_desc(desc, jitdnn.engine())._lowered.plan.most_workers == 1
 

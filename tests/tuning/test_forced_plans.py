@@ -5,6 +5,7 @@ import jitdnn
 from jitdnn import DST, SRC, query
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.problems.options import Settings
+from tests.targets import every_float_target
 
 PROBLEMS = [
     *(("ip", "mb40ic300oc70", way) for way in ("fwd", "bwd_d", "bwd_w")),
@@ -22,16 +23,18 @@ PROBLEMS = [
 
 
 @pytest.fixture(params=PROBLEMS, ids=" ".join)
-def pd(request):
+def pd(request, kernels):
     driver, problem, direction = request.param
     return DRIVERS[driver](problem, Settings(dir=direction)).primitive_desc(jitdnn.engine())
 
 
+@every_float_target
 def test_a_plan_passed_back_gives_the_same_kernel(pd):
     again = type(pd)(pd, plan=pd.plan)
     assert (again._lowered.plan.kernel, again._key) == (pd._lowered.plan.kernel, pd._key)
 
 
+@every_float_target
 def test_alternatives_are_legal_and_change_neither_layouts_nor_the_hash(pd):
     def described(pd):
         keys = pd.inputs + pd.outputs
