@@ -12,6 +12,7 @@ import jitdnn
 from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.measure.results import Report, problem_json
 from jitdnn.cli.measure.tables import duration
+from jitdnn.cli.measure.timing import BUSY_NOTE, MOST_INTERFERENCE, Interference
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.selection import Selection, selects_problems
 from jitdnn.cli.terminal import console
@@ -22,7 +23,8 @@ from jitdnn.tuning.tuner import DEFAULT_SECONDS, TuningResult
 JSON_VERSION = 1
 """Fields may be added under one version, but never removed or changed."""
 
-Results = list[tuple[Problem, TuningResult]]
+Results = list[tuple[Problem, TuningResult, float]]
+"""Each with the share of the CPUs that others took meanwhile."""
 
 
 @click.command()
@@ -56,7 +58,7 @@ def tune(selection: Selection, seconds: float, as_json: bool) -> int:
         print(_to_json(results))
     else:
         _show(results)
-    return 1 if any(result.rejected for _, result in results) else 0
+    return 1 if any(result.rejected for _, result, _ in results) else 0
 
 
 def _tune_all(problems: list[Problem], seconds: float) -> Results:
@@ -71,9 +73,12 @@ def _tune_all(problems: list[Problem], seconds: float) -> Results:
                 stderr.print(f"skipped {problem}: {refusal}")
     for number, (problem, pd) in enumerate(pds, 1):
         stderr.print(f"{number}/{len(pds)} {problem}")
+        interference = Interference()
         with blaming(problem):
             result = jitdnn.tune(pd, seconds, lambda line: stderr.print(f"  {line}", style="dim"))
-        results.append((problem, result))
+        if (taken := interference.share()) > MOST_INTERFERENCE:
+            stderr.print(f"  The machine was busy: others took {taken:.0%} of the CPUs.")
+        results.append((problem, result, taken))
     return results
 
 
@@ -83,20 +88,23 @@ def _show(results: Results) -> None:
     for header in "default", "tuned", "speed-up", "tried":
         table.add_column(f" {header}", justify="right", no_wrap=True)
     table.add_column("plan", overflow="fold")
-    for problem, result in results:
+    for problem, result, taken in results:
+        label = f"{problem}*" if taken > MOST_INTERFERENCE else str(problem)
         times = map(duration, (result.default_seconds, result.seconds))
         plan = spelled(result.plan) or "has no fields"
-        table.add_row(str(problem), *times, f"{result.speedup:.2f}", str(result.tried), plan)
+        table.add_row(label, *times, f"{result.speedup:.2f}", str(result.tried), plan)
     out = console()
     out.print(f"{Report({}, []).title}; threads: {jitdnn.get_num_threads()}\n")
     out.print(table)
-    if paths := {result.path for _, result in results if result.path}:
+    if paths := {result.path for _, result, _ in results if result.path}:
         out.print(f"\nRecords kept in {min(paths).parent}: {len(paths)}")
     elif cache_directory() is None:
         out.print("\nNothing was kept, because JITDNN_CACHE_DIR is empty.")
     else:
         out.print("\nNothing was kept, because no other plan was tried.")
-    for problem, result in results:
+    if any(taken > MOST_INTERFERENCE for _, _, taken in results):
+        out.print(BUSY_NOTE)
+    for problem, result, _ in results:
         for fields in result.rejected:
             out.print(f"FAILED: --plan {spelled(fields)} differs from the default on {problem}")
 
@@ -108,6 +116,9 @@ def _to_json(results: Results) -> str:
         "cpu": machine.cpu,
         "isa": machine.isa,
         "threads": jitdnn.get_num_threads(),
-        "results": [problem_json(problem) | asdict(result) for problem, result in results],
+        "results": [
+            problem_json(problem) | asdict(result) | {"interference": taken}
+            for problem, result, taken in results
+        ],
     }
     return json.dumps(document, indent=2, default=str)

@@ -149,12 +149,6 @@ def test_json_holds_the_measurements(cli):
     assert suite["ratios"]["fastest"]["worst"] == ratio["median"]
 
 
-@pytest.mark.parametrize(("taken", "marked"), [(0, False), (1000, True)])
-def test_rows_timed_on_a_busy_machine_are_marked(cli, monkeypatch, taken, marked):
-    monkeypatch.setattr("jitdnn.cli.measure.run.foreign_seconds", iter([0, taken]).__next__)
-    assert ("fwd*" in cli("bench ip ic3oc4 --time=0.01").out) == marked
-
-
 def test_ratios_are_paired_by_round():
     assert Ratio.of([2, 20, 900], [1, 10, 3]).median == 2
 

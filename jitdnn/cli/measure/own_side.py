@@ -16,6 +16,8 @@ from jitdnn.cli.problems.tensor import Arrays, allocate, argument_key
 def create(problem: Problem, plan: PlanRequest = USUAL_PLAN) -> tuple[Any, Creation]:
     """The primitive, and what it cost from the descriptors on."""
     engine = jitdnn.engine()
+    for tensor in problem.tensors.values():
+        _ = tensor.numpy_dtype  # The first bf16 imports a package, which is no part of the cost.
     before, start = jitdnn.cache_info(), time.perf_counter()
     primitive = problem.primitive(plan.primitive_desc(problem, engine))
     seconds, after = time.perf_counter() - start, jitdnn.cache_info()

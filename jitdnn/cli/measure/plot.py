@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jitdnn.cli.errors import BadInputError
-from jitdnn.cli.measure.results import Report, Suite
+from jitdnn.cli.measure.results import Report, Result, Suite
+from jitdnn.cli.measure.timing import BUSY_NOTE
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -27,12 +28,22 @@ def draw(report: Report, path: Path) -> None:
     figure = importlib.import_module("matplotlib.figure").Figure(
         figsize=(9, 0.8 + sum(inches)), layout="constrained"
     )
-    figure.suptitle(report.title, fontsize="medium", parse_math=False)
+    title = report.title
+    if any(result.disturbed for result in report.results):
+        title += f"\n{BUSY_NOTE}"
+    figure.suptitle(title, fontsize="medium", parse_math=False)
     panels = figure.subplots(len(suites), squeeze=False, height_ratios=inches)[:, 0]
     for axes, suite in zip(panels, suites, strict=True):
         _draw_suite(axes, suite, libraries)
     figure.legend(panels[0].containers, libraries, loc="outside lower center", ncols=len(libraries))
     figure.savefig(path, dpi=120)
+
+
+def _bar_label(result: Result, library: str) -> str:
+    if library in result.failures:
+        return "FAILED"
+    speed = result.speed(library)
+    return f"{speed:.1f}" if speed else ""
 
 
 def _draw_suite(axes: Any, suite: Suite, libraries: list[str]) -> None:
@@ -42,7 +53,7 @@ def _draw_suite(axes: Any, suite: Suite, libraries: list[str]) -> None:
         speeds = [result.speed(library) for result in suite.results]
         places = [row - 0.4 + (index + 0.5) * height for row in rows]
         bars = axes.barh(places, [speed or 0 for speed in speeds], height)
-        labels = [f"{speed:.1f}" if speed else "" for speed in speeds]
+        labels = [_bar_label(result, library) for result in suite.results]
         axes.bar_label(bars, labels, padding=2, fontsize="x-small")
     axes.set_yticks(rows, [suite.label(result) for result in suite.results], parse_math=False)
     axes.set(title=suite.title, xlabel=suite.unit, ylim=(len(rows) - 0.5, -0.5))

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import jitdnn
+from jitdnn.cli.measure.timing import MOST_INTERFERENCE
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.core.system import cpu_model
 from jitdnn.primitives.planned import Fields
@@ -84,7 +85,7 @@ class Result:
 
     @property
     def disturbed(self) -> bool:
-        return (self.interference or 0) > 0.1
+        return (self.interference or 0) > MOST_INTERFERENCE
 
     @property
     def failures(self) -> dict[str, Outcome]:
@@ -132,7 +133,7 @@ class Suite:
         return "GFLOP/s" if any(result.problem.flops for result in self.results) else "GB/s"
 
     def label(self, result: Result) -> str:
-        """A short name that tells the result from the others in the suite."""
+        """A short name that tells the result from the others in the suite, and marks a busy run."""
         problem = result.problem
         words = [problem.name or problem.text]
         for name, value in vars(problem.settings).items():
@@ -143,7 +144,7 @@ class Suite:
                 words.append(f"mb{value}")
             elif name != "mb" and varies and (value or name == "axis"):
                 words.append(f"{name}={value}")
-        return " ".join(words)
+        return " ".join(words) + ("*" if result.disturbed else "")
 
     def figures(self) -> dict[str, Figure]:
         figures = {}

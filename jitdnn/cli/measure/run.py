@@ -1,7 +1,7 @@
 """Check and time one problem on every side."""
 
+import math
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ import jitdnn
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.measure.own_side import create, own_side
 from jitdnn.cli.measure.results import Outcome, Ratio, Result
-from jitdnn.cli.measure.timing import alternate, foreign_seconds, turn_of
+from jitdnn.cli.measure.timing import Interference, alternate, turn_of
 from jitdnn.cli.measure.yardsticks import copies, without_post_ops
 from jitdnn.cli.peers.peer import Peer, Side
 from jitdnn.cli.problems.plans import PlanRequest
@@ -98,6 +98,12 @@ def _precedence(outcome: Outcome) -> tuple[bool, float]:
     return outcome.passed is not False, outcome.ratio.median if outcome.ratio else 0
 
 
+def _highest_share(problem: Problem, own: Side) -> float:
+    """A share of the peak above this shows only that the loop of multiply-adds was held up."""
+    is_wide = all(tensor.dtype in ("f32", "f64") for tensor in problem.inputs.values())
+    return 1.1 if is_wide and "wino" not in own.implementation else math.inf
+
+
 def _time(
     result: Result, outcomes: dict[Side, Outcome], inputs: Arrays, plan: PlanRequest, seconds: float
 ) -> None:
@@ -112,16 +118,18 @@ def _time(
     else:
         turns += map(turn_of, copies(problem.nbytes))
 
-    foreign, start = foreign_seconds(), time.perf_counter()
+    interference = Interference([side.cpu_seconds for side in outcomes if side.cpu_seconds])
     rounds = alternate(turns, seconds)
-    result.interference = max(0.0, foreign_seconds() - foreign) / (time.perf_counter() - start)
+    result.interference = interference.share()
 
     ours, yardsticks = rounds[0], rounds[len(outcomes) :]
     if problem.post_ops:
         result.fusion = Ratio.of(ours, yardsticks.pop(0))
     if problem.flops:
-        result.peak_share = Ratio.of(yardsticks[0], ours).median * problem.flops / peak_flops
-    else:
+        share = Ratio.of(yardsticks[0], ours).median * problem.flops / peak_flops
+        if not result.disturbed and share <= _highest_share(problem, next(iter(outcomes))):
+            result.peak_share = share
+    elif not result.disturbed:
         result.copy_seconds = min(map(statistics.median, yardsticks))
     for outcome, times in zip(outcomes.values(), rounds, strict=False):
         outcome.seconds = statistics.median(times)

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from jitdnn.cli.measure.results import FASTEST, Outcome, Report, Result, Suite, is_rival
+from jitdnn.cli.measure.timing import BUSY_NOTE
 from jitdnn.cli.terminal import UNLIMITED_WIDTH, console
 from jitdnn.primitives.planned import spelled
 
@@ -65,9 +66,7 @@ def _table(suite: Suite, peers: list[str], planned: bool) -> Table:
             ]
         else:
             cells = [create, *map(_error, (own, *others))]
-        table.add_row(
-            suite.label(result) + "*" * result.disturbed, *cells, *[_plan(result)] * planned
-        )
+        table.add_row(suite.label(result), *cells, *[_plan(result)] * planned)
     return table
 
 
@@ -132,7 +131,7 @@ def _notes(report: Report) -> Iterator[str]:
     if any(result.ratios for result in results):
         yield "A ratio is the peer's time over jitdnn's: above 1, jitdnn is faster."
     if any(result.disturbed for result in results):
-        yield "* Other processes or the hypervisor took over 10% of the CPUs. Run these again."
+        yield BUSY_NOTE
     errors = [e for result in results if (e := result.outcomes["jitdnn"].error) is not None]
     if errors and not any(result.failures for result in results):
         yield f"Every check passed. jitdnn's largest error was {max(errors):.1e}."

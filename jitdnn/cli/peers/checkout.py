@@ -51,6 +51,7 @@ class Checkout(Peer):
             call=lambda: self._ask("outputs"),
             outputs=lambda: self._ask("outputs"),
             own_turn=lambda: self._ask("turn"),
+            cpu_seconds=lambda: self._ask("cpu_seconds"),
             plan=plan,
             plan_origin=origin,
         )

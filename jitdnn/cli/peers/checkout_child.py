@@ -9,6 +9,7 @@ import pickle
 import runpy
 import signal
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -46,6 +47,9 @@ class Server:
 
     def outputs(self) -> Any:
         return self._side.outputs()
+
+    def cpu_seconds(self) -> float:
+        return time.process_time()
 
     def turn(self) -> Any:
         seconds = self._timing["turn_of"](self._side.call)()

@@ -21,6 +21,8 @@ class Side:
     """Runs the call and reads what it gave."""
     own_turn: Turn | None = None
     """A side in another process times itself."""
+    cpu_seconds: Callable[[], float] | None = None
+    """The CPU time of that process, which is no interference."""
     plan: Fields | None = None
     plan_origin: str | None = None
     is_checked: bool = True
