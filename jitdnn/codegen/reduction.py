@@ -16,6 +16,7 @@ from functools import cache
 
 from jitdnn.codegen import access
 from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.elements import Element
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, product
 from jitdnn.codegen.kernel import KernelBuilder
@@ -166,6 +167,10 @@ class Group:
             access.store(self._k, view, self._plan.lanes, 0, 1, value)
         else:
             self._shape(self._lines).split(value).store(view)
+
+    @property
+    def stored_type(self) -> Element:
+        return self._plan.guide.dtype
 
     @property
     def count(self) -> Value:

@@ -169,6 +169,11 @@ class Value:
             )
         return value
 
+    def any(self) -> Value:
+        """Whether a condition holds in some lane."""
+        name = f"llvm.vector.reduce.or.{self.type.suffix}"
+        return self.k.call(name, self, returns=Type("i1"))
+
     def lane(self, lane: int) -> Value:
         return self.k.define(Type(self.type.element), f"extractelement {self}, i32 {lane}")
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.epilogue import Epilogue
@@ -15,7 +15,9 @@ from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import sweep
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Blocks, Span, tiles
+from jitdnn.codegen.value import Type, Value
 from jitdnn.codegen.view import Axis, View, scratch
+from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind
@@ -30,75 +32,154 @@ from jitdnn.primitives.weighted import spatial_axes
 
 _BLOCK_ELEMENTS = 1 << 15
 _VECTOR_GRAIN = 16
+# How far a window reaches along each of its axes, before its centre and after it.
+Reach = Mapping[str, tuple[int, int]]
+
+
+class Response(NamedTuple):
+    """x * w**-beta, where w = offset + scale * the sum of x * x over a window."""
+
+    offset: float
+    scale: float
+    beta: float
+
+    def base(self, total: Any) -> Any:
+        return self.offset + self.scale * total
+
+    @property
+    def largest_f32_square(self) -> float:
+        """Up to this, sums of squares and w**(beta + 1) stay well inside the range of f32."""
+        return float(2 ** (100 / (abs(self.beta) + 1)) / max(abs(self.scale), 2**-20))
+
+
+class _Room(NamedTuple):
+    """A task's terms of the window sums, between zeros, and room for its w."""
+
+    padded: View
+    kept: View
 
 
 @dataclass(frozen=True)
 class _Normalize:
-    """x * w**-beta or its gradient, where w = offset + scale * the sum of x * x over a window."""
+    """The response or its gradient. A task has whole each axis along which the window lies."""
 
     src: View
     diff_dst: View | None
     result: View
     then: Epilogue
-    offset: float
-    scale: float
-    beta: float
-    # How far the window reaches along each of its axes, which a task has whole.
-    radii: Mapping[str, int]
+    response: Response
+    reach: Reach
     grid: Mapping[str, Blocks]
-    # A task's terms of the window sums, between zeros, and room for its w.
-    padded: View
-    kept: View
+    room: _Room
+    # In f64, for a task whose elements are too large for f32.
+    wide_room: _Room | None
 
     def emit(self, k: KernelBuilder) -> None:
         for task in k.parallel("normalize", **self.grid):
-            x, result, then = self.src.at(**task), self.result.at(**task), self.then.at(**task)
-            block = self.padded.resized(x.sizes)
-            terms = block.at(**{name: Span(r, x[name].size) for name, r in self.radii.items()})
-            taps = {
-                f"{name}_tap": Axis(2 * r + 1, block[name].stride) for name, r in self.radii.items()
-            }
-            window = block.with_axes(**taps)
-            for name, radius in self.radii.items():
-                for start in (0, radius + x[name].size) if radius else ():
-                    edges = {
-                        other: Span(0, x[other].size + 2 * r) for other, r in self.radii.items()
-                    }
-                    sweep(k, block.at(**edges | {name: Span(start, radius)}))
-            sweep(k, terms, x, function=traced(lambda x: x * x, 1))
-            if self.diff_dst is None:
-                function = then.after(
-                    traced(lambda total, x: x * self._base(total) ** -self.beta, 2), 2
-                )
-                sweep(k, result, window, x, *then.operands, function=function, over=list(taps))
-            else:
-                self._backward(k, x, self.diff_dst.at(**task), result, terms, window, list(taps))
+            self._emit_task(k, task)
 
-    def _backward(
-        self,
-        k: KernelBuilder,
-        x: View,
-        dy: View,
-        dx: View,
-        terms: View,
-        window: View,
-        taps: list[str],
-    ) -> None:
-        w, power = (self.kept.at(value=number).resized(x.sizes) for number in range(2))
-        sweep(k, w, window, function=traced(self._base, 1), over=taps)
-        sweep(k, power, w, dy, function=traced(lambda w, dy: dy * w**-self.beta, 2))
+    def _emit_task(self, k: KernelBuilder, task: Mapping[str, Span]) -> None:
+        x, is_large = self.src.at(**task), k.variable(k.constant(Type("i1"), 0))
+
+        def watched_square(x: Value) -> Value:
+            square = x * x
+            is_large.set(is_large.get() | (square > self.response.largest_f32_square).any())
+            return square
+
+        self._fill(k, self.room, x, watched_square)
+        if self.wide_room is None:
+            self._finish(k, self.room, task)
+            return
+        with k.when(is_large.get().equals(0)):
+            self._finish(k, self.room, task)
+        with k.when(is_large.get()):
+            self._fill(k, self.wide_room, x, lambda x: x * x)
+            self._finish(k, self.wide_room, task)
+
+    def _fill(self, k: KernelBuilder, room: _Room, x: View, square: Callable[..., Value]) -> None:
+        block, radii = room.padded.resized(x.sizes), _radii(self.reach)
+        whole = {name: Span(0, x[name].size + 2 * radius) for name, radius in radii.items()}
+        for name, radius in radii.items():
+            for start in (0, radius + x[name].size) if radius else ():
+                sweep(k, block.at(**whole | {name: Span(start, radius)}))
+        sweep(k, self._terms(room, x), x, function=square)
+
+    def _finish(self, k: KernelBuilder, room: _Room, task: Mapping[str, Span]) -> None:
+        x, result, then = self.src.at(**task), self.result.at(**task), self.then.at(**task)
+        base, (_, scale, beta) = self.response.base, self.response
+        terms, taps = self._terms(room, x), [f"{name}_tap" for name in self.reach]
+        window = _windows(terms, self.reach)
+        if self.diff_dst is None:
+            function = then.after(traced(lambda total, x: x * base(total) ** -beta, 2), 2)
+            sweep(k, result, window, x, *then.operands, function=function, over=taps)
+            return
+        w, power = (room.kept.at(value=number).resized(x.sizes) for number in range(2))
+        sweep(k, w, window, function=traced(base, 1), over=taps)
+        dy = self.diff_dst.at(**task)
+        sweep(k, power, w, dy, function=traced(lambda w, dy: dy * w**-beta, 2))
         sweep(k, terms, power, x, w, function=traced(lambda power, x, w: power * x / w, 3))
-        slope = traced(lambda total, x, power: power - 2 * self.scale * self.beta * x * total, 3)
-        sweep(k, dx, window, x, power, function=slope, over=taps)
+        # An element's gradient comes from the windows that hold it, which lie the other way round.
+        mirrored = _windows(terms, {name: (b, a) for name, (a, b) in self.reach.items()})
+        slope = traced(lambda total, x, power: power - 2 * scale * beta * x * total, 3)
+        sweep(k, result, mirrored, x, power, function=slope, over=taps)
 
-    def _base(self, total: Any) -> Any:
-        return self.offset + self.scale * total
+    def _terms(self, room: _Room, x: View) -> View:
+        inside = {name: Span(radius, x[name].size) for name, radius in _radii(self.reach).items()}
+        return room.padded.resized(x.sizes).at(**inside)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         return (
-            f"Normalize {self.src.buffer.name} by sums along {', '.join(self.radii)}, in blocks "
+            f"Normalize {self.src.buffer.name} by sums along {', '.join(self.reach)}, in blocks "
             "that fit the L2 cache, with the terms between zeros so that edges are not special."
         )
+
+
+def _radii(reach: Reach) -> dict[str, int]:
+    return {name: max(sides) for name, sides in reach.items()}
+
+
+def _windows(terms: View, reach: Reach) -> View:
+    """With a further axis of taps for each axis of the window."""
+    for name, (before, after) in reach.items():
+        taps = {f"{name}_tap": Axis(before + 1 + after, terms[name].stride)}
+        terms = terms.at(**{name: Span(-before, terms[name].size)}).with_axes(**taps)
+    return terms
+
+
+def plan_response(
+    lowering: Lowering,
+    response: Response,
+    reach: Reach,
+    src: View,
+    diff_dst: View | None,
+    result: View,
+    then: Epilogue,
+) -> None:
+    """The result is the response or, given `diff_dst`, the gradient of src."""
+    if not (elements := lowering.elements(result)):
+        return
+    lengths = {name: lowering.value(src[name].size) for name in reach}
+    reach = {n: (min(a, lengths[n] - 1), min(b, lengths[n] - 1)) for n, (a, b) in reach.items()}
+    order, grid = sorted(result.axes, key=lambda name: magnitude(result[name].step)), {}
+    space = _BLOCK_ELEMENTS // math.prod(lengths.values())
+    for name in (name for name in order if name not in reach):
+        size, grain = src[name].size, _VECTOR_GRAIN if result[name].step == 1 else 1
+        length = max(1, space // grain) * grain
+        lengths[name] = length = min(length, size) if isinstance(size, int) else length
+        grid[name], space = tiles(size, length).in_runs(1), space // length
+    sizes = {name: lengths[name] for name in reversed(order)}
+    padded = {name: size + 2 * _radii(reach).get(name, 0) for name, size in sizes.items()}
+
+    def room(dtype: data_type) -> _Room:
+        return _Room(
+            scratch(f"{dtype.name}_terms", dtype, padded, per_worker=True),
+            scratch(f"{dtype.name}_powers", dtype, {"value": 2, **sizes}, per_worker=True),
+        )
+
+    dtype, tasks = compute_type(src.dtype), dict(reversed(grid.items()))
+    wide_room = None if dtype is data_type.f64 else room(data_type.f64)
+    step = _Normalize(src, diff_dst, result, then, response, reach, tasks, room(dtype), wide_room)
+    lowering.add(step, 3 * elements)
 
 
 class _Desc(OperationDesc):
@@ -137,39 +218,12 @@ class _PrimitiveDesc(PrimitiveDesc):
             lowering.view(n, axes, ["batch"]) for n in (*cls._inputs, *cls._outputs)
         )
         then = lowering.epilogue(result, ["batch"])
-        if not (elements := lowering.elements(result)):
-            return
         windowed = axes[1:2] if desc.algorithm is Algorithm.lrn_across_channels else axes[2:]
-        scale = desc.alpha / desc.local_size ** len(windowed)
-        reach = (desc.local_size - 1) // 2
-        radii = {name: min(reach, lowering.value(src[name].size) - 1) for name in windowed} or {
-            "channel": 0
-        }
-
-        lengths = {name: lowering.value(src[name].size) for name in radii}
-        order, grid = sorted(axes, key=lambda name: magnitude(result[name].step)), {}
-        room = _BLOCK_ELEMENTS // math.prod(lengths.values())
-        for name in (name for name in order if name not in radii):
-            size, grain = src[name].size, _VECTOR_GRAIN if result[name].step == 1 else 1
-            length = max(1, room // grain) * grain
-            lengths[name] = length = min(length, size) if isinstance(size, int) else length
-            grid[name], room = tiles(size, length).in_runs(1), room // length
-        sizes = {name: lengths[name] for name in reversed(order)}
-        padded = {name: size + 2 * radii.get(name, 0) for name, size in sizes.items()}
-        step = _Normalize(
-            src,
-            diff_dst[0] if diff_dst else None,
-            result,
-            then,
-            desc.k,
-            scale,
-            desc.beta,
-            radii,
-            dict(reversed(grid.items())),
-            scratch("terms", compute_type(src.dtype), padded, per_worker=True),
-            scratch("powers", compute_type(src.dtype), {"value": 2, **sizes}, per_worker=True),
-        )
-        lowering.add(step, 3 * elements)
+        response = Response(desc.k, desc.alpha / desc.local_size ** len(windowed), desc.beta)
+        radius = (desc.local_size - 1) // 2
+        reach = dict.fromkeys(windowed, (radius, radius)) or {"channel": (0, 0)}
+        dy = diff_dst[0] if diff_dst else None
+        plan_response(lowering, response, reach, src, dy, result, then)
 
     def _problem(self) -> str:
         desc: Any = self._desc

@@ -50,7 +50,7 @@ class _Norm(Layer, _BatchNorm):
             batches.add_(1)
             if self.momentum is None:
                 share = 1 / batches.to(mean.dtype)
-        unbiased = variance * count / (count - 1)
+        unbiased = variance * (count / (count - 1))
         for running, measured in (self.running_mean, mean), (self.running_var, unbiased):
             if running is not None:
                 # Through `data`, as PyTorch's own update does not count as a change for autograd.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from jitdnn.codegen.conversion import compute_type
@@ -17,6 +17,7 @@ from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.normalization import steps
 
 _RUN_TIME = ["batch"]
+_SCALING = steps.Scaling._fields
 # With fewer channels than this, long ones are cut into parts to give the threads work.
 _FEW_CHANNELS, _LONG_CHANNEL = 32, 4096
 
@@ -74,15 +75,15 @@ class Planner:
             return
         if not global_stats:
             self._measure_in_parts()
-        self._find_scale()
+        self._find_scaling(global_stats, corrects_statistics=True)
+        named = self._named("src", *_SCALING, "gamma", "beta")
 
-        def normalized(
-            x: Traced, mean: Traced, scale: Traced, gamma: Traced, beta: Traced
-        ) -> Traced:
-            y = (x - mean) * scale * gamma + beta
+        def normalized(*elements: Traced) -> Traced:
+            at = dict(zip(named, elements, strict=True))
+            y = _standardized(at) * at["gamma"] + at["beta"]
             return rectified(y) if relu else y
 
-        sources = self._named("src", "mean", "scale", "gamma", "beta").values()
+        sources = named.values()
         if workspace := views.get("workspace"):
             lowering.apply(lambda *each: where(normalized(*each) > 0, 1, 0), workspace, *sources)
         lowering.apply(normalized, views["dst"], *sources, then=then)
@@ -95,11 +96,11 @@ class Planner:
         is_fused = not global_stats and not self._needs_parts()
         sums_first = (wants_sums and self.is_layer) if is_fused else wants_sums or not global_stats
         if sums_first or not is_fused:
-            self._find_scale()
+            self._find_scaling(global_stats, corrects_statistics=False)
         if sums_first:
             self._sum_gradients()
         if is_fused:
-            done = ("scale", "diff_gamma", "diff_beta") if sums_first else ()
+            done = ("diff_gamma", "diff_beta") if sums_first else ()
             whole = Reduction.of({n: view for n, view in views.items() if n not in done}, self.over)
             self.lowering.add(steps.Gradient(whole, self.epsilon, not self.is_layer), self.elements)
         else:
@@ -122,7 +123,7 @@ class Planner:
             self.lowering.add(steps.Pool(Reduction.of(partials | results, [*self.over, "part"])), 0)
 
     def _sum_gradients(self) -> None:
-        tensors = self._named("src", "diff_dst", "workspace", "mean", "scale")
+        tensors = self._named("src", "diff_dst", "workspace", *_SCALING)
         parts, partials = Reduction.of(tensors, self.others).in_parts("gammas", "betas")
         self.lowering.add(steps.SumGradients(parts), self.elements / 2)
         with self._results([self.channel], "diff_gamma", "diff_beta") as results:
@@ -135,7 +136,7 @@ class Planner:
             # The count is data, so that other batch sizes share the code.
             share = self.lowering.value(self.src[self.channel].size) / self.elements
             sources["share"] = self.lowering.constant("share", [share], self.dtype, ["row"])
-            sources |= self._named("src", "mean", "diff_gamma", "diff_beta")
+            sources |= self._named("src", *_SCALING, "diff_gamma", "diff_beta")
 
         def gradient(*elements: Traced) -> Traced:
             at = dict(zip(sources, elements, strict=True))
@@ -144,17 +145,26 @@ class Planner:
                 if "workspace" in at
                 else at["diff_dst"]
             )
-            if not global_stats:
-                z = (at["src"] - at["mean"]) * at["scale"]
-                g = g - (at["diff_beta"] + z * at["diff_gamma"]) * at["share"]
-            return g * (at["gamma"] * at["scale"])
+            factor = at["gamma"] * at["scale"]
+            if global_stats:
+                return g * factor
+            g = g - (at["diff_beta"] + _standardized(at) * at["diff_gamma"]) * at["share"]
+            return g * factor * at["shrink"]
 
         self.lowering.apply(gradient, self.views["diff_src"], *sources.values())
 
-    def _find_scale(self) -> None:
-        self._provide(self.kept, "scale")
-        scale, variance = self.views["scale"], self.views["variance"]
-        self.lowering.apply(lambda square: 1 / sqrt(square + self.epsilon), scale, variance)
+    def _find_scaling(self, global_stats: bool, corrects_statistics: bool) -> None:
+        """Statistics that are constants are taken as they are, so nothing is shrunk."""
+        if global_stats:
+            self._provide(self.kept, "scale")
+            self.views["centre"] = self.views["mean"]
+            scale, variance = self.views["scale"], self.views["variance"]
+            self.lowering.apply(lambda square: 1 / sqrt(square + self.epsilon), scale, variance)
+            return
+        self._provide(self.kept, *_SCALING)
+        whole = Reduction.of(self._named("src", "mean", "variance", *_SCALING), self.over)
+        step = steps.FindScaling(whole, self.epsilon, corrects_statistics)
+        self.lowering.add(step, self.lowering.elements(self.views["mean"]))
 
     def _provide(self, axes: Sequence[str], *names: str) -> None:
         """Scratch for those of the tensors that the caller does not pass."""
@@ -179,3 +189,8 @@ class Planner:
     def _clear(self, names: Sequence[str]) -> None:
         for name in names:
             self.lowering.copy(None, self.views[name])
+
+
+def _standardized(at: Mapping[str, Traced]) -> Traced:
+    x = at["src"] * at["shrink"] if "shrink" in at else at["src"]
+    return (x - at["centre"]) * at["scale"]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from jitdnn.codegen.conversion import compute_type
-from jitdnn.codegen.tiling import Span
-from jitdnn.codegen.view import Axis, View, scratch
+from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.view import scratch
+from jitdnn.core.data_types import data_type
 from jitdnn.primitives.layouts import any_axes
 from jitdnn.primitives.lowering import Lowering
+from jitdnn.primitives.lrn import Response, plan_response
 from jitdnn.primitives.normalization.plan import Planner
 from jitdnn.primitives.steps import Sum
 
@@ -60,7 +60,7 @@ def update_running(lowering: Lowering) -> None:
     for number, name in enumerate(("mean", "variance"), 1):
         running = lowering.view(f"running_{name}", ["channel"])
         rows = lowering.view(f"{name}s", ["batch", "channel"], _RUN_TIME)
-        total = scratch(f"{name}_total", compute_type(rows.dtype), running.sizes)
+        total = scratch(f"{name}_total", data_type.f64, running.sizes)
         lowering.add(Sum(rows, total), lowering.elements(rows))
         operands = running, shares.at(which=0), total, shares.at(which=number)
         lowering.apply(
@@ -74,35 +74,6 @@ def local_response(
     """Unlike DNNL's, a window of even size is whole, with its extra channel before the centre."""
     axes = ["batch", "channel", *any_axes(rank)[2:]]
     x, result = (lowering.view(name, axes, _RUN_TIME) for name in ("source", "result"))
-    if not lowering.elements(x):
-        return
-    channels, scale = lowering.value(x["channel"].size), alpha / size
-    reach = [min(each, channels - 1) for each in (size // 2, (size - 1) // 2)]
-    terms, total = _window_sum(lowering, "squares", x, reach)
-    lowering.apply(lambda x: x * x, terms, x)
-    lowering.add(total, lowering.elements(x))
-    squares = total.total
-    if not (dy := lowering.optional_view("gradient", axes, _RUN_TIME)):
-        lowering.apply(lambda x, s: x * (k + scale * s) ** -beta, result, x, squares)
-        return
-    terms, total = _window_sum(lowering, "pulls", x, reach[::-1])
-    lowering.apply(lambda x, dy, s: x * dy * (k + scale * s) ** (-beta - 1), terms, x, dy, squares)
-    lowering.add(total, lowering.elements(x))
-    lowering.apply(
-        lambda x, dy, s, pull: dy * (k + scale * s) ** -beta - 2 * scale * beta * x * pull,
-        *(result, x, dy, squares, total.total),
-    )
-
-
-def _window_sum(
-    lowering: Lowering, name: str, model: View, reach: Sequence[int]
-) -> tuple[View, Sum]:
-    """Room for terms between zeros, and the step that sums them over each channel's window."""
-    varying, dtype = model.by_stride(), compute_type(model.dtype)
-    order = [axis for axis in model.axes if axis not in varying] + varying
-    sizes, channels = {axis: model[axis].size for axis in order}, model["channel"].size
-    padded = scratch(name, dtype, sizes | {"channel": channels + sum(reach)})
-    lowering.copy(None, padded)
-    taps = Axis(sum(reach) + 1, padded["channel"].stride)
-    step = Sum(padded.resized(sizes).with_axes(tap=taps), scratch(f"{name}_total", dtype, sizes))
-    return padded.at(channel=Span(reach[0], channels)), step
+    dy, reach = lowering.optional_view("gradient", axes, _RUN_TIME), (size // 2, (size - 1) // 2)
+    response = Response(k, alpha / size, beta)
+    plan_response(lowering, response, {"channel": reach}, x, dy, result, Epilogue())
