@@ -1,6 +1,7 @@
-"""Raw access to other libraries' tensors, never through a copy."""
+"""Raw access to other libraries' tensors."""
 
 import ctypes
+from collections import deque
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -62,6 +63,10 @@ def array_at(
 def as_array(value: object, name: str) -> NDArray[Any]:
     """A plain ndarray that shares the memory of an ndarray or a CPU DLPack tensor."""
     if isinstance(value, np.ndarray):
+        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+            raise InvalidArgumentsError(
+                f"{name} is a masked array, whose mask would be lost; use filled()"
+            )
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
         raise InvalidArgumentsError(
@@ -74,6 +79,46 @@ def as_array(value: object, name: str) -> NDArray[Any]:
         raise InvalidArgumentsError(
             f"{name} could not be shared as a CPU DLPack tensor: {refusal}"
         ) from refusal
+
+
+def as_values(value: Any, name: str) -> NDArray[Any]:
+    """A plain ndarray of whatever NumPy can read, for reading only, since it may be a copy."""
+    try:
+        return as_array(np.asanyarray(_with_plain_arrays(value, name)), name)
+    except InvalidArgumentsError:
+        raise
+    except (RecursionError, TypeError, ValueError) as failure:
+        raise InvalidArgumentsError(f"{name} cannot be read as an array: {failure}") from None
+
+
+def _with_plain_arrays(value: Any, name: str) -> Any:
+    """NumPy would drop the masks of a list's arrays, and trust the pointers of its tensors."""
+    if is_torch_tensor(value):
+        if value.is_neg() and fits_storage(value):
+            value = value.resolve_neg()
+        return as_array(value, name)
+    if isinstance(value, np.ndarray):
+        return as_array(value, name)
+    if isinstance(value, list | tuple | deque) and not {*map(type, value)} <= {float, int}:
+        item = name if name.endswith("[...]") else f"{name}[...]"
+        return [_with_plain_arrays(each, item) for each in value]
+    return value
+
+
+def is_torch_tensor(value: object) -> bool:
+    return hasattr(value, "untyped_storage")
+
+
+def fits_storage(tensor: Any) -> bool:
+    """Whether a PyTorch tensor still has all its elements. Sharded training frees storages."""
+    span = tensor.numel()
+    if not span:
+        return True
+    if not tensor.is_contiguous():
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        span = 1 + sum([(size - 1) * stride for size, stride in axes])
+    end = (tensor.storage_offset() + span) * tensor.itemsize
+    return bool(end <= tensor.untyped_storage().nbytes())
 
 
 def as_bytes(buffer: Any, name: str) -> NDArray[np.uint8]:
@@ -129,6 +174,11 @@ def _from_dlpack(tensor: Any) -> NDArray[Any]:
     array = np.from_dlpack(SimpleNamespace(__dlpack__=export))
     if array.size and array.flags.owndata:  # NumPy allocates in place of a null pointer
         raise BufferError("it has no storage")
+    if is_torch_tensor(tensor):  # PyTorch exports these two as if nothing were amiss.
+        if not fits_storage(tensor):
+            raise BufferError("its storage has been freed or shrunk")
+        if tensor.is_neg():
+            raise BufferError("its negative bit is set; use resolve_neg()")
     return array.view(data_type.bf16.numpy_dtype) if is_bf16 else array
 
 

@@ -225,7 +225,7 @@ def _zero_padding(md: MemoryDesc, storage: Storage) -> None:
 
 
 def _checked_values(md: MemoryDesc, array: ArrayLike) -> NDArray[Any]:
-    values, dtype = np.asarray(array), md.data_type.numpy_dtype
+    values, dtype = buffers.as_values(array, "memory.write: the array"), md.data_type.numpy_dtype
     if values.shape != md.dims:
         raise InvalidArgumentsError(
             f"memory.write: the array has shape {values.shape}, but the dims are {md.dims}"

@@ -82,15 +82,10 @@ def _has_type(value: object) -> bool:
 
 def as_array(op: str, name: str, value: object) -> Array:
     """An aligned array of real numbers in native byte order. It is a copy only if it has to be."""
-    if isinstance(value, np.ma.MaskedArray):
-        raise refusal(op, f"{name} is a masked array, whose mask would be lost; use filled()")
-    if hasattr(value, "__dlpack__"):
+    if hasattr(value, "__dlpack__") and not buffers.is_torch_tensor(value):
         array = buffers.as_array(value, f"{op}: {name}")
     else:
-        try:
-            array = np.asarray(value)
-        except (TypeError, ValueError) as failure:
-            raise refusal(op, f"{name} cannot be read as an array: {failure}") from None
+        array = buffers.as_values(value, f"{op}: {name}")
     if array.dtype.kind not in "biuf" and not is_float(array.dtype):
         found = f"has type {array.dtype}" if array.ndim else f"is {_brief(value)}"
         raise refusal(op, f"{name} {found}, but must be an array of real numbers")
