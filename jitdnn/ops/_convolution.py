@@ -55,6 +55,10 @@ def conv(
     """PyTorch's `conv1d`, `conv2d` or `conv3d`, as the rank of the weights implies.
 
     The input is ([batch,] in, space...), weight (out, in / groups, kernel...) and bias (out,).
+
+    `algorithm="auto"` may choose Winograd, in which a NaN, an infinity or a huge input also spoils
+    nearby outputs whose windows do not hold it. `algorithm="direct"` rules that out, and
+    `JITDNN_CONV_ALGORITHM=direct` does so for the whole process.
     """
     values, packed = unpacked(weight)
     x, w, b = floats("conv", ("bias",), input=input, weight=values, bias=bias)
@@ -79,6 +83,7 @@ def conv_transpose(
     """PyTorch's `conv_transpose1d`, `2d` or `3d`, as the rank of the weights implies.
 
     The input is ([batch,] in, space...), weight (in, out / groups, kernel...) and bias (out,).
+    As in `conv`, `algorithm="auto"` may choose Winograd.
     """
     values, packed = unpacked(weight)
     x, w, b = floats("conv_transpose", ("bias",), input=input, weight=values, bias=bias)

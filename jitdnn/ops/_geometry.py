@@ -8,6 +8,7 @@ from jitdnn.core.descriptor import SIZE_LIMIT
 from jitdnn.core.layout import Ints
 from jitdnn.ops._arguments import Array, integer, per_axis, refusal
 from jitdnn.primitives.weighted import spatial_axes
+from jitdnn.runtime.settings import convolution_algorithm
 
 _ALGORITHMS = ("auto", "direct", "winograd")
 
@@ -67,7 +68,12 @@ def geometry(
                     f"stride {stride} or dilation {dilation}",
                 )
             after = tuple(a - e for a, e in zip(after, extra, strict=True))
-    return Geometry(transposed, stride, dilation, before, after, groups, algorithm)
+    return Geometry(transposed, stride, dilation, before, after, groups, settled(algorithm))
+
+
+def settled(algorithm: str) -> str:
+    """With the environment's say in "auto", since plans are remembered by their geometry."""
+    return convolution_algorithm() if algorithm == "auto" else algorithm
 
 
 def _named_padding(

@@ -68,6 +68,17 @@ def max_isa() -> str | None:
     return name or None
 
 
+def convolution_algorithm() -> str:
+    """What a convolution's `auto` means: itself, unless `JITDNN_CONV_ALGORITHM` says "direct"."""
+    text = os.environ.get("JITDNN_CONV_ALGORITHM", "")
+    name = text.strip().lower() or "auto"
+    if name not in ("auto", "direct"):
+        raise InvalidArgumentsError(
+            f"JITDNN_CONV_ALGORITHM is {text!r}, but must be auto or direct"
+        )
+    return name
+
+
 def cache_directory() -> Path | None:
     """The folder of the disk cache, or None if an empty `JITDNN_CACHE_DIR` turns it off."""
     if "JITDNN_CACHE_DIR" in os.environ:
@@ -95,6 +106,7 @@ def check_environment() -> None:
     """Raise now if any variable is malformed."""
     for read in (_threads_variable, _verbose_variable, max_isa, cache_limit, dump_directory):
         read()
+    convolution_algorithm()
 
 
 def checked_integer(name: str, value: Any, allowed: range) -> int:

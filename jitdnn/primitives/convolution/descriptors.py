@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, NoReturn
 
 from jitdnn.codegen.target import Target
+from jitdnn.core.attributes import Attributes
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.primitives.convolution import planner
 from jitdnn.primitives.convolution.window import Window
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc
+from jitdnn.primitives.planned import Forced, Planned
 from jitdnn.primitives.types import check_product_types
 from jitdnn.primitives.weighted import FORWARD, Roles, WeightedPrimitiveDesc, spatial_axes
+from jitdnn.runtime import settings
 
 _LIMIT = 2**31
 
@@ -33,16 +37,15 @@ class ConvolutionDesc(OperationDesc):
         super()._bind(args, kwargs)
         if self._roles is FORWARD:
             self._require_forward(vars(self)["prop_kind"])
-        family = "deconvolution" if self._is_deconvolution else "convolution"
-        known = [
-            Algorithm[f"{family}_direct"],
-            Algorithm.convolution_auto,
-            Algorithm[f"{family}_winograd"],
-        ]
+        known = [self._named("direct"), Algorithm.convolution_auto, self._named("winograd")]
         self._require_algorithm("algorithm", known)
         self._check_channels()
         self._check_geometry()
         self._check_sizes()
+
+    def _named(self, method: str) -> Algorithm:
+        family = "deconvolution" if self._is_deconvolution else "convolution"
+        return Algorithm[f"{family}_{method}"]
 
     @property
     def _groups(self) -> int | None:
@@ -165,6 +168,17 @@ def _outputs(window: Window, dilation: int, right: int) -> int:
 
 
 class ConvolutionPrimitiveDesc(WeightedPrimitiveDesc):
+    @classmethod
+    def _lower(  # type: ignore[override]
+        cls, desc: Any, attributes: Attributes, target: Target, forced: Forced | None, revision: int
+    ) -> Planned:
+        """Settles `auto` before any cache or tuning record is asked, so that their keys show it."""
+        is_open = ("method", "winograd") not in (forced or ())
+        is_open = is_open and desc.algorithm is Algorithm.convolution_auto
+        if is_open and settings.convolution_algorithm() == "direct":
+            desc = replace(desc, algorithm=desc._named("direct"))
+        return super()._lower(desc, attributes, target, forced, revision)
+
     @classmethod
     def _choose_layouts(
         cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
