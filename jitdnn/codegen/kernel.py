@@ -129,7 +129,9 @@ class KernelBuilder(Builder):
         """The address of the element at the view's offset, and the alignment that it has."""
         buffer, offset = view.buffer, view.offset * view.dtype.itemsize
         if buffer.length is None:
-            return self.address(buffer.name, offset), view.dtype.itemsize
+            # An input may lie at any address. What is streamed is an output, and so is aligned.
+            aligned = view.dtype.itemsize if buffer.is_streamed else 1
+            return self.address(buffer.name, offset), aligned
         size = _padded_bytes(buffer)
         if buffer not in self.scratch_offsets:
             self.scratch_offsets[buffer] = self.scratch_bytes

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,19 @@ class Parameter:
     name: str
     desc: MemoryDesc
     is_output: bool
+
+
+class _Unaligned(NamedTuple):
+    array: NDArray[Any]
+
+
+def at_any_address(value: object) -> object:
+    """Lets an input pass `Signature.bind` even if it is not aligned to its type.
+
+    Kernels can read it, though more slowly. This is for PyTorch's weights, which may be mapped
+    from a file at any offset and are too large to copy in each call.
+    """
+    return _Unaligned(value) if type(value) is np.ndarray and not value.flags.aligned else value
 
 
 def check_writable_layout(operation: str, name: str, desc: MemoryDesc) -> None:
@@ -74,6 +87,8 @@ class Signature:
                 address = slot.bind_array(value)
             elif isinstance(value, memory):
                 address, value = slot.bind_memory(value)
+            elif type(value) is _Unaligned:
+                address = slot.bind_array(value.array, needs_alignment=slot.is_output)
             elif value is None:
                 raise slot.refusal(f"is missing; a call needs the keys {self._keys()}")
             else:
@@ -136,7 +151,7 @@ class _Slot:
     def refusal(self, complaint: str) -> InvalidArgumentsError:
         return InvalidArgumentsError(f"{self.subject} {complaint}")
 
-    def bind_array(self, array: NDArray[Any]) -> int:
+    def bind_array(self, array: NDArray[Any], needs_alignment: bool = True) -> int:
         if array.dtype != self.dtype:
             raise self._wrong_dtype(array.dtype)
         if array.shape != self.desc.dims:
@@ -148,7 +163,7 @@ class _Slot:
         if self.is_output and not array.flags.writeable:
             raise self._read_only()
         address = address_of(array)
-        if address % self.itemsize:
+        if needs_alignment and address % self.itemsize:
             raise self.refusal(f"is not aligned to {self.itemsize} bytes; pass a copy")
         return address
 

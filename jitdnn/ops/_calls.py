@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from jitdnn.core.arguments import at_any_address
 from jitdnn.core.layout import Ints
 from jitdnn.core.memory import memory
 from jitdnn.ops._arguments import Array, checked_out, kernel_may_write
@@ -86,7 +87,7 @@ class Call:
             made = self._kind(self.pd)
             if made._shortcut is not None:
                 self._shortcut = weakref.ref(made._shortcut)
-            made(dict(zip(self._keys, values, strict=True)))
+            made(dict(zip(self._keys, map(at_any_address, values), strict=True)))
 
     def _run_into(self, outputs: list[Array], inputs: tuple[object, ...]) -> None:
         values = [value for value in inputs if value is not None]

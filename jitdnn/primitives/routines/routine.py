@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from time import perf_counter
 
-from jitdnn.core.arguments import Parameter, Signature
+from jitdnn.core.arguments import Parameter, Signature, at_any_address
 from jitdnn.core.attributes import Attributes
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine
@@ -43,7 +43,9 @@ class Routine:
         if not is_verbose and self._shortcut.run_in_order(arrays):
             return
         started = perf_counter()
-        addresses, _keep_alive = self._signature.bind(dict(enumerate(arrays, 1)))
+        addresses, _keep_alive = self._signature.bind(
+            dict(enumerate(map(at_any_address, arrays), 1))
+        )
         self._executable(addresses)
         if is_verbose:
             self._report(perf_counter() - started)
