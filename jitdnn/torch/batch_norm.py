@@ -9,15 +9,22 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from jitdnn.ops import _norm_passes as passes
-from jitdnn.torch.layer import Layer, is_large
+from jitdnn.torch.layer import TOO_SMALL, UNSUITED, Layer, is_large
 from jitdnn.torch.library import Gradients, Operator
-from jitdnn.torch.tensors import accepts, as_arrays, empty, is_channels_last, wide_type
+from jitdnn.torch.tensors import (
+    as_arrays,
+    empty,
+    is_channels_last,
+    is_dense_channels_last,
+    objection,
+    wide_type,
+)
 
 
 class _Norm(Layer, _BatchNorm):
     def forward(self, input: Tensor) -> Any:
         weight, bias, mean, variance = self.weight, self.bias, self.running_mean, self.running_var
-        if not self._fits(input, weight, bias, mean, variance):
+        if self._declines(self._objection(input, weight, bias, mean, variance)):
             return super().forward(input)
         if not self.training and mean is not None and variance is not None:
             if torch.is_grad_enabled():  # A training pass may change them before the backward pass.
@@ -28,21 +35,23 @@ class _Norm(Layer, _BatchNorm):
             self._track(mean, variance, input.numel() // input.shape[1])
         return y
 
-    def _fits(self, x: Tensor, *per_channel: Tensor | None) -> bool:
-        if not accepts(x) or not is_large(x, "norm"):
-            return False
+    def _objection(self, x: Tensor, *per_channel: Tensor | None) -> str | None:
         given = [each for each in per_channel if each is not None]
-        if given and not (accepts(*given) and given[0].dtype in (x.dtype, wide_type(x.dtype))):
-            return False
+        if reason := objection(x) or (objection(*given) if given else None):
+            return reason
+        if not is_large(x, "norm"):
+            return TOO_SMALL
         self._check_input_dim(x)  # type: ignore[no-untyped-call]
         channels, running = x.shape[1], [each for each in per_channel[2:] if each is not None]
-        return (
+        fits = (
             all(each.shape == (channels,) for each in given)
+            and all(each.dtype in (x.dtype, wide_type(x.dtype)) for each in given)
             and len(running) != 1
             and not any(each.requires_grad for each in running)
             and (x.numel() > channels or (bool(running) and not self.training))
             and self.eps > 0
         )
+        return None if fits else UNSUITED
 
     def _track(self, mean: Tensor, variance: Tensor, count: int) -> None:
         share: Any = self.momentum or 0.0
@@ -70,7 +79,9 @@ class BatchNorm3d(_Norm, nn.BatchNorm3d):
 
 
 def _like(x: Tensor, *_: object) -> Tensor:
-    return empty(x, x.shape, is_channels_last(x))
+    """In the memory format that PyTorch's batch norm gives."""
+    channels_last = not x.is_contiguous() and (is_dense_channels_last(x) or is_channels_last(x))
+    return empty(x, x.shape, channels_last)
 
 
 def _with_channels(
@@ -128,12 +139,12 @@ _backward = Operator(
     _gradients,
 )
 _measured.differentiate(
-    3,
+    [(0, 1), (0,), ()],
     _measured_backward,
     lambda x, w, b, eps: functional.batch_norm(x, None, None, w, b, training=True, eps=eps),
 )
 _frozen.differentiate(
-    5,
+    [(1, 4), (0, 3, 4), (4,), (), ()],
     _frozen_backward,
     lambda x, w, b, mean, variance, eps: functional.batch_norm(x, mean, variance, w, b, eps=eps),
 )

@@ -1,15 +1,16 @@
 """Gives a model's layers their jitdnn classes, and says which it left."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
+from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.torch import batch_norm, convolution, linear, pooling, recurrent
-from jitdnn.torch.layer import Layer
+from jitdnn.torch.layer import Layer, latest_calls
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,22 +34,49 @@ class Report:
     left: Mapping[str, str]
     """The reason for each of the others."""
 
+    ran: tuple[str, ...] = field(default=(), compare=False)
+    """The converted layers whose latest eager call ran on jitdnn."""
+
+    declined: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The converted layers whose latest eager call went to PyTorch, each with the reason."""
+
+    kinds: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The name of each layer's class."""
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({"declined": {}, "kinds": {}, **state})  # Older pickles lack these.
+
     def __str__(self) -> str:
-        names_by_reason: dict[str, list[str]] = {}
-        for name, reason in self.left.items():
-            names_by_reason.setdefault(reason, []).append(name or "the model")
-        lines = [f"Layers on jitdnn: {len(self.converted)}. Left to PyTorch: {len(self.left)}."]
-        lines += [f"  {reason}: {', '.join(names)}" for reason, names in names_by_reason.items()]
-        return "\n".join(lines)
+        ran, reasons = set(self.ran), {**self.declined, **self.left}
+        groups: dict[tuple[str, str, str], list[str]] = {}
+        for name in dict.fromkeys([*self.converted, *self.left]):
+            place = "PyTorch" if name in reasons else "jitdnn"
+            note = reasons.get(name, "" if name in ran else "no eager call yet")
+            groups.setdefault((place, self.kinds.get(name, ""), note), []).append(name)
+        rows = [("Runs on", "Kind", "Count", "First", "Note")]
+        for (place, kind, note), names in sorted(groups.items(), key=lambda g: g[0][0] != "jitdnn"):
+            rows.append((place, kind, str(len(names)), names[0] or "the model", note))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        ours = len(self.converted) - len(self.declined)
+        return "\n".join([f"Layers on jitdnn: {ours}. Left to PyTorch: {len(reasons)}.", *lines])
 
 
-def convert(model: Model) -> Model:
+def convert(model: Model, *, algorithm: Literal["auto", "direct"] | None = None) -> Model:
     """Move the layers of `model` to jitdnn, in place, and return it.
 
     Each layer stays the same object, with the same parameters, buffers and hooks, and an
     instance of its stock class. `report(model)` says which layers were left, and why.
+
+    Convolutions start with the `algorithm` "auto", which may choose Winograd. A NaN, an infinity or
+    a huge input then also spoils nearby outputs whose windows do not hold it. "direct" rules that
+    out, as `JITDNN_CONV_ALGORITHM=direct` does for the whole process. None changes no choice.
     """
     _require_module(model, "convert")
+    if algorithm not in (None, "auto", "direct"):
+        raise InvalidArgumentsError(
+            f"convert: algorithm is {algorithm!r}, but must be 'auto', 'direct' or None"
+        )
     for module in model.modules():
         if not isinstance(module, Layer) and _obstacle(module) is None:
             layer = CONVERTERS[_class_of(module)]
@@ -56,19 +84,28 @@ def convert(model: Model) -> Model:
                 # PyTorch's generated class holds the properties, and copies of a model share it.
                 layer = type(type(module).__name__, (layer,), dict(vars(type(module))))
             module.__class__ = layer
+        if algorithm is not None and isinstance(module, convolution.Convolution):
+            module.jitdnn_algorithm = algorithm
     return model
 
 
 def report(model: nn.Module) -> Report:
     """Which layers of `model` are on jitdnn, and why the others are not. It prints as a summary."""
     _require_module(model, "report")
-    converted, left = [], {}
+    converted, left, calls, kinds = [], {}, {}, {}
     for name, module in model.named_modules():
         if isinstance(module, Layer):
             converted.append(name)
+            if module in latest_calls:
+                calls[name] = latest_calls[module]
         elif _is_layer(module) and "parametrizations" not in name.split("."):
             left[name] = _obstacle(module) or "convert has not been called on it"
-    return Report(tuple(converted), left)
+        else:
+            continue
+        kinds[name] = _class_of(module).__name__
+    ran = tuple(name for name, reason in calls.items() if reason is None)
+    declined = {name: reason for name, reason in calls.items() if reason is not None}
+    return Report(tuple(converted), left, ran, declined, kinds)
 
 
 def _obstacle(module: nn.Module) -> str | None:

@@ -9,20 +9,47 @@ from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from jitdnn.ops import _convolution as passes
-from jitdnn.ops._geometry import Geometry, result_size, same_padding
-from jitdnn.torch.layer import Layer, per_axis
-from jitdnn.torch.library import Gradients, Operator
-from jitdnn.torch.tensors import accepts, adopt, as_array, autocast, empty, is_channels_last
+from jitdnn.ops._geometry import Geometry, result_size, same_padding, settled
+from jitdnn.torch.autocast import autocast
+from jitdnn.torch.layer import UNSUITED, Layer, per_axis, product_objection
+from jitdnn.torch.library import PRODUCT_READS, Gradients, Operator
+from jitdnn.torch.tensors import adopt, as_array, empty, is_channels_last, objection
 
 
-class _Conv(Layer, _ConvNd):
+class Convolution(Layer):
+    """What convolutions and transposed convolutions share."""
+
+    # `convert` sets it on a layer, and so it travels in copies and pickles.
+    jitdnn_algorithm = "auto"
+
+    def _convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
+    ) -> Tensor | None:
+        """None if the call is not ours, or is wrong, so that PyTorch can say why."""
+        settings = _Settings._make((*geometry, self.jitdnn_algorithm))
+        x, weight, bias = autocast(x, weight, bias)
+        is_batched = x.dim() == weight.dim()
+        batch = x if is_batched else x.unsqueeze(0)
+        reason = product_objection(batch, weight, bias)
+        if reason is None and not settings.fits(batch, weight, bias):
+            reason = UNSUITED
+        if self._declines(reason):
+            return None
+        y: Tensor = _convolution(batch, weight, bias, *settings)
+        return y if is_batched else y.squeeze(0)
+
+
+class _Conv(Convolution, _ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if accepts(input) and weight.dim() - input.dim() in (0, 1):
+        reason = objection(input)
+        if reason is None and weight.dim() - input.dim() not in (0, 1):
+            reason = UNSUITED
+        if not self._declines(reason):
             axes = weight.dim() - 2
             stride, dilation = per_axis(self.stride, axes), per_axis(self.dilation, axes)
             x, padding = self._padded(input, weight.shape[2:], dilation)
-            settings = _Settings(stride, padding, dilation, False, (0,) * axes, self.groups)
-            if (y := _convolve(x, weight, bias, settings)) is not None:
+            geometry = stride, padding, dilation, False, (0,) * axes, self.groups
+            if (y := self._convolve(x, weight, bias, *geometry)) is not None:
                 return y
         return super()._conv_forward(input, weight, bias)
 
@@ -45,18 +72,18 @@ class _Conv(Layer, _ConvNd):
         return functional.pad(x, odd) if any(odd) else x, before
 
 
-class _ConvTranspose(Layer, _ConvTransposeNd):
+class _ConvTranspose(Convolution, _ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Any:
-        if not accepts(input) or self.padding_mode != "zeros":
+        if self._declines(objection(input) if self.padding_mode == "zeros" else UNSUITED):
             return super().forward(input, output_size)
         axes, kernel = len(self.kernel_size), list(self.kernel_size)
         stride, padding, dilation = [
             list(per_axis(each, axes)) for each in (self.stride, self.padding, self.dilation)
         ]
         extra = self._output_padding(input, output_size, stride, padding, kernel, axes, dilation)
-        settings = _Settings(stride, padding, dilation, True, per_axis(extra, axes), self.groups)
+        geometry = (stride, padding, dilation, True, per_axis(extra, axes), self.groups)
         tensors = input, self.weight, self.bias  # Once, as a parametrization may have side effects.
-        if (y := _convolve(*tensors, settings)) is not None:
+        if (y := self._convolve(*tensors, *geometry)) is not None:
             return y
         stock = getattr(functional, f"conv_transpose{axes}d")
         return stock(*tensors, stride, padding, extra, self.groups, dilation)
@@ -87,7 +114,7 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
 
 
 class _Settings(NamedTuple):
-    """What follows the tensors in `torch.convolution`."""
+    """What follows the tensors in `torch.convolution`, and then our algorithm."""
 
     stride: Sequence[int]
     padding: Sequence[int]
@@ -95,9 +122,10 @@ class _Settings(NamedTuple):
     transposed: bool
     output_padding: Sequence[int]
     groups: int
+    algorithm: str = "auto"
 
     def result_shape(self, x: Tensor, weight: Tensor) -> list[int]:
-        stride, padding, dilation, transposed, extra, groups = self
+        stride, padding, dilation, transposed, extra, groups, _ = self
         (batch, _, *sizes), (first, second, *kernel) = x.shape, weight.shape
         shape = [batch, second * groups if transposed else first]
         for axis, size in enumerate(sizes):
@@ -106,7 +134,7 @@ class _Settings(NamedTuple):
         return shape
 
     def fits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-        stride, padding, dilation, transposed, extra, groups = self
+        stride, padding, dilation, transposed, extra, groups, _ = self
         axes = x.dim() - 2
         if weight.dim() != x.dim() or any(
             len(s) != axes for s in (stride, padding, dilation, extra)
@@ -125,30 +153,35 @@ class _Settings(NamedTuple):
         )
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, settings: _Settings) -> Tensor | None:
-    """None if the call is not ours, or is wrong, so that PyTorch can say why."""
-    x, weight, bias = autocast(x, weight, bias)
-    if not accepts(x, weight, bias):
-        return None
-    is_batched = x.dim() == weight.dim()
-    batch = x if is_batched else x.unsqueeze(0)
-    if not settings.fits(batch, weight, bias):
-        return None
-    y: Tensor = _convolution(batch, weight, bias, *settings)
-    return y if is_batched else y.squeeze(0)
-
-
 def _geometry(*settings: Any) -> Geometry:
-    stride, padding, dilation, transposed, extra, groups = settings
+    stride, padding, dilation, transposed, extra, groups, algorithm = _Settings(*settings)
     after = tuple([pad - more for pad, more in zip(padding, extra, strict=True)])
     return Geometry(
-        transposed, tuple(stride), tuple(dilation), tuple(padding), after, groups, "auto"
+        transposed,
+        tuple(stride),
+        tuple(dilation),
+        tuple(padding),
+        after,
+        groups,
+        settled(algorithm),
     )
 
 
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    channels_last = is_channels_last(x) or is_channels_last(weight)
-    return empty(x, _Settings(*settings).result_shape(x, weight), channels_last)
+    checked = _Settings(*settings)
+    return empty(x, checked.result_shape(x, weight), _gives_channels_last(x, weight, checked))
+
+
+def _gives_channels_last(x: Tensor, weight: Tensor, settings: _Settings) -> bool:
+    """Whether PyTorch's result would be, which depends on the kernel that it would pick."""
+    if x.dim() == 3:  # It makes the input contiguous, and takes both for images of one row.
+        has_odd_strides = x.shape[1] == 1 and x.is_contiguous() and is_channels_last(x.unsqueeze(2))
+        return has_odd_strides or is_channels_last(weight.unsqueeze(2))
+    if not (is_channels_last(x) or is_channels_last(weight)):
+        return False
+    backend = torch._C._select_conv_backend(x, weight, None, *settings[:6], None)
+    chosen = torch._C._conv_determine_backend_memory_format(x, weight, backend)
+    return chosen != torch.contiguous_format
 
 
 def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> None:
@@ -187,12 +220,16 @@ def _backward(
     dx = _backward_data(dy, x, weight, *settings) if needed[0] else None
     if not any(needed[1:]):
         return dx, None, None
+    if not needed[1]:  # The bias has the same gradient in a 1x1 layer with any one input.
+        ones, zeros = (1,) * (dy.dim() - 2), (0,) * (dy.dim() - 2)
+        x, weight = dy[:, :1], dy.new_empty(dy.shape[1], 1, *ones)
+        settings = _Settings(ones, zeros, ones, False, zeros, 1)
     return dx, *_backward_weights(dy, x, weight, needed[2], *settings)
 
 
 _SETTINGS = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, SymInt[] output_padding, "
-    "int groups"
+    'int groups, str algorithm="auto"'  # Graphs that were saved without it still load.
 )
 _convolution = Operator(
     f"convolution(Tensor input, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor",
@@ -211,4 +248,4 @@ _backward_weights = Operator(
     _allocate_weight_gradients,
     _weight_gradients,
 )
-_convolution.differentiate(3, _backward, torch.convolution)
+_convolution.differentiate(PRODUCT_READS, _backward, lambda *each: torch.convolution(*each[:9]))

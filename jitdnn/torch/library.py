@@ -5,17 +5,33 @@ because each trip through the dispatcher and back to Python costs as much as a s
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from jitdnn.runtime.openmp import borrowed
-from jitdnn.torch.tensors import accepts
+from jitdnn.torch.tensors import accepts, check_storages
 
 LIBRARY = torch.library.Library("jitdnn", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 Gradients = Sequence[Tensor | None]
+
+# For `differentiate`: the input's gradient reads the weight, the weight's reads the input, and
+# the bias's reads neither.
+PRODUCT_READS = (1,), (0,), ()
+
+
+class _Unsaved(NamedTuple):
+    """What is kept of a tensor whose values no wanted gradient reads."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+
+    def stand_in(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
 
 
 class Operator:
@@ -51,35 +67,48 @@ class Operator:
         return self._kernel(*arguments)
 
     def differentiate(
-        self, tensors: int, backward: Callable[..., Gradients], stock: Callable[..., Tensor]
+        self,
+        reads: Sequence[Sequence[int]],
+        backward: Callable[..., Gradients],
+        stock: Callable[..., Tensor],
     ) -> None:
-        """Teach autograd the gradient of the first result in the first `tensors` arguments.
+        """Teach autograd the gradient of the first result in the leading, tensor arguments.
 
-        `backward(needed, gradient, *other_results, *arguments)` gives one entry for each.
+        `reads` lists, for each of those, the arguments on whose values its gradient depends. Only
+        they are saved. In place of the others come uninitialized tensors of the same layout.
+        `backward(needed, gradient, *other_results, *arguments)` gives one entry for each tensor.
         `stock(*arguments)` is the first result in PyTorch's own operators. It serves second
         derivatives, and gradients that the kernels cannot take.
         """
+        tensors = len(reads)
 
         def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             others = output[1:] if isinstance(output, tuple) else ()
             ctx.mark_non_differentiable(*others)
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(*others, *inputs[:tensors])
+            read = {i for own in compress(reads, ctx.needs_input_grad) for i in own}
+            kept, ctx.unsaved = list(inputs[:tensors]), {}
+            for i, each in enumerate(kept):
+                if each is not None and i not in read:
+                    kept[i], ctx.unsaved[i] = None, _Unsaved(each.shape, each.stride(), each.dtype)
+            ctx.save_for_backward(*others, *kept)
             ctx.settings = inputs[tensors:]
 
         def pull_back(ctx: Any, gradient: Tensor | None, *_: None) -> Gradients:
             saved, needed = ctx.saved_tensors, ctx.needs_input_grad[:tensors]
+            others, inputs = saved[:-tensors], list(saved[-tensors:])
+            for i, unsaved in ctx.unsaved.items():
+                inputs[i] = unsaved.stand_in()
             if gradient is None:
                 found: Gradients = [None] * tensors
             elif torch.is_grad_enabled() or not (accepts(gradient) or is_traced(gradient)):
+                for i in ctx.unsaved:
+                    inputs[i].zero_().requires_grad_(needed[i])
                 found = stock_gradients(
-                    lambda *views: [stock(*views, *ctx.settings)],
-                    needed,
-                    [gradient],
-                    saved[-tensors:],
+                    lambda *views: [stock(*views, *ctx.settings)], needed, [gradient], inputs
                 )
             else:
-                found = backward(needed, gradient, *saved, *ctx.settings)
+                found = backward(needed, gradient, *others, *inputs, *ctx.settings)
             wanted = [each if need else None for each, need in zip(found, needed, strict=True)]
             return (*wanted, *[None] * len(ctx.settings))
 
@@ -114,6 +143,7 @@ def stock_gradients(
 ) -> Gradients:
     """The gradients of `tensors`, given those of the results of `stock(*tensors)`."""
     create_graph = torch.is_grad_enabled()
+    check_storages(*incoming, *tensors)
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Fresh views, lest the gradient also follow a path by which one input depends on another.
         views: list[Any] = [None if each is None else each.view_as(each) for each in tensors]

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from jitdnn.ops import _linear as passes
-from jitdnn.torch.layer import Layer
-from jitdnn.torch.library import Gradients, Operator
-from jitdnn.torch.tensors import accepts, adopt, as_array, autocast
+from jitdnn.torch.autocast import autocast
+from jitdnn.torch.layer import UNSUITED, Layer, product_objection
+from jitdnn.torch.library import PRODUCT_READS, Gradients, Operator
+from jitdnn.torch.tensors import adopt, as_array
 
 
 class Linear(Layer, nn.Linear):
@@ -18,14 +19,19 @@ class Linear(Layer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         # Each is read once, as a parametrization may have side effects.
         input, weight, bias = autocast(input, self.weight, self.bias)
-        fits = (
-            accepts(input, weight, bias)
-            and input.shape[-1:] == weight.shape[1:]
-            and weight.dim() == 2
-            and (bias is None or bias.shape == weight.shape[:1])
-        )
-        result: Tensor = (_linear if fits else functional.linear)(input, weight, bias)
+        if self._declines(product_objection(input, weight, bias) or _misfit(input, weight, bias)):
+            return functional.linear(input, weight, bias)
+        result: Tensor = _linear(input, weight, bias)
         return result
+
+
+def _misfit(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    fits = (
+        x.shape[-1:] == weight.shape[1:]
+        and weight.dim() == 2
+        and (bias is None or bias.shape == weight.shape[:1])
+    )
+    return None if fits else UNSUITED
 
 
 def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -48,8 +54,11 @@ def _backward(
     needed: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Gradients:
     dx = _backward_data(dy, weight) if needed[0] else None
-    dw, db = _backward_weights(dy, x, weight, needed[2]) if any(needed[1:]) else (None, None)
-    return dx, dw, db
+    if not any(needed[1:]):
+        return dx, None, None
+    if not needed[1]:  # The bias has the same gradient in a layer with any one input.
+        x, weight = dy[..., :1], dy.new_empty(len(weight), 1)
+    return dx, *_backward_weights(dy, x, weight, needed[2])
 
 
 _linear = Operator(
@@ -68,4 +77,4 @@ _backward_weights = Operator(
     lambda dy, x, w, has_bias: (torch.empty_like(w), w.new_empty(w.shape[0] if has_bias else 0)),
     _weight_gradients,
 )
-_linear.differentiate(3, _backward, functional.linear)
+_linear.differentiate(PRODUCT_READS, _backward, functional.linear)

@@ -10,27 +10,42 @@ from torch.nn import functional
 
 from jitdnn.ops import _image_passes as passes
 from jitdnn.ops._image_passes import Windows
-from jitdnn.torch.layer import Layer, is_large, per_axis
+from jitdnn.torch.layer import TOO_SMALL, UNSUITED, Layer, is_large, per_axis
 from jitdnn.torch.library import Gradients, Operator
-from jitdnn.torch.tensors import accepts, as_array, empty, is_channels_last
+from jitdnn.torch.tensors import (
+    as_array,
+    empty,
+    is_channels_last,
+    is_dense_channels_last,
+    objection,
+)
 
 
 class _Pool(Layer):
     _axes: ClassVar[int]
 
     def forward(self, input: Tensor) -> Any:
-        axes = self._axes
-        if axes == 3 and torch.is_autocast_enabled("cpu"):  # It has rules for 3-D pooling only.
+        sizes = self.kernel_size, self.stride, self.padding, vars(self).get("dilation", 1)
+        window = _windows([per_axis(each, self._axes) for each in sizes])
+        if self._declines(objection(input) or self.obstacle(self) or self._misfit(input, window)):
             return super().forward(input)
-        if accepts(input) and input.dim() - axes in (1, 2) and self.obstacle(self) is None:
-            is_batched = input.dim() == axes + 2
-            x = input if is_batched else input.unsqueeze(0)
-            sizes = self.kernel_size, self.stride, self.padding, vars(self).get("dilation", 1)
-            window = _windows([per_axis(each, axes) for each in sizes])
-            if is_large(x, "pooling") and _fits(x, window):
-                y = self._pool(x, window)
-                return y if is_batched else y.squeeze(0)
-        return super().forward(input)
+        if input.dim() == self._axes + 2:
+            return self._pool(input, window)
+        return self._pool_one(input.unsqueeze(0), window).squeeze(0)
+
+    def _misfit(self, input: Tensor, window: Windows) -> str | None:
+        if self._axes == 3 and torch.is_autocast_enabled("cpu"):
+            return "autocast has rules of its own for 3-D pooling"
+        if input.dim() - self._axes not in (1, 2):
+            return UNSUITED
+        x = input if input.dim() == self._axes + 2 else input.unsqueeze(0)
+        if not is_large(x, "pooling"):
+            return TOO_SMALL
+        return None if _fits(x, window) else UNSUITED
+
+    def _pool_one(self, x: Tensor, window: Windows) -> Any:
+        """For an input that came without a batch axis."""
+        return self._pool(x, window)
 
     def _pool(self, x: Tensor, window: Windows) -> Any:
         raise NotImplementedError
@@ -72,6 +87,12 @@ class MaxPool3d(_MaxPool, nn.MaxPool3d):
 
     _axes = 3
 
+    def _pool_one(self, x: Tensor, window: Windows) -> Any:
+        y = self._pool(x, window)
+        if is_dense_channels_last(x) and not x.is_contiguous():  # So is PyTorch's result.
+            return y.contiguous(memory_format=torch.channels_last_3d)
+        return y
+
 
 class AvgPool1d(_AvgPool, nn.AvgPool1d):
     """`nn.AvgPool1d` on jitdnn."""
@@ -109,13 +130,20 @@ def _windows(window: Sequence[Sequence[int]]) -> Windows:
     return Windows(*[tuple(each) for each in window])
 
 
-def _allocate(x: Tensor, _: bool, ceil_mode: bool, *window: Sequence[int]) -> Tensor:
+def _allocate(x: Tensor, keeps_format: bool, ceil_mode: bool, *window: Sequence[int]) -> Tensor:
     counts = _windows(window).counts(x.shape[2:], ceil_mode)
-    return empty(x, (*x.shape[:2], *counts), is_channels_last(x))
+    image = x.unsqueeze(2) if x.dim() == 3 else x
+    return empty(x, (*x.shape[:2], *counts), keeps_format and is_channels_last(image))
+
+
+def _allocate_average(x: Tensor, _: bool, *settings: Any) -> Tensor:
+    # PyTorch's 3-D average is always contiguous.
+    return _allocate(x, x.dim() < 5, *settings)
 
 
 def _allocate_with_winners(x: Tensor, is_training: bool, *settings: Any) -> tuple[Tensor, Tensor]:
-    y = _allocate(x, is_training, *settings)
+    # PyTorch's 1-D maximum is always contiguous in inference.
+    y = _allocate(x, is_training or x.dim() > 3, *settings)
     dtype = torch.uint8 if math.prod(settings[1]) < 256 else torch.int32
     winners = x.new_empty(0, dtype=dtype)
     return y, empty(winners, y.shape, channels_last=True) if is_training else winners
@@ -180,7 +208,7 @@ _max_pool_backward = Operator(
 )
 _avg_pool = Operator(
     f"avg_pool(Tensor input, bool counts_padding, bool ceil_mode, {_WINDOW}) -> Tensor",
-    _allocate,
+    _allocate_average,
     _average,
 )
 _avg_pool_backward = Operator(
@@ -188,5 +216,5 @@ _avg_pool_backward = Operator(
     _allocate_gradient,
     _average_gradient,
 )
-_max_pool.differentiate(1, _maximum_backward, _stock_maximum)
-_avg_pool.differentiate(1, _average_backward, _stock_average)
+_max_pool.differentiate([(0,)], _maximum_backward, _stock_maximum)
+_avg_pool.differentiate([()], _average_backward, _stock_average)

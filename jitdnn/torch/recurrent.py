@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from jitdnn.ops._recurrent_layer import CELLS, PARAMETERS
-from jitdnn.torch.layer import Layer
+from jitdnn.torch.layer import UNSUITED, Layer, product_objection
 from jitdnn.torch.recurrent_operators import recurrent_layer
-from jitdnn.torch.tensors import accepts
 
 
 class _Recurrent(Layer, nn.RNNBase):
@@ -22,7 +21,7 @@ class _Recurrent(Layer, nn.RNNBase):
         is_lstm, is_packed = self.mode == "LSTM", isinstance(input, PackedSequence)
         states = [] if hx is None else list(hx) if is_lstm else [hx]
         layers = [self._layer_parameters(layer) for layer in range(self.num_layers)]
-        if not self._fits(input, states, layers):
+        if self._declines(self._objection(input, states, layers)):
             # PyTorch runs what is not ours, and words the errors.
             return super().forward(input, hx)  # type: ignore[no-any-return]
         if is_packed:
@@ -47,13 +46,19 @@ class _Recurrent(Layer, nn.RNNBase):
             for name in PARAMETERS
         ]
 
+    def _objection(
+        self, input: Any, states: Sequence[Any], layers: Sequence[Sequence[Any]]
+    ) -> str | None:
+        x = input.data if isinstance(input, PackedSequence) else input
+        if reason := product_objection(x, *states, *[each for layer in layers for each in layer]):
+            return reason
+        if torch.is_autocast_enabled("cpu"):  # Its casts depend on which kernel PyTorch picks.
+            return "autocast has rules of its own for recurrent layers"
+        return None if self._fits(input, states, layers) else UNSUITED
+
     def _fits(self, input: Any, states: Sequence[Any], layers: Sequence[Sequence[Any]]) -> bool:
         is_packed = isinstance(input, PackedSequence)
         x = input.data if is_packed else input
-        if torch.is_autocast_enabled("cpu"):  # Its casts depend on which kernel PyTorch picks.
-            return False
-        if not accepts(x, *states, *[each for layer in layers for each in layer]):
-            return False
         if x.dim() not in ((2,) if is_packed else (2, 3)) or x.shape[-1] != self.input_size:
             return False
         if not self._has_own_shapes(layers):
@@ -96,6 +101,8 @@ class _Recurrent(Layer, nn.RNNBase):
             is_training = torch.is_grad_enabled() and any(
                 each is not None and each.requires_grad for each in tensors
             )
+            if is_training:
+                tensors = _with_copies(tensors)
             x, *made = recurrent_layer(cell, is_training, *tensors, lengths)
             for final, state in zip(finals, made, strict=False):
                 final.append(state)
@@ -116,6 +123,17 @@ class _Recurrent(Layer, nn.RNNBase):
             finals = [each.index_select(1, inverse) for each in finals]
         output = y.flatten(0, 1).index_select(0, places)
         return PackedSequence(output, batch_sizes, order, inverse), finals
+
+
+def _with_copies(tensors: Sequence[Any]) -> list[Any]:
+    """Copies of what only second derivatives read, so that the caller may change the originals.
+
+    Those are the biases and, in a frozen layer, the input and the initial states.
+    """
+    is_frozen = not any(each is not None and each.requires_grad for each in tensors[3:])
+    copied = [is_frozen] * 3 + [name.startswith("bias") for name in PARAMETERS] * 2
+    pairs = zip(tensors, copied, strict=True)
+    return [each.clone() if copies and each is not None else each for each, copies in pairs]
 
 
 class LSTM(_Recurrent, nn.LSTM):

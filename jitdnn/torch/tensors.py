@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from jitdnn.core.buffers import fits_storage
 from jitdnn.core.data_types import data_type
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -20,41 +21,41 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def autocast(*tensors: Any) -> Sequence[Any]:
-    """The arguments of a product, in the types that CPU autocast would give them, if it is on."""
-    if not torch.is_autocast_enabled("cpu") or _is_intercepted():
-        return tensors
-    dtype = torch.get_autocast_dtype("cpu")
-    return [
-        each.to(dtype) if accepts(each) and each.dtype != torch.float64 else each
-        for each in tensors
-    ]
-
-
 def accepts(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether a call on these tensors is ours. If not, a layer runs its stock forward.
+    return objection(first, *others) is None
 
-    They must be plain, dense, not empty, on the CPU and of one of our types, and nothing may be
-    rewriting PyTorch's operators, since it would not know ours.
+
+def objection(first: Tensor, *others: Tensor | None) -> str | None:
+    """Why a call on these tensors is not ours, if it is not. A layer then runs its stock forward.
+
+    Nothing may be rewriting PyTorch's operators, since it would not know ours.
     """
-    if type(first) not in (Tensor, nn.Parameter) or first.dtype not in DTYPES or _is_intercepted():
-        return False
-    dtype, is_eager = first.dtype, not torch.compiler.is_dynamo_compiling()
+    if is_intercepted():
+        return "a transform, a tracer or a dispatch mode is active"
+    if first is None:
+        return "the input is None"
+    is_eager = not torch.compiler.is_dynamo_compiling()
     for tensor in (first, *others):
-        if tensor is not None and not (
-            type(tensor) in (Tensor, nn.Parameter)
-            and tensor.dtype == dtype
-            and tensor.is_cpu
-            and tensor.layout == torch.strided
-            and not tensor.is_nested
-            and tensor.numel() > 0
-            and (not is_eager or _is_in_memory(tensor))
-        ):
-            return False
-    return True
+        if tensor is None:
+            continue
+        if type(tensor) not in (Tensor, nn.Parameter):
+            return "an argument is not a plain tensor"
+        if not tensor.is_cpu:
+            return "a tensor is not on the CPU"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return "a tensor is sparse or nested"
+        if tensor.numel() == 0:
+            return "a tensor is empty"
+        if is_eager and not _is_in_memory(tensor):
+            return "a tensor has no memory of its own"
+        if tensor.dtype not in DTYPES:
+            return "a tensor is not f32, f64, bf16 or f16"
+        if tensor.dtype != first.dtype:
+            return "the tensors differ in type"
+    return None
 
 
-def _is_intercepted() -> bool:
+def is_intercepted() -> bool:
     """Forward-mode AD, `torch.func`, a dispatch mode or the TorchScript tracer."""
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return True
@@ -64,11 +65,27 @@ def _is_intercepted() -> bool:
 
 
 def _is_in_memory(tensor: Tensor) -> bool:
-    """Batched gradients, lazy zeros and negations, and unaligned data look like plain tensors."""
-    if not torch._C._has_storage(tensor) or tensor.is_neg():
+    """Batched gradients and lazy zeros look like plain tensors. A freed storage is an error."""
+    if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
         return False
-    address = tensor.data_ptr()
-    return address != 0 and address % tensor.itemsize == 0
+    _check_storage(tensor)  # Some of PyTorch's own kernels would crash.
+    return tensor.data_ptr() != 0
+
+
+def check_storages(*tensors: Tensor | None) -> None:
+    """Raise if a plain tensor's storage has been freed or shrunk."""
+    for tensor in tensors:
+        if tensor is not None:
+            objection(tensor)
+
+
+def _check_storage(tensor: Tensor) -> None:
+    if not fits_storage(tensor):
+        raise RuntimeError(
+            f"jitdnn: a tensor of shape {tuple(tensor.shape)} at offset {tensor.storage_offset()} "
+            f"is out of bounds for its storage of {tensor.untyped_storage().nbytes()} bytes, "
+            "which has been freed or shrunk"
+        )
 
 
 @overload
@@ -76,9 +93,12 @@ def as_array(tensor: Tensor) -> NDArray[Any]: ...
 @overload
 def as_array(tensor: Tensor | None) -> NDArray[Any] | None: ...
 def as_array(tensor: Tensor | None) -> NDArray[Any] | None:
-    """An array on the tensor's memory, which keeps it alive."""
+    """An array on the tensor's memory, which keeps it alive. A lazy negation is copied out."""
     if tensor is None:
         return None
+    _check_storage(tensor)  # Backward passes and compiled graphs come here unchecked.
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
     # `tensor.numpy()` would forbid its owner ever to resize it.
     size = tensor.itemsize
     interface = {
@@ -120,11 +140,24 @@ def adopt(result: Tensor, array: NDArray[Any] | None) -> None:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Whether its axes lie as in PyTorch's channels-last formats, gaps aside."""
-    if tensor.dim() not in (4, 5):
+    """Whether PyTorch's operators take it for channels-last, as `suggest_memory_format` does."""
+    rank = tensor.dim()
+    if rank not in (4, 5):
         return False
-    batch, channel, outer, *_ = tensor.stride()
-    return bool(0 < channel < outer and batch >= outer * tensor.shape[2])
+    shape, strides, extent = tensor.shape, tensor.stride(), 0
+    for axis in (1, *range(rank - 1, 1, -1)):
+        if strides[axis] < extent:
+            return False
+        extent = strides[axis] * shape[axis]
+    # With one channel and one pixel, either format would fit.
+    return bool(0 < strides[1] < extent <= strides[0])
+
+
+def is_dense_channels_last(tensor: Tensor) -> bool:
+    """Whether it is contiguous in a channels-last format, which ignores the axes of size 1."""
+    if tensor.dim() == 5:
+        return tensor.is_contiguous(memory_format=torch.channels_last_3d)
+    return tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def empty(like: Tensor, shape: Sequence[int], channels_last: bool = False) -> Tensor:

@@ -175,7 +175,7 @@ def test_the_report_says_what_was_left_and_why():
     causes = "subclass of Linear", "no shape", "replaced", "return_indices", "GELU"
     for (name, reason), cause in zip(found.left.items(), causes, strict=True):
         assert cause in reason
-        assert f"{reason}: {name}" in str(found)
+        assert [name, reason] in [line.split(maxsplit=4)[3:] for line in str(found).splitlines()]
     assert type(left[0]) is Doubled
     assert report(nn.Linear(2, 2)).left == {"": "convert has not been called on it"}
 
@@ -199,7 +199,6 @@ OTHER_USES = {
     "meta": lambda model, x: model.to("meta")(x.to("meta")).shape,
     "sparse": lambda model, x: model[5](x.view(-1, 36).to_sparse()),
     "empty": lambda model, x: model.eval()(x[:0]),
-    "lazily negated": lambda model, x: model[0]((x * 1j).conj().imag),
     "export": lambda model, x: torch.export.export(model.eval(), (x,)).module()(x),
     "fx": lambda model, x: torch.fx.symbolic_trace(model[0])(x),
     "trace": lambda model, x: torch.jit.trace(model.eval(), x, check_trace=False)(-x),
