@@ -30,6 +30,7 @@ class Function:
     name: str
     parameters: dict[str, Value]
     scopes: list[Scope] = field(default_factory=lambda: [Scope()])
+    result: Value | None = None
 
 
 # An operand, and the depth of the scope from which on it is available.
@@ -44,6 +45,7 @@ class Builder:
         self._definitions: list[str] = []
         self._declarations: dict[str, str] = {}
         self._loop_hints: list[str] = []
+        self._outlined: dict[Hashable, str] = {}
 
     def module(self) -> str:
         target, bits = self.target, 8 * self.target.vector_bytes
@@ -127,15 +129,27 @@ class Builder:
         function = Function(name, named)
         self._open.append(function)
         yield function
-        self.emit("ret void" if result is None else f"ret {self.integer(result)}")
+        returned = function.result if result is None else self.integer(result)
+        self.emit("ret void" if returned is None else f"ret {returned}")
         self._open.pop()
         listed = ", ".join(
             f"ptr {pointer_attributes(name)}{value.name}" if value.type == POINTER else str(value)
             for name, value in function.parameters.items()
         )
-        head = f"{'' if exported else 'internal '}{VOID if result is None else I64} @{name}"
+        type = VOID if returned is None else returned.type
+        head = f"{'' if exported else 'internal '}{type} @{name}"
         lines = [f"define {head}({listed}) #0 {{", "entry:", *function.scopes[0].lines, "}"]
         self._definitions.append("\n".join(lines))
+
+    def outlined(self, key: Hashable, body: Callable[..., Value], *arguments: Value) -> Value:
+        """Calls a function that is written once for each key. It returns its arguments' type."""
+        type = arguments[0].type
+        key = key, type, len(arguments)
+        if key not in self._outlined:
+            name = self._outlined[key] = self.fresh("outlined")
+            with self.function(name, {f"x{n}": type for n in range(len(arguments))}) as function:
+                function.result = body(*function.parameters.values())
+        return self.call(self._outlined[key], *arguments, returns=type)
 
     def range(self, name: str, count: Index, unroll: int = 1) -> Iterator[Index]:
         """A counted loop, whose body is traced `unroll` times and once more for the remainder."""

@@ -3,10 +3,20 @@
 import operator
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from jitdnn.codegen import functions
-from jitdnn.codegen.value import Value
-from jitdnn.core.tracing import Formula, Number
+from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.value import Value, Variable
+from jitdnn.core.tracing import CONDITIONS, Formula, Number
+
+# LLVM's time grows faster than the length of a block, so a formula of more instructions than this
+# is cut into pieces of so many steps. An elementary function has about 30 instructions.
+_MOST_INLINE, _PIECE, _ELEMENTARY_SIZE = 200, 64, 30
+_LEAVES = "input", "constant"
+
+# Emits the code that gives an input, in whichever function is being written.
+Loader = Callable[[], Value]
 
 _OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -32,17 +42,74 @@ def traced(function: Callable[..., Number], arity: int) -> Callable[..., Value]:
 
 def is_long(formula: Formula) -> bool:
     """Whether it has an elementary function, and so a long chain of dependent instructions."""
-    return any(step[0] not in (*_OPERATIONS, "input", "constant") for step in formula.steps)
+    return any(_is_elementary(step[0]) for step in formula.steps)
 
 
-def compute(formula: Formula, *inputs: Value) -> Value:
+def compute(formula: Formula, first: Value, *others: Value | Loader) -> Value:
+    inputs = [each for each in (first, *others) if isinstance(each, Value)]
+    if len(inputs) <= len(others):
+        return _compute_in_pieces(formula, first, *others)
+    size = sum(_ELEMENTARY_SIZE if _is_elementary(step[0]) else 1 for step in formula.steps)
+    # Passing an input to a function takes as much code as a few steps do.
+    if size > _MOST_INLINE + 3 * len(inputs):
+        return first.k.outlined(formula, partial(_compute_in_pieces, formula), *inputs)
     values: list[Value] = []
     for operation, *operands in formula.steps:
         if operation == "input":
             values.append(inputs[operands[0]])
         elif operation == "constant":
-            values.append(inputs[0].like(float.fromhex(operands[0])))
+            values.append(first.like(float.fromhex(operands[0])))
         else:
-            function = _OPERATIONS.get(operation) or getattr(functions, operation)
-            values.append(function(*(values[number] for number in operands)))
+            values.append(_function(operation)(*(values[number] for number in operands)))
     return values[-1]
+
+
+def _compute_in_pieces(formula: Formula, first: Value, *others: Value | Loader) -> Value:
+    """Each piece is a function, and leaves on the stack the values that later ones use."""
+    k, type, steps = cast(KernelBuilder, first.k), first.type, formula.steps
+    computed = [number for number, step in enumerate(steps) if step[0] not in _LEAVES]
+    pieces = [computed[start : start + _PIECE] for start in range(0, len(computed), _PIECE)]
+    last_use = {operand: number for number in computed for operand in steps[number][1:]}
+    last_use[len(steps) - 1] = len(steps)
+
+    def shared(value: Value) -> Loader:
+        """As a symbol, a value becomes a parameter of each piece that asks for it."""
+        k.bind(name := k.fresh("shared"), value)
+        return partial(k.lookup, name, value.type)
+
+    inputs = [shared(each) if isinstance(each, Value) else each for each in (first, *others)]
+    slots: dict[int, Loader] = {}
+
+    def fetch(number: int) -> Value:
+        operation, operand, *_ = steps[number]
+        if operation == "input":
+            return inputs[int(operand)]()
+        if operation == "constant":
+            return first.like(float.fromhex(operand))
+        value = Variable(slots[number](), type).get()
+        return value > 0 if operation in CONDITIONS else value
+
+    for piece in pieces:
+        outgoing = [number for number in piece if last_use[number] > piece[-1]]
+        slots |= {number: shared(k.stack(str(type), "slot")) for number in outgoing}
+        with k.routine("formula"):
+            values: dict[int, Value] = {}
+            for number in piece:
+                operation, *operands = steps[number]
+                values |= {each: fetch(each) for each in operands if each not in values}
+                function = _function(operation)
+                if _is_elementary(operation):
+                    function = partial(k.outlined, operation, function)
+                values[number] = value = function(*(values[each] for each in operands))
+                if number in slots:
+                    value = first.like(1).where(value, 0) if operation in CONDITIONS else value
+                    Variable(slots[number](), type).set(value)
+    return fetch(len(steps) - 1)
+
+
+def _is_elementary(operation: str) -> bool:
+    return operation not in _OPERATIONS and operation not in _LEAVES
+
+
+def _function(operation: str) -> Callable[..., Value]:
+    return _OPERATIONS.get(operation) or getattr(functions, operation)

@@ -13,7 +13,7 @@ call `tasks(frame, first, last, worker)` so as to cover `range(count)` once, nev
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -29,6 +29,8 @@ HEADER = {"parallel": POINTER, "pool": POINTER, "scratch": POINTER, "workers": I
 WORKERS = symbol("workers")
 # A register tile may read this far past the end of scratch, which spares it a mask.
 _SLACK_BYTES = 1024
+# LLVM's time grows faster than a function's length, so none launches more steps than this.
+_MOST_STEPS = 64
 
 
 Grid = Mapping[str, "Index | Blocks"]
@@ -74,9 +76,7 @@ def generate(kernel: Kernel) -> Listing:
     k = KernelBuilder(kernel)
     table = HEADER | dict.fromkeys(kernel.sizes, I64) | dict.fromkeys(kernel.tensors, POINTER)
     with k.function("run", {"table": POINTER}, exported=True):
-        k.unpack("table", table)
-        for step in kernel.steps:
-            step.emit(k)
+        k.emit_steps(kernel.steps, table)
     with k.function("scratch_bytes", {"table": POINTER}, k.scratch_bytes, exported=True):
         k.unpack("table", HEADER | dict.fromkeys(kernel.sizes, I64))
     scratch = {buffer: _padded_bytes(buffer) for buffer in k.scratch_offsets}
@@ -94,6 +94,21 @@ class KernelBuilder(Builder):
         self.scratch_bytes: Index = 0
         self._task: tuple[Grid, Index] = {}, 0
         self._has_streamed = False
+
+    def emit_steps(self, steps: Sequence[Step], table: Mapping[str, Type]) -> None:
+        """Many steps go in several functions, which each read only their own words of the table."""
+        if len(steps) <= _MOST_STEPS:
+            self.unpack("table", table)
+            for step in steps:
+                step.emit(self)
+            return
+        for start in range(0, len(steps), _MOST_STEPS):
+            with self.function(self.fresh("steps"), {}) as body:
+                for step in steps[start : start + _MOST_STEPS]:
+                    step.emit(self)
+            with self.routine("unpack"):
+                self.unpack("table", table, only=body.parameters)
+                self._call_with_symbols(body)
 
     def parallel(self, phase: str, **grid: Index | Blocks) -> Iterator[dict[str, Any]]:
         """A phase with a task for each point of the grid, whose last axis varies fastest."""
@@ -150,11 +165,13 @@ class KernelBuilder(Builder):
         self.emit(f"store {value}, {address}, align {aligned}, !nontemporal !{{i32 1}}")
         self._has_streamed = True
 
-    def unpack(self, table: str, words: Mapping[str, Type]) -> None:
+    def unpack(
+        self, table: str, words: Mapping[str, Type], only: Container[str] | None = None
+    ) -> None:
         for slot, (name, type) in enumerate(words.items()):
-            self.bind(
-                name, self.define(type, f"load {type}, {self.address(table, 8 * slot)}", name)
-            )
+            if only is None or name in only:
+                address = self.address(table, 8 * slot)
+                self.bind(name, self.define(type, f"load {type}, {address}", name))
 
     @contextmanager
     def _phase(self, phase: str, count: Index) -> Iterator[None]:

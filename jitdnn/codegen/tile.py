@@ -18,6 +18,8 @@ from jitdnn.codegen.view import View
 Position = tuple[int, ...]
 # As many independent chains as an instruction takes cycles.
 INTERLEAVED = 4
+# LLVM's time grows faster than the number of values that are live at once.
+_MOST_LOADED = 80
 
 
 @dataclass(frozen=True)
@@ -103,9 +105,13 @@ class Tile:
     def map(self, function: Callable[..., Value], *views: View, interleave: bool = False) -> Tile:
         """Applies `function` to each element and the elements of `views` at its position.
 
-        With `interleave` it takes several registers at a time, as `joined` does.
+        With `interleave` it takes several registers at a time, as `joined` does. Only a formula
+        has very many views. It gets the whole tile at once, and for each view a way to load it.
         """
         shape, count = self.shape, INTERLEAVED if interleave else 1
+        if len(views) > _MOST_LOADED:
+            loaders = (lambda view=view: shape.load(view).joined() for view in views)
+            return shape.split(function(self.joined(), *loaders))
         tiles = [list(tile.vectors.values()) for tile in (self, *map(shape.load, views))]
         results: list[Value] = []
         for first in range(0, len(self.vectors), count):

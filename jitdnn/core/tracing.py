@@ -16,7 +16,7 @@ MOST_OPERATIONS = 2000
 
 # These give conditions, and the last three take conditions too.
 _LOGIC = ("and", "or", "not")
-_CONDITIONS = ("less", "at_most", "equal", *_LOGIC)
+CONDITIONS = ("less", "at_most", "equal", *_LOGIC)
 
 
 class Traced:
@@ -164,7 +164,7 @@ class Formula:
         values = self._replay(inputs)
         slopes: list[Number | None] = []
         for (operation, *operands), result in zip(self.steps, values, strict=True):
-            if operation in ("input", "constant", *_CONDITIONS):
+            if operation in ("input", "constant", *CONDITIONS):
                 slopes.append(1.0 if (operation, *operands) == ("input", 0) else None)
             elif all(slopes[number] is None for number in operands):
                 slopes.append(None)
@@ -256,9 +256,9 @@ def _constant(value: object) -> float:
 def _as_number(value: Number) -> Traced:
     if not isinstance(value, Traced):
         return Traced("constant", _constant(value).hex())
-    return apply("where", value, 1, 0) if value._operation in _CONDITIONS else value
+    return apply("where", value, 1, 0) if value._operation in CONDITIONS else value
 
 
 def _as_condition(value: Number) -> Traced:
-    is_condition = isinstance(value, Traced) and value._operation in _CONDITIONS
+    is_condition = isinstance(value, Traced) and value._operation in CONDITIONS
     return value if is_condition else _as_number(value) != 0  # type: ignore[return-value]

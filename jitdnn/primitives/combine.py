@@ -5,15 +5,16 @@ from __future__ import annotations
 import builtins
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, ClassVar, overload
 
 import numpy as np
 
 from jitdnn.codegen.conversion import compute_type
-from jitdnn.codegen.index import Index
+from jitdnn.codegen.index import Index, terms_of
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Span
+from jitdnn.codegen.view import scratch
 from jitdnn.core import keys
 from jitdnn.core.attributes import primitive_attr
 from jitdnn.core.descriptor import MemoryDesc
@@ -31,6 +32,8 @@ from jitdnn.primitives.primitive_desc import PrimitiveDesc
 
 # The keys of one more would run into those of MULTIPLE_DST.
 _MOST_SOURCES = keys.MULTIPLE_DST - keys.MULTIPLE_SRC
+# With more sources in one loop, or sizes in one offset, compile time would outgrow the input.
+_SOURCES_AT_A_TIME, _MOST_SIZES_IN_AN_OFFSET = 32, 8
 
 
 @dataclass(frozen=True)
@@ -159,16 +162,26 @@ class sum(primitive):
             dst, *sources = (lowering.view(name, axes, ["batch"]) for name in ("dst", *names))
             dtype = compute_type(*(view.dtype for view in (dst, *sources)))
             scales = lowering.constant("source_scales", desc.setting, dtype, ["source"])
-
-            def weighted(*values: Traced) -> Traced:
-                terms = map(Traced.__mul__, values[: len(names)], values[len(names) :])
-                return reduce(Traced.__add__, terms)
-
-            each = (scales.at(source=number) for number in range(len(names)))
-            lowering.apply(weighted, dst, *sources, *each, then=lowering.epilogue(dst, ["batch"]))
+            factors = [scales.at(source=number) for number in range(len(names))]
+            order = [axis for axis in axes if axis not in dst.by_stride()] + dst.by_stride()
+            subtotal = scratch("subtotal", dtype, {axis: dst[axis].size for axis in order})
+            for start in range(0, len(names), _SOURCES_AT_A_TIME):
+                end = start + _SOURCES_AT_A_TIME
+                views = *sources[start:end], *factors[start:end], *([subtotal] if start else [])
+                weighted = partial(_weighted_sum, len(sources[start:end]))
+                if end < len(names):
+                    lowering.apply(weighted, subtotal, *views)
+                else:
+                    lowering.apply(weighted, dst, *views, then=lowering.epilogue(dst, ["batch"]))
 
         def _problem(self) -> str:
             return spelled_dims(self.dst_desc())
+
+
+def _weighted_sum(count: int, *values: Traced) -> Traced:
+    """Of `count` elements, then their scales, and then the subtotal so far if there is one."""
+    terms = map(Traced.__mul__, values[:count], values[count : 2 * count])
+    return reduce(Traced.__add__, [*values[2 * count :], *terms])
 
 
 class concat(primitive):
@@ -243,6 +256,8 @@ class concat(primitive):
                 piece = lowering.view(name, own, own[:1]).renamed(**{own[desc.setting]: axis})
                 lowering.copy(piece, dst.at(**{axis: Span(start, piece[axis].size)}))
                 start += piece[axis].size
+                if len(terms_of(start)) > _MOST_SIZES_IN_AN_OFFSET:
+                    start = lowering.run_time_size(f"{name}.end", lowering.value(start))
 
         def _problem(self) -> str:
             return spelled_dims(*(p.desc for p in self._lowered.parameters[: len(self.inputs)]))
