@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from time import perf_counter
 from typing import Any, ClassVar, Self
 
 from jitdnn.core.arguments import Signature
 from jitdnn.core.engine import stream as Stream
 from jitdnn.core.enums import primitive_kind
-from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.errors import InvalidArgumentsError, error
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.runtime import cache, code, settings, verbose
 from jitdnn.runtime.launch import Executable
@@ -24,6 +25,8 @@ class primitive:
 
     kind: ClassVar[Any] = primitive_kind
     primitive_desc: ClassVar[type[PrimitiveDesc]] = PrimitiveDesc
+    _is_compiled = False
+    _shortcut: Shortcut | None = None
 
     def __init__(self, pd: PrimitiveDesc) -> None:
         """Compile the descriptor's kernel, or find it in a cache."""
@@ -34,6 +37,11 @@ class primitive:
             )
         if type(self) is primitive:
             raise InvalidArgumentsError(f"primitive: this is the base class; use {pd._name()}(pd)")
+        self._pd = pd
+        self._compile()
+
+    def _compile(self) -> None:
+        pd = self._pd
         started, lowered, outcome = perf_counter(), pd._lowered, "cache_hit"
 
         def create() -> tuple[Signature, Executable, Shortcut | None]:
@@ -44,9 +52,9 @@ class primitive:
             checks_values = pd._value_checked.intersection(pd.inputs)
             return signature, executable, None if checks_values else Shortcut(signature, executable)
 
-        self._pd = pd
         parts = cache.primitives.get_or_create(pd._key, create)
         self._signature, self._executable, self._shortcut = parts
+        self._is_compiled = True
         if settings.verbose_level() > 1:
             self._report(f"create:{outcome}", started)
         code.dump(lowered.plan.kernel)
@@ -56,6 +64,8 @@ class primitive:
         is_verbose = settings.verbose_level()
         if not is_verbose and self._shortcut is not None and self._shortcut.run(args):
             return
+        if not self._is_compiled:
+            self._compile()
         started = perf_counter()
         addresses, _keep_alive = self._signature.bind(args)
         self._pd._check_values(args)
@@ -79,8 +89,15 @@ class primitive:
         """Its member of `primitive.kind`."""
         return primitive_kind(self.kind)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._pd,)
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the descriptor, whose pickle has the version."""
+        return {"pd": self._pd}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._pd = state["pd"]
+        # An error here would end a pool's worker before it could answer, so a call meets it again.
+        with suppress(error):
+            self._compile()
 
     def __deepcopy__(self, memo: object) -> Self:
         # It is immutable, and its machine code has a single owner.

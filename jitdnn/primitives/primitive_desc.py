@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 from numbers import Integral
 from types import MappingProxyType, NoneType
@@ -18,7 +19,7 @@ from jitdnn.core.attributes import Attributes, primitive_attr
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine, checked_engine
 from jitdnn.core.enums import query, scratchpad_mode
-from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, error
 from jitdnn.primitives.definition import Definition, problem_hash
 from jitdnn.primitives.explain import explain
 from jitdnn.primitives.layouts import like
@@ -44,6 +45,9 @@ class PrimitiveDesc(Definition):
     # What came from a pickle of version 1 keeps that release's default instruction set, and so
     # the layouts that `any` gave the weights which were stored with it.
     _pickle_version = 2
+    _result: Lowered | None = None
+    # Why an unpickled descriptor has no plan here. Its first use raises this.
+    _failure: error | None = None
 
     def __init_subclass__(cls) -> None:
         cls.__doc__ = cls.__doc__ or PrimitiveDesc.__doc__
@@ -89,7 +93,7 @@ class PrimitiveDesc(Definition):
         target, attributes = host.target_for(self._engine.isa), self._attributes
         if self._pickle_version == 1 and self._engine.isa is None:
             target = host.version_1_target()
-        self._result: Lowered | None = None
+        self._result = self._failure = None
         try:
             planned = self._lower(self._desc, attributes, target, forced, tuning_records.revision)
         except UnimplementedError:
@@ -124,7 +128,8 @@ class PrimitiveDesc(Definition):
         """What was asked for and not what was planned, as the receiver may have another CPU."""
         plan = None if self._forced is None else dict(self._forced)
         asked = {"desc": self._desc, "attributes": self._attributes, "engine": self._engine}
-        return {"version": self._pickle_version, **asked, "plan": plan, "allow_empty": not self}
+        is_empty = not self and self._failure is None
+        return {"version": self._pickle_version, **asked, "plan": plan, "allow_empty": is_empty}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         if state["version"] not in (1, 2):
@@ -132,14 +137,20 @@ class PrimitiveDesc(Definition):
         self._pickle_version = state["version"]
         self._desc, self._engine = state["desc"], state["engine"]
         self._attributes = state["attributes"]
+        # An error here would end a pool's worker before it could answer.
         try:
-            self._make_plan(state["plan"], state["allow_empty"])
+            self._make_plan_or_default(state["plan"], state["allow_empty"])
+        except error as failure:
+            self._forced, self._failure = state["plan"], failure
+
+    def _make_plan_or_default(self, plan: Fields | None, allow_empty: bool) -> None:
+        try:
+            self._make_plan(plan, allow_empty)
         except InvalidArgumentsError as refusal:
-            if not state["plan"]:
+            if not plan:
                 raise
-            # An error here would end a pool's worker before it could answer.
-            warnings.warn(f"{refusal}; using the default plan", RuntimeWarning, stacklevel=2)
-            self._make_plan({}, state["allow_empty"])
+            self._make_plan({}, allow_empty)
+            warnings.warn(f"{refusal}; using the default plan", RuntimeWarning, stacklevel=3)
 
     def __bool__(self) -> bool:
         return self._result is not None
@@ -266,7 +277,7 @@ class PrimitiveDesc(Definition):
     @property
     def _lowered(self) -> Lowered:
         if self._result is None:
-            raise self._refusal("the primitive descriptor is empty")
+            raise copy(self._failure) or self._refusal("the primitive descriptor is empty")
         return self._result
 
     @property

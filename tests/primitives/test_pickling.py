@@ -59,6 +59,30 @@ def test_a_spawned_worker_compiles_for_its_own_cpu(monkeypatch):
     assert (implementation, run(returned)) == (f"jit:{weakest}", {9})
 
 
+def test_a_worker_that_lacks_the_instruction_set_answers_with_an_error():
+    primitive = layer()
+    foreign = "neon" if "sse2" in jitdnn.runtime.host.runnable_isas() else "sse2"
+    pd = primitive.get_primitive_desc()
+    primitive._pd = type(pd)(pd._desc, jitdnn.engine(isa=foreign))  # as if made on another machine
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        with pytest.raises(jitdnn.UnimplementedError, match=f"cannot run {foreign} code"):
+            pool.apply_async(eval, ("p({})", {"p": primitive})).get(60)
+        assert pool.apply(repr, (primitive,)) == repr(primitive)
+
+
+def test_what_cannot_be_planned_fails_when_used_and_travels_on_whole(monkeypatch):
+    pd = layer().get_primitive_desc()
+    stored = pickle.dumps(jitdnn.convolution_forward(type(pd)(pd, plan={"depth": 32})))
+    with monkeypatch.context() as patch:
+        patch.setenv("JITDNN_MAX_ISA", "none")
+        primitive = pickle.loads(stored)
+        for use in primitive.get_primitive_desc().dst_desc, lambda: run(primitive):
+            with pytest.raises(jitdnn.InvalidArgumentsError, match="JITDNN_MAX_ISA"):
+                use()
+    again = pickle.loads(pickle.dumps(primitive))
+    assert (run(again), again.get_primitive_desc().plan["depth"]) == ({9}, 32)
+
+
 def test_a_forced_plan_stays_forced():
     pd = layer().get_primitive_desc()
     assert pickle.loads(pickle.dumps(type(pd)(pd, plan={"depth": 32}))).plan["depth"] == 32
