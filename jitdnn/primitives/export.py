@@ -20,8 +20,16 @@ _KEYWORDS = """
     enum explicit export extern false float for friend goto if inline int long main namespace new
     operator private protected public register restrict return short signed sizeof static struct
     switch template this throw true try typedef typename typeof union unsigned using virtual void
-    volatile while and bitand bitor compl not or xor nullptr linux unix NULL
+    volatile while and bitand bitor compl not or xor nullptr alignas alignof and_eq co_await
+    co_return co_yield concept const_cast consteval constinit contract_assert decltype dynamic_cast
+    mutable noexcept not_eq or_eq reinterpret_cast requires static_assert static_cast thread_local
+    typeid typeof_unqual xor_eq
 """
+# What compilers, <stddef.h>, <stdint.h> and the header itself define.
+_DEFINED = re.compile(
+    r"linux|unix|std|NULL|offsetof|unreachable|WIN(32|64|NT)|(jitdnn|JITDNN)_.*|.*_t"
+    r"|(U?INT(_LEAST|_FAST)?(\d+|MAX|PTR)|R?SIZE|PTRDIFF|SIG_ATOMIC|WCHAR|WINT)_(MIN|MAX|WIDTH|C)"
+)
 _MARK = b"/* Written by jitdnn"
 _HEADER = Template("""\
 /* Written by jitdnn: $title
@@ -124,17 +132,21 @@ def _checked_header(path: Path) -> Path:
 
 
 def _checked_name(name: object) -> str:
-    is_identifier = isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,199}", name, re.ASCII)
-    if not is_identifier or name in _KEYWORDS.split() or re.match(r"jitdnn_|.*_t$", str(name)):
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,199}", name, re.ASCII):
         raise InvalidArgumentsError(
-            f"export: {name!r} cannot name a C function; give a name of letters, digits and "
-            "underscores that is no keyword, and neither begins with jitdnn_ nor ends in _t"
+            f"export: {name!r} cannot name a C function; give up to 200 letters, digits and "
+            "underscores that begin with a letter"
         )
-    if is_c_function(str(name)):
+    if name in _KEYWORDS.split() or _DEFINED.fullmatch(name):
+        raise InvalidArgumentsError(
+            f"export: {name!r} cannot name a C function, because C, C++ or the header reserves it; "
+            "give another name"
+        )
+    if is_c_function(name):
         raise InvalidArgumentsError(
             f"export: {name!r} would replace the C library's function; give another name"
         )
-    return str(name)
+    return name
 
 
 def _declaration(parameter: Parameter) -> str:

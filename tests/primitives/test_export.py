@@ -1,5 +1,8 @@
+import re
 import shutil
 import subprocess
+from contextlib import suppress
+from dataclasses import replace
 from string import Template
 
 import numpy as np
@@ -8,6 +11,9 @@ import pytest
 import jitdnn
 from jitdnn import memory
 from jitdnn.cli import main
+from jitdnn.codegen.target import TARGETS
+from jitdnn.primitives.export import _checked_name
+from jitdnn.runtime import llvm
 from tests.check import convolution_desc, desc_of, describe, inner_product_desc, random_values
 
 # Reads the inputs from stdin, and writes the outputs twice: from one thread, and from three.
@@ -115,6 +121,8 @@ def test_the_command_exports_for_another_cpu_and_keeps_a_problems_name_out(tmp_p
         ("layer.o", "f(); g", "cannot name a C function"),
         ("tanh.o", None, "the C library's function"),
         ("size_t.o", None, "cannot name a C function"),
+        ("layer.o", "SIZE_MAX", "reserves it"),
+        ("layer.o", "decltype", "reserves it"),
         ("missing/layer.o", None, "cannot write .*No such file"),
         ("taken.o", None, "taken.h' is a folder"),
     ],
@@ -125,6 +133,29 @@ def test_a_refusal_writes_nothing(tmp_path, path, name, message):
     with pytest.raises(jitdnn.InvalidArgumentsError, match=message):
         jitdnn.export(pd, tmp_path / path, name)
     assert [each.name for each in tmp_path.iterdir()] == ["taken.h"]
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize("language", ["-xc -std=gnu2x -D_GNU_SOURCE", "-xc++ -std=gnu++20"])
+def test_no_word_that_the_compiler_sees_in_the_header_can_break_it(tmp_path, language):
+    _, header = jitdnn.export(describe(*inner_product_desc("forward", (2, 8), 8)), tmp_path / "f.o")
+    compiler, text = ["c++", *language.split(), "-"], header.read_text()
+    seen = subprocess.check_output([*compiler, "-E", "-dD"], input=text, text=True)
+    accepted = []
+    for word in sorted(set(re.findall(r"\w+", seen)) - {"f_scratch_bytes"}):
+        with suppress(jitdnn.InvalidArgumentsError):
+            accepted.append(_checked_name(word))
+    assert "scratch" in accepted
+    headers = "".join(re.sub(r"(?<=[ _])f(?=[(_])", name, text) for name in accepted)
+    subprocess.run([*compiler, "-fsyntax-only"], input=headers, text=True, check=True)
+
+
+@pytest.mark.parametrize(
+    ("system", "magic"), [("pc-windows-msvc", b"\x7fELF"), ("apple-darwin", b"\xcf\xfa\xed\xfe")]
+)
+def test_other_systems_get_the_format_that_the_manual_names(system, magic):
+    target = replace(TARGETS["sse2"], system=system)
+    assert llvm.object_code(f'target triple = "{target.triple}"', target).startswith(magic)
 
 
 def test_it_replaces_its_own_header_and_no_other(tmp_path):
