@@ -98,6 +98,8 @@ def test_dlpack_shares_memory_both_ways(dtype):
     mem.write([[1, 2, 3], [4, 5, 6]])
     assert twin.get_desc() == mem.get_desc()
     assert twin.numpy().tolist() == [[1, 2, 3], [4, 5, 6]]
+    twin.write(np.zeros((2, 3)))
+    assert not mem.numpy().any()
     with pytest.raises(BufferError, match="blocked"):
         np.from_dlpack(memory(BLOCKED, CPU))
 
