@@ -6,7 +6,6 @@ It only accepts or declines. `Signature.bind` judges what it declines, and words
 import ctypes
 import struct
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from functools import cache
 from operator import itemgetter
@@ -113,7 +112,7 @@ class _MethodDef(ctypes.Structure):
 @cache
 def _entry_point() -> _Enter:
     """The generated function as a Python builtin, if this interpreter's objects are as it needs."""
-    if sysconfig.get_config_var("Py_GIL_DISABLED") or not _describes_objects(_LAYOUT):
+    if not _describes_objects(_LAYOUT):
         return _decline
     target = host.target_for(host.runnable_isas()[0])
     loaded, _ = code.load(f"entry for {_LAYOUT}", target, lambda: entry.entry_ir(target, _LAYOUT))
