@@ -21,7 +21,7 @@ _LOGICAL_ORDERS = {
         *(AXIS_LETTERS[:rank] for rank in range(1, MAX_RANK + 1)),
         *("x", "nc", "ncw", "nchw", "ncdhw"),
         *("oi", "oiw", "oihw", "oidhw", "goiw", "goihw", "goidhw"),
-        *("tn", "tnc", "ldnc", "ldgo", "ldigo"),
+        *("tn", "tnc", "ldnc", "ldgo", "ldio", "ldigo"),
     )
 }
 _GRAMMAR = re.compile(r"([A-Za-z]{1,12})((?:[1-9][0-9]{0,17}[a-z]){0,12})")

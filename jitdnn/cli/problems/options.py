@@ -12,7 +12,7 @@ from jitdnn.cli.problems.types import ANY_TYPE, FLOATS, INTEGERS, parse_types
 
 T = TypeVar("T")
 
-# benchdnn's names are case-sensitive here, since its BWD_W has no diff_bias and our bwd_w has.
+# Case matters only where a name is in both rows: benchdnn's BWD_W has no diff_bias, and ours has.
 DIRECTIONS = (
     *("fwd", "bwd", "bwd_d", "bwd_w"),
     *("FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB", "BWD_DW"),
@@ -78,6 +78,11 @@ def _each(parse: Callable[[str], object]) -> Callable[[str], str]:
 
 def _either_case(*choices: str) -> Callable[[str], str]:
     return lambda text: one_of(*choices)(text.lower() if text.isupper() else text)
+
+
+def _direction(text: str) -> str:
+    is_benchdnns = text not in DIRECTIONS and text.upper() in DIRECTIONS
+    return one_of(*DIRECTIONS)(text.upper() if is_benchdnns else text)
 
 
 def _algorithm(text: str) -> str:
@@ -156,7 +161,7 @@ def _lacking(what: str, parse: Callable[[str], str], *aliases: str) -> str:
 class Settings:
     """One value of each option. A field added here is a flag of `bench`, `dump` and batch files."""
 
-    dir: str = _option("fwd", one_of(*DIRECTIONS), f"Directions: {', '.join(DIRECTIONS)}.")
+    dir: str = _option("fwd", _direction, f"Directions: {', '.join(DIRECTIONS)}.")
     alg: str = _option(
         "auto",
         _algorithm,
@@ -165,7 +170,7 @@ class Settings:
     )
     prop: str = _option(
         "",
-        one_of("FWD_D", "FWD_I", "BWD_DW"),
+        lambda text: one_of("FWD_D", "FWD_I", "BWD_DW")(text.upper()),
         "An RNN's pass, in place of --dir: FWD_D (training), FWD_I or BWD_DW.",
     )
     direction: str = _option(

@@ -6,7 +6,7 @@ from jitdnn.cli.errors import BadInputError
 
 FLOATS = ("f32", "f64", "f16", "bf16")
 INTEGERS = ("s32", "s8", "u8")
-FOREIGN = ("f8_e5m2", "f8_e4m3", "f4_e2m1", "f4_e3m0", "e8m0", "s64", "s4", "u4", "s2", "u2")
+FOREIGN = ("f8_e5m2", "f8_e4m3", "f4_e2m1", "f4_e3m0", "e8m0", "s64", "s4", "u4", "u3", "s2", "u2")
 """oneDNN has these, and jitdnn has not."""
 ANY_TYPE = f"(?:{'|'.join(FLOATS + INTEGERS + FOREIGN)})"
 
