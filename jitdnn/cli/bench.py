@@ -24,6 +24,7 @@ from jitdnn.cli.problems.plans import USUAL_PLAN, PlanRequest, takes_plans
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.selection import Selection, comma_list, selects_problems
 from jitdnn.cli.terminal import console
+from jitdnn.core.system import memory_bytes
 
 # They load in this order, so that oneDNN runs on the OpenMP runtime that it was built for.
 PEERS: dict[str, Callable[[], Peer]] = {peer.name: peer for peer in (OneDNN, Torch, NumPy)}
@@ -124,6 +125,17 @@ def _load_peers(names: tuple[str, ...]) -> list[Peer]:
     return peers
 
 
+def _require_runnable(problem: Problem, check: bool) -> None:
+    """Running out of memory would end the whole batch. The reference is all in float64."""
+    if problem.skip_reason:
+        raise jitdnn.UnimplementedError(problem.skip_reason)
+    elements = sum(math.prod(tensor.dims) for tensor in problem.tensors.values())
+    if (limit := memory_bytes()) and problem.nbytes + (8 * elements if check else 0) > limit:
+        raise jitdnn.UnimplementedError(
+            f"it needs more than this machine's {limit / 2**30:.0f} GB of memory"
+        )
+
+
 def _measure_all(
     problems: list[Problem],
     selection: Selection,
@@ -155,6 +167,7 @@ def _measure_all(
                 stderr.print(f"{done + 1}/{len(problems)} {problem}")
             with blaming(problem):
                 try:
+                    _require_runnable(problem, check)
                     results += measure(problem, selection.threads, plans, peers, seconds, check)
                 except (PlanError, jitdnn.UnimplementedError) as refusal:
                     # A file may well be all about what jitdnn lacks.

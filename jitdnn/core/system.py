@@ -92,6 +92,12 @@ def busy_seconds() -> float | None:
     return (user + nice + system + stolen) / os.sysconf("SC_CLK_TCK")
 
 
+def memory_bytes() -> int | None:
+    """All the RAM and swap there is."""
+    sizes = re.findall(r"^(?:Mem|Swap)Total: *([0-9]+) kB", _read(_PROC / "meminfo"), re.M)
+    return 1024 * sum(map(int, sizes)) or None
+
+
 def huge_pages(size: int) -> mmap.mmap | None:
     """`size` zero bytes, on systems that can be asked to back them with huge pages."""
     if sys.platform != "linux":

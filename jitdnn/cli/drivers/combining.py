@@ -89,9 +89,11 @@ class Binary(Combining):
 
     def parse(self, sizes: str) -> None:
         self.operation = self.algorithm.name.removeprefix("binary_")
-        if sizes.count(":") != 1 and self.settings.alg != "select":
+        if self.settings.alg == "select":  # It is skipped, and may list a third source.
+            return
+        if sizes.count(":") != 1:
             raise BadInputError("expected the dims of two sources, such as 8x16:1x16")
-        left, right = (self.parse_sources(sizes) * 2)[:2]
+        left, right = self.parse_sources(sizes)
         dst = tuple(b if a == 1 else a for a, b in zip(left, right, strict=True))
         self.set_tensors([left, right], dst)
 

@@ -25,6 +25,8 @@ class Eltwise(Differentiable):
         self.parameters = self.settings.alpha, self.settings.beta
         if self.is_backward and self.settings.alg in SAME_FORWARD:
             self.lacks("the backward passes of clip_v2 and of the algorithms that end in _dst")
+        if self.function == "clip" and self.settings.beta < self.settings.alpha:
+            self.skip("clip needs a --beta that is not below --alpha")
         data = self.shared_data(self.batch_dims(sizes))
         self.text = format_dims(data.dims)
         self.set_tensors({"src": data}, {"dst": data})

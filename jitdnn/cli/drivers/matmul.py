@@ -54,6 +54,13 @@ class Matmul(Product):
     def per_oc_mask(self, name: str) -> int:
         return 1 << len(self.inputs["src"].dims) - 1
 
+    def mask(self, name: str, policy: str) -> int:
+        """Here benchdnn's policies pass over the batch dims."""
+        batch_rank = len(self.inputs["src"].dims) - 2
+        if policy in ("per_dim_1", "per_ocic"):
+            return super().mask(name, policy) << batch_rank
+        return super().mask(name, policy)
+
     def on_dst(self, name: str, scales: Array) -> Array | None:
         summed_axis = -2 if name == "weights" else -1
         return scales if scales.shape[summed_axis] == 1 else None

@@ -141,5 +141,8 @@ class LayerNormalization(Normalization):
             raise BadInputError("--flags: R applies to bnorm, not to lnorm")
         dims = self.batch_dims(sizes)
         self.text = format_dims(dims)
+        if len(dims) < 2:
+            return self.lacks("a lnorm of one dim")
+        self.operand_axis = len(dims) - 1
         data = replace(self.shared_data(dims), channel_axis=len(dims) - 1)
-        self.set_data(data, dims[:-1], dims[-1])
+        return self.set_data(data, dims[:-1], dims[-1])

@@ -30,9 +30,8 @@ def masked_dims(dims: Dims, mask: int) -> Dims:
     return tuple(size if mask >> dim & 1 else 1 for dim, size in enumerate(dims))
 
 
-def drawn(entry: Quantity, dims: Dims, per_oc: int, choices: tuple[float, ...]) -> Masked:
+def drawn(entry: Quantity, dims: Dims, mask: int, choices: tuple[float, ...]) -> Masked:
     """The value that the entry states, or else one of the choices for each index."""
-    mask = mask_of(entry.policy, len(dims), per_oc)
     choices = choices if mask or entry.value is None else (entry.value,)
     rng = np.random.default_rng(argument_key(entry.argument))
     return Masked(mask, rng.choice(np.array(choices, np.float32), masked_dims(dims, mask)))
@@ -48,13 +47,14 @@ class Attributes:
         scales: dict[str, Masked],
         zero_points: dict[str, Masked],
         output_scales: Array | None,
+        operand_axis: int,
     ) -> None:
         """`output_scales` is the product of the scales of src and weights, on dst's axes."""
         self.scales, self.zero_points, self.output_scales = scales, zero_points, output_scales
         self._chain = chain
         self._previous = (dst and dst.start) or 0
         self._operands = {
-            place: _operand(op, place, dst)
+            place: _operand(op, place, dst, operand_axis)
             for place, op in enumerate(chain)
             if dst and op.is_binary
         }
@@ -148,8 +148,8 @@ class Attributes:
         return result
 
 
-def _operand(op: PostOp, place: int, dst: Tensor) -> Operand:
-    dims = masked_dims(dst.dims, mask_of(op.policy, len(dst.dims), per_oc=0b10))
+def _operand(op: PostOp, place: int, dst: Tensor, axis: int) -> Operand:
+    dims = masked_dims(dst.dims, mask_of(op.policy, len(dst.dims), per_oc=1 << axis))
     layout = op.tag
     if layout == "any":
         layout = dst.layout if dims == dst.dims and dst.layout != "any" else "plain"

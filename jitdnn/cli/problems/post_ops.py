@@ -59,13 +59,18 @@ class Quantity(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def parse_chain(text: str) -> Chain:
     """Such as `sum:0.5+clip:0:6+add:f32:per_oc`."""
-    return tuple(op for entry in text.split("+") for op in _parse_entry(entry)) if text else ()
+    return tuple(op for entry in _entries(text) for op in _parse_entry(entry))
+
+
+def _entries(text: str) -> list[str]:
+    """The parts between plus signs. That of `1e+9` belongs to its number."""
+    return re.split(r"\+(?![0-9])", text) if text else []
 
 
 def _parse_entry(text: str) -> list[PostOp]:
     """A sum's zero point and an activation's scale each become a `linear` after it."""
     name, colon, rest = text.lower().partition(":")
-    name = re.sub("^(eltwise|binary)_", "", name)
+    name = re.sub("^(eltwise|binary)_|(?<=^dw)_.*", "", name)
     if name in (*LACKING_ELTWISE, *LACKING_BINARY, "prelu", "dw") or name.endswith("_inplace"):
         return [PostOp(None, lacking=f"the post-op {name}")]
     if name in BINARY:
@@ -99,7 +104,7 @@ def _numbers(given: list[str], *defaults: float) -> list[float]:
 @functools.lru_cache(maxsize=256)
 def parse_quantities(text: str) -> tuple[Quantity, ...]:
     """Such as `src:common:0.25+wei:per_oc`."""
-    return tuple(map(_parse_quantity, text.split("+"))) if text else ()
+    return tuple(map(_parse_quantity, _entries(text)))
 
 
 def _parse_quantity(text: str) -> Quantity:
@@ -129,5 +134,5 @@ def mask_of(policy: str, rank: int, per_oc: int) -> int:
     elif policy.startswith("per_dim_"):
         mask = sum(1 << int(dim) for dim in set(policy.removeprefix("per_dim_")))
     else:
-        mask = {"per_oc": per_oc, "per_ocic": -1, "per_tensor": -1}.get(policy, 0)
+        mask = {"per_oc": per_oc, "per_ocic": 0b11, "per_tensor": -1}.get(policy, 0)
     return mask % (1 << rank)

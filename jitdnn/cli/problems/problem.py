@@ -15,7 +15,7 @@ from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.attributes import Attributes, Masked, drawn
 from jitdnn.cli.problems.notation import parse_dims, split_name
 from jitdnn.cli.problems.options import OPTIONS, Settings, flag_of, one_of
-from jitdnn.cli.problems.post_ops import parse_chain, parse_quantities
+from jitdnn.cli.problems.post_ops import mask_of, parse_chain, parse_quantities
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
 from jitdnn.cli.problems.types import FOREIGN, INTEGERS
 from jitdnn.core.tags import parse_tag
@@ -56,6 +56,8 @@ class Problem(ABC):
     """Zero for a primitive that memory bounds, whose speed is given in bytes."""
     forward_pass: "Problem | None" = None
     """Each side runs this first, untimed, for its outputs and its workspace."""
+    operand_axis = 1
+    """The axis of dst along which a `per_oc` operand of a post-op lies."""
     skip_reason = ""
     """Why jitdnn cannot run it, as far as the notation tells. A batch goes on without it."""
 
@@ -103,12 +105,15 @@ class Problem(ABC):
         for tensor in self.tensors.values():
             if tensor.dtype in FOREIGN:
                 self.lacks(f"the type {tensor.dtype}")
-            if tensor.layout not in ("any", "plain", "last"):
-                rank = len(parse_tag(tensor.tag)[0])
-                if rank != len(tensor.dims):
-                    self.skip(f"the tag {tensor.layout} is for tensors of {rank} dims")
+            self._check_tag(tensor)
         if self.in_place and len(set(map(self.tensors.get, self.in_place))) > 1:
             self.skip("--inplace needs a result with the dims, type and layout of the input")
+
+    def _check_tag(self, tensor: Tensor) -> None:
+        if tensor.layout not in ("any", "plain", "last"):
+            rank = len(parse_tag(tensor.tag)[0])
+            if rank != len(tensor.dims):
+                self.skip(f"the tag {tensor.layout} is for tensors of {rank} dims")
 
     def _check_attributes(self) -> None:
         settings, dst = self.settings, self.outputs.get("dst")
@@ -121,6 +126,8 @@ class Problem(ABC):
         for op in self.post_ops:
             if op.lacking:
                 self.lacks(op.lacking)
+            elif op.is_binary:
+                self._check_tag(replace(dst, layout=op.tag))
             elif not op.kind and op.dtype not in ("", dst.dtype):
                 self.lacks("a sum that reads dst in another type")
             elif not op.kind and self.in_place:
@@ -176,7 +183,7 @@ class Problem(ABC):
             output_scales = factors if output_scales is None else output_scales * factors
         zero_points = self._drawn(self.settings.attr_zero_points, (-2, -1, 0, 1, 2, 3))
         dst = self.outputs.get("dst")
-        return Attributes(dst, self.post_ops, scales, zero_points, output_scales)
+        return Attributes(dst, self.post_ops, scales, zero_points, output_scales, self.operand_axis)
 
     def scales(self) -> dict[str, Masked]:
         """By tensor. Those that are not stated are powers of two, which round nothing."""
@@ -190,10 +197,14 @@ class Problem(ABC):
     def per_oc_mask(self, name: str) -> int:
         return 0b10
 
+    def mask(self, name: str, policy: str) -> int:
+        """The dims of a tensor along which its scales or zero points vary."""
+        return mask_of(policy, len(self.tensors[name].dims), self.per_oc_mask(name))
+
     def _drawn(self, text: str, choices: tuple[float, ...]) -> dict[str, Masked]:
         entries = {self._tensor_name(each.argument): each for each in parse_quantities(text)}
         return {
-            name: drawn(entry, self.tensors[name].dims, self.per_oc_mask(name), choices)
+            name: drawn(entry, self.tensors[name].dims, self.mask(name, entry.policy), choices)
             for name, entry in entries.items()
         }
 
