@@ -75,6 +75,7 @@ def bench(
     \b
     jitdnn bench ip mb512ic768oc3072 --dir fwd,bwd_d,bwd_w --vs onednn,torch --check
     jitdnn bench conv mb8ic64ih56oc64kh3ph1 --layout any,plain
+    jitdnn bench --batch onednn_verbose.log --vs onednn
     jitdnn bench ip mb512ic768oc3072 --plan default --plan depth=256 --vs jitdnn=../old
     jitdnn bench ip mb512ic768oc3072 --dtype bf16,int8,u8:s8:f32 --vs onednn,f32
     jitdnn bench matmul 8x128x64:8x64x128 --threads 1,2

@@ -181,11 +181,12 @@ class Report:
         return f"{self.cpu} ({self.isa}); {versions}"
 
     def suites(self) -> list[Suite]:
-        groups: dict[tuple[int, str, str], list[Result]] = {}
+        groups: dict[tuple[str, int, str, str], list[Result]] = {}
         for result in self.results:
             settings = result.problem.settings
-            groups.setdefault((result.threads, settings.layout, settings.dtype), []).append(result)
-        return [Suite(*key, results) for key, results in groups.items()]
+            key = result.problem.driver, result.threads, settings.layout, settings.dtype
+            groups.setdefault(key, []).append(result)
+        return [Suite(*key[1:], results) for key, results in groups.items()]
 
     def skipped_by_reason(self) -> dict[str, list[Problem]]:
         """The commonest reason first. A refusal counts as one, whatever it says that it got."""
@@ -255,6 +256,7 @@ def _suite_json(suite: Suite) -> dict[str, Any]:
         for name, figure in suite.figures().items()
     }
     return {
+        "driver": suite.results[0].problem.driver,
         "threads": suite.threads,
         "layout": suite.layout,
         "dtype": suite.dtype,

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.errors import BadInputError, blaming
+from jitdnn.cli.problems import verbose
 from jitdnn.cli.problems.options import IGNORED, OPTIONS, SPELLINGS, Settings
 from jitdnn.cli.problems.problem import Problem
 
@@ -27,16 +29,19 @@ class _Request(NamedTuple):
     """A problem as it was written, and the options then in force."""
 
     place: str
-    token: str
+    token: str | verbose.Layer
     options: dict[str, tuple[Any, ...]]
     pattern: re.Pattern[str]
 
 
 class Reader:
-    """Collects problems, each with every combination of the option values then in force."""
+    """Collects problems, each with every combination of the option values then in force.
+
+    A driver keeps only its own lines of a log. Without one, only such lines can be read.
+    """
 
     def __init__(
-        self, driver: type[Problem], options: dict[str, tuple[Any, ...]], match: str = ""
+        self, driver: type[Problem] | None, options: dict[str, tuple[Any, ...]], match: str = ""
     ) -> None:
         self._driver = driver
         self._initial_options = options
@@ -46,6 +51,7 @@ class Reader:
         self._places: list[str] = []
         self._requests: list[_Request] = []
         self._problems: list[Problem] = []
+        self._layers: set[tuple[str, str, Settings]] = set()
         self._bytes = self._files = self._wanted = self._matched = 0
 
     @property
@@ -55,14 +61,51 @@ class Reader:
         for place, token, options, pattern in requests:
             with blaming(place):
                 for values in itertools.product(*options.values()):
-                    settings = Settings(**dict(zip(options, values, strict=True)))
-                    problem = self._driver(token, settings)
-                    if not pattern.pattern or any(map(pattern.search, problem.spellings(token))):
+                    problem = self._made(token, dict(zip(options, values, strict=True)))
+                    spellings = problem.spellings(str(token))
+                    is_wanted = not pattern.pattern or any(map(pattern.search, spellings))
+                    if is_wanted and (isinstance(token, str) or self._is_new_layer(problem)):
                         self._problems.append(problem)
                         _refuse_over(MAX_PROBLEMS, len(self._problems))
         return self._problems
 
+    def _made(self, token: str | verbose.Layer, given: dict[str, Any]) -> Problem:
+        if isinstance(token, str):
+            assert self._driver
+            return self._driver(token, Settings(**given))
+        problem = token.problem(given)
+        problem.names_driver = not self._driver
+        return problem
+
+    def _is_new_layer(self, problem: Problem) -> bool:
+        """Lines may differ in nothing that a problem keeps, such as oneDNN's choice of layout."""
+        layer = problem.driver, problem.text, problem.settings
+        is_new = layer not in self._layers
+        self._layers.add(layer)
+        return is_new
+
     def add_problem(self, token: str) -> None:
+        if verbose.is_log(token):
+            if not any(layer.kind for layer in self._add_log(token)):
+                kind = f" for {self._driver.driver}" if self._driver else ""
+                raise BadInputError(f"expected a whole exec or create line{kind}, in quotes")
+        elif self._driver:
+            self._request(token)
+        else:
+            raise BadInputError(
+                f"{token!r} is not one of {', '.join(DRIVERS)}, nor a line of ONEDNN_VERBOSE. "
+                "Any other problem needs one of those drivers first, and a file needs --batch"
+            )
+
+    def _add_log(self, text: str) -> list[verbose.Layer]:
+        layers = verbose.layers(text)
+        if self._driver:
+            layers = [layer for layer in layers if layer.driver in ("", self._driver.driver)]
+        for layer in layers:
+            self._request(layer)
+        return layers
+
+    def _request(self, token: str | verbose.Layer) -> None:
         count = math.prod(map(len, self._options.values()))
         if self._pattern.pattern:
             self._matched += count
@@ -70,7 +113,7 @@ class Reader:
             self._wanted += count
         _refuse_over(MAX_PROBLEMS, self._wanted)
         _refuse_over(MAX_MATCHED, self._matched)
-        place = ": ".join([*self._places, f"problem {token!r}"])
+        place = ": ".join([*self._places, f"problem {str(token)!r}"])
         self._requests.append(_Request(place, token, self._options, self._pattern))
 
     def add_file(self, name: str) -> None:
@@ -79,7 +122,12 @@ class Reader:
             raise BadInputError(f"{name} includes itself")
         if len(self._open_files) == MAX_NESTING:
             raise BadInputError(f"batch files nest more than {MAX_NESTING} deep")
-        tokens = _tokens(_decoded(self._read(path)), path)
+        text = self._read(path)
+        if verbose.is_log(text):
+            self._add_log(text)
+            return
+        tokens = _tokens(text, path)
+        own_flag = self._driver and f"--{self._driver.driver}"
         self._open_files.append(path)
         for line, token in tokens:
             self._places.append(f"{path}:{line}")
@@ -88,15 +136,17 @@ class Reader:
                     self._options, self._pattern = self._initial_options, self._initial_pattern
                 elif not token.startswith("-"):
                     self.add_problem(token)
-                elif token != f"--{self._driver.driver}" and not re.fullmatch("-v[0-9]+", token):
+                elif token != own_flag and not re.fullmatch("-v[0-9]+", token):
                     self._set_option(token, tokens)
             self._places.pop()
         self._open_files.pop()
 
-    def _read(self, path: Path) -> bytes:
+    def _read(self, path: Path) -> str:
         try:
             with path.open("rb") as file:
                 data = file.read(MAX_BYTES - self._bytes + 1)
+                if verbose.is_log(text := _decoded(data)):  # A log may be of any length.
+                    return _decoded(data + file.read())
         except OSError as error:
             raise BadInputError(f"cannot read {path}: {error.strerror}") from None
         self._bytes += len(data)
@@ -105,7 +155,7 @@ class Reader:
             raise BadInputError(f"{path} takes the batch files past {MAX_BYTES >> 20} MB in all")
         if self._files > MAX_FILES:
             raise BadInputError(f"batch files are included more than {MAX_FILES:,} times")
-        return data
+        return text
 
     def _set_option(self, token: str, following: Iterator[tuple[int, str]]) -> None:
         flag, equals, value = token.partition("=")

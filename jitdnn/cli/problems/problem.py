@@ -60,6 +60,8 @@ class Problem(ABC):
     """The axis of dst along which a `per_oc` operand of a post-op lies."""
     skip_reason = ""
     """Why jitdnn cannot run it, as far as the notation tells. A batch goes on without it."""
+    names_driver = False
+    """Whether its arguments begin with the driver, which the command did not name."""
 
     def __init__(self, token: str, settings: Settings) -> None:
         self.settings = settings
@@ -140,6 +142,8 @@ class Problem(ABC):
     def __str__(self) -> str:
         """Arguments that state this problem again."""
         flags = [f"{flag_of(name)}={value}" for name, value in self.flags.items()]
+        if self.names_driver and self.driver:
+            flags.insert(0, self.driver)
         return " ".join([*flags, self.text + (f'_n"{self.name}"' if self.name else "")])
 
     def spellings(self, token: str) -> Iterator[str]:

@@ -20,7 +20,7 @@ Command = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Selection:
-    driver: str
+    driver: type[Problem] | None
     tokens: tuple[str, ...]
     files: tuple[str, ...]
     match: str
@@ -28,7 +28,7 @@ class Selection:
     options: dict[str, tuple[Any, ...]]
 
     def read(self) -> list[Problem]:
-        reader = Reader(DRIVERS[self.driver], self.options, self.match)
+        reader = Reader(self.driver, self.options, self.match)
         for token in self.tokens:
             reader.add_problem(token)
         for file in self.files:
@@ -36,6 +36,9 @@ class Selection:
         if self.match and not reader.problems:
             raise BadInputError(f"no problem matches {self.match!r}")
         if not reader.problems:
+            if self.files:
+                kind = f" for {self.driver.driver}" if self.driver else ""
+                raise BadInputError(f"no problems{kind} in {', '.join(self.files)}")
             raise BadInputError("no problems: write one, or name a file of them with --batch")
         return reader.problems
 
@@ -72,7 +75,6 @@ def selects_problems(command: Command) -> Command:
 
     @functools.wraps(command)
     def with_selection(
-        driver: str,
         problems: tuple[str, ...],
         batch: tuple[str, ...],
         match: str,
@@ -81,12 +83,18 @@ def selects_problems(command: Command) -> Command:
     ) -> Any:
         options = {name: values for name in OPTIONS if (values := others.pop(name))}
         threads = threads or (jitdnn.get_num_threads(),)
-        return command(Selection(driver, problems, batch, match, threads, options), **others)
+        driver = DRIVERS.get(problems[0]) if problems else None
+        tokens = problems[1:] if driver else problems
+        return command(Selection(driver, tokens, batch, match, threads, options), **others)
 
     parameters = [
-        click.argument("driver", type=click.Choice(DRIVERS)),
-        click.argument("problems", nargs=-1),
-        click.option("--batch", multiple=True, metavar="FILE", help="Read problems from a file."),
+        click.argument("problems", nargs=-1, metavar=f"[{'|'.join(DRIVERS)}] [PROBLEMS]..."),
+        click.option(
+            "--batch",
+            multiple=True,
+            metavar="FILE",
+            help="Read a file of problems, or a ONEDNN_VERBOSE log.",
+        ),
         click.option("--match", default="", metavar="REGEX", help="Keep only matching problems."),
         *(
             _list_option(*_flags_of(name), name, read=each.parse_list, help=each.help)
