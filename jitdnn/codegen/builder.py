@@ -40,6 +40,7 @@ Placed = tuple[str, int]
 class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.has_fma = target.fused_multiply_add
         self._serial = itertools.count()
         self._open: list[Function] = []
         self._definitions: list[str] = []

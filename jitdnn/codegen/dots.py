@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from jitdnn.codegen.elements import Word
-
-if TYPE_CHECKING:
-    from jitdnn.codegen.value import Value
+from jitdnn.codegen.value import Value
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def erfc(x: Value) -> Value:
     flat = polynomial(t, erfc_coefficients(12 if x.type.bits == 32 else 26))
     # The exponential would magnify the rounding of the square, so that is taken back out.
     square = z * z
-    if x.k.target.fused_multiply_add:
+    if x.k.has_fma:
         excess = square.add_product(-z, z)
     else:
         anchor = 1.5 * 2.0 ** (_fraction_bits(x) - 6)

@@ -4,26 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from jitdnn.codegen.dots import Dot
 from jitdnn.codegen.elements import Element, Word
-
-if TYPE_CHECKING:
-    from jitdnn.codegen.builder import Builder
-    from jitdnn.codegen.value import Value
+from jitdnn.codegen.value import Emitter, Value
 
 CACHE_LINE = 64
 
 
-def _x86_swap_float_mode(k: Builder, mode: Value) -> Value:
+def _x86_swap_float_mode(k: Emitter, mode: Value) -> Value:
     old, new = k.variable(mode), k.variable(mode)
     k.call("llvm.x86.sse.stmxcsr", old.address)
     k.call("llvm.x86.sse.ldmxcsr", new.address)
     return old.get()
 
 
-def _arm_swap_float_mode(k: Builder, mode: Value) -> Value:
+def _arm_swap_float_mode(k: Emitter, mode: Value) -> Value:
     old = k.call("llvm.aarch64.get.fpcr", returns=mode.type)
     k.call("llvm.aarch64.set.fpcr", mode)
     return old
@@ -35,7 +31,7 @@ class Family:
 
     baseline_cpu: str
     # The floating-point control register: its type, IEEE's defaults, and the flush-to-zero bits.
-    swap_float_mode: Callable[[Builder, Value], Value]
+    swap_float_mode: Callable[[Emitter, Value], Value]
     mode_type: str
     ieee_mode: int
     flush_bits: int

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
-
-if TYPE_CHECKING:
-    from jitdnn.codegen.builder import Builder
+from typing import NamedTuple, Protocol, TypeAlias
 
 Operand: TypeAlias = "Value | float"
 _FLOAT_BITS = {"float": 32, "double": 64}
@@ -55,11 +53,25 @@ def _float_literal(number: float, bits: int) -> str:
     return "0x" + struct.pack(">d", number).hex().upper()
 
 
+class Emitter(Protocol):
+    """What arithmetic on values needs from the `Builder` that made them."""
+
+    has_fma: bool
+
+    def emit(self, instruction: str) -> None: ...
+    def define(self, type: Type, instruction: str) -> Value: ...
+    def constant(self, type: Type, number: float) -> Value: ...
+    def call(self, callee: str, *arguments: Value, returns: Type = VOID) -> Value: ...
+    def variable(self, initial: Value) -> Variable: ...
+    def when(self, condition: Value) -> AbstractContextManager[None]: ...
+    def outlined(self, key: Hashable, body: Callable[..., Value], *arguments: Value) -> Value: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """Integers compare as signed and shift as unsigned. No operation has a fast-math flag."""
 
-    k: Builder
+    k: Emitter
     type: Type
     name: str
 
@@ -136,7 +148,7 @@ class Value:
         return self.k.define(self.type, f"select {condition}, {self}, {self.like(otherwise)}")
 
     def add_product(self, a: Value, b: Operand) -> Value:
-        if not self.k.target.fused_multiply_add:
+        if not self.k.has_fma:
             return self + a * b
         return a.intrinsic("fma", a.like(b), self)
 
