@@ -74,8 +74,9 @@ def test_a_log_gives_each_layer_once(logged, ending, encoding):
             "--layout=plain --stag=abc --wtag=any --dtag=abc l1t3mb2sic4slc8dhc4",
         ),
         (
-            f"{OLD}convolution,jit,forward_training,src_u8::blocked:acb:f0 wei_s8:p:blocked:Acb8a:f1"
-            " bia_undef::undef::f0 dst_s8::blocked:acb:f0,oscale:2;post_ops:'sum;eltwise_relu:0.5;';"
+            f"{OLD}convolution,jit,forward_training,src_u8::blocked:acb:f0 "
+            "wei_s8:p:blocked:Acb8a:f1 bia_undef::undef::f0 dst_s8::blocked:acb:f0,"
+            "oscale:2;post_ops:'sum;eltwise_relu:0.5;';"
             f",alg:convolution_auto,{SIZES},1",
             "conv --dir=FWD_D --post-ops=sum+eltwise_relu:0.5 --attr-scales=wei:per_oc --stag=acb "
             f"--wtag=any --dtag=acb --dtype=u8:s8:s8 --bia-dt=undef {SIZES}",
@@ -93,7 +94,8 @@ def test_a_log_gives_each_layer_once(logged, ending, encoding):
         ),
         (
             "onednn_verbose,primitive,exec,cpu,matmul,brg,undef,src_s8::blocked:ab:8x1:f0 "
-            "wei_s8::blocked:ba::f0 bia_f32::blocked:ab::f0_mask1 dst_s8:a:blocked:ab::f0,,,3x4:4x5,1",
+            "wei_s8::blocked:ba::f0 bia_f32::blocked:ab::f0_mask1 "
+            "dst_s8:a:blocked:ab::f0,,,3x4:4x5,1",
             "matmul --attr-scales=src:common:1 --stag=ab --wtag=ba --dtag=any --strides=8x1:: "
             "--dtype=s8 --bia-dt=f32 --bia-mask=1 3x4:4x5",
         ),

@@ -153,7 +153,7 @@ def is_log(text: str) -> bool:
 
 def layers(text: str) -> list[Layer]:
     """Each once, in the order of their first lines."""
-    found = {}
+    found: dict[Layer, None] = {}
     for event in filter(None, map(_EVENT.match, _entries(text))):
         fields = _FIELDS.match(event[1])
         found[Layer(*fields.groups()) if fields else Layer(sizes=event[1])] = None
