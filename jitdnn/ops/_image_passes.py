@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jitdnn.core.layout import Ints
+from jitdnn.kernels.stencil.window import Window
 from jitdnn.ops._arguments import Array
 from jitdnn.ops._routines import run
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.pooling.window import Window
 from jitdnn.primitives.routines import images
 from jitdnn.primitives.weighted import spatial_axes
 

@@ -13,10 +13,10 @@ import numpy as np
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine
 from jitdnn.core.enums import algorithm, prop_kind
+from jitdnn.kernels.recurrence.cells import Cell
 from jitdnn.ops._arguments import Array, refusal, wide_type
 from jitdnn.ops._calls import Call, per_shape
 from jitdnn.ops._layouts import describe
-from jitdnn.primitives.rnn.cells import Cell
 from jitdnn.primitives.rnn.layer import PARAMETERS as PARAMETERS
 from jitdnn.primitives.rnn.layer import parameter_name, rnn_layer
 

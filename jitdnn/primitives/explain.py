@@ -4,7 +4,7 @@ import textwrap
 
 from jitdnn.codegen.index import evaluate
 from jitdnn.codegen.kernel import Listing
-from jitdnn.primitives.choices import Choice
+from jitdnn.core.choices import Choice
 from jitdnn.primitives.lowering import Lowered
 from jitdnn.primitives.planned import Origin
 

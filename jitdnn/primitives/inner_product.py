@@ -15,12 +15,13 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.tags import Blocks
+from jitdnn.kernels.product.planner import plan_product
+from jitdnn.kernels.register_tiles import panel_width
+from jitdnn.kernels.words import less_zero_point, terms_per_word
 from jitdnn.primitives.layouts import laid_out, row_major
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
-from jitdnn.primitives.product.planner import plan_product
-from jitdnn.primitives.register_tiles import panel_width
 from jitdnn.primitives.types import check_product_types
 from jitdnn.primitives.weighted import (
     BACKWARD_DATA,
@@ -31,7 +32,6 @@ from jitdnn.primitives.weighted import (
     plan_bias_gradient,
     spatial_axes,
 )
-from jitdnn.primitives.words import less_zero_point, terms_per_word
 
 
 class _Desc(OperationDesc):
@@ -100,8 +100,8 @@ class _PrimitiveDesc(WeightedPrimitiveDesc):
         dst = lowering.view(roles.dst, ["batch", "output"], run_time=["batch"])
         bias = lowering.optional_view(roles.bias, ["output"])
 
-        src = less_zero_point(lowering, src, features[-1], ["batch"])
-        weights = less_zero_point(lowering, weights, features[-1], [])
+        src = less_zero_point(lowering, src, lowering.zero_points(src, ["batch"]), features[-1])
+        weights = less_zero_point(lowering, weights, lowering.zero_points(weights), features[-1])
 
         order = _feature_order(features, weights, src)
         with (

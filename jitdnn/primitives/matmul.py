@@ -11,14 +11,14 @@ from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
+from jitdnn.kernels.product.planner import plan_product
+from jitdnn.kernels.words import less_zero_point
 from jitdnn.primitives.layouts import row_major
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc, spelled_dims
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
-from jitdnn.primitives.product.planner import plan_product
 from jitdnn.primitives.types import check_product_types
-from jitdnn.primitives.words import less_zero_point
 
 
 class matmul(primitive):
@@ -97,7 +97,7 @@ class matmul(primitive):
 
             def view(name: str, *matrix: str) -> View:
                 whole = lowering.view(name, [*batches, *matrix], run_time)
-                whole = less_zero_point(lowering, whole, "k", run_time)
+                whole = less_zero_point(lowering, whole, lowering.zero_points(whole, run_time), "k")
                 return whole.at(**{axis: 0 for axis in batches if whole[axis].size == 1})
 
             src, weights = view("src", "m", "k"), view("weights", "k", "n")

@@ -9,8 +9,8 @@ from numbers import Integral
 from typing import Literal
 
 from jitdnn.codegen.target import Target
+from jitdnn.core.choices import Setting
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
-from jitdnn.primitives.choices import Setting
 from jitdnn.primitives.lowering import Lowered
 from jitdnn.runtime import tuning_records
 

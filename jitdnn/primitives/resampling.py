@@ -13,12 +13,12 @@ from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.errors import checked_number
+from jitdnn.kernels.stencil.planner import Reads, adjoint, plan
+from jitdnn.kernels.stencil.step import Combine
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import operation_name
 from jitdnn.primitives.primitive import primitive
-from jitdnn.primitives.stencil.descriptors import LIMIT, StencilDesc, StencilPrimitiveDesc
-from jitdnn.primitives.stencil.planner import Reads, adjoint, image, plan
-from jitdnn.primitives.stencil.step import Combine
+from jitdnn.primitives.stencil.descriptors import LIMIT, StencilDesc, StencilPrimitiveDesc, image
 from jitdnn.primitives.weighted import spatial_axes
 
 _ALGORITHMS = Algorithm.resampling_nearest, Algorithm.resampling_linear

@@ -6,10 +6,10 @@ from typing import ClassVar
 from jitdnn.codegen.view import View
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import prop_kind
+from jitdnn.kernels.steps import Sum
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
-from jitdnn.primitives.steps import Sum
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import jitdnn
 from jitdnn import BIAS, DIFF_DST, DIFF_SRC, SRC, WEIGHTS, algorithm, memory
-from jitdnn.primitives.convolution.layer import Layer
+from jitdnn.kernels.convolution.layer import Layer
 from tests.check import DIRECTIONS, ISAS, check_convolution, convolution_desc, describe
 from tests.strategies import layouts
 from tests.targets import every_float_target, typical

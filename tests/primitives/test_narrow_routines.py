@@ -6,7 +6,7 @@ import pytest
 
 import jitdnn
 from jitdnn import algorithm, memory, prop_kind
-from jitdnn.primitives.rnn.cells import Cell
+from jitdnn.kernels.recurrence.cells import Cell
 from jitdnn.primitives.rnn.layer import PARAMETERS, parameter_name, rnn_layer
 from jitdnn.primitives.routines import losses, norms
 from jitdnn.primitives.routines.routine import Routine

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import jitdnn
 from jitdnn import DIFF_DST, DIFF_SRC, DST, SRC, WORKSPACE, memory
 from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.kernels.stencil.window import Window
 from jitdnn.primitives.pooling.classes import pooling_backward, pooling_forward
-from jitdnn.primitives.pooling.window import Window
 from jitdnn.reference import pooling
 from jitdnn.reference.compare import TOLERANCE, relative_error
 from tests.check import ISAS, check_post_ops, describe, random_values, run_guarded

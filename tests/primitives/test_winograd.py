@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import jitdnn
 from jitdnn import DST, SRC, WEIGHTS
-from jitdnn.primitives.convolution.winograd.matrices import MOST_POINTS, transforms
+from jitdnn.kernels.convolution.winograd.matrices import MOST_POINTS, transforms
 from jitdnn.reference.compare import relative_error
 from tests.check import (
     DIRECTIONS,

@@ -11,8 +11,8 @@ from jitdnn.codegen.target import Target
 from jitdnn.core.attributes import Attributes
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
+from jitdnn.kernels.convolution.window import Window
 from jitdnn.primitives.convolution import planner
-from jitdnn.primitives.convolution.window import Window
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.planned import Forced, Planned

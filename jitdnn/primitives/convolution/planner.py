@@ -14,18 +14,19 @@ from jitdnn.codegen.view import Axis, Buffer, View, scratch
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.errors import UnimplementedError
-from jitdnn.primitives.convolution.correlate_planner import plan_correlate
-from jitdnn.primitives.convolution.gather_planner import plan_gather
-from jitdnn.primitives.convolution.layer import GROUP_VECTORS, Layer
-from jitdnn.primitives.convolution.window import Window
-from jitdnn.primitives.convolution.winograd.planner import plan_winograd
-from jitdnn.primitives.convolution.winograd.tiles import obstacle as winograd_obstacle
+from jitdnn.kernels.convolution.correlate_planner import plan_correlate
+from jitdnn.kernels.convolution.gather_planner import plan_gather
+from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
+from jitdnn.kernels.convolution.window import Window
+from jitdnn.kernels.convolution.winograd.planner import plan_winograd
+from jitdnn.kernels.convolution.winograd.tiles import obstacle as winograd_obstacle
+from jitdnn.kernels.product.planner import plan_product
+from jitdnn.kernels.register_tiles import panel_vectors
+from jitdnn.kernels.schedule import Schedule
+from jitdnn.kernels.words import less_zero_point, terms_per_word
 from jitdnn.primitives.layouts import laid_out, row_major
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.product.planner import plan_product
-from jitdnn.primitives.register_tiles import panel_vectors
 from jitdnn.primitives.weighted import BACKWARD_DATA, FORWARD, Roles, plan_bias_gradient
-from jitdnn.primitives.words import less_zero_point, terms_per_word
 
 _LARGE_IMAGE = 128
 # Channels that fill no more than this share of their vectors are not put in panels.
@@ -84,8 +85,8 @@ def plan(
         for name in (roles.src, roles.dst)
     )
     weights = lowering.view(roles.weights, [*["group"] * bool(groups), "output", "input", *taps])
-    src = less_zero_point(lowering, src, "channel", ["batch"])
-    weights = less_zero_point(lowering, weights, "input", [])
+    src = less_zero_point(lowering, src, lowering.zero_points(src, ["batch"]), "channel")
+    weights = less_zero_point(lowering, weights, lowering.zero_points(weights), "input")
     weights = weights if groups else weights.with_axes(group=Axis(1, 0))
     bias, groups = lowering.optional_view(roles.bias, ["channel"]), groups or 1
     is_gather = roles is FORWARD or roles is BACKWARD_DATA
@@ -150,7 +151,7 @@ def _plan_best_method(lowering: Lowering, layer: Layer, algorithm: str, is_gradi
     )
 
 
-def _plan_direct_data(lowering: Lowering, layer: Layer) -> None:
+def _plan_direct_data(lowering: Schedule, layer: Layer) -> None:
     if not _plan_pointwise(lowering, layer):
         plan_gather(lowering, layer)
 
@@ -192,7 +193,7 @@ def _grouped(view: View, groups: int, name: str) -> View:
     )
 
 
-def _plan_pointwise(lowering: Lowering, layer: Layer) -> bool:
+def _plan_pointwise(lowering: Schedule, layer: Layer) -> bool:
     """Plans a 1x1 layer with channels first as a matrix product for each image, if that pays."""
     spatial = [w.name for w in layer.windows]
     src, dst = (view.at(group=0).merged("pixel", spatial) for view in (layer.src, layer.dst))

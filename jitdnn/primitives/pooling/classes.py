@@ -12,11 +12,12 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
+from jitdnn.kernels.stencil.planner import plan
+from jitdnn.kernels.stencil.step import Combine
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.pooling.descriptors import PoolingDesc, PoolingPrimitiveDesc
 from jitdnn.primitives.primitive import primitive
-from jitdnn.primitives.stencil.planner import image, plan
-from jitdnn.primitives.stencil.step import Combine
+from jitdnn.primitives.stencil.descriptors import image
 
 
 class pooling_forward(primitive):

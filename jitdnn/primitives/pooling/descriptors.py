@@ -11,7 +11,7 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import prop_kind
 from jitdnn.core.tags import spell_tag
-from jitdnn.primitives.pooling.window import Window
+from jitdnn.kernels.stencil.window import Window
 from jitdnn.primitives.stencil.descriptors import LIMIT, StencilDesc, StencilPrimitiveDesc
 from jitdnn.primitives.weighted import spatial_axes
 

@@ -16,12 +16,13 @@ from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.enums import query, rnn_direction, rnn_flags
 from jitdnn.core.memory import memory
+from jitdnn.kernels.recurrence.cells import Cell
+from jitdnn.kernels.recurrence.network import Network
 from jitdnn.primitives.definition import QUERIES
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
-from jitdnn.primitives.rnn.cells import Cell
-from jitdnn.primitives.rnn.network import Network, choose_layouts
+from jitdnn.primitives.rnn.layouts import choose_layouts
 from jitdnn.primitives.rnn.planner import Planner
 from jitdnn.primitives.types import common_float_type
 

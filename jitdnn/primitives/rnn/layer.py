@@ -18,13 +18,13 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind, rnn_direction
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.kernels.recurrence.cells import Cell
+from jitdnn.kernels.recurrence.network import Network, forward_panel
+from jitdnn.kernels.register_tiles import panel_width
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.operation import ABSENT, OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
-from jitdnn.primitives.register_tiles import panel_width
-from jitdnn.primitives.rnn.cells import Cell
-from jitdnn.primitives.rnn.network import Network, forward_panel
 from jitdnn.primitives.rnn.planner import Planner
 from jitdnn.primitives.types import common_float_type
 

@@ -13,14 +13,14 @@ from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, Buffer, View, scratch
 from jitdnn.core.enums import rnn_direction
 from jitdnn.core.traced_math import where
+from jitdnn.kernels.product.planner import plan_product
+from jitdnn.kernels.recurrence.network import Network
+from jitdnn.kernels.recurrence.step import Backward
+from jitdnn.kernels.recurrence.step_planner import plan_recurrence
+from jitdnn.kernels.register_tiles import panel_width
+from jitdnn.kernels.steps import Sum
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.product.planner import plan_product
-from jitdnn.primitives.register_tiles import panel_width
 from jitdnn.primitives.rnn.mask import Mask
-from jitdnn.primitives.rnn.network import Network
-from jitdnn.primitives.rnn.recurrence import Backward
-from jitdnn.primitives.rnn.recurrence_planner import plan_recurrence
-from jitdnn.primitives.steps import Sum
 
 _RUN_TIME = ("time", "batch")
 _AXES = {

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jitdnn.codegen.view import View
+from jitdnn.kernels.stencil.planner import Reads, adjoint, plan
+from jitdnn.kernels.stencil.step import Combine
+from jitdnn.kernels.stencil.window import Window
 from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.pooling.window import Window
-from jitdnn.primitives.stencil.planner import Reads, adjoint, image, plan
-from jitdnn.primitives.stencil.step import Combine
+from jitdnn.primitives.stencil.descriptors import image
 from jitdnn.primitives.weighted import spatial_axes
 
 

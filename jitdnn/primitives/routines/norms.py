@@ -7,11 +7,11 @@ from typing import NamedTuple
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.view import scratch
 from jitdnn.core.data_types import data_type
+from jitdnn.kernels.steps import Sum
 from jitdnn.primitives.layouts import any_axes
 from jitdnn.primitives.lowering import Lowering
 from jitdnn.primitives.lrn import Response, plan_response
 from jitdnn.primitives.normalization.plan import Planner
-from jitdnn.primitives.steps import Sum
 
 _RUN_TIME = ["batch"]
 

@@ -54,3 +54,9 @@ class StencilPrimitiveDesc(PrimitiveDesc):
         check_types(cls._name(), images, cls._integers)
         model = row_major(min(images.values(), key=lambda md: md.is_any))
         return tensors | {name: like(md, model) for name, md in images.items()}
+
+
+def image(lowering: Any, name: str, rank: int) -> Any:
+    return lowering.view(
+        name, ["batch", "channel", *["depth", "height", "width"][5 - rank :]], ["batch"]
+    )

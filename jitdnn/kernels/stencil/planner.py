@@ -16,9 +16,8 @@ from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.tiling import even_size, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.data_types import data_type
-from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.stencil.step import Combine, Stencil, StencilAxis
-from jitdnn.primitives.weighted import spatial_axes
+from jitdnn.kernels.schedule import Schedule
+from jitdnn.kernels.stencil.step import Combine, Stencil, StencilAxis
 
 _LONGEST_F32_SUM = 1024
 _PATCH_VECTORS = 4
@@ -61,12 +60,8 @@ def adjoint(reads: Reads, inputs: int) -> Reads:
     return Reads(first, count, label, weights=weights)
 
 
-def image(lowering: Lowering, name: str, rank: int) -> View:
-    return lowering.view(name, ["batch", "channel", *spatial_axes(rank)], ["batch"])
-
-
 def plan(
-    lowering: Lowering,
+    schedule: Schedule,
     combine: Combine,
     source: View,
     result: View,
@@ -77,8 +72,8 @@ def plan(
     then: Epilogue | None = None,
 ) -> None:
     """Adds the step, for a result that is not empty."""
-    target, then = lowering.target, then or Epilogue()
-    names, channels = spatial_axes(2 + len(reads)), lowering.value(result["channel"].size)
+    target, then = schedule.target, then or Epilogue()
+    names, channels = list(result.axes)[2:], schedule.value(result["channel"].size)
     taps = math.prod(int(each.count.max()) for each in reads)
     dtype = compute_type(*(view.dtype for view in (source, result, *then.operands)))
     if combine is not Combine.MAX and taps > _LONGEST_F32_SUM:
@@ -86,7 +81,7 @@ def plan(
 
     width = _width(target.lanes(dtype), channels, source, result)
     stage_source, stage_result = (
-        width > 1 and lowering.elements(view) > 0 and not view["channel"].holds_vectors(width)
+        width > 1 and schedule.elements(view) > 0 and not view["channel"].holds_vectors(width)
         for view in (source, result)
     )
     is_staged = stage_source or stage_result
@@ -95,14 +90,14 @@ def plan(
     cut = tiles(channels, vectors * width)
     is_channels_last = not (is_staged or source["channel"].blocks or result["channel"].blocks)
     groups = cut.in_runs(max(1, _TASK_CHANNELS // cut.size) if is_channels_last else 1)
-    pixel_bytes = min(lowering.value(groups.longest), channels) * dtype.itemsize
+    pixel_bytes = min(schedule.value(groups.longest), channels) * dtype.itemsize
     lengths = _task_lengths(reads, target.l2_bytes // 2 // pixel_bytes)
 
     def patch(name: str, stored: Element, sizes: Sequence[int]) -> View:
         box = dict(zip(names, sizes, strict=True))
         return scratch(name, stored, {**box, "channel": cut.size}, per_worker=True)
 
-    axes = tuple(_axis(lowering, dtype, *each) for each in zip(names, reads, lengths, strict=True))
+    axes = tuple(_axis(schedule, dtype, *each) for each in zip(names, reads, lengths, strict=True))
     reach = _reach(reads, lengths)
     step = Stencil(
         combine,
@@ -119,7 +114,7 @@ def plan(
         divisor,
         then,
     )
-    lowering.add(step, lowering.elements(result) * (taps + 2) / width)
+    schedule.add(step, schedule.elements(result) * (taps + 2) / width)
 
 
 def _width(lanes: int, channels: int, *views: View) -> int:
@@ -148,15 +143,15 @@ def _task_lengths(reads: Sequence[Reads], room: int) -> list[int]:
 
 
 def _axis(
-    lowering: Lowering, dtype: data_type, name: str, reads: Reads, length: int
+    schedule: Schedule, dtype: data_type, name: str, reads: Reads, length: int
 ) -> StencilAxis:
     outputs, most = len(reads.first), int(reads.count.max())
     starts = reads.patches(length)[0].repeat(length)[:outputs]
     rows = np.stack([reads.first, reads.count, reads.label, starts], axis=1)
-    table = lowering.constant(f"{name}_reads", rows, data_type.s32, ["output", "column"])
+    table = schedule.table(f"{name}_reads", rows, data_type.s32, ["output", "column"])
     weights = None
     if reads.weights is not None and reads.weights.size:
-        weights = lowering.constant(f"{name}_weights", reads.weights, dtype, ["label"])
+        weights = schedule.table(f"{name}_weights", reads.weights, dtype, ["label"])
     count = most if reads.count.min() == most else None
     blocks = tiles(outputs, 1).in_runs(length)
     return StencilAxis(name, blocks, table, reads.step, reads.label_step, weights, count)

@@ -10,14 +10,14 @@ from jitdnn.codegen.elements import sum_type, widening_cost
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import even_size
 from jitdnn.codegen.view import View
-from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.register_tiles import (
+from jitdnn.kernels.register_tiles import (
     most_rows,
     move_cycles,
     panel_vectors,
     repays_widening,
     step_cycles,
 )
+from jitdnn.kernels.schedule import Schedule
 
 # Long enough to make a tile's start and end cheap, and short enough for L1 to keep its rows.
 _DEPTH, _DOT_DEPTH = 512, 2048
@@ -62,15 +62,15 @@ class Form:
         return self.depth == _STREAMS
 
 
-def best_form(lowering: Lowering, a: View, b: View, result: View) -> Form:
+def best_form(schedule: Schedule, a: View, b: View, result: View) -> Form:
     forms = [
-        *_outer_products(lowering, a, b, result, is_transposed=False),
-        *_outer_products(lowering, transposed(b), transposed(a), transposed(result), True),
-        *_dot_products(lowering, a, b),
+        *_outer_products(schedule, a, b, result, is_transposed=False),
+        *_outer_products(schedule, transposed(b), transposed(a), transposed(result), True),
+        *_dot_products(schedule, a, b),
     ]
     named = {form.name: form for form in forms}
-    form = lowering.cheapest("form", named, "a tile must fit the registers and the layouts")
-    return replace(form, depth=lowering.depth(form.depth))
+    form = schedule.cheapest("form", named, "a tile must fit the registers and the layouts")
+    return replace(form, depth=schedule.depth(form.depth))
 
 
 def transposed(view: View) -> View:
@@ -78,12 +78,12 @@ def transposed(view: View) -> View:
 
 
 def _outer_products(
-    lowering: Lowering, a: View, b: View, result: View, is_transposed: bool
+    schedule: Schedule, a: View, b: View, result: View, is_transposed: bool
 ) -> Iterator[Form]:
-    target, lanes = lowering.target, lowering.target.lanes(sum_type(a.dtype))
-    m, n, depth = (lowering.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
+    target, lanes = schedule.target, schedule.target.lanes(sum_type(a.dtype))
+    m, n, depth = (schedule.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
     block, usual = b["n"].blocks[-1][0] if b["n"].blocks else 0, panel_vectors(target)
-    scattered_a, scattered_b = _is_scattered(lowering, a), _is_scattered(lowering, b)
+    scattered_a, scattered_b = _is_scattered(schedule, a), _is_scattered(schedule, b)
 
     # Narrower tiles are for few columns, and wider ones for few rows.
     widths = {min(vectors, -(-n // lanes)) for vectors in (usual, 4, 8)}
@@ -139,11 +139,11 @@ def _heights(rows: int, most: int) -> list[int]:
     return sorted({even_size(rows, most), even_size(rows, min(most, _STEADY_ROWS))})
 
 
-def _dot_products(lowering: Lowering, a: View, b: View) -> Iterator[Form]:
+def _dot_products(schedule: Schedule, a: View, b: View) -> Iterator[Form]:
     if any(view["k"].step != 1 or view["k"].blocks for view in (a, b)):
         return
-    target, lanes = lowering.target, lowering.target.lanes(sum_type(a.dtype))
-    m, n, depth = (lowering.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
+    target, lanes = schedule.target, schedule.target.lanes(sum_type(a.dtype))
+    m, n, depth = (schedule.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
     for columns in sorted({min(n, 4), min(n, 8)}):
         rows = even_size(m, min(most_rows(target, columns, a.dtype), 8))
         row_tiles, column_tiles = -(-m // rows), -(-n // columns)
@@ -155,10 +155,10 @@ def _dot_products(lowering: Lowering, a: View, b: View) -> Iterator[Form]:
         yield Form(cycles, False, "k", rows, columns, _DOT_DEPTH)
 
 
-def _is_scattered(lowering: Lowering, view: View) -> bool:
+def _is_scattered(schedule: Schedule, view: View) -> bool:
     """Whether each step along k is to a new line, and the caches cannot keep those lines."""
-    target, itemsize = lowering.target, view.dtype.itemsize
-    step, depth = abs(lowering.value(view["k"].step)) * itemsize, lowering.value(view["k"].size)
+    target, itemsize = schedule.target, view.dtype.itemsize
+    step, depth = abs(schedule.value(view["k"].step)) * itemsize, schedule.value(view["k"].size)
     if step <= target.vector_bytes * panel_vectors(target) or depth <= _STREAMS:
         return False
     crowding = max(CACHE_LINE, math.gcd(step, _SET_PERIOD))

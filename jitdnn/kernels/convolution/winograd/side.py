@@ -13,9 +13,9 @@ from jitdnn.codegen.tile import TileShape
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import Axis, View
-from jitdnn.primitives.convolution.patch import Patch
-from jitdnn.primitives.convolution.winograd.matrices import Matrix
-from jitdnn.primitives.convolution.winograd.sampling import Sampling
+from jitdnn.kernels.convolution.patch import Patch
+from jitdnn.kernels.convolution.winograd.matrices import Matrix
+from jitdnn.kernels.convolution.winograd.sampling import Sampling
 
 Place = dict[str, int]
 

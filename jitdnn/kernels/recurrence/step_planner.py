@@ -9,10 +9,10 @@ from jitdnn.codegen.kernel import WORKERS
 from jitdnn.codegen.tiling import even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.enums import rnn_direction
-from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.register_tiles import most_rows, panel_width, unroll_for
-from jitdnn.primitives.rnn.network import Network, forward_panel
-from jitdnn.primitives.rnn.recurrence import Backward, Recurrence
+from jitdnn.kernels.recurrence.network import Network, forward_panel
+from jitdnn.kernels.recurrence.step import Backward, Recurrence
+from jitdnn.kernels.register_tiles import most_rows, panel_width, unroll_for
+from jitdnn.kernels.schedule import Schedule
 
 # A thread's share of one step must outlast the wait for the others by this much.
 _CYCLES_PER_SHARE = 4000
@@ -22,7 +22,7 @@ _MOST_WIDENING = 8
 
 
 def plan_recurrence(
-    lowering: Lowering,
+    schedule: Schedule,
     network: Network,
     records: View,
     weights: View,
@@ -30,8 +30,8 @@ def plan_recurrence(
     second_bias: View | None = None,
     backward: Backward | None = None,
 ) -> None:
-    target, dtype = lowering.target, compute_type(records.dtype)
-    batch, lanes = lowering.value(records["batch"].size), target.lanes(dtype)
+    target, dtype = schedule.target, compute_type(records.dtype)
+    batch, lanes = schedule.value(records["batch"].size), target.lanes(dtype)
     if not batch or records["time"].size == 0:
         return
     if backward:
@@ -50,7 +50,7 @@ def plan_recurrence(
     if widens or not is_panels or weights["term"].blocks:
         stored = dtype if widens else weights.dtype
         sizes = {name: weights[name].size for name in ("direction", *order)}
-        lowering.copy(
+        schedule.copy(
             weights,
             weights := scratch("packed_weights_iter", stored, sizes, ("unit", panel)),
         )
@@ -62,9 +62,9 @@ def plan_recurrence(
     samples, units = even_tiles(records["batch"].size, rows), tiles(network.units, panel * panels)
 
     # Weights that overflow L2 are shared out first, and otherwise the samples are.
-    elements = lowering.elements(weights) // network.directions
+    elements = schedule.elements(weights) // network.directions
     cycles = max(batch, 4) * elements // (2 * lanes)
-    most = lowering.run_time_size("step.workers", max(1, cycles // _CYCLES_PER_SHARE))
+    most = schedule.run_time_size("step.workers", max(1, cycles // _CYCLES_PER_SHARE))
     most, threads = minimum(most, units.count), ceil_div(WORKERS, network.directions)
     if elements * weights.dtype.itemsize > target.l2_bytes:
         by_unit = minimum(threads, most)
@@ -85,4 +85,4 @@ def plan_recurrence(
         units.in_blocks(by_unit),
         unroll_for(target, dtype),
     )
-    lowering.add(step, cycles * lowering.value(records["time"].size) * network.directions)
+    schedule.add(step, cycles * schedule.value(records["time"].size) * network.directions)

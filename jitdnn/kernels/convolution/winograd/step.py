@@ -13,7 +13,7 @@ from jitdnn.codegen.kernel import KernelBuilder, points
 from jitdnn.codegen.prefetch import Prefetcher
 from jitdnn.codegen.tiling import Blocks, Span, Tiles, even_tiles, loop_count
 from jitdnn.codegen.view import View
-from jitdnn.primitives.convolution.winograd.side import Side
+from jitdnn.kernels.convolution.winograd.side import Side
 
 # Blocks are numbered along these axes, which each side's shared points have too.
 BLOCKS = {"tile": "tile_block", "input": "input_block", "output": "output_block"}

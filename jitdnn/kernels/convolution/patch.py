@@ -16,7 +16,7 @@ from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import sweep
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, View, scratch
-from jitdnn.primitives.convolution.window import Window
+from jitdnn.kernels.convolution.window import Window
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum, produ
 from jitdnn.codegen.kernel import WORKERS
 from jitdnn.codegen.tiling import Blocks, Tiles, even_tiles, tiles
 from jitdnn.codegen.view import View, odd_lines, scratch
-from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
-from jitdnn.primitives.product.form import Form, best_form, transposed
-from jitdnn.primitives.product.step import Product
-from jitdnn.primitives.register_tiles import unroll_for
-from jitdnn.primitives.steps import SUM_CYCLES, Sum
-from jitdnn.primitives.words import in_words
+from jitdnn.kernels.product.form import Form, best_form, transposed
+from jitdnn.kernels.product.step import Product
+from jitdnn.kernels.register_tiles import unroll_for
+from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
+from jitdnn.kernels.steps import SUM_CYCLES, Sum
+from jitdnn.kernels.words import in_words
 
 # Blocks of k are multiples of this, so that vectors along k stay whole.
 _DEPTH_GRAIN = 16
@@ -26,7 +26,7 @@ _FEWEST_OUTER_TILES = 4
 
 
 def plan_product(
-    lowering: Lowering,
+    schedule: Schedule,
     a: View,
     b: View,
     result: View,
@@ -38,38 +38,38 @@ def plan_product(
     names = dict(zip(axes, "mnk", strict=True))
     a, b, result = (view.renamed(**names) for view in (a, b, result))
     then = then.viewed(lambda view: view.renamed(**names))
-    if not lowering.elements(a) or not lowering.elements(result):
-        lowering.fill(result, then)
+    if not schedule.elements(a) or not schedule.elements(result):
+        schedule.fill(result, then)
         return
-    a, b = in_words(lowering, a, b, "k", lowering.value(a["k"].size))
-    form = best_form(lowering, a, b, result)
+    a, b = in_words(schedule, a, b, "k", schedule.value(a["k"].size))
+    form = best_form(schedule, a, b, result)
     if form.transposed:
         a, b = transposed(b), transposed(a)
         result, then = transposed(result), then.viewed(transposed)
 
     cuts = {"m": even_tiles(a["m"].size, form.rows), "n": tiles(b["n"].size, form.columns)}
     batches = product(size for name, size in result.sizes.items() if name not in cuts)
-    parts = _parts(lowering, a["k"].size, batches * cuts["m"].count * cuts["n"].count)
-    cycles = form.cycles * lowering.value(batches)
+    parts = _parts(schedule, a["k"].size, batches * cuts["m"].count * cuts["n"].count)
+    cycles = form.cycles * schedule.value(batches)
     if parts.count == 1:
-        lowering.add(_product(lowering, form, a, b, result, then, cuts, parts), cycles)
+        schedule.add(_product(schedule, form, a, b, result, then, cuts, parts), cycles)
         return
     sizes = {name: size for name, size in result.sizes.items() if name != "n"}
     sums = scratch(
         "parts", sum_type(a.dtype), {"part": parts.count, **sizes, "n": result["n"].size}
     )
-    lowering.add(_product(lowering, form, a, b, sums, Epilogue(), cuts, parts), cycles)
-    lowering.add(Sum(sums, result, then), lowering.elements(sums) * SUM_CYCLES)
+    schedule.add(_product(schedule, form, a, b, sums, Epilogue(), cuts, parts), cycles)
+    schedule.add(Sum(sums, result, then), schedule.elements(sums) * SUM_CYCLES)
 
 
-def _parts(lowering: Lowering, depth: Index, output_tiles: Index) -> Blocks:
+def _parts(schedule: Schedule, depth: Index, output_tiles: Index) -> Blocks:
     """With fewer tiles than a large server has cores, long sums are split too, by shape alone."""
     count = maximum(minimum(depth // _SHORTEST_PART, SERVER_CORES // output_tiles), 1)
-    return tiles(depth, _DEPTH_GRAIN).in_blocks(count if lowering.value(count) > 1 else 1)
+    return tiles(depth, _DEPTH_GRAIN).in_blocks(count if schedule.value(count) > 1 else 1)
 
 
 def _product(
-    lowering: Lowering,
+    schedule: Schedule,
     form: Form,
     a: View,
     b: View,
@@ -79,12 +79,12 @@ def _product(
     parts: Blocks,
 ) -> Product:
     # The smaller factor is packed once for all tasks. The larger is packed a block at a time.
-    a_is_smaller = lowering.elements(a) <= lowering.elements(b)
+    a_is_smaller = schedule.elements(a) <= schedule.elements(b)
     own_a, own_b = form.packs_a and not a_is_smaller, form.packs_b and a_is_smaller
     if form.packs_a and not own_a:
-        lowering.copy(a, a := _packed_rows(a, a.sizes))
+        schedule.copy(a, a := _packed_rows(a, a.sizes))
     if form.packs_b and not own_b:
-        lowering.copy(b, b := _panels(b, b.sizes, form.columns))
+        schedule.copy(b, b := _panels(b, b.sizes, form.columns))
     # Sums that are revisited every few terms, or would need a transpose each time, stay in L2.
     is_strided = form.lanes == "n" and result["n"].size != 1 and result["n"].step != 1
     own_result = form.streams or is_strided
@@ -92,12 +92,12 @@ def _product(
     is_summable = can_accumulate(sums, result, then)
     accumulates = not own_result and is_summable and then == Epilogue().after_adding(result)
     # Partial sums must not be rounded, nor replace an old result that the epilogue reads.
-    is_long = lowering.value(a["k"].size) > form.depth
+    is_long = schedule.value(a["k"].size) > form.depth
     own_result |= is_long and (not is_summable or (then.reads(result) and not accumulates))
 
     # A block of the inner factor stays in L2 while the outer one streams past it.
     outer, inner = "nm" if own_a or (a_is_smaller and not own_b) else "mn"
-    room = max(lowering.block_room(sums, 1 / 4), form.depth, _FEWEST_OUTER_TILES * cuts[outer].size)
+    room = max(schedule.block_room(sums, 1 / 4), form.depth, _FEWEST_OUTER_TILES * cuts[outer].size)
     depth = minimum(a["k"].size, form.depth)
     inner_length = minimum(room // depth, cuts[inner].extent)
     if own_result:
@@ -121,8 +121,8 @@ def _product(
         blocks,
         parts,
         form.depth,
-        unroll=unroll_for(lowering.target, a.dtype),
-        prefetches=(own_a or own_b) and lowering.prefetches(lowering.overflows_l2(a, b)),
+        unroll=unroll_for(schedule.target, a.dtype),
+        prefetches=(own_a or own_b) and schedule.prefetches(schedule.overflows_l2(a, b)),
         packed_a=_packed_rows(a, {"m": m, "k": depth}, True) if own_a else None,
         packed_b=_panels(b, {"n": n, "k": depth}, form.columns, True) if own_b else None,
         packed_result=_panels(result, {"n": n, "m": m}, form.columns, True, sums)

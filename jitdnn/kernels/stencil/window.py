@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jitdnn.primitives.stencil.planner import Reads
+from jitdnn.kernels.stencil.planner import Reads
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from jitdnn.codegen.kernel import points
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
-from jitdnn.primitives.convolution.blocking import block_pixels
-from jitdnn.primitives.convolution.correlate import Correlate
-from jitdnn.primitives.convolution.layer import (
+from jitdnn.kernels.convolution.blocking import block_pixels
+from jitdnn.kernels.convolution.correlate import Correlate
+from jitdnn.kernels.convolution.layer import (
     FORM_CONSTRAINT,
     GROUP_VECTORS,
     Form,
@@ -22,16 +22,16 @@ from jitdnn.primitives.convolution.layer import (
     at_most,
     longest,
 )
-from jitdnn.primitives.convolution.patch import Patch, patch_sizes, pixel_space
-from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
-from jitdnn.primitives.register_tiles import (
+from jitdnn.kernels.convolution.patch import Patch, patch_sizes, pixel_space
+from jitdnn.kernels.register_tiles import (
     UNALIGNED_LOAD_CYCLES,
     most_rows,
     panel_vectors,
     step_cycles,
     unroll_for,
 )
-from jitdnn.primitives.steps import SUM_CYCLES, Sum
+from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
+from jitdnn.kernels.steps import SUM_CYCLES, Sum
 
 # Steps in a tile's sum. Each may read a new cache line, which L1 must keep for the next tile.
 _STEPS = 256
@@ -43,24 +43,24 @@ _SHORTEST_PART = 1024
 _DOT_COLUMNS, _LANE_SUM_CYCLES = 4, 4
 
 
-def plan_correlate(lowering: Lowering, layer: Layer) -> None:
+def plan_correlate(schedule: Schedule, layer: Layer) -> None:
     forms = [form for form in layer.forms() if form.lanes == "pixel" or not form.spans_rows]
-    candidates = {form.name(): _Candidate(lowering.trial(), layer, form) for form in forms}
-    best = lowering.cheapest("form", candidates, FORM_CONSTRAINT)
+    candidates = {form.name(): _Candidate(schedule.trial(), layer, form) for form in forms}
+    best = schedule.cheapest("form", candidates, FORM_CONSTRAINT)
     step = best.step()
-    lowering.adopt(best.lowering)
-    lowering.add(step, best.cycles)
+    schedule.adopt(best.schedule)
+    schedule.add(step, best.cycles)
     for parts, total in (step.weights, layer.weights), (step.bias, layer.bias):
         if parts and total and parts is not total:
-            lowering.add(Sum(parts, total), lowering.elements(parts) * SUM_CYCLES)
+            schedule.add(Sum(parts, total), schedule.elements(parts) * SUM_CYCLES)
 
 
 class _Candidate:
-    def __init__(self, lowering: Lowering, layer: Layer, form: Form) -> None:
-        self.lowering, self.layer, self.form = lowering, layer, form
-        target, self.is_dot = lowering.target, form.lanes == "pixel"
+    def __init__(self, schedule: Schedule, layer: Layer, form: Form) -> None:
+        self.schedule, self.layer, self.form = schedule, layer, form
+        target, self.is_dot = schedule.target, form.lanes == "pixel"
         self.width = target.lanes(layer.sum_type)
-        self.room, self.depth = lowering.block_room(layer.sum_type, 1 / 2), lowering.depth(_STEPS)
+        self.room, self.depth = schedule.block_room(layer.sum_type, 1 / 2), schedule.depth(_STEPS)
         self.along = layer.windows[-1].name if self.is_dot else form.lanes
 
         self.reads_in_place = form.lanes == "group" and layer.src["group"].holds_vectors(self.width)
@@ -94,7 +94,7 @@ class _Candidate:
         area = 2 * self.room // (taps * longest(self.groups))
         self.inputs = at_most(inputs, min(max(_FEWEST_CHANNELS, math.isqrt(area)), _MOST_CHANNELS))
         self.outputs = at_most(outputs, min(area // longest(self.inputs), _MOST_CHANNELS))
-        self.blocks = block_pixels(lowering, layer.src["batch"].size, layer.windows, self._fits)
+        self.blocks = block_pixels(schedule, layer.src["batch"].size, layer.windows, self._fits)
         self.positions = layer.src["batch"].size * math.prod(w.positions for w in layer.windows)
 
     def step(self) -> Correlate:
@@ -105,7 +105,7 @@ class _Candidate:
             self.positions // _SHORTEST_PART, SERVER_CORES // (tasks * self.outputs.count)
         )
         split = maximum(1, minimum(split, blocks))
-        parts = tiles(blocks, 1).in_blocks(split if self.lowering.value(split) > 1 else 1)
+        parts = tiles(blocks, 1).in_blocks(split if self.schedule.value(split) > 1 else 1)
         wanted = ceil_div(WANTED_TASKS, parts.count * tasks)
         outputs = cut.in_blocks(clamp(wanted, self.outputs.count, cut.count))
 
@@ -130,15 +130,15 @@ class _Candidate:
             self.flat,
             self.rows,
             self.along,
-            unroll_for(self.lowering.target, dtype) if self.form.lanes == "output" else 1,
-            self.lowering.prefetches(layer.has_far_data(self.lowering) and not self.reads_in_place),
+            unroll_for(self.schedule.target, dtype) if self.form.lanes == "output" else 1,
+            self.schedule.prefetches(layer.has_far_data(self.schedule) and not self.reads_in_place),
             self.packed_dst,
             packed_weights,
         )
 
     @cached_property
     def cycles(self) -> float:
-        layer, value, shape = self.layer, self.lowering.value, self.blocks.shapes[-1]
+        layer, value, shape = self.layer, self.schedule.value, self.blocks.shapes[-1]
         height = self.row_count / -(-self.row_count // self.rows)
         pace = step_cycles(height, self.columns) / height
         if self.is_dot:
@@ -181,7 +181,7 @@ class _Candidate:
     def packed_dst(self) -> View | None:
         """Space for a block of dst, unless its vectors already lie close together."""
         dst, last = self.layer.dst, self.layer.windows[-1].name
-        gap = 0 if self.is_dot or self.reads_in_place else abs(self.lowering.value(dst[last].step))
+        gap = 0 if self.is_dot or self.reads_in_place else abs(self.schedule.value(dst[last].step))
         is_ready = self.reads_in_place or not widening_cost(dst.dtype)
         if (
             is_ready

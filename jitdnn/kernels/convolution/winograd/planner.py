@@ -11,17 +11,16 @@ from jitdnn.codegen.index import Index, ceil_div, clamp, round_up
 from jitdnn.codegen.kernel import WORKERS
 from jitdnn.codegen.tiling import Blocks, can_cover, tiles
 from jitdnn.codegen.view import View, odd_lines
-from jitdnn.primitives.convolution.blocking import block_pixels
-from jitdnn.primitives.convolution.layer import Layer, at_most, longest
-from jitdnn.primitives.convolution.winograd.sampling import Sampling, phases, residues, samplings
-from jitdnn.primitives.convolution.winograd.side import Side
-from jitdnn.primitives.convolution.winograd.spaces import patch_for, points_for
-from jitdnn.primitives.convolution.winograd.step import BLOCKS, Winograd, block_counts
-from jitdnn.primitives.convolution.winograd.tiles import CONSTRAINT, Tiling, tilings
-from jitdnn.primitives.lowering import SERVER_CORES, Lowering
-from jitdnn.primitives.register_tiles import most_rows, panel_width, unroll_for
-from jitdnn.primitives.steps import Sum
-from jitdnn.primitives.weighted import plan_bias_gradient
+from jitdnn.kernels.convolution.blocking import block_pixels
+from jitdnn.kernels.convolution.layer import Layer, at_most, longest
+from jitdnn.kernels.convolution.winograd.sampling import Sampling, phases, residues, samplings
+from jitdnn.kernels.convolution.winograd.side import Side
+from jitdnn.kernels.convolution.winograd.spaces import patch_for, points_for
+from jitdnn.kernels.convolution.winograd.step import BLOCKS, Winograd, block_counts
+from jitdnn.kernels.convolution.winograd.tiles import CONSTRAINT, Tiling, tilings
+from jitdnn.kernels.register_tiles import most_rows, panel_width, unroll_for
+from jitdnn.kernels.schedule import SERVER_CORES, Schedule
+from jitdnn.kernels.steps import Sum
 
 # Enough tiles to multiply while the points of the weights, or of their sums, pass by.
 _TILES = 30
@@ -41,17 +40,17 @@ _MOST_OWN, _MOST_SHARED = 8, 128
 _COUNTS = range(1, 1 << 12)
 
 
-def plan_winograd(lowering: Lowering, layer: Layer, is_gradient: bool) -> None:
-    tiling = lowering.cheapest("tile", tilings(lowering, layer, is_gradient), CONSTRAINT)
+def plan_winograd(schedule: Schedule, layer: Layer, is_gradient: bool) -> None:
+    tiling = schedule.cheapest("tile", tilings(schedule, layer, is_gradient), CONSTRAINT)
     if is_gradient:
-        best = _Schedule(lowering.trial(), layer, tiling, True, shared=None)
+        best = _Schedule(schedule.trial(), layer, tiling, True, shared=None)
     else:
         schedules = {
-            n: _Schedule(lowering.trial(), layer, tiling, False, n) for n in ("weights", "src")
+            n: _Schedule(schedule.trial(), layer, tiling, False, n) for n in ("weights", "src")
         }
-        best = lowering.cheapest("shares", schedules, "those are the two factors")
+        best = schedule.cheapest("shares", schedules, "those are the two factors")
     best.add_steps()
-    lowering.adopt(best.lowering)
+    schedule.adopt(best.schedule)
 
 
 class _Schedule:
@@ -62,14 +61,14 @@ class _Schedule:
 
     def __init__(
         self,
-        lowering: Lowering,
+        schedule: Schedule,
         layer: Layer,
         tiling: Tiling,
         is_gradient: bool,
         shared: str | None,
     ) -> None:
-        self.lowering, self.layer, self.tiling, self.shared = lowering, layer, tiling, shared
-        self.is_gradient, self.dtype, target = is_gradient, layer.sum_type, lowering.target
+        self.schedule, self.layer, self.tiling, self.shared = schedule, layer, tiling, shared
+        self.is_gradient, self.dtype, target = is_gradient, layer.sum_type, schedule.target
         self.row, self.term = ("input", "tile") if self.is_gradient else ("tile", "input")
         self.width = target.lanes(self.dtype)
         self.panel = cast(int, round_up(layer.outputs, self.width))
@@ -83,7 +82,7 @@ class _Schedule:
         self.inputs = at_most(tiles(layer.inputs, self.width), inputs)
         self.outputs = at_most(tiles(layer.outputs, self.panel), outputs)
         self.blocks = block_pixels(
-            lowering,
+            schedule,
             layer.src["batch"].size,
             [s.window for s in self.of_src],
             lambda lengths: math.prod(lengths.values()) * self.residues <= most_tiles,
@@ -101,10 +100,10 @@ class _Schedule:
             sums = self.tiling.points * dst_phases * self.panel * self.dtype.itemsize
             sizes |= {
                 "outputs": self.panel,
-                "tiles": max(_TILES, self.lowering.target.l2_bytes // 2 // sums),
+                "tiles": max(_TILES, self.schedule.target.l2_bytes // 2 // sums),
             }
         return [
-            self.lowering.choose.number(
+            self.schedule.choose.number(
                 f"block_{field}", max(size, 1), _COUNTS, "it is the most in a block"
             )
             for field, size in sizes.items()
@@ -112,11 +111,11 @@ class _Schedule:
 
     @cached_property
     def cycles(self) -> float:
-        tiling, counts = self.tiling, {n: self.lowering.value(c) for n, c in self.counts.items()}
-        cycles = tiling.product_cycles + tiling.result.cycles * self.lowering.value(
+        tiling, counts = self.tiling, {n: self.schedule.value(c) for n, c in self.counts.items()}
+        cycles = tiling.product_cycles + tiling.result.cycles * self.schedule.value(
             self.parts.count
         )
-        near = _NEAR * self.lowering.target.l2_bytes // self.lowering.target.vector_bytes
+        near = _NEAR * self.schedule.target.l2_bytes // self.schedule.target.vector_bytes
         for factor, name, users in (
             (tiling.src, "src", counts["output"]),
             (tiling.right, "weights", counts[self.row]),
@@ -129,7 +128,7 @@ class _Schedule:
     @property
     def _crowding(self) -> float:
         """Scratch over its limit, which a large dilation or stride can pass many times over."""
-        tiling, target = self.tiling, self.lowering.target
+        tiling, target = self.tiling, self.schedule.target
         src_phases, dst_phases = phases(self.layer.windows)
         channels = longest(self.inputs) * src_phases + longest(self.outputs) * dst_phases
         own = math.prod(self.blocks.shapes[-1].values()) * self.residues * tiling.points * channels
@@ -144,8 +143,8 @@ class _Schedule:
         if self.is_gradient:
             tasks = self.layer.groups * self.inputs.count * self.outputs.count
             most = min(self.tiling.tiles // _SHORTEST_PART, SERVER_CORES // cast(int, tasks))
-            if (wanted := min(most, self.lowering.value(self.counts["tile"]))) > 1:
-                count = self.lowering.run_time_size("parts", wanted)
+            if (wanted := min(most, self.schedule.value(self.counts["tile"]))) > 1:
+                count = self.schedule.run_time_size("parts", wanted)
         return tiles(self.counts[self.term], 1).in_blocks(count)
 
     @cached_property
@@ -158,14 +157,14 @@ class _Schedule:
         return cut.in_blocks(clamp(ceil_div(WORKERS, others), self.outputs.count, cut.count))
 
     def add_steps(self) -> None:
-        layer, lowering, weights = self.layer, self.lowering, self.layer.weights
+        layer, schedule, weights = self.layer, self.schedule, self.layer.weights
         if self.parts.count != 1:
             weights = layer.weight_parts(self.parts.count, ("output", self.panel))
         filters = weights.renamed(**{w.tap: w.name for w in layer.windows})
         right, result = (filters, self.of_weights), (layer.dst, self.of_dst)
         if self.is_gradient:
             right, result = result, right
-            plan_bias_gradient(lowering, layer.dst, layer.bias)
+            schedule.sum(layer.dst, layer.bias)
         step = Winograd(
             self._side(layer.src, self.of_src, (self.row, self.term), self.shared == "src"),
             self._side(*right, ("output", self.term), self.shared == "weights"),
@@ -178,12 +177,12 @@ class _Schedule:
             self.outputs_per_task,
             self.parts,
             self._rows_per_tile(),
-            unroll_for(lowering.target, self.dtype),
-            lowering.prefetches(lowering.overflows_l2(layer.src, layer.weights, layer.dst)),
+            unroll_for(schedule.target, self.dtype),
+            schedule.prefetches(schedule.overflows_l2(layer.src, layer.weights, layer.dst)),
         )
-        lowering.add(step, _MARGIN * self.cycles)
+        schedule.add(step, _MARGIN * self.cycles)
         if self.parts.count != 1:
-            lowering.add(Sum(weights, layer.weights), lowering.elements(weights) / 4)
+            schedule.add(Sum(weights, layer.weights), schedule.elements(weights) / 4)
 
     def _rows_per_tile(self) -> int:
         """The most that lets tiles of two heights cover every block."""
@@ -191,7 +190,7 @@ class _Schedule:
             counts = {cast(int, self.inputs[n].size) for n in range(cast(int, self.inputs.count))}
         else:
             counts = {math.prod(shape.values()) * self.residues for shape in self.blocks.shapes}
-        heights = range(most_rows(self.lowering.target, self.panel // self.width), 0, -1)
+        heights = range(most_rows(self.schedule.target, self.panel // self.width), 0, -1)
         return next(h for h in heights if all(can_cover(count, h) for count in counts))
 
     def _side(

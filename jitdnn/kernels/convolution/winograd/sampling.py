@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jitdnn.primitives.convolution.window import Window
-from jitdnn.primitives.convolution.winograd.matrices import Matrix, frozen, transforms
+from jitdnn.kernels.convolution.window import Window
+from jitdnn.kernels.convolution.winograd.matrices import Matrix, frozen, transforms
 
 
 @dataclass(frozen=True)

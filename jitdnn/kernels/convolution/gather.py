@@ -16,8 +16,8 @@ from jitdnn.codegen.prefetch import Prefetcher
 from jitdnn.codegen.sweep import finish, pack
 from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, loop_count, tiles
 from jitdnn.codegen.view import Axis, View
-from jitdnn.primitives.convolution.patch import Patch
-from jitdnn.primitives.convolution.window import Taps, Window
+from jitdnn.kernels.convolution.patch import Patch
+from jitdnn.kernels.convolution.window import Taps, Window
 
 Task = Mapping[str, Block]
 Loops = dict[str, "Index | Tiles"]

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitdnn.codegen.elements import INTEGERS
-from jitdnn.primitives.convolution.layer import Layer
-from jitdnn.primitives.convolution.winograd import sampling
-from jitdnn.primitives.convolution.winograd.matrices import MOST_POINTS, magnification
-from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.register_tiles import panel_width
+from jitdnn.kernels.convolution.layer import Layer
+from jitdnn.kernels.convolution.winograd import sampling
+from jitdnn.kernels.convolution.winograd.matrices import MOST_POINTS, magnification
+from jitdnn.kernels.register_tiles import panel_width
+from jitdnn.kernels.schedule import Schedule
 
 # This keeps the error in f32 well under 1e-4 of the largest result.
 _MOST_MAGNIFICATION = 40
@@ -65,8 +65,8 @@ def obstacle(layer: Layer) -> str | None:
     return next(filter(None, map(sampling.obstacle, layer.windows)), None)
 
 
-def tilings(lowering: Lowering, layer: Layer, is_gradient: bool) -> dict[str, Tiling]:
-    target, windows, found = lowering.target, layer.windows, {}
+def tilings(schedule: Schedule, layer: Layer, is_gradient: bool) -> dict[str, Tiling]:
+    target, windows, found = schedule.target, layer.windows, {}
     width, panel = target.lanes(layer.sum_type), panel_width(target, layer.sum_type)
     src_phases, dst_phases = sampling.phases(windows)
     run = panel if layer.outputs > panel else width
@@ -75,7 +75,7 @@ def tilings(lowering: Lowering, layer: Layer, is_gradient: bool) -> dict[str, Ti
     weights = layer.inputs * src_phases * outputs
     for sizes in _sizes(layer):
         points = _points(layer, sizes)
-        tiles = lowering.value(layer.src["batch"].size) * math.prod(
+        tiles = schedule.value(layer.src["batch"].size) * math.prod(
             sampling.periods(w, size) * sampling.residues(w)
             for w, size in zip(windows, sizes, strict=True)
         )

@@ -13,7 +13,7 @@ from jitdnn.codegen.tile import Tile, TileShape
 from jitdnn.codegen.tiling import Block, Blocks, Span
 from jitdnn.codegen.value import Operand, Value
 from jitdnn.codegen.view import Axis, View
-from jitdnn.primitives.rnn.cells import Cell, Stage
+from jitdnn.kernels.recurrence.cells import Cell, Stage
 
 
 @dataclass(frozen=True)

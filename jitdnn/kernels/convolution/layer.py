@@ -12,8 +12,8 @@ from jitdnn.codegen.index import Index
 from jitdnn.codegen.tiling import Blocks, Tiles, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.data_types import data_type
-from jitdnn.primitives.convolution.window import Window
-from jitdnn.primitives.lowering import Lowering
+from jitdnn.kernels.convolution.window import Window
+from jitdnn.kernels.schedule import Schedule
 
 # Where groups lie side by side, a task takes enough of them to read this many channels in a row.
 _CHANNEL_RUN = 256
@@ -80,9 +80,9 @@ class Layer:
         """Space for so many partial gradients of the weights."""
         return scratch("weight_parts", self.sum_type, {"part": count, **self.weight_sizes}, panel)
 
-    def has_far_data(self, lowering: Lowering) -> bool:
+    def has_far_data(self, schedule: Schedule) -> bool:
         """Whether src and dst are so large that prefetching them repays its instructions."""
-        return lowering.overflows_l2(self.src, self.dst, times=12)
+        return schedule.overflows_l2(self.src, self.dst, times=12)
 
     def vector_axes(self) -> list[str]:
         return ["output", "pixel", *["group"] * (self.groups > 1)]

@@ -12,7 +12,7 @@ from jitdnn.codegen.index import Index, alignment, constant_part
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, View, scratch
-from jitdnn.primitives.lowering import Lowering
+from jitdnn.kernels.schedule import Schedule
 
 # With fewer terms side by side than this, words gain less than preparing them costs.
 _FEWEST_TERMS = 8
@@ -32,35 +32,35 @@ def terms_per_word(target: Target, a: Element, b: Element, run: int, terms: int)
     return 1
 
 
-def in_words(lowering: Lowering, a: View, b: View, axis: str, terms: int) -> tuple[View, View]:
+def in_words(schedule: Schedule, a: View, b: View, axis: str, terms: int) -> tuple[View, View]:
     """Both factors with `axis` counted in words, if the target has an instruction for them."""
     size = a[axis].size
     if not isinstance(size, int):
         return a, b
-    count = terms_per_word(lowering.target, a.dtype, b.dtype, size, terms)
+    count = terms_per_word(schedule.target, a.dtype, b.dtype, size, terms)
     if count == 1:
         return a, b
-    a, b = (_as_words(v, axis, count) or _staged(lowering, v, axis, count) for v in (a, b))
+    a, b = (_as_words(v, axis, count) or _staged(schedule, v, axis, count) for v in (a, b))
     return a, b
 
 
-def less_zero_point(lowering: Lowering, view: View, finest: str, run_time: list[str]) -> View:
-    """A parameter as `Lowering.view` gave it, or a copy from which its zero points are taken."""
-    if (zero_points := lowering.zero_points(view, run_time)) is None:
+def less_zero_point(schedule: Schedule, view: View, zero_points: View | None, finest: str) -> View:
+    """The view itself, or a copy from which its zero points have been subtracted."""
+    if zero_points is None:
         return view
     sizes = dict(sorted(view.sizes.items(), key=lambda item: item[0] == finest))
     centred = scratch(f"centred_{view.buffer.name}", Word.s16, sizes)
-    lowering.apply(lambda value, zero: value - zero, centred, view, zero_points)
+    schedule.map(lambda value, zero: value - zero, centred, view, zero_points)
     return centred
 
 
-def _staged(lowering: Lowering, view: View, axis: str, count: int) -> View:
+def _staged(schedule: Schedule, view: View, axis: str, count: int) -> View:
     """A copy in which the terms are side by side, and zeros fill the last word."""
-    size = lowering.value(view[axis].size)
+    size = schedule.value(view[axis].size)
     others = {name: length for name, length in view.sizes.items() if name != axis}
     space = scratch(f"words_{view.buffer.name}", view.dtype, others | {axis: size + -size % count})
-    lowering.copy(view, space.resized(view.sizes))
-    lowering.copy(None, space.at(**{axis: Span(size, -size % count)}), "the padding of ")
+    schedule.copy(view, space.resized(view.sizes))
+    schedule.copy(None, space.at(**{axis: Span(size, -size % count)}), "the padding of ")
     words = _as_words(space, axis, count)
     assert words
     return words

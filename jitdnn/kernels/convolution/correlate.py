@@ -15,7 +15,7 @@ from jitdnn.codegen.sweep import pack, sweep
 from jitdnn.codegen.tile import Tile
 from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, loop_count
 from jitdnn.codegen.view import View
-from jitdnn.primitives.convolution.patch import Patch
+from jitdnn.kernels.convolution.patch import Patch
 
 
 @dataclass(frozen=True)

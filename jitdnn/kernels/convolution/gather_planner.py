@@ -14,9 +14,9 @@ from jitdnn.codegen.index import ceil_div, clamp
 from jitdnn.codegen.kernel import points
 from jitdnn.codegen.tiling import Blocks, Span, can_cover, even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
-from jitdnn.primitives.convolution.blocking import block_pixels
-from jitdnn.primitives.convolution.gather import Gather, split_phases
-from jitdnn.primitives.convolution.layer import (
+from jitdnn.kernels.convolution.blocking import block_pixels
+from jitdnn.kernels.convolution.gather import Gather, split_phases
+from jitdnn.kernels.convolution.layer import (
     FORM_CONSTRAINT,
     GROUP_VECTORS,
     Form,
@@ -24,9 +24,8 @@ from jitdnn.primitives.convolution.layer import (
     at_most,
     longest,
 )
-from jitdnn.primitives.convolution.patch import Patch, patch_sizes, pixel_space
-from jitdnn.primitives.lowering import SERVER_CORES, WANTED_TASKS, Lowering
-from jitdnn.primitives.register_tiles import (
+from jitdnn.kernels.convolution.patch import Patch, patch_sizes, pixel_space
+from jitdnn.kernels.register_tiles import (
     UNALIGNED_LOAD_CYCLES,
     most_rows,
     panel_vectors,
@@ -34,7 +33,8 @@ from jitdnn.primitives.register_tiles import (
     step_cycles,
     unroll_for,
 )
-from jitdnn.primitives.words import in_words
+from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
+from jitdnn.kernels.words import in_words
 
 # Terms summed at a time. Vectors of pixels take a cache line or two for each, which L1 must keep.
 _TERMS = {"output": 1024, "group": 1024, "pixel": 256}
@@ -54,22 +54,22 @@ _TASK_VECTORS, _BLOCK_VECTORS = 8, 4
 _INPUT_GRAIN = 16
 
 
-def plan_gather(lowering: Lowering, layer: Layer) -> None:
+def plan_gather(schedule: Schedule, layer: Layer) -> None:
     terms = layer.inputs * math.prod(w.most_taps for w in layer.windows)
-    src, weights = in_words(lowering, layer.src, layer.weights, "input", terms)
+    src, weights = in_words(schedule, layer.src, layer.weights, "input", terms)
     layer = replace(layer, src=src, weights=weights)
-    width = lowering.target.lanes(layer.sum_type)
+    width = schedule.target.lanes(layer.sum_type)
     candidates = {
-        form.name(copies): _Candidate(lowering.trial(), layer, form, copies)
+        form.name(copies): _Candidate(schedule.trial(), layer, form, copies)
         for form in layer.forms()
         for copies in _ways_to_read(layer, form, width)
     }
-    best = lowering.cheapest("form", candidates, FORM_CONSTRAINT)
+    best = schedule.cheapest("form", candidates, FORM_CONSTRAINT)
     step = best.step()
-    lowering.adopt(best.lowering)
+    schedule.adopt(best.schedule)
     if step.weights is not layer.weights:
-        lowering.copy(layer.weights, step.weights)
-    lowering.add(step, best.cycles)
+        schedule.copy(layer.weights, step.weights)
+    schedule.add(step, best.cycles)
 
 
 def _ways_to_read(layer: Layer, form: Form, width: int) -> list[bool]:
@@ -92,26 +92,26 @@ class _Tile(NamedTuple):
 
 
 class _Candidate:
-    def __init__(self, lowering: Lowering, layer: Layer, form: Form, copies: bool) -> None:
-        self.lowering, self.layer, self.form, self.copies = lowering, layer, form, copies
-        self.target, self.windows = lowering.target, layer.windows
+    def __init__(self, schedule: Schedule, layer: Layer, form: Form, copies: bool) -> None:
+        self.schedule, self.layer, self.form, self.copies = schedule, layer, form, copies
+        self.target, self.windows = schedule.target, layer.windows
         self.width = self.target.lanes(layer.sum_type)
         # Weights that pass through for each block need large blocks; others need their own room.
-        self.has_far_weights = lowering.overflows_l2(layer.weights)
-        self.room = lowering.block_room(layer.sum_type, 1 / 2 if self.has_far_weights else 1 / 4)
+        self.has_far_weights = schedule.overflows_l2(layer.weights)
+        self.room = schedule.block_room(layer.sum_type, 1 / 2 if self.has_far_weights else 1 / 4)
         self.phases = {w.phase: w.phases for w in self.windows}
         self.taps = math.prod(w.most_taps for w in self.windows)
 
-        most_inputs = max(1, lowering.depth(_TERMS[form.lanes]) // self.taps)
+        most_inputs = max(1, schedule.depth(_TERMS[form.lanes]) // self.taps)
         grain = _INPUT_GRAIN if most_inputs >= _INPUT_GRAIN else 1
         self.inputs = at_most(tiles(layer.inputs, grain), most_inputs)
         group_vectors = min(GROUP_VECTORS, -(-layer.groups // self.width))
         self.groups = layer.group_blocks(form, group_vectors * self.width)
         output_tasks = -(-layer.outputs // (_TASK_VECTORS * self.width))
-        channel_tasks = lowering.value(self.groups.count) * output_tasks
+        channel_tasks = schedule.value(self.groups.count) * output_tasks
         wanted = -(-SERVER_CORES // channel_tasks)
         self.blocks = block_pixels(
-            lowering, layer.src["batch"].size, self.windows, self._fits, wanted
+            schedule, layer.src["batch"].size, self.windows, self._fits, wanted
         )
 
         spanned = self.blocks.spread if form.spans_rows else []
@@ -159,8 +159,8 @@ class _Candidate:
             lanes,
             unroll=unroll_for(self.target, layer.src.dtype) if is_usual and layer.inputs > 1 else 1,
             lookahead=2 * self.tile.pixels * self.has_sparse_pixels,
-            prefetches=self.lowering.prefetches(
-                layer.has_far_data(self.lowering) and not self.has_far_weights
+            prefetches=self.schedule.prefetches(
+                layer.has_far_data(self.schedule) and not self.has_far_weights
             ),
             packed_weights=packed_weights,
             packed_dst=packed_dst,
@@ -169,7 +169,7 @@ class _Candidate:
     @cached_property
     def cycles(self) -> float:
         layer, lanes, last = self.layer, self.form.lanes, self.windows[-1]
-        batch = self.lowering.value(layer.src["batch"].size)
+        batch = self.schedule.value(layer.src["batch"].size)
         positions = batch * layer.groups * math.prod(w.positions for w in self.windows)
         products = positions * layer.inputs * layer.outputs * math.prod(layer.taps.values())
         cycles = products * self.tile.cycles_per_product
@@ -178,7 +178,7 @@ class _Candidate:
             growth = math.prod(self.patch_sizes.values()) / math.prod(self.blocks.longest.values())
             reads, row = "input" if lanes == "output" else along, self.blocks.longest[last.name]
             each = layer.patch_cycles(self.form, reads, self.width, row)
-            repeats = self.lowering.value(self.outputs.count)
+            repeats = self.schedule.value(self.outputs.count)
             cycles += positions * layer.inputs * growth * repeats * each
         if not self.writes_in_place:
             is_gathered = lanes == "pixel" and last.phases > 1
@@ -187,10 +187,10 @@ class _Candidate:
                 if is_gathered
                 else layer.copy_cycles(layer.dst, along, self.width)
             )
-            cycles += self.lowering.elements(layer.dst) * each
+            cycles += self.schedule.elements(layer.dst) * each
         # Only panels are fetched ahead. Other weights are waited for, to pack or to use them.
         is_panels = lanes != "pixel" and not self.packs_weights
-        return cycles + self.lowering.elements(layer.weights) * (not is_panels)
+        return cycles + self.schedule.elements(layer.weights) * (not is_panels)
 
     @cached_property
     def patch_sizes(self) -> dict[str, int]:
@@ -229,10 +229,10 @@ class _Candidate:
         """Whether vectors cannot be read from the weights as they lie, or lie too far apart."""
         weights, lanes = self.layer.weights, self.form.lanes
         axis = weights[lanes]
-        row = axis.blocks[-1][0] if axis.blocks else self.lowering.value(axis.size)
+        row = axis.blocks[-1][0] if axis.blocks else self.schedule.value(axis.size)
         is_near = lanes == "group" or row <= 2 * self.tile.outputs
         is_ready = axis.size == 1 or (axis.holds_vectors(self.width) and is_near)
-        pixels = self.lowering.elements(self.layer.dst) // (self.layer.groups * self.layer.outputs)
+        pixels = self.schedule.elements(self.layer.dst) // (self.layer.groups * self.layer.outputs)
         uses = pixels if lanes == "pixel" else pixels // self.tile.pixels
         is_ready &= not repays_widening(weights, uses)
         return not is_ready or bool(weights["input"].blocks)
@@ -240,7 +240,7 @@ class _Candidate:
     @property
     def packs_weights_in_tasks(self) -> bool:
         """With so few blocks of pixels, packing for each beats a trip through memory."""
-        return self.packs_weights and self.lowering.value(points(self.blocks.grid)) <= 2
+        return self.packs_weights and self.schedule.value(points(self.blocks.grid)) <= 2
 
     def _panels(self, limits: Mapping[str, int]) -> View:
         """Space for packed weights: all of them, or with `limits` a task's."""
@@ -323,7 +323,7 @@ class _Candidate:
         """How many tiles there are of each height; none if `rows` cannot cover the counts."""
         last = self.windows[-1]
         if not self.copies and last.overhangs:
-            interior = self.lowering.value(last.interior(Span(0, last.positions)).size)
+            interior = self.schedule.value(last.interior(Span(0, last.positions)).size)
             covered = min(interior, counts[-1]) // rows * len(counts)
             return [(covered, rows), (max(0, sum(counts) - covered * rows), 1)]
         if not all(can_cover(count, rows) for count in counts):

@@ -1,4 +1,4 @@
-"""The simple steps that many primitives need."""
+"""The simple steps that many kernels need."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

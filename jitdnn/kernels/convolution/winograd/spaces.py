@@ -8,8 +8,8 @@ from typing import cast
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.view import View, odd_lines, scratch
 from jitdnn.core.data_types import data_type
-from jitdnn.primitives.convolution.patch import Patch
-from jitdnn.primitives.convolution.winograd.sampling import Sampling
+from jitdnn.kernels.convolution.patch import Patch
+from jitdnn.kernels.convolution.winograd.sampling import Sampling
 
 
 def patch_for(

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.tiling import Blocks, tiles
-from jitdnn.primitives.convolution.window import Window
-from jitdnn.primitives.lowering import Lowering
+from jitdnn.kernels.convolution.window import Window
+from jitdnn.kernels.schedule import Schedule
 
 # Fewer pixels than this do not repay fetching the weights, or a halo, once more.
 _FEWEST_PIXELS = 192
@@ -38,7 +38,7 @@ class PixelBlocks:
 
 
 def block_pixels(
-    lowering: Lowering,
+    schedule: Schedule,
     batch: Index,
     windows: Sequence[Window],
     fits: Callable[[Mapping[str, int]], bool],
@@ -60,17 +60,17 @@ def block_pixels(
         longest[cut] = 1
 
     outer, inner = names[: names.index(cut)], names[names.index(cut) + 1 :]
-    extent, units = lowering.value(extents[cut]), tiles(extents[cut], grain)
+    extent, units = schedule.value(extents[cut]), tiles(extents[cut], grain)
     fewest = -(-extent // longest[cut])
-    others = math.prod(lowering.value(extents[name]) for name in outer)
+    others = math.prod(schedule.value(extents[name]) for name in outer)
     affordable = extent * math.prod(longest[name] for name in inner) // _FEWEST_PIXELS
-    count = max(fewest, min(-(-wanted // others), affordable, lowering.value(units.count)))
+    count = max(fewest, min(-(-wanted // others), affordable, schedule.value(units.count)))
     is_whole = count == 1 and isinstance(extents[cut], int)
-    blocks = units.in_blocks(1 if is_whole else lowering.run_time_size(f"{cut}.blocks", count))
+    blocks = units.in_blocks(1 if is_whole else schedule.run_time_size(f"{cut}.blocks", count))
 
     grid = {name: tiles(extents[name], 1).in_runs(1) for name in outer} | {cut: blocks}
     grid |= {name: tiles(extents[name], 1).in_blocks(1) for name in inner}
-    shortest = lowering.value(units.count) // count * grain
-    last = lowering.value(blocks[count - 1].size)
-    sizes = {min(shortest, extent), lowering.value(blocks.longest), last}
+    shortest = schedule.value(units.count) // count * grain
+    last = schedule.value(blocks[count - 1].size)
+    sizes = {min(shortest, extent), schedule.value(blocks.longest), last}
     return PixelBlocks(grid, cut, longest, [longest | {cut: min(n, extent)} for n in sorted(sizes)])

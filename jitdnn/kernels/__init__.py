@@ -1,0 +1,1 @@
+"""Views in, steps out: the loop nests, and the planners that choose their tiles and tasks."""

@@ -1,0 +1,1 @@
+"""Direct and Winograd convolution, in all three directions."""

@@ -1,0 +1,200 @@
+"""The schedule: a kernel's steps in the order in which they run, as planners add them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.index import Index, evaluate, maximum, minimum, product, symbol
+from jitdnn.codegen.kernel import WORKERS, Step
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.view import Axis, Buffer, View
+from jitdnn.core.choices import Choices
+from jitdnn.core.data_types import data_type
+from jitdnn.core.tracing import Formula
+from jitdnn.kernels.steps import Copy, Map, Repeat, Sum, When
+
+# Plans aim to have work for this many threads.
+SERVER_CORES = 64
+# Several tasks for each worker leave some to steal, when one core is slower than the rest.
+WANTED_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 4 * WORKERS)
+# An output of this size would not stay in the last cache until it is read.
+_STREAMED_BYTES = 16 << 20
+
+
+class _HasCycles(Protocol):
+    @property
+    def cycles(self) -> float: ...
+
+
+Priced = TypeVar("Priced", bound=_HasCycles)
+
+
+class Schedule:
+    """Collects the steps of one kernel, with the run-time sizes and the tables that they read.
+
+    `outputs` names the buffers that the kernel writes for its caller.
+    """
+
+    def __init__(self, target: Target, choose: Choices, outputs: Collection[str]) -> None:
+        self.target, self.choose, self._outputs = target, choose, outputs
+        self.steps: list[Step] = []
+        self.sizes: dict[str, int] = {}
+        self.tables: dict[str, NDArray[Any]] = {}
+        # A rough idea of the time that the steps take on one core.
+        self.cycles = 0.0
+
+    # Values that reach the kernel at launch, so that its code does not depend on them.
+
+    def run_time_size(self, name: str, value: int) -> Index:
+        known = self.sizes.setdefault(name, value)
+        assert known == value, f"{name} names two sizes, {known} and {value}"
+        return symbol(name)
+
+    def table(self, name: str, values: ArrayLike, dtype: data_type, axes: Sequence[str]) -> View:
+        """Numbers that the kernel owns. The view broadcasts along their axes of size 1."""
+        assert name not in self.tables, f"{name} names two tables"
+        with np.errstate(over="ignore"):
+            array = self.tables[name] = np.array(values, dtype.numpy_dtype, order="C")
+        layout = zip(axes, array.shape, array.strides, strict=True)
+        varying = {axis: Axis(n, stride // dtype.itemsize) for axis, n, stride in layout if n != 1}
+        return View(Buffer(name, dtype), varying)
+
+    def value(self, index: Index) -> int:
+        """What an index comes to in this problem."""
+        return evaluate(index, self.sizes)
+
+    def elements(self, view: View) -> int:
+        return self.value(product(view.sizes.values()))
+
+    def overflows_l2(self, *views: View, times: int = 1) -> bool:
+        size = sum(self.elements(view) * view.dtype.itemsize for view in views)
+        return size > times * self.target.l2_bytes
+
+    # Decisions, each of which a person or the tuner may overrule.
+
+    def trial(self) -> Schedule:
+        """A copy on which to work out a plan that may not be chosen."""
+        trial = copy.copy(self)
+        trial.sizes, trial.steps = dict(self.sizes), list(self.steps)
+        trial.choose = self.choose.copy()
+        return trial
+
+    def adopt(self, trial: Schedule) -> None:
+        self.sizes, self.steps, self.cycles = trial.sizes, trial.steps, trial.cycles
+        self.choose.made |= trial.choose.made
+
+    def cheapest(self, field: str, options: Mapping[str, Priced], constraint: str) -> Priced:
+        """The option with the lowest estimate, unless the plan names another."""
+        names = sorted(options, key=lambda name: options[name].cycles)
+        return options[self.choose.among(field, names, constraint)]
+
+    def block_room(self, dtype: data_type, share: float) -> int:
+        """How many elements a cache block may have: by default, this share of the L2 cache."""
+        proposed = int(self.target.l2_bytes * share) >> 10
+        kilobytes = self.choose.number("room", proposed, range(1, 1 << 16), "it counts kilobytes")
+        return (kilobytes << 10) // dtype.itemsize
+
+    def depth(self, proposed: int) -> int:
+        """The length of a K block: the most terms that a register tile sums before it stores."""
+        return self.choose.number("depth", proposed, range(16, 1 << 14, 16), "vectors stay whole")
+
+    def prefetches(self, proposed: bool) -> bool:
+        """Whether a task asks for its next block while it works on the present one."""
+        ways = ["next_block", "none"] if proposed else ["none", "next_block"]
+        return self.choose.among("prefetch", ways, "nothing else is fetched ahead") != "none"
+
+    def streamed_if_large(self, output: View) -> View:
+        """For an output that is written once, in order."""
+        size = self.elements(output) * output.dtype.itemsize
+        if output.buffer.length is not None or size < self.target.l2_bytes:
+            return output
+        ways = ["streamed", "cached"] if size >= _STREAMED_BYTES else ["cached", "streamed"]
+        is_streamed = self.choose.among("stores", ways, "those are the kinds of store") != "cached"
+        return replace(output, buffer=replace(output.buffer, is_streamed=is_streamed))
+
+    # Steps.
+
+    def add(self, step: Step, cycles: float) -> None:
+        self.steps.append(step)
+        self.cycles += cycles
+
+    def copy(self, source: View | None, destination: View, portion: str = "") -> None:
+        """Appends a copy, or with no source a fill with zeros."""
+        if elements := self.elements(destination):
+            self.add(Copy(source, destination, portion), elements * destination.dtype.itemsize / 16)
+
+    def sum(self, terms: View, total: View | None) -> None:
+        """Appends a sum over the axes that `total` lacks, if that is wanted."""
+        if total is None:
+            return
+        if elements := self.elements(terms):
+            self.add(Sum(terms, total), elements / 4)
+        else:
+            self.copy(None, total)
+
+    def map(
+        self,
+        function: Callable[..., Any],
+        destination: View,
+        *sources: View,
+        then: Epilogue | None = None,
+    ) -> None:
+        """Appends a step that sets each element to a traced function of the sources' elements."""
+        last, count = then and then.formula, len(sources)
+
+        def whole(*values: Any) -> Any:
+            result = function(*values[:count])
+            return last(result, *values[count:]) if last else result
+
+        if elements := self.elements(destination):
+            sources += then.operands if then else ()
+            formula = Formula.of(whole, len(sources))
+            destination = self.streamed_if_large(destination)
+            self.add(
+                Map(formula, sources or (destination,), destination),
+                elements * len(formula.steps) / 8,
+            )
+
+    def fill(self, destination: View, then: Epilogue) -> None:
+        """Appends a step that gives each element what an empty sum would."""
+        if then:
+            self.map(lambda: 0.0, destination, then=then)
+        else:
+            self.copy(None, destination)
+
+    @contextmanager
+    def staged(self, view: View, space: View | None) -> Iterator[View]:
+        """Lets steps use `space` in place of a view, copying an input in or an output out."""
+        is_output = view.buffer.name in self._outputs
+        if space and not is_output:
+            self.copy(view, space)
+        yield space or view
+        if space and is_output:
+            self.copy(space, view)
+
+    @contextmanager
+    def repeated(self, name: str, count: int) -> Iterator[Index]:
+        """Makes a loop of the steps added meanwhile, and gives its counter."""
+        first, cycles = len(self.steps), self.cycles
+        yield symbol(name) if count > 1 else 0
+        if count > 1:
+            self.steps[first:] = [Repeat(name, count, tuple(self.steps[first:]))]
+            self.cycles += (self.cycles - cycles) * (count - 1)
+
+    @contextmanager
+    def when(self, condition: Index) -> Iterator[None]:
+        """Makes the steps added meanwhile depend on a condition."""
+        first = len(self.steps)
+        yield
+        if not isinstance(condition, int):
+            self.steps[first:] = [When(condition, tuple(self.steps[first:]))]
+        elif not condition:
+            del self.steps[first:]
