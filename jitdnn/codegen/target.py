@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from jitdnn.codegen.dots import Dot
 from jitdnn.codegen.elements import Element, Word
@@ -73,6 +73,27 @@ FAMILIES = {
 
 
 @dataclass(frozen=True)
+class Rates:
+    """How fast one core is. `kernels/costs.py` turns a planner's counts into cycles with these."""
+
+    # How many instructions of each kind it sustains in a cycle, and how many of any kind.
+    multiply_adds: float
+    loads: float
+    stores: float
+    shuffles: float
+    instructions: float
+    # The cycles that it waits for a multiply-add's result, for a cache line that was not
+    # prefetched, and for the other threads at the end of a phase.
+    multiply_add_latency: float
+    miss_latency: float
+    barrier_latency: float
+    # How many bytes it writes in a cycle to each level of memory.
+    l2_bandwidth: float
+    l3_bandwidth: float
+    memory_bandwidth: float
+
+
+@dataclass(frozen=True)
 class Target:
     isa: str
     architecture: str
@@ -86,6 +107,8 @@ class Target:
     l2_bytes: int
     # From the best to the last resort.
     dots: tuple[Dot, ...]
+    # They guide the planners and not the code generator, so they are no part of a kernel's key.
+    rates: Rates = field(repr=False)
     # The instruction set that this one only adds dot products to, if any.
     extends: str | None = None
     # Further features that mark the CPUs on which it is faster than the set that it extends.
@@ -124,20 +147,41 @@ def _vnni(base: Target, isa: str, feature: str) -> Target:
     return _extended(base, isa, feature, quads, pairs)
 
 
+def _typical_rates(vector_bytes: int) -> Rates:
+    """Fitted on one AVX2 processor. Other widths are taken to handle as many vectors a cycle."""
+    return Rates(
+        multiply_adds=2,
+        loads=1.6,
+        stores=1,
+        shuffles=1,
+        instructions=4,
+        multiply_add_latency=4,
+        miss_latency=16,
+        barrier_latency=1000,
+        l2_bandwidth=16,
+        l3_bandwidth=vector_bytes / 3,
+        memory_bandwidth=vector_bytes / 12,
+    )
+
+
 _KB = 1024
 _SSE2 = Target(
     "sse2", "x86_64", (), 16, 16, False, False, 32 * _KB, 256 * _KB,
-    (_pairs("llvm.x86.sse2.pmadd.wd"),),
+    (_pairs("llvm.x86.sse2.pmadd.wd"),), _typical_rates(16),
 )  # fmt: skip
 _AVX2 = Target(
     "avx2", "x86_64", ("avx2", "fma"), 32, 16, True, False, 32 * _KB, 512 * _KB,
-    (_pairs("llvm.x86.avx2.pmadd.wd"),),
+    (_pairs("llvm.x86.avx2.pmadd.wd"),), _typical_rates(32),
 )  # fmt: skip
 _AVX512 = Target(
     "avx512", "x86_64", (*_AVX2.features, "avx512f", "avx512vl", "avx512bw", "avx512dq"),
     64, 32, True, True, 32 * _KB, 1024 * _KB, (_pairs("llvm.x86.avx512.pmaddw.d.512"),),
+    _typical_rates(64),
 )  # fmt: skip
-_NEON = Target("neon", "aarch64", (), 16, 32, True, False, 64 * _KB, 1024 * _KB, (_pairs(None),))
+_NEON = Target(
+    "neon", "aarch64", (), 16, 32, True, False, 64 * _KB, 1024 * _KB,
+    (_pairs(None),), _typical_rates(16),
+)  # fmt: skip
 
 _DPBF16 = Dot(Word.bf16x2, Word.bf16x2, "llvm.x86.avx512bf16.dpbf16ps.512")
 _SDOT = Dot(Word.s8x4, Word.s8x4, "llvm.aarch64.neon.sdot.v4i32.v16i8")

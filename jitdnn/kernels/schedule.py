@@ -19,6 +19,7 @@ from jitdnn.codegen.view import Axis, Buffer, View
 from jitdnn.core.choices import Choices
 from jitdnn.core.data_types import data_type
 from jitdnn.core.tracing import Formula
+from jitdnn.kernels import costs
 from jitdnn.kernels.steps import Copy, Map, Repeat, Sum, When
 
 # Plans aim to have work for this many threads.
@@ -129,14 +130,15 @@ class Schedule:
     def copy(self, source: View | None, destination: View, portion: str = "") -> None:
         """Appends a copy, or with no source a fill with zeros."""
         if elements := self.elements(destination):
-            self.add(Copy(source, destination, portion), elements * destination.dtype.itemsize / 16)
+            cycles = costs.copy_cycles(self.target, elements * destination.dtype.itemsize)
+            self.add(Copy(source, destination, portion), cycles)
 
     def sum(self, terms: View, total: View | None) -> None:
         """Appends a sum over the axes that `total` lacks, if that is wanted."""
         if total is None:
             return
         if elements := self.elements(terms):
-            self.add(Sum(terms, total), elements / 4)
+            self.add(Sum(terms, total), costs.sum_cycles(self.target, elements))
         else:
             self.copy(None, total)
 
@@ -160,7 +162,7 @@ class Schedule:
             destination = self.streamed_if_large(destination)
             self.add(
                 Map(formula, sources or (destination,), destination),
-                elements * len(formula.steps) / 8,
+                costs.formula_cycles(self.target, elements, len(formula.steps)),
             )
 
     def fill(self, destination: View, then: Epilogue) -> None:
