@@ -14,9 +14,9 @@ from jitdnn.codegen.view import Axis, Buffer, View, scratch
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.errors import UnimplementedError
-from jitdnn.kernels.convolution.correlate_planner import plan_correlate
-from jitdnn.kernels.convolution.gather_planner import plan_gather
+from jitdnn.kernels.convolution.direct_planner import plan_direct
 from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
+from jitdnn.kernels.convolution.weight_gradient_planner import plan_weight_gradient
 from jitdnn.kernels.convolution.window import Window
 from jitdnn.kernels.convolution.winograd.planner import plan_winograd
 from jitdnn.kernels.convolution.winograd.tiles import obstacle as winograd_obstacle
@@ -137,7 +137,7 @@ def _plan_best_method(lowering: Lowering, layer: Layer, algorithm: str, is_gradi
             f"{lowering.name}: Winograd's algorithm does not apply, as {obstacle}; "
             "use convolution_auto"
         )
-    planners = {"direct": plan_correlate if is_gradient else _plan_direct_data}
+    planners = {"direct": plan_weight_gradient if is_gradient else _plan_direct_data}
     if not obstacle:
         planners["winograd"] = partial(plan_winograd, is_gradient=is_gradient)
     trials = {name: lowering.trial() for name in planners if algorithm in (name, "auto")}
@@ -153,7 +153,7 @@ def _plan_best_method(lowering: Lowering, layer: Layer, algorithm: str, is_gradi
 
 def _plan_direct_data(lowering: Schedule, layer: Layer) -> None:
     if not _plan_pointwise(lowering, layer):
-        plan_gather(lowering, layer)
+        plan_direct(lowering, layer)
 
 
 def _over_all_pixels(operand: View, dst: View) -> View:

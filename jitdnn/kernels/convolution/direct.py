@@ -24,7 +24,7 @@ Loops = dict[str, "Index | Tiles"]
 
 
 @dataclass(frozen=True)
-class Gather:
+class DirectConvolution:
     """dst[batch, group, output, pixel] = then(the sum of src * weights over taps and inputs)."""
 
     src: View

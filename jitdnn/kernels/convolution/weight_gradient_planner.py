@@ -13,7 +13,6 @@ from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.kernels.convolution.blocking import block_pixels
-from jitdnn.kernels.convolution.correlate import Correlate
 from jitdnn.kernels.convolution.layer import (
     FORM_CONSTRAINT,
     GROUP_VECTORS,
@@ -23,6 +22,7 @@ from jitdnn.kernels.convolution.layer import (
     longest,
 )
 from jitdnn.kernels.convolution.patch import Patch, patch_sizes, pixel_space
+from jitdnn.kernels.convolution.weight_gradient import WeightGradient
 from jitdnn.kernels.register_tiles import (
     UNALIGNED_LOAD_CYCLES,
     most_rows,
@@ -43,7 +43,7 @@ _SHORTEST_PART = 1024
 _DOT_COLUMNS, _LANE_SUM_CYCLES = 4, 4
 
 
-def plan_correlate(schedule: Schedule, layer: Layer) -> None:
+def plan_weight_gradient(schedule: Schedule, layer: Layer) -> None:
     forms = [form for form in layer.forms() if form.lanes == "pixel" or not form.spans_rows]
     candidates = {form.name(): _Candidate(schedule.trial(), layer, form) for form in forms}
     best = schedule.cheapest("form", candidates, FORM_CONSTRAINT)
@@ -97,7 +97,7 @@ class _Candidate:
         self.blocks = block_pixels(schedule, layer.src["batch"].size, layer.windows, self._fits)
         self.positions = layer.src["batch"].size * math.prod(w.positions for w in layer.windows)
 
-    def step(self) -> Correlate:
+    def step(self) -> WeightGradient:
         layer, dtype, cut = self.layer, self.layer.sum_type, self.outputs.tiles
         # With fewer blocks of weights than a large server has cores, pixels are split too.
         blocks, tasks = points(self.blocks.grid), self.groups.count * self.inputs.count
@@ -118,7 +118,7 @@ class _Candidate:
             packed_weights = scratch(f"packed_{weights.buffer.name}", dtype, own, self.panel, True)
         if bias and (parts.count != 1 or bias.dtype is not dtype):
             bias = scratch("bias_parts", dtype, {"part": parts.count, **bias.sizes})
-        return Correlate(
+        return WeightGradient(
             layer.src,
             weights,
             bias,

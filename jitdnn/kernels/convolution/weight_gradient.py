@@ -19,7 +19,7 @@ from jitdnn.kernels.convolution.patch import Patch
 
 
 @dataclass(frozen=True)
-class Correlate:
+class WeightGradient:
     """weights[group, output, input, tap] = the sum of src * dst over pixels; bias sums dst alone.
 
     With several `parts`, weights and bias have a `part` axis, which a later step sums over.

@@ -15,7 +15,7 @@ from jitdnn.codegen.kernel import points
 from jitdnn.codegen.tiling import Blocks, Span, can_cover, even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.kernels.convolution.blocking import block_pixels
-from jitdnn.kernels.convolution.gather import Gather, split_phases
+from jitdnn.kernels.convolution.direct import DirectConvolution, split_phases
 from jitdnn.kernels.convolution.layer import (
     FORM_CONSTRAINT,
     GROUP_VECTORS,
@@ -54,7 +54,7 @@ _TASK_VECTORS, _BLOCK_VECTORS = 8, 4
 _INPUT_GRAIN = 16
 
 
-def plan_gather(schedule: Schedule, layer: Layer) -> None:
+def plan_direct(schedule: Schedule, layer: Layer) -> None:
     terms = layer.inputs * math.prod(w.most_taps for w in layer.windows)
     src, weights = in_words(schedule, layer.src, layer.weights, "input", terms)
     layer = replace(layer, src=src, weights=weights)
@@ -120,7 +120,7 @@ class _Candidate:
         self.flat = tuple(spanned or [self.windows[-1].name])
         self.tile = min(self._pixel_tiles() if form.lanes == "pixel" else self._channel_tiles())
 
-    def step(self) -> Gather:
+    def step(self) -> DirectConvolution:
         layer, lanes, cut = self.layer, self.form.lanes, self.outputs.tiles
         tasks = ceil_div(WANTED_TASKS, points(self.blocks.grid) * self.groups.count)
         outputs = cut.in_blocks(clamp(tasks, self.outputs.count, cut.count))
@@ -146,7 +146,7 @@ class _Candidate:
         elif self.packs_weights:
             weights = self._panels({})
         is_usual = lanes == "output" and cut.size == panel_vectors(self.target) * self.width
-        return Gather(
+        return DirectConvolution(
             layer.src,
             weights,
             layer.then,
