@@ -1,4 +1,4 @@
-"""Writes an LLVM module as text, so that Python's indentation mirrors the emitted loops."""
+"""Writes an LLVM module as text. A `for` or `with` over its methods emits a loop or a branch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitdnn.codegen.index import Atom, Index, Monomial, constant_part, symbol, terms_of
 from jitdnn.codegen.target import Target
@@ -16,7 +16,7 @@ from jitdnn.codegen.value import I64, POINTER, VOID, Type, Value, Variable
 
 @dataclass
 class Scope:
-    """The body of a function, loop or branch. It joins its parent's lines when it closes."""
+    """The body of a function, loop or branch. It keeps the indices computed in it, for reuse."""
 
     lines: list[str] = field(default_factory=list)
     symbols: dict[str, Value] = field(default_factory=dict)
@@ -25,7 +25,7 @@ class Scope:
 
 @dataclass
 class Function:
-    """`parameters` grows by each symbol that the body uses without defining it."""
+    """A function being written. Any symbol that it uses but does not bind becomes a parameter."""
 
     name: str
     parameters: dict[str, Value]
@@ -33,11 +33,14 @@ class Function:
     result: Value | None = None
 
 
-# An operand, and the depth of the scope from which on it is available.
-Placed = tuple[str, int]
+class _Operand(NamedTuple):
+    name: str
+    depth: int = 0  # of the scope that defines it
 
 
 class Builder:
+    """Code calls its builder `k`. A loop's Python body runs once, to emit the machine's loop."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.has_fma = target.fused_multiply_add
@@ -71,6 +74,7 @@ class Builder:
         self._scopes[-1].lines.append("  " + instruction)
 
     def define(self, type: Type, instruction: str, hint: str = "v") -> Value:
+        """Emits an instruction that has a result. `hint` begins the result's name in the IR."""
         name = "%" + self.fresh(hint)
         self.emit(f"{name} = {instruction}")
         return Value(self, type, name)
@@ -82,7 +86,7 @@ class Builder:
         return Value(self, type, type.literal(number))
 
     def data(self, content: bytes) -> Value:
-        """The address of bytes that the module holds."""
+        """Embeds constant bytes in the module, and gives their address."""
         name, text = "@" + self.fresh("data"), "".join(f"\\{byte:02X}" for byte in content)
         self._definitions.append(
             f'{name} = private constant [{len(content)} x i8] c"{text}", align 64'
@@ -122,7 +126,6 @@ class Builder:
         self,
         name: str,
         parameters: Mapping[str, Type],
-        result: Index | None = None,
         exported: bool = False,
         pointer_attributes: Callable[[str], str] = lambda name: "",
     ) -> Iterator[Function]:
@@ -130,20 +133,19 @@ class Builder:
         function = Function(name, named)
         self._open.append(function)
         yield function
-        returned = function.result if result is None else self.integer(result)
-        self.emit("ret void" if returned is None else f"ret {returned}")
+        self.emit("ret void" if function.result is None else f"ret {function.result}")
         self._open.pop()
         listed = ", ".join(
             f"ptr {pointer_attributes(name)}{value.name}" if value.type == POINTER else str(value)
             for name, value in function.parameters.items()
         )
-        type = VOID if returned is None else returned.type
-        head = f"{'' if exported else 'internal '}{type} @{name}"
-        lines = [f"define {head}({listed}) #0 {{", "entry:", *function.scopes[0].lines, "}"]
-        self._definitions.append("\n".join(lines))
+        type = VOID if function.result is None else function.result.type
+        linkage = "" if exported else "internal "
+        head = f"define {linkage}{type} @{name}({listed}) #0 {{"
+        self._definitions.append("\n".join([head, "entry:", *function.scopes[0].lines, "}"]))
 
     def outlined(self, key: Hashable, body: Callable[..., Value], *arguments: Value) -> Value:
-        """Calls a function that is written once for each key. It returns its arguments' type."""
+        """Calls `body` as a function, written once per key. Arguments and result share a type."""
         type = arguments[0].type
         key = key, type, len(arguments)
         if key not in self._outlined:
@@ -153,19 +155,19 @@ class Builder:
         return self.call(self._outlined[key], *arguments, returns=type)
 
     def range(self, name: str, count: Index, unroll: int = 1) -> Iterator[Index]:
-        """A counted loop, whose body is traced `unroll` times and once more for the remainder."""
+        """A counted loop. If unrolled, its body is emitted `unroll` times, then for the rest."""
         if unroll > 1:
             for group in self.range(name, count // unroll):
-                yield from (group * unroll + step for step in range(unroll))
-            for step in self.range(name, count % unroll):
-                yield count - count % unroll + step
+                yield from (group * unroll + offset for offset in range(unroll))
+            for offset in self.range(name, count % unroll):
+                yield count - count % unroll + offset
         elif isinstance(count, int) and count <= 1:
             yield from range(count)
         else:
             yield from self._counted_loop(self.fresh(name), count)
 
     def tiles(self, name: str, tiles: Tiles, unroll: int = 1) -> Iterator[Span]:
-        """A loop over register tiles, whose body is traced once for each size of tile."""
+        """A loop over register tiles, whose body is emitted once for each size of tile."""
         full = tiles.full_count
         for tile in self.range(name, full, unroll):
             yield Span(tile * tiles.size, tiles.size)
@@ -177,7 +179,7 @@ class Builder:
                 yield Span(full * tiles.size, tiles.tail)
 
     def nest(self, loops: Mapping[str, Index | Tiles]) -> Iterator[dict[str, Any]]:
-        """Nested loops, outermost first. Gives a position for each count, and a span for tiles."""
+        """Nested loops, outermost first. Each gives a position, or a `Span` if over `Tiles`."""
         if not loops:
             yield {}
             return
@@ -191,10 +193,12 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Index | Value) -> Iterator[None]:
+        """A branch, taken if the condition is true or positive. A constant one costs nothing."""
         if isinstance(condition, int):
             with self._scope() as lines:
                 yield
-            self._scopes[-1].lines += lines if condition else []
+            if condition:
+                self._scopes[-1].lines += lines
             return
         if not isinstance(condition, Value):
             condition = self.integer(condition) > 0
@@ -226,7 +230,7 @@ class Builder:
             yield symbol(name)
         hint = f"!{len(self._loop_hints) + 2}"
         self._loop_hints.append(f"{hint} = distinct !{{{hint}, !0, !1}}")
-        # No pass that we run would fold a constant test, and a way round the loop costs spills.
+        # A path that skips the loop makes LLVM spill registers, so omit the test where possible.
         runs = "true" if isinstance(count, int) else (end > 0).name
         self._scopes[-1].lines += [
             f"  br i1 {runs}, label %{name}.begin, label %{name}.end",
@@ -260,82 +264,88 @@ class Builder:
         self._scopes[-1].symbols[name] = value
 
     def index(self, hint: str, value: Value) -> Index:
-        """An integer value as an index."""
+        """Turns an i64 value into a symbol, for use in index arithmetic. `integer` turns back."""
         name = self.fresh(hint)
         self.bind(name, value)
         return symbol(name)
 
     def lookup(self, name: str, type: Type) -> Value:
-        return Value(self, type, self._symbol(name, type)[0])
+        return Value(self, type, self._symbol(name, type).name)
 
     def integer(self, index: Index) -> Value:
-        return Value(self, I64, self._index(index)[0])
+        return Value(self, I64, self._index(index).name)
 
     def address(self, base: str, byte_offset: Index) -> Value:
-        """Adds the outer loops' terms first and the constant last, as addressing modes want."""
-        step, constant = "getelementptr i8, ptr {}, i64 {}", constant_part(byte_offset)
+        """Adds the constant part of the offset last, so that it folds into the load or store."""
+        advance, constant = "getelementptr i8, ptr {}, i64 {}", constant_part(byte_offset)
         varying = byte_offset - constant
         if (pointer := self._recall((base, varying))) is None:
             pointer = self._symbol(base, POINTER)
             for term in self._terms(varying):
-                pointer = self._compute(step, pointer, term, hint=base)
-            self._scopes[pointer[1]].computed[base, varying] = pointer[0]
+                pointer = self._compute(advance, pointer, term, hint=base)
+            self._scopes[pointer.depth].computed[base, varying] = pointer.name
         if constant:
-            pointer = self._compute(step, pointer, (str(constant), 0), hint=base)
-        return Value(self, POINTER, pointer[0])
+            pointer = self._compute(advance, pointer, _Operand(str(constant)), hint=base)
+        return Value(self, POINTER, pointer.name)
 
-    def _recall(self, key: Hashable) -> Placed | None:
+    def _recall(self, key: Hashable) -> _Operand | None:
         for depth, scope in enumerate(self._scopes):
             if name := scope.computed.get(key):
-                return name, depth
+                return _Operand(name, depth)
         return None
 
-    def _index(self, index: Index) -> Placed:
-        total, *rest = self._terms(index) or [("0", 0)]
+    def _index(self, index: Index) -> _Operand:
+        total, *rest = self._terms(index) or [_Operand("0")]
         for term in rest:
             total = self._compute("add i64 {}, {}", total, term)
         return total
 
-    def _terms(self, index: Index) -> list[Placed]:
-        terms = sorted(terms_of(index).items())
-        varying = [self._term(monomial, factor) for monomial, factor in terms if monomial]
-        constant = [(str(int(factor)), 0) for monomial, factor in terms if factor and not monomial]
-        return sorted(varying, key=lambda term: term[1]) + constant
+    def _terms(self, index: Index) -> list[_Operand]:
+        """The terms of a sum, those of outer scopes first, so that partial sums are hoisted."""
+        pairs = sorted(terms_of(index).items())
+        terms = [self._term(monomial, factor) for monomial, factor in pairs if monomial]
+        terms.sort(key=lambda term: term.depth)
+        if constant := int(constant_part(index)):
+            terms.append(_Operand(str(constant)))
+        return terms
 
-    def _term(self, monomial: Monomial, factor: int) -> Placed:
-        total, *rest = sorted(map(self._atom, monomial), key=lambda atom: atom[1])
-        for operand in [(str(factor), 0)] * (factor != 1) + rest:
+    def _term(self, monomial: Monomial, factor: int) -> _Operand:
+        total, *rest = sorted(map(self._atom, monomial), key=lambda atom: atom.depth)
+        if factor != 1:
+            rest.insert(0, _Operand(str(factor)))
+        for operand in rest:
             total = self._compute("mul i64 {}, {}", total, operand)
         return total
 
-    def _atom(self, atom: Atom) -> Placed:
+    def _atom(self, atom: Atom) -> _Operand:
         if not atom.operation:
             return self._symbol(atom, I64)
         if known := self._recall(atom):
             return known
         a, b = map(self._index, atom.operands)
         if atom.operation == "quotient":
-            placed = self._compute("udiv i64 {}, {}", a, b)
+            result = self._compute("udiv i64 {}, {}", a, b)
         elif atom.operation == "less":
-            placed = self._compute("zext i1 {} to i64", self._compute("icmp slt i64 {}, {}", a, b))
+            result = self._compute("zext i1 {} to i64", self._compute("icmp slt i64 {}, {}", a, b))
         else:
             intrinsic = f"llvm.s{atom.operation}.i64"
             self._declare(intrinsic, I64, [I64, I64])
-            placed = self._compute(f"call i64 @{intrinsic}(i64 {{}}, i64 {{}})", a, b)
-        self._scopes[placed[1]].computed[atom] = placed[0]
-        return placed
+            result = self._compute(f"call i64 @{intrinsic}(i64 {{}}, i64 {{}})", a, b)
+        self._scopes[result.depth].computed[atom] = result.name
+        return result
 
-    def _symbol(self, name: str, type: Type) -> Placed:
+    def _symbol(self, name: str, type: Type) -> _Operand:
         for depth, scope in enumerate(self._scopes):
             if name in scope.symbols:
-                return scope.symbols[name].name, depth
-        return self._open[-1].parameters.setdefault(name, Value(self, type, f"%{name}")).name, 0
+                return _Operand(scope.symbols[name].name, depth)
+        parameter = self._open[-1].parameters.setdefault(name, Value(self, type, f"%{name}"))
+        return _Operand(parameter.name)
 
-    def _compute(self, template: str, *operands: Placed, hint: str = "i") -> Placed:
+    def _compute(self, template: str, *operands: _Operand, hint: str = "i") -> _Operand:
         names, depths = zip(*operands, strict=True)
         instruction, depth = template.format(*names), max(depths)
         scope, key = self._scopes[depth], (instruction,)
         if key not in scope.computed:
             scope.computed[key] = "%" + self.fresh(hint)
             scope.lines.append(f"  {scope.computed[key]} = {instruction}")
-        return scope.computed[key], depth
+        return _Operand(scope.computed[key], depth)

@@ -1,4 +1,4 @@
-"""The one register tile that multiplies and sums."""
+"""The micro-kernel: the loop that multiplies and sums into a register tile, for every product."""
 
 from __future__ import annotations
 
@@ -13,12 +13,10 @@ from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, magnitude, minimum, product, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.target import CACHE_LINE, Target
-from jitdnn.codegen.tile import Tile, TileShape, TileVariable
+from jitdnn.codegen.tile import INTERLEAVED, Tile, TileShape, TileVariable
 from jitdnn.codegen.tiling import Span, Tiles, tiles
 from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import Axis, View
-
-_CHAINS = 4
 
 
 def contract(
@@ -33,8 +31,8 @@ def contract(
     """Sums one view, or the product of two, over the axes `over`, which become loops in that order.
 
     Every other axis is unrolled into registers. If `lanes` is one of those, this is an outer
-    product; if it is the last of `over`, a set of dot products. Each pass through the innermost
-    loop, which takes `unroll` steps, also asks for the line at its position in each of `prefetch`.
+    product; if it is the last of `over`, a set of dot products. The innermost loop is unrolled
+    `unroll` times, and each pass prefetches one cache line from each view in `prefetch`.
     """
     sizes = {name: size for view in factors for name, size in view.sizes.items()}
     width = k.target.lanes(dtype)
@@ -42,39 +40,39 @@ def contract(
     kept = {name: size for name, size in sizes.items() if name not in over}
 
     def registers_along(name: str) -> int:
-        return -(-upper_bound(kept[name]) // (width if name == lanes else 1))
+        return len(range(0, upper_bound(kept[name]), width if name == lanes else 1))
 
     # With the longest axis outermost, only the operands of the shorter ones stay in registers.
     kept = {name: kept[name] for name in sorted(kept, key=registers_along, reverse=True)}
     shape = TileShape(k, kept | {lanes: width} if is_dot else kept, lanes, width, dtype)
-    # Too few sums cannot hide the latency of an addition, so the steps take turns at several sets.
-    is_starved = len(shape.positions) <= 2 and (is_dot or len(factors) == 1)
-    chains = [TileVariable(shape.zeros()) for _ in range(_CHAINS if is_starved else 1)]
-    unroll = len(chains) if is_starved or is_dot else unroll
+    # One or two accumulators would wait on their own additions, so several copies take turns.
+    is_small = len(shape.positions) <= 2 and (is_dot or len(factors) == 1)
+    copies = [TileVariable(shape.zeros()) for _ in range(INTERLEAVED if is_small else 1)]
+    unroll = len(copies) if is_small or is_dot else unroll
 
     types = [operand_type(view.dtype) if is_word(view.dtype) else dtype for view in factors]
     add_term = _instruction(k.target, types)
-    steps = _steps(k, {name: sizes[name] for name in over}, lanes, width, unroll)
-    for traced, where in enumerate(steps):
-        step, span = shape, where.get(lanes)
+    loops = _summing_loops(k, {name: sizes[name] for name in over}, lanes, width, unroll)
+    for body_number, where in enumerate(loops):
+        loaded, span = shape, where.get(lanes)
         if isinstance(span, Span):
-            step = replace(shape, sizes=kept | {lanes: span.size})
+            loaded = replace(shape, sizes=kept | {lanes: span.size})
         operands = [
-            replace(step, dtype=type).vectors(view.at(**where), zero_tail=step != shape)
+            replace(loaded, dtype=type).vectors(view.at(**where), zero_tail=loaded != shape)
             for view, type in zip(factors, types, strict=True)
         ]
-        sums = chains[traced % len(chains)].registers
+        sums = copies[body_number % len(copies)].registers
         for register, *vectors in zip(sums, *operands, strict=True):
             register.set(add_term(register.get(), *vectors))
-        for view in filter(None, prefetch if traced == 0 else ()):
-            k.prefetch(view.at(**where))
+        if body_number == 0:
+            for view in filter(None, prefetch):
+                k.prefetch(view.at(**where))
 
-    each_chain = zip(*(chain.get().vectors.values() for chain in chains), strict=True)
-    totals = (reduce(add, vectors) for vectors in each_chain)
+    partial_sums = [copy.get().vectors.values() for copy in copies]
+    totals = (reduce(add, vectors) for vectors in zip(*partial_sums, strict=True))
     if is_dot:
-        return TileShape(k, kept | {lanes: 1}, lanes, 1, dtype).tile(
-            total.folded(add) for total in totals
-        )
+        scalars = TileShape(k, kept | {lanes: 1}, lanes, 1, dtype)
+        return scalars.tile(total.folded(add) for total in totals)
     return shape.tile(totals)
 
 
@@ -93,16 +91,16 @@ def fewest_loops(views: Sequence[View], over: Sequence[str]) -> tuple[list[View]
 def accumulate(
     tile: Tile, total: View, continues: Index, is_last: Index = False, then: Epilogue | None = None
 ) -> None:
-    """Stores one part of a long sum, added to `total` if it `continues` earlier parts.
+    """Stores the sums of one K block in `total`, or adds them to it if `continues` holds.
 
-    The last part passes through the epilogue. Summing each part from zero keeps the whole accurate.
+    After the last block it applies the epilogue. Each block starts from zero, for accuracy.
     """
     k, sums, dtype = tile.shape.k, TileVariable(tile), tile.shape.dtype
     if continues != 0:
         with k.when(continues):
             sums.set(tile.map(add, total))
     if not can_accumulate(dtype, total, then):
-        # The planner has made sure that this is the only part.
+        # Planners give such a `total` only one K block.
         (then or Epilogue())(sums.get().converted(finishing_type(dtype, total.dtype))).store(total)
         return
     if then:
@@ -112,19 +110,20 @@ def accumulate(
 
 
 def can_accumulate(sums: Element, total: View, then: Epilogue | None) -> bool:
-    """Whether `total` can hold the parts of a sum without rounding them."""
+    """Whether `total` can hold partial sums between K blocks without rounding them."""
     return total.dtype is sums and (not then or finishing_type(sums, sums) is sums)
 
 
 def share_of_panel(panel: View, along: str, rows: Span, cut: Tiles, unroll: int) -> View | None:
-    """What the tile at `rows` should prefetch of the next tile of columns, if that is one panel.
+    """The part of the next `panel` that the tile at `rows` should prefetch, if the panel is dense.
 
-    The tiles of `cut` that use one panel fetch the next between them, so memory keeps busy.
+    All the row tiles in `cut` multiply one panel, and meanwhile each fetches its share of the next.
     """
     width = panel[along].stride
     columns = [name for name in panel.axes if magnitude(panel[name].step) < magnitude(width)]
     if not isinstance(width, int) or width != product(panel[name].size for name in columns):
         return None
+    # A tile prefetches `pace` elements for each step along the panel, and at most a line a pass.
     pace = minimum(ceil_div(width, cut.count), CACHE_LINE // panel.dtype.itemsize // unroll)
     start = panel.at(**dict.fromkeys(columns, 0))
     offset = start.offset + ceil_div(rows.start, cut.size) * pace * panel[along].size
@@ -132,26 +131,26 @@ def share_of_panel(panel: View, along: str, rows: Span, cut: Tiles, unroll: int)
 
 
 def _instruction(target: Target, types: list[Element]) -> Callable[..., Value]:
-    """What adds one term, from vectors of these types, to a total."""
+    """The function `(total, *operands) -> total` that adds one term, given the operands' types."""
     for dot in target.dots:
         if types == [dot.left, dot.right]:
             return dot
         if types == [dot.right, dot.left]:
             return lambda total, a, b, dot=dot: dot(total, b, a)
-    return Value.add_product if types[1:] else add
+    return Value.add_product if len(types) == 2 else add
 
 
-def _steps(
+def _summing_loops(
     k: KernelBuilder, sizes: Mapping[str, Index], lanes: str, width: int, unroll: int
 ) -> Iterator[dict[str, Index | Span]]:
-    innermost = ([name for name, size in sizes.items() if size != 1] or list(sizes))[-1]
-    innermost = lanes if lanes in sizes else innermost
+    looped = [name for name, size in sizes.items() if size != 1] or list(sizes)
+    innermost = lanes if lanes in sizes else looped[-1]
     size = sizes[innermost]
     for outer in k.nest({name: size for name, size in sizes.items() if name != innermost}):
         if innermost == lanes:
             places: Iterator[Index | Span] = k.tiles(lanes, tiles(size, width), unroll)
         else:
-            # A remainder would be as much code as the rest of so short a loop.
+            # A loop of 3 is unrolled whole, which takes no more code than 2 and a remainder.
             places = k.range(innermost, size, 3 if size == 3 and unroll > 1 else unroll)
         for place in places:
             yield {**outer, innermost: place}

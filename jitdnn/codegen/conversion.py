@@ -1,6 +1,4 @@
-"""Between the types that tensors are stored in and the types that kernels compute in."""
-
-from __future__ import annotations
+"""Converts between the types that tensors are stored in and the types that kernels compute in."""
 
 from typing import NamedTuple
 
@@ -9,13 +7,13 @@ from jitdnn.codegen.value import Value
 from jitdnn.core.data_types import data_type
 
 
-class _Float(NamedTuple):
+class FloatFormat(NamedTuple):
     exponent_bits: int
     fraction_bits: int
 
     @property
     def bias(self) -> int:
-        return (1 << self.exponent_bits - 1) - 1
+        return (1 << (self.exponent_bits - 1)) - 1
 
     @property
     def sign_position(self) -> int:
@@ -23,12 +21,12 @@ class _Float(NamedTuple):
 
     @property
     def infinity(self) -> int:
-        return (1 << self.exponent_bits) - 1 << self.fraction_bits
+        return ((1 << self.exponent_bits) - 1) << self.fraction_bits
 
 
-_WIDE = {"float": _Float(8, 23), "double": _Float(11, 52)}
-# These travel as integers: LLVM's own conversions would call a library that is not linked in.
-_NARROW: dict[Element, _Float] = {data_type.f16: _Float(5, 10), data_type.bf16: _Float(8, 7)}
+FORMATS = {"float": FloatFormat(8, 23), "double": FloatFormat(11, 52)}
+# These are held as i16, because LLVM's own conversions would call a library that is not linked in.
+_NARROW = {data_type.f16: FloatFormat(5, 10), data_type.bf16: FloatFormat(8, 7)}
 _FLOAT_NAMES: dict[Element, str] = {data_type.f32: "float", data_type.f64: "double"}
 
 
@@ -42,19 +40,19 @@ def compute_type(*stored: Element) -> data_type:
 
 
 def finishing_type(sums: Element, result: Element) -> data_type:
-    """The type of an epilogue. It is f32 for integer sums too, unless they are to stay whole."""
-    return compute_type(result, *{sums} - {data_type.s32})
+    """The type that an epilogue computes in. Sums in s32 need f64 only if the result does."""
+    return compute_type(result) if sums is data_type.s32 else compute_type(result, sums)
 
 
 def widen(value: Value, stored: Element, compute: Element) -> Value:
-    """Exact if `compute` is `stored` or a `compute_type` of it, and otherwise rounded."""
+    """Converts a loaded value. That is exact unless `compute` is narrower than `compute_type`."""
     element = element_type(compute)
     if stored == compute:
         return value
     if stored in (Word.s8x2, Word.u8x2):
-        parts = value.regrouped("i8", 2 * (value.type.lanes or 1))
+        parts = value.bitcast("i8", 2 * (value.type.lanes or 1))
         parts = parts.cast("zext" if stored is Word.u8x2 else "sext", "i16")
-        return parts.regrouped(element, value.type.lanes)
+        return parts.bitcast(element, value.type.lanes)
     if stored in _NARROW:
         value = _decode(value, _NARROW[stored])
     if value.type.is_float:
@@ -63,7 +61,7 @@ def widen(value: Value, stored: Element, compute: Element) -> Value:
 
 
 def narrow(value: Value, stored: Element) -> Value:
-    """Rounds once, to nearest even. Integers saturate, and NaN becomes 0."""
+    """Converts for a store, rounding to nearest even. Integers saturate, and take NaN as 0."""
     element = element_type(stored)
     if value.type.element == element:
         return value
@@ -73,46 +71,46 @@ def narrow(value: Value, stored: Element) -> Value:
         return value.cast("fptrunc" if stored is data_type.f32 else "fpext", element)
     if stored is data_type.s32:
         value = value.cast("fpext", "double")
-    span = 1 << 8 * stored.itemsize
+    span = 1 << (8 * stored.itemsize)
     low = 0 if stored is data_type.u8 else -span // 2
-    if low:
+    if low != 0:  # For u8, the next line already turns NaN into 0.
         value = value.where(value.equals(value), 0)
     value = value.where(value > low, low)
     value = value.where(value < low + span - 1, low + span - 1)
     # Adding this number leaves the rounded value in the lowest bits.
-    no_fraction = 1.5 * 2.0 ** _WIDE[value.type.element].fraction_bits
+    no_fraction = 1.5 * 2.0 ** FORMATS[value.type.element].fraction_bits
     return (value + no_fraction).cast("bitcast", f"i{value.type.bits}").cast("trunc", element)
 
 
-def _decode(value: Value, small: _Float) -> Value:
-    single, bits = _WIDE["float"], value.cast("zext", "i32")
+def _decode(value: Value, small: FloatFormat) -> Value:
+    single, bits = FORMATS["float"], value.cast("zext", "i32")
     shift = single.fraction_bits - small.fraction_bits
     if small.exponent_bits == single.exponent_bits:
         return (bits << shift).cast("bitcast", "float")
-    size = bits & (1 << small.sign_position) - 1
-    normal = (size << shift) + (single.bias - small.bias << single.fraction_bits)
-    subnormal = size.cast("sitofp", "float") * 2.0 ** (1 - small.bias - small.fraction_bits)
-    result = normal.where(size >= 1 << small.fraction_bits, subnormal.cast("bitcast", "i32"))
-    result = result.where(size < small.infinity, normal | single.infinity)
-    sign = bits >> small.sign_position << single.sign_position
+    magnitude = bits & ((1 << small.sign_position) - 1)
+    normal = (magnitude << shift) + ((single.bias - small.bias) << single.fraction_bits)
+    subnormal = magnitude.cast("sitofp", "float") * 2.0 ** (1 - small.bias - small.fraction_bits)
+    result = normal.where(magnitude >= (1 << small.fraction_bits), subnormal.cast("bitcast", "i32"))
+    result = result.where(magnitude < small.infinity, normal | single.infinity)
+    sign = (bits >> small.sign_position) << single.sign_position
     return (result | sign).cast("bitcast", "float")
 
 
-def _encode(value: Value, small: _Float) -> Value:
-    wide, integer = _WIDE[value.type.element], f"i{value.type.bits}"
+def _encode(value: Value, small: FloatFormat) -> Value:
+    wide, integer = FORMATS[value.type.element], f"i{value.type.bits}"
     shift, rebias = wide.fraction_bits - small.fraction_bits, wide.bias - small.bias
     bits = value.cast("bitcast", integer)
-    half = (bits >> shift & 1) + (1 << shift - 1) - 1
-    quiet_nan = small.infinity | 1 << small.fraction_bits - 1
-    if not rebias:
-        return (bits + half >> shift).where(value.equals(value), quiet_nan).cast("trunc", "i16")
-    size = bits & (1 << wide.sign_position) - 1
-    result = size + half - (rebias << wide.fraction_bits) >> shift
+    half = ((bits >> shift) & 1) + (1 << (shift - 1)) - 1  # Adding it rounds ties to even.
+    quiet_nan = small.infinity | (1 << (small.fraction_bits - 1))
+    if rebias == 0:
+        return ((bits + half) >> shift).where(value.equals(value), quiet_nan).cast("trunc", "i16")
+    magnitude = bits & ((1 << wide.sign_position) - 1)
+    result = (magnitude + half - (rebias << wide.fraction_bits)) >> shift
     # Adding this number leaves a subnormal result, rounded, in the lowest bits.
     anchor = value.like(2.0 ** (1 - small.bias + shift))
-    anchored = size.cast("bitcast", value.type.element) + anchor
+    anchored = magnitude.cast("bitcast", value.type.element) + anchor
     subnormal = anchored.cast("bitcast", integer) - anchor.cast("bitcast", integer)
-    result = result.where(size >= rebias + 1 << wide.fraction_bits, subnormal)
+    result = result.where(magnitude >= ((rebias + 1) << wide.fraction_bits), subnormal)
     result = result.where(result < small.infinity, small.infinity)
     result = result.where(value.equals(value), quiet_nan)
-    return (result | bits >> wide.sign_position << small.sign_position).cast("trunc", "i16")
+    return (result | ((bits >> wide.sign_position) << small.sign_position)).cast("trunc", "i16")

@@ -1,6 +1,4 @@
-"""Instructions that multiply several narrow terms in each lane and add them up."""
-
-from __future__ import annotations
+"""Dot-product instructions, such as VNNI's: each lane sums several products of narrow numbers."""
 
 from dataclasses import dataclass
 
@@ -12,7 +10,7 @@ from jitdnn.codegen.value import Value
 class Dot:
     left: Word
     right: Word
-    # With none, it is spelled out in ordinary operations.
+    # Without an intrinsic, ordinary multiplies and adds take its place.
     intrinsic: str | None = None
     # Whether the intrinsic takes the running total, or gives only the products' sum.
     accumulates: bool = True
@@ -23,16 +21,16 @@ class Dot:
                 total += _part(a, self.left, number) * _part(b, self.right, number)
             return total
         part = "bfloat" if self.left.part == "bf16" else f"i{32 // self.left.count}"
-        operands = [value.regrouped(part, value.type.lanes * self.left.count) for value in (a, b)]
+        operands = [value.bitcast(part, value.type.lanes * self.left.count) for value in (a, b)]
         if self.accumulates:
             return total.k.call(self.intrinsic, total, *operands, returns=total.type)
         return total + total.k.call(self.intrinsic, *operands, returns=total.type)
 
 
 def _part(words: Value, word: Word, number: int) -> Value:
-    """One part of each word, in 32 bits."""
+    """Part `number` of each word, widened to 32 bits."""
     lanes = words.type.lanes * word.count
-    parts = words.regrouped(f"i{32 // word.count}", lanes).shuffle(range(number, lanes, word.count))
+    parts = words.bitcast(f"i{32 // word.count}", lanes).shuffle(range(number, lanes, word.count))
     if word.part == "bf16":
         return (parts.cast("zext", "i32") << 16).cast("bitcast", "float")
     return parts.cast("zext" if word.part == "u8" else "sext", "i32")

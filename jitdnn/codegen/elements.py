@@ -1,7 +1,5 @@
 """The element types that only kernels know, and the types in which factors are multiplied."""
 
-from __future__ import annotations
-
 from enum import Enum
 from typing import TypeAlias
 
@@ -9,9 +7,9 @@ from jitdnn.core.data_types import data_type
 
 
 class Word(Enum):
-    """`count` neighbouring terms of a sum as one element, which a `Dot` multiplies and adds.
+    """`count` narrow numbers, neighbours along a summed axis, packed as one element for a `Dot`.
 
-    To everything but that instruction, it is an element like any other. `s16` is one part alone.
+    All other code loads and copies it like any element. `s16` is a single 16-bit integer.
     """
 
     s16 = "s16", 1
@@ -31,7 +29,7 @@ class Word(Enum):
 
 
 Element: TypeAlias = data_type | Word
-# Each with the largest size that its values have. An s16 is an 8-bit value less its zero point.
+# The largest magnitude in each integer type. An s16 holds an 8-bit value minus its zero point.
 INTEGERS: dict[Element, int] = {data_type.s8: 128, data_type.u8: 255, Word.s16: 510}
 
 
@@ -44,7 +42,7 @@ def word_of(part: Element, count: int) -> Word | None:
 
 
 def sum_type(factor: Element) -> data_type:
-    """The type in which products of such elements are summed."""
+    """The type of the accumulator for products of such elements."""
     if is_word(factor):
         return data_type.f32 if factor is Word.bf16x2 else data_type.s32
     return data_type.f64 if factor is data_type.f64 else data_type.f32
@@ -58,7 +56,9 @@ def operand_type(factor: Element) -> Element:
 
 
 def widening_cost(factor: Element) -> int:
-    """About how many instructions take a vector to its operand type."""
+    """About how many instructions it takes to convert a vector to its `operand_type`."""
     if operand_type(factor) is factor:
         return 0
-    return 1 if is_word(factor) else 10 if factor is data_type.f16 else 2
+    if is_word(factor):
+        return 1
+    return 10 if factor is data_type.f16 else 2

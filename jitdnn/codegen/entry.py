@@ -6,8 +6,8 @@ It checks each value against the table, and runs the kernel without the GIL. If 
 exactly what the table describes, it does nothing and returns False. `header` starts with the
 integers of a kernel's `HEADER`.
 
-The table is 64-bit words: a `Call`, the kernel's own table with gaps for what a call brings, each
-`Tensor`, and each `Hazard`.
+The table is made of 64-bit words: a `Call`, then a template of the kernel's own table with
+zeros for the header and the addresses, then each `Tensor`, then each `Hazard`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from jitdnn.codegen.builder import Builder
-from jitdnn.codegen.index import Index, symbol
 from jitdnn.codegen.kernel import HEADER
 from jitdnn.codegen.target import CACHE_LINE, Target
 from jitdnn.codegen.value import I32, I64, POINTER, VOID, Type, Value
@@ -73,11 +72,11 @@ class Tensor(NamedTuple):
     identity: int  # the object that a memory's descriptor must equal
     dtype: int
     itemsize: int
-    rank: int  # -1 if no array will do
+    rank: int  # -1 if only a memory is accepted, and no array
 
 
 class Hazard(NamedTuple):
-    """Two addresses, by their words, whose difference must not lie between `low` and `high`."""
+    """Two tensors may overlap if word `first` minus word `second` is between `low` and `high`."""
 
     first: int
     second: int
@@ -94,16 +93,16 @@ def entry_ir(target: Target, layout: ObjectLayout) -> str:
     """A module with `enter`, which follows CPython's `METH_FASTCALL` convention."""
     k = Builder(target)
     parameters = {"self": POINTER, "arguments": POINTER, "count": I64}
-    with k.function("enter", parameters, symbol("result"), exported=True):
-        k.bind("result", _Entry(k, layout).emit())
+    with k.function("enter", parameters, exported=True) as function:
+        function.result = _Entry(k, layout).emit()
     return k.module()
 
 
 class _Entry:
-    """Pointers are carried as integers, which every supported ABI passes alike."""
+    """Writes the body of `enter`. It holds pointers as i64, which every ABI here passes alike."""
 
     def __init__(self, k: Builder, layout: ObjectLayout) -> None:
-        self.k, self.at = k, layout
+        self.k, self.layout = k, layout
         own, arguments = (k.lookup(name, POINTER) for name in ("self", "arguments"))
         self.imports = own.cast("ptrtoint", "i64") + layout.bytes_data
         arguments = arguments.cast("ptrtoint", "i64")
@@ -122,7 +121,7 @@ class _Entry:
         for field in range(len(HEADER)):
             self.store(self.words, field, self.integer_item(self.header, field))
         with self.attempt() as decline_if:
-            decline_if(_differ(self.load(self.values + self.at.length), self.call["tensors"]))
+            decline_if(_differ(self.load(self.values + self.layout.length), self.call["tensors"]))
             for n in self.range("tensor", self.call["tensors"]):
                 self.bind_tensor(n, decline_if)
             for n in self.range("hazard", self.call["hazards"]):
@@ -137,7 +136,7 @@ class _Entry:
 
     def bind_tensor(self, n: Value, decline_if: _LeaveIf) -> None:
         start, value = self.tensors + n * (8 * _TENSOR_WORDS), self.item(self.values, n)
-        tensor, kind = self.record(start, Tensor._fields), self.load(value + self.at.type)
+        tensor, kind = self.record(start, Tensor._fields), self.load(value + self.layout.type)
         is_array = kind.equals(self.imported("ndarray"))
         with self.k.when(is_array):
             self.check_axes(value, tensor["rank"], start + 8 * len(Tensor._fields), decline_if)
@@ -147,23 +146,23 @@ class _Entry:
             self.bind_memory(value, tensor, decline_if)
 
     def check_axes(self, array: Value, rank: Value, expected: Value, decline_if: _LeaveIf) -> None:
-        decline_if(_differ(self.load(array + self.at.rank, I32).cast("sext", "i64"), rank))
-        dims, strides = self.load(array + self.at.dims), self.load(array + self.at.strides)
+        decline_if(_differ(self.load(array + self.layout.rank, I32).cast("sext", "i64"), rank))
+        dims, strides = self.load(array + self.layout.dims), self.load(array + self.layout.strides)
         for axis in self.range("axis", rank):
             size, stride = self.word(expected, axis), self.word(expected, axis + MAX_RANK)
             decline_if(_differ(self.word(dims, axis), size))
             decline_if(_differ(self.word(strides, axis), stride) & (size > 1))
 
     def bind_array(self, array: Value, tensor: dict[str, Value], decline_if: _LeaveIf) -> None:
-        decline_if(self.objects_differ(self.load(array + self.at.dtype), tensor["dtype"]))
-        flags = self.load(array + self.at.flags, I32).cast("zext", "i64")
+        decline_if(self.objects_differ(self.load(array + self.layout.dtype), tensor["dtype"]))
+        flags = self.load(array + self.layout.flags, I32).cast("zext", "i64")
         decline_if((tensor["is_output"] > 0) & _differ(flags & (WRITEABLE | _WARNS), WRITEABLE))
-        address = self.load(array + self.at.data)
+        address = self.load(array + self.layout.data)
         decline_if((address & (tensor["itemsize"] - 1)) > 0)
         self.store(self.words, tensor["word"], address)
 
     def bind_memory(self, memory: Value, tensor: dict[str, Value], decline_if: _LeaveIf) -> None:
-        # The tuple keeps a memory alive, but another thread can give that a new buffer.
+        # Another thread could give the memory a new buffer, so hold its storage during the call.
         storage = self.python("PyObject_GetAttr", memory, self.imported("_storage"))
         decline_if(storage.equals(0))
         self.store(self.held, self.held_count.get(), storage)
@@ -197,7 +196,7 @@ class _Entry:
         return self.k.call(_pointer(self.imported(function)), *arguments, returns=returns)
 
     def item(self, of_tuple: Value, n: Value | int) -> Value:
-        return self.word(of_tuple + self.at.tuple_items, n)
+        return self.word(of_tuple + self.layout.tuple_items, n)
 
     def integer_item(self, of_tuple: Value, n: int) -> Value:
         return self.python("PyLong_AsVoidPtr", self.item(of_tuple, n))
@@ -224,8 +223,7 @@ class _Entry:
         return self.k.define(POINTER, f"alloca i64, {words}").cast("ptrtoint", "i64")
 
     def range(self, name: str, count: Value) -> Iterator[Value]:
-        steps: Iterator[Index] = self.k.range(name, self.k.index(f"{name}s", count))
-        return map(self.k.integer, steps)
+        return map(self.k.integer, self.k.range(name, self.k.index(f"{name}s", count)))
 
     @contextmanager
     def attempt(self) -> Iterator[_LeaveIf]:

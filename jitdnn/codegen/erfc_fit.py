@@ -10,7 +10,7 @@ _ROOT_PI = Decimal("1.7724538509055160272981674833411451827975494561223871282138
 
 @cache
 def erfc_coefficients(count: int) -> list[float]:
-    """Those of (1 + 2z) exp(z**2) erfc(z), which is nearly flat, in (z - centre) / (z + centre)."""
+    """Fits the nearly constant (1 + 2z) exp(z**2) erfc(z), in t = (z - centre) / (z + centre)."""
     with localcontext(Context(prec=60)):
         nodes = [Decimal(math.cos(math.pi * (i + 0.5) / count)) for i in range(count)]
         differences = [_flattened(ERFC_CENTRE * (1 + t) / (1 - t)) for t in nodes]
@@ -27,7 +27,7 @@ def erfc_coefficients(count: int) -> list[float]:
 
 
 def _flattened(z: Decimal) -> Decimal:
-    if z > 3:
+    if z > 3:  # The continued fraction converges quickly here, and the power series elsewhere.
         fraction = z
         for n in range(200, 0, -1):
             fraction = z + Decimal(n) / 2 / fraction

@@ -7,11 +7,12 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+from jitdnn.codegen.conversion import FORMATS, FloatFormat
 from jitdnn.codegen.erfc_fit import ERFC_CENTRE, erfc_coefficients
 from jitdnn.codegen.value import Operand, Value
 
 _LN2 = Fraction("0.69314718055994530941723212145817657")
-# So few bits that its product with any exponent is exact.
+# ln 2 is split in two. The high part has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693145751953125
 _LN2_LOW = float(_LN2 - Fraction(_LN2_HIGH))
 
@@ -29,27 +30,27 @@ def minimum(x: Value, ceiling: Operand) -> Value:
 def exp(x: Value) -> Value:
     limit = _exp_limit(x)
     exponent, rest = _reduce(minimum(maximum(x, -limit), limit))
-    # Two factors reach the subnormals and infinity, where one exponent field would wrap.
+    # 2**n is applied in two halves, since n may not fit an exponent field near 0 and infinity.
     half = exponent.signed_shift(1)
     return (rest + 1) * _power_of_two(half, x) * _power_of_two(exponent - half, x)
 
 
 def exp_of_nonpositive(x: Value) -> Value:
-    """Quicker than `exp`, since a constant factor is enough to reach the subnormals."""
+    """Quicker than `exp`. Nothing overflows, so adding 64 keeps the exponent in range."""
     exponent, rest = _reduce(maximum(x, -_exp_limit(x)))
     scale = _power_of_two(exponent + 64, x)
     return scale.add_product(scale, rest) * 2.0**-64
 
 
 def expm1(x: Value) -> Value:
-    # Past these bounds the 1 is all of the result, or none of it.
-    bound = (_fraction_bits(x) + 3) * math.log(2)
+    # Below -bound the result rounds to -1, and above +bound it rounds to exp(x).
+    bound = (_format(x).fraction_bits + 3) * math.log(2)
     return _bounded_expm1(minimum(maximum(x, -bound), bound)).where(x < bound, exp(x))
 
 
 def tanh(x: Value) -> Value:
-    rise = _bounded_expm1(minimum(abs(x) * 2, 2 * _fraction_bits(x)))
-    return (rise / (rise + 2)).intrinsic("copysign", x)
+    growth = _bounded_expm1(minimum(abs(x) * 2, 2 * _format(x).fraction_bits))
+    return (growth / (growth + 2)).intrinsic("copysign", x)
 
 
 def logistic(x: Value) -> Value:
@@ -62,8 +63,8 @@ def sqrt(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    fraction, integer = _fraction_bits(x), f"i{x.type.bits}"
-    is_tiny = x < 2.0 ** (1 - _bias(x))
+    fraction, integer = _format(x).fraction_bits, f"i{x.type.bits}"
+    is_tiny = x < 2.0 ** (1 - _format(x).bias)
     bits = (x * 2.0**fraction).where(is_tiny, x).cast("bitcast", integer)
     # Splits x into 2**n * (1 + f), with 1 + f between the square roots of 1/2 and of 2.
     offset = bits - x.like(math.sqrt(0.5)).cast("bitcast", integer)
@@ -95,12 +96,12 @@ def erfc(x: Value) -> Value:
     reciprocal = 1 / ((z + ERFC_CENTRE) * (z * 2 + 1))
     t = (z - ERFC_CENTRE) * (z * 2 + 1) * reciprocal
     flat = polynomial(t, erfc_coefficients(12 if x.type.bits == 32 else 26))
-    # The exponential would magnify the rounding of the square, so that is taken back out.
+    # exp would magnify the rounding error of z * z, so that error is found and corrected for.
     square = z * z
     if x.k.has_fma:
         excess = square.add_product(-z, z)
     else:
-        anchor = 1.5 * 2.0 ** (_fraction_bits(x) - 6)
+        anchor = 1.5 * 2.0 ** (_format(x).fraction_bits - 6)
         head = z + anchor - anchor
         excess = (square - head * head) - (z - head) * (z + head)
     scaled = flat * ((z + ERFC_CENTRE) * reciprocal)
@@ -116,7 +117,7 @@ def erf(x: Value) -> Value:
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """From the constant term up."""
+    """Horner's rule. The coefficients go from the constant term up."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = x.like(coefficient).add_product(total, x)
@@ -132,7 +133,7 @@ def _bounded_expm1(x: Value) -> Value:
 def _reduce(x: Value) -> tuple[Value, Value]:
     """The integer n and the number r for which e**x = 2**n * (1 + r), with r small."""
     # Adding this rounds to an integer, and leaves that in the lowest bits.
-    anchor, integer = x.like(1.5 * 2.0 ** _fraction_bits(x)), f"i{x.type.bits}"
+    anchor, integer = x.like(1.5 * 2.0 ** _format(x).fraction_bits), f"i{x.type.bits}"
     anchored = anchor.add_product(x, 1 / math.log(2))
     n = anchored - anchor
     small = x.add_product(n, -_LN2_HIGH).add_product(n, -_LN2_LOW)
@@ -142,17 +143,14 @@ def _reduce(x: Value) -> tuple[Value, Value]:
 
 
 def _power_of_two(exponent: Value, like: Value) -> Value:
-    return (exponent + _bias(like) << _fraction_bits(like)).cast("bitcast", like.type.element)
+    bits = (exponent + _format(like).bias) << _format(like).fraction_bits
+    return bits.cast("bitcast", like.type.element)
 
 
 def _exp_limit(x: Value) -> float:
-    """Past this size, exp gives zero or infinity."""
-    return (_bias(x) + _fraction_bits(x) + 3) * math.log(2)
+    """Beyond this magnitude of `x`, exp gives zero or infinity."""
+    return (_format(x).bias + _format(x).fraction_bits + 3) * math.log(2)
 
 
-def _fraction_bits(x: Value) -> int:
-    return 23 if x.type.bits == 32 else 52
-
-
-def _bias(x: Value) -> int:
-    return 127 if x.type.bits == 32 else 1023
+def _format(x: Value) -> FloatFormat:
+    return FORMATS[x.type.element]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from jitdnn.codegen.target import Family
 
 _COMMENT = re.compile(r"\s*(?:#\s|//).*")
+_VECTOR_SPILL = re.compile(r"(16|32|64)-byte (Folded )?(Spill|Reload)")
 _LABEL = re.compile(r"([\w.$]+):")
 _BLOCK_NAME = re.compile(r"(?:#|//) %([\w.]+)")
 
@@ -31,18 +32,15 @@ def hot_loops(assembly: str, family: Family) -> tuple[HotLoop, ...]:
     found = []
     for function, label, lines in _single_block_loops(assembly):
         code = [_COMMENT.sub("", line).strip() for line in lines]
-        stores = [bool(re.match(family.store, text)) for text in code]
-        loads = [bool(re.match(family.load, text)) for text in code]
+        stores = [text for text in code if re.match(family.store, text)]
         loop = HotLoop(
             function,
             label,
             instructions=len(code),
-            fmas=sum(bool(re.match(family.multiply_add, text)) for text in code),
-            loads=sum(load and not store for load, store in zip(loads, stores, strict=True)),
-            stores=sum(stores),
-            spills=sum(
-                bool(re.search(r"(16|32|64)-byte (Folded )?(Spill|Reload)", line)) for line in lines
-            ),
+            fmas=sum(1 for text in code if re.match(family.multiply_add, text)),
+            loads=sum(1 for text in code if re.match(family.load, text) and text not in stores),
+            stores=len(stores),
+            spills=sum(1 for line in lines if _VECTOR_SPILL.search(line)),
         )
         if loop.fmas:
             found.append(loop)
@@ -50,7 +48,7 @@ def hot_loops(assembly: str, family: Family) -> tuple[HotLoop, ...]:
 
 
 def _single_block_loops(assembly: str) -> Iterator[tuple[str, str, list[str]]]:
-    """Each run of instructions that ends in a jump to its own label."""
+    """The function, name and lines of each basic block that ends in a jump to its own label."""
     function = label = name = ""
     lines: list[str] = []
     for line in assembly.splitlines():

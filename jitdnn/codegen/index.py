@@ -10,13 +10,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 from typing import TypeAlias
 
 Index: TypeAlias = "int | Expr"
 
 
 class Atom(str):
-    """A symbol, or an operation that a polynomial cannot express. Its text is its identity."""
+    """A symbol, or an operation that no polynomial expresses, such as `min`. Compared as text."""
 
     operation: str = ""
     operands: tuple[Index, ...] = ()
@@ -43,8 +44,10 @@ class Expr:
 
     def __mul__(self, other: Index) -> Index:
         if isinstance(other, int):
-            if other in (0, 1):
-                return self if other else 0
+            if other == 0:
+                return 0
+            if other == 1:
+                return self
             return Expr({monomial: a * other for monomial, a in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
@@ -67,13 +70,13 @@ class Expr:
     def __floordiv__(self, divisor: Index) -> Index:
         if isinstance(divisor, Expr):
             return _apply("quotient", self, divisor)
-        # Cancelling the common factor gives neighbours in one block the very same quotient.
+        # Cancel common factors, so that (8*i + 1) // 16 and (8*i + 2) // 16 both become i // 2.
         common = alignment(self, divisor)
         dividend = _scaled_down(self, common)
         return dividend if common == divisor else _apply("quotient", dividend, divisor // common)
 
     def __rfloordiv__(self, dividend: int) -> Index:
-        return dividend and _apply("quotient", dividend, self)
+        return 0 if dividend == 0 else _apply("quotient", dividend, self)
 
     def __mod__(self, divisor: Index) -> Index:
         return self - self // divisor * divisor
@@ -104,10 +107,11 @@ class Expr:
         raise TypeError(f"{self} is known only at run time; branch on it with Builder.when")
 
     def __repr__(self) -> str:
-        return " + ".join(
-            "*".join(monomial if factor == 1 and monomial else (str(factor), *monomial))
-            for monomial, factor in sorted(self.terms.items(), reverse=True)
-        )
+        terms = []
+        for monomial, factor in sorted(self.terms.items(), reverse=True):
+            parts = monomial if factor == 1 and monomial else (str(factor), *monomial)
+            terms.append("*".join(parts))
+        return " + ".join(terms)
 
 
 OPERATIONS: dict[str, Callable[[int, int], int]] = {
@@ -137,7 +141,7 @@ def constant_part(index: Index) -> int:
 
 
 def alignment(index: Index, modulus: int) -> int:
-    """The largest divisor of `modulus` by which the run-time part of `index` always divides."""
+    """The largest divisor of `modulus` that the run-time part of `index` is a multiple of."""
     return math.gcd(modulus, *(factor for monomial, factor in terms_of(index).items() if monomial))
 
 
@@ -162,10 +166,7 @@ def round_up(index: Index, multiple: int) -> Index:
 
 
 def product(indices: Iterable[Index]) -> Index:
-    result: Index = 1
-    for index in indices:
-        result *= index
-    return result
+    return reduce(operator.mul, indices, 1)
 
 
 def evaluate(index: Index, values: Mapping[str, int]) -> int:
@@ -179,12 +180,12 @@ def evaluate(index: Index, values: Mapping[str, int]) -> int:
 
 
 def magnitude(index: Index) -> int:
-    """A size to sort by, in which each run-time value counts as huge."""
-    return sum(abs(factor) << 32 * len(monomial) for monomial, factor in terms_of(index).items())
+    """A key for sorting sizes and strides, in which each run-time value counts as 2**32."""
+    return sum(abs(factor) << (32 * len(monomial)) for monomial, factor in terms_of(index).items())
 
 
 def upper_bound(index: Index) -> int:
-    """The constant that limits `index`, which is one itself or came from `minimum` with one."""
+    """The most that `index` can be. It must be a constant, or the `minimum` of one and another."""
     if isinstance(index, int):
         return index
     [([atom], factor)] = index.terms.items()

@@ -13,6 +13,7 @@ call `tasks(frame, first, last, worker)` so as to cover `range(count)` once, nev
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,11 +28,10 @@ from jitdnn.codegen.view import Buffer, View
 
 HEADER = {"parallel": POINTER, "pool": POINTER, "scratch": POINTER, "workers": I64}
 WORKERS = symbol("workers")
-# A register tile may read this far past the end of scratch, which spares it a mask.
+# Spare bytes after each scratch buffer, so that loads at its end need no mask.
 _SLACK_BYTES = 1024
-# LLVM's time grows faster than a function's length, so none launches more steps than this.
+# LLVM's time grows faster than a function's length, so none holds more steps than this.
 _MOST_STEPS = 64
-
 
 Grid = Mapping[str, "Index | Blocks"]
 
@@ -60,7 +60,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Listing:
-    """A kernel's IR, and what writing it revealed."""
+    """A kernel's IR, with the task count of each phase and the bytes of each scratch buffer."""
 
     llvm_ir: str
     phases: tuple[tuple[str, Index], ...]
@@ -69,16 +69,18 @@ class Listing:
 
 
 def points(grid: Grid) -> Index:
+    """The number of points in a grid, which is the number of tasks in a phase over it."""
     return product(cut.count if isinstance(cut, Blocks) else cut for cut in grid.values())
 
 
 def generate(kernel: Kernel) -> Listing:
     k = KernelBuilder(kernel)
-    table = HEADER | dict.fromkeys(kernel.sizes, I64) | dict.fromkeys(kernel.tensors, POINTER)
+    header_and_sizes = HEADER | dict.fromkeys(kernel.sizes, I64)
     with k.function("run", {"table": POINTER}, exported=True):
-        k.emit_steps(kernel.steps, table)
-    with k.function("scratch_bytes", {"table": POINTER}, k.scratch_bytes, exported=True):
-        k.unpack("table", HEADER | dict.fromkeys(kernel.sizes, I64))
+        k.emit_steps(kernel.steps, header_and_sizes | dict.fromkeys(kernel.tensors, POINTER))
+    with k.function("scratch_bytes", {"table": POINTER}, exported=True) as function:
+        k.unpack("table", header_and_sizes)
+        function.result = k.integer(k.scratch_bytes)
     scratch = {buffer: _padded_bytes(buffer) for buffer in k.scratch_offsets}
     return Listing(k.module(), tuple(k.phases), scratch, k.scratch_bytes)
 
@@ -96,7 +98,7 @@ class KernelBuilder(Builder):
         self._has_streamed = False
 
     def emit_steps(self, steps: Sequence[Step], table: Mapping[str, Type]) -> None:
-        """Many steps go in several functions, which each read only their own words of the table."""
+        """Splits a long list into functions, each of which loads only what it uses of `table`."""
         if len(steps) <= _MOST_STEPS:
             self.unpack("table", table)
             for step in steps:
@@ -113,50 +115,52 @@ class KernelBuilder(Builder):
     def parallel(self, phase: str, **grid: Index | Blocks) -> Iterator[dict[str, Any]]:
         """A phase with a task for each point of the grid, whose last axis varies fastest."""
         with self._phase(phase, points(grid)):
-            for step in self.range("task", symbol("last") - symbol("first")):
-                self._task = grid, symbol("first") + step
+            for number in self.range("task", symbol("last") - symbol("first")):
+                self._task = grid, symbol("first") + number
                 yield self.point(*self._task)
 
     def later_task(self, distance: Index) -> dict[str, Any]:
-        """The point of a task after this one, which the same worker is likely to run."""
+        """The point of the task `distance` after this one. It serves to prefetch for that task."""
         grid, number = self._task
         return self.point(grid, number + distance)
 
     @contextmanager
     def routine(self, name: str) -> Iterator[None]:
-        """Moves part of a task to a function of its own, which a profile then shows apart."""
+        """Emits the body as a function of its own, which a profiler then lists separately."""
         name = self.fresh(f"{self.kernel.name}.{name}")
-        with self.function(name, {}, pointer_attributes=self._promises) as body:
+        with self.function(name, {}, pointer_attributes=self._pointer_attributes) as body:
             yield
         self._call_with_symbols(body)
 
     def point(self, grid: Grid, number: Index) -> dict[str, Any]:
-        """A point of a grid by its number: a position for each count, a `Block` for `Blocks`."""
-        place: dict[str, Any] = dict.fromkeys(grid)
+        """The grid's point of this number: for each axis a position, or a `Block` of `Blocks`."""
+        where: dict[str, Any] = dict.fromkeys(grid)
         for name, cut in reversed(list(grid.items())):
             count = points({name: cut})
             position = 0 if count == 1 else self.index(name, self.integer(number % count))
-            place[name] = cut[position] if isinstance(cut, Blocks) else position
+            where[name] = cut[position] if isinstance(cut, Blocks) else position
             number //= count
-        return place
+        return where
 
     def locate(self, view: View) -> tuple[Value, int]:
         """The address of the element at the view's offset, and the alignment that it has."""
         buffer, offset = view.buffer, view.offset * view.dtype.itemsize
         if buffer.length is None:
-            # An input may lie at any address. What is streamed is an output, and so is aligned.
+            # Inputs may be misaligned. Only outputs are streamed, and calls check their alignment.
             aligned = view.dtype.itemsize if buffer.is_streamed else 1
             return self.address(buffer.name, offset), aligned
         size = _padded_bytes(buffer)
         if buffer not in self.scratch_offsets:
             self.scratch_offsets[buffer] = self.scratch_bytes
             self.scratch_bytes += size * WORKERS if buffer.per_worker else size
-        offset += self.scratch_offsets[buffer] + size * symbol("worker") * buffer.per_worker
-        aligned = alignment(offset, CACHE_LINE) | constant_part(offset)
-        return self.address("scratch", offset), aligned & -aligned
+        offset += self.scratch_offsets[buffer]
+        if buffer.per_worker:
+            offset += size * symbol("worker")
+        aligned = math.gcd(alignment(offset, CACHE_LINE), constant_part(offset))
+        return self.address("scratch", offset), aligned
 
     def prefetch(self, view: View) -> None:
-        """Asks for a line in the L2 cache. The address need not be valid."""
+        """Prefetches the cache line at the view's offset into L2. Any address is safe."""
         for_reading, to_l2, as_data = (self.constant(I32, flag) for flag in (0, 2, 1))
         self.call("llvm.prefetch.p0", self.locate(view)[0], for_reading, to_l2, as_data)
 
@@ -166,21 +170,21 @@ class KernelBuilder(Builder):
         self._has_streamed = True
 
     def unpack(
-        self, table: str, words: Mapping[str, Type], only: Container[str] | None = None
+        self, table: str, fields: Mapping[str, Type], only: Container[str] | None = None
     ) -> None:
-        for slot, (name, type) in enumerate(words.items()):
+        """Loads the 64-bit fields that `table` points to, and binds each to its name."""
+        for slot, (name, type) in enumerate(fields.items()):
             if only is None or name in only:
                 address = self.address(table, 8 * slot)
                 self.bind(name, self.define(type, f"load {type}, {address}", name))
 
     @contextmanager
     def _phase(self, phase: str, count: Index) -> Iterator[None]:
-        """Moves the body to a function of its own, and hands that to the pool."""
+        """Emits the body as a function for the pool. Its outer symbols arrive in a frame."""
         self.phases.append((phase, count))
         name = f"{self.kernel.name}.{phase}.{len(self.phases)}"
         share = {"first": I64, "last": I64, "worker": I64}
-
-        with self.function(name, share, pointer_attributes=self._promises) as body:
+        with self.function(name, share, pointer_attributes=self._pointer_attributes) as body:
             yield
             if self._has_streamed:
                 self.emit("fence seq_cst")  # Other threads may otherwise see such stores late.
@@ -190,7 +194,7 @@ class KernelBuilder(Builder):
             self._call_in_own_float_mode(body)
         self._launch(tasks, captured, count)
 
-    def _promises(self, pointer: str) -> str:
+    def _pointer_attributes(self, pointer: str) -> str:
         if pointer == "scratch":
             return f"noalias align {CACHE_LINE} "
         return "" if self.kernel.works_in_place else "noalias "
@@ -200,10 +204,10 @@ class KernelBuilder(Builder):
 
     def _call_in_own_float_mode(self, body: Function) -> None:
         family = self.target.family
-        mode = family.ieee_mode | family.flush_bits * self.kernel.flush_subnormals
-        callers = family.swap_float_mode(self, self.constant(Type(family.mode_type), mode))
+        mode = family.ieee_mode | (family.flush_bits if self.kernel.flush_subnormals else 0)
+        callers_mode = family.swap_float_mode(self, self.constant(Type(family.mode_type), mode))
         self._call_with_symbols(body)
-        family.swap_float_mode(self, callers)
+        family.swap_float_mode(self, callers_mode)
 
     def _launch(self, tasks: Function, captured: Mapping[str, Type], count: Index) -> None:
         frame_name, frame = self.fresh("frame"), self.stack(f"[{len(captured)} x i64]", "frame")

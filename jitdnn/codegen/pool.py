@@ -1,8 +1,8 @@
 """The thread pool's machine code.
 
-Each worker has a slot with a range of the current job's units. It takes units from the front of its
-own range, then from the back of the others'. The caller is worker 0, and waits for units to finish,
-never for threads: a job completes even if no other thread ever wakes.
+A job is one phase, and its tasks are grouped into units. Each worker's slot holds a range of units.
+It takes them from the front of its own range, then steals from the back of the others'. The caller
+is worker 0. It waits for units, never for threads, so a job ends even if no other thread wakes.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from jitdnn.codegen.index import Index, minimum, symbol
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.value import I32, I64, POINTER, Type, Value
 
-# Byte offsets into the pool's state. What different threads write is 128 bytes apart.
+# Byte offsets into the pool's state. Gaps of 128 bytes prevent false sharing.
 ACQUIRE, RELEASE, YIELD, GET_NATIVE_ID, _THREAD_NUMBER = 0, 8, 16, 24, 32
 _BUSY = 128
 _TASKS, _FRAME, _COUNT, _UNITS = 256, 264, 272, 280
@@ -21,7 +21,7 @@ SLOTS, SLOT_BYTES = 512, 128
 # Byte offsets into a slot.
 _RANGE, _ASLEEP, _DISMISSED, LOCK, OWNER, NUMBER, NATIVE_ID = 0, 8, 16, 24, 32, 40, 48
 
-# A range is one word: its first unit, its end, and the job's worker count, from the lowest bits up.
+# A range is packed in one i64, from the lowest bits up: its first unit, its end, the worker count.
 _FIELD_BITS = 20
 _UNITS_PER_WORKER = 64
 _SPINS_PER_YIELD = 256
@@ -45,7 +45,8 @@ def pool_ir(target: Target) -> str:
         _parallel(k)
     with k.function("member", {"pool": POINTER}):
         number = k.call(_read(k, _THREAD_NUMBER, POINTER), returns=I32).cast("zext", "i64")
-        k.call("work", k.lookup("pool", POINTER), number, _fields(_read(k, SLOTS + _RANGE))[2])
+        _, _, workers = _unpack_range(_read(k, SLOTS + _RANGE))
+        k.call("work", k.lookup("pool", POINTER), number, workers)
     with k.function("parallel_in_team", job, exported=True):
         _parallel_in_team(k)
     with k.function("serve", {"slot": POINTER}, exported=True):
@@ -60,7 +61,7 @@ def _parallel(k: Builder) -> None:
     count, zero = symbol("count"), k.integer(0)
     workers = minimum(symbol("workers"), count)
 
-    inline = k.variable(k.integer(1))
+    inline = k.variable(k.integer(1))  # The caller works alone if another call has the pool.
     with k.when(workers > 1):
         inline.set(_update(k, "xchg", _BUSY, k.integer(1)))
     with k.when(inline.get() > 0):
@@ -84,15 +85,11 @@ def _parallel_in_team(k: Builder) -> None:
         state = k.define(POINTER, f"alloca i8, {k.integer(_slot(workers))}, align {SLOT_BYTES}")
         k.bind("state", state)
         k.emit(f"store {thread_number}, {k.address('state', _THREAD_NUMBER)}")
-        k.call(
-            "publish",
-            state,
-            *(k.lookup(n, POINTER) for n in ("tasks", "frame")),
-            *map(k.integer, (symbol("count"), workers)),
-        )
-        # Asking for fewer threads than usual would make the runtime end the rest.
-        usual = no_flags = k.constant(I32, 0)
-        k.call(start_team, Value(k, POINTER, "@member"), state, usual, no_flags)
+        tasks, frame = k.lookup("tasks", POINTER), k.lookup("frame", POINTER)
+        k.call("publish", state, tasks, frame, k.integer(symbol("count")), k.integer(workers))
+        # Ask for the default team size, since OpenMP ends the threads that a smaller one omits.
+        default_size = no_flags = k.constant(I32, 0)
+        k.call(start_team, Value(k, POINTER, "@member"), state, default_size, no_flags)
 
 
 def _publish(k: Builder) -> None:
@@ -105,8 +102,8 @@ def _publish(k: Builder) -> None:
         k.emit(f"store {value}, {k.address('pool', field)}")
     for worker in k.range("worker", workers):
         first, end = (k.integer(edge * units // workers) for edge in (worker, worker + 1))
-        word = first | end << _FIELD_BITS | k.integer(workers) << 2 * _FIELD_BITS
-        _update(k, "xchg", _slot(worker) + _RANGE, word)
+        packed = first | (end << _FIELD_BITS) | (k.integer(workers) << (2 * _FIELD_BITS))
+        _update(k, "xchg", _slot(worker) + _RANGE, packed)
 
 
 def _units(count: Index, workers: Index) -> Index:
@@ -120,14 +117,15 @@ def _serve(k: Builder) -> None:
     _update(k, "xchg", slot + NATIVE_ID, k.call(_read(k, GET_NATIVE_ID, POINTER), returns=I64))
 
     def is_wanted() -> Value:
-        return _has_units(_read(k, slot + _RANGE)) | (_read(k, slot + _DISMISSED) > 0)
+        first, end, _ = _unpack_range(_read(k, slot + _RANGE))
+        return (first < end) | (_read(k, slot + _DISMISSED) > 0)
 
     with k.forever("serve") as end_if:
         with k.forever("watch") as leave_if:
             for _ in _spins(k, k.target.family.spins):
                 leave_if(is_wanted())
             _update(k, "xchg", slot + _ASLEEP, k.integer(1))
-            # Whoever clears the flag owes the lock a release, unless this thread takes it back.
+            # A waker that clears the flag releases the lock, so this thread must then acquire it.
             sleeps = k.variable(k.integer(1))
             with k.when(is_wanted()):
                 sleeps.set(k.integer(1) - _update(k, "xchg", slot + _ASLEEP, k.integer(0)))
@@ -135,7 +133,7 @@ def _serve(k: Builder) -> None:
                 lock, wait = _read(k, slot + LOCK, POINTER), k.constant(I32, 1)
                 k.call(_read(k, ACQUIRE, POINTER), lock, wait, returns=I32)
         end_if(_read(k, slot + _DISMISSED) > 0)
-        workers = _fields(_read(k, slot + _RANGE))[2]
+        _, _, workers = _unpack_range(_read(k, slot + _RANGE))
         k.call("work", k.lookup("pool", POINTER), k.integer(worker), workers)
     _update(k, "xchg", slot + _DISMISSED, k.integer(0))
 
@@ -161,12 +159,12 @@ def _work(k: Builder) -> None:
         victim = _slot((worker + distance) % symbol("workers")) + _RANGE
         is_own = k.integer(distance).equals(0)
         with k.forever("claim") as leave_if:
-            word = _read(k, victim)
-            first, end, workers = _fields(word)
-            # A thread left over from a wider job has no scratch in this one.
+            packed = _read(k, victim)
+            first, end, workers = _unpack_range(packed)
+            # A thread still awake from a job with more workers has no scratch in this one.
             leave_if((first >= end) | (k.integer(worker) >= workers))
-            rest = (word + 1).where(is_own, word - (1 << _FIELD_BITS))
-            with k.when(_exchange_if(k, victim, word, rest)):
+            rest = (packed + 1).where(is_own, packed - (1 << _FIELD_BITS))
+            with k.when(_compare_exchange(k, victim, packed, rest)):
                 # The job cannot end before this unit is reported, so its fields are stable.
                 _run_unit(k, first.where(is_own, end - 1))
                 finished.set(finished.get() + 1)
@@ -176,6 +174,7 @@ def _work(k: Builder) -> None:
 
 def _run_unit(k: Builder, unit: Value) -> None:
     count, units = (k.index("job", _read(k, field)) for field in (_COUNT, _UNITS))
+    # This is count * edge // units, arranged so that the product cannot overflow.
     first, last = (
         k.integer(count // units * edge + count % units * edge // units)
         for edge in (k.index("unit", unit), k.index("unit", unit + 1))
@@ -185,7 +184,7 @@ def _run_unit(k: Builder, unit: Value) -> None:
 
 
 def _spins(k: Builder, count: int) -> Iterator[None]:
-    """A busy wait that lets other threads have the core now and then."""
+    """A spin loop of `count` passes, which now and then yields the core to other threads."""
     intrinsic, operands = k.target.family.pause
     for _ in k.range("patience", count // _SPINS_PER_YIELD):
         for _ in k.range("spin", _SPINS_PER_YIELD):
@@ -198,14 +197,9 @@ def _slot(worker: Index) -> Index:
     return SLOTS + SLOT_BYTES * worker
 
 
-def _fields(word: Value) -> tuple[Value, Value, Value]:
+def _unpack_range(packed: Value) -> tuple[Value, Value, Value]:
     mask = (1 << _FIELD_BITS) - 1
-    return word & mask, word >> _FIELD_BITS & mask, word >> 2 * _FIELD_BITS
-
-
-def _has_units(word: Value) -> Value:
-    first, end, _ = _fields(word)
-    return first < end
+    return packed & mask, (packed >> _FIELD_BITS) & mask, packed >> (2 * _FIELD_BITS)
 
 
 def _read(k: Builder, field: Index, type: Type = I64) -> Value:
@@ -217,6 +211,6 @@ def _update(k: Builder, operation: str, field: Index, value: Value) -> Value:
     return k.define(I64, f"atomicrmw {operation} {k.address('pool', field)}, {value} seq_cst")
 
 
-def _exchange_if(k: Builder, field: Index, expected: Value, new: Value) -> Value:
+def _compare_exchange(k: Builder, field: Index, expected: Value, new: Value) -> Value:
     instruction = f"cmpxchg {k.address('pool', field)}, {expected}, {new} seq_cst seq_cst"
     return k.define(Type("i1"), f"extractvalue {k.define(Type('{i64, i1}'), instruction)}, 1")

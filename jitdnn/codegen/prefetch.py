@@ -1,7 +1,5 @@
 """Brings the next block into the cache a few lines at a time, while this one is multiplied."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from jitdnn.codegen.index import Index, ceil_div, magnitude, maximum, product
@@ -11,7 +9,7 @@ from jitdnn.codegen.view import Axis, View
 
 
 class Prefetcher:
-    """Walks through the lines of some views, a share of each at every one of `turns` turns."""
+    """Prefetches all of `views`, in equal shares over `turns` executions of `take_turn`."""
 
     def __init__(self, k: KernelBuilder, views: Sequence[View], turns: Index) -> None:
         self._k, self._walks = k, []
@@ -24,21 +22,22 @@ class Prefetcher:
         k = self._k
         for view, share, counters in self._walks:
             for _ in k.range("fetch", share):
-                place = {name: counter.get() for name, counter in counters.items()}
-                k.prefetch(view.at(**{name: k.index(name, at) for name, at in place.items()}))
-                carry = k.integer(1)
+                positions = {name: counter.get() for name, counter in counters.items()}
+                where = {name: k.index(name, at) for name, at in positions.items()}
+                k.prefetch(view.at(**where))
+                carry = k.integer(1)  # The counters advance like the digits of an odometer.
                 for name, counter in counters.items():
-                    moved = place[name] + carry
+                    moved = positions[name] + carry
                     goes_on = moved < k.integer(view[name].size)
                     counter.set(moved.where(goes_on, 0))
                     carry = k.integer(0).where(goes_on, 1)
 
 
 def _in_lines(view: View) -> View:
-    """The same memory with the fewest axes, innermost first, of which that one counts lines."""
+    """The same memory with the fewest axes, innermost first. The first steps by cache lines."""
     digits = []
-    for axis in map(view.__getitem__, view.by_stride()):
-        size = axis.size
+    for name in view.by_stride():
+        axis, size = view[name], view[name].size
         for count, stride in reversed(axis.blocks):
             digits.append(Axis(count, stride))
             size = ceil_div(size, count)

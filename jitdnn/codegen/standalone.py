@@ -16,7 +16,7 @@ def standalone_ir(
     constants: Mapping[str, bytes],
     most_workers: int,
 ) -> str:
-    """`name(arguments..., scratch, threads)` and `name_scratch_bytes(workers)`.
+    """A module with `name(arguments..., scratch, threads)` and `name_scratch_bytes(workers)`.
 
     `threads` is null, or points to the `parallel`, `pool` and `workers` of a kernel's header.
     """
@@ -34,13 +34,13 @@ def standalone_ir(
         k.bind("team", threads.where(is_given, k.data(bytes(3 * 8))))
         k.unpack("team", {"parallel": POINTER, "pool": POINTER, "offered": I64})
         bind_numbers()
-        gap = 0 - space.cast("ptrtoint", "i64") & CACHE_LINE - 1
+        gap = (0 - space.cast("ptrtoint", "i64")) & (CACHE_LINE - 1)  # to the next cache line
         k.bind("scratch", k.address("space", k.index("gap", gap)))
         for tensor, content in constants.items():
             k.bind(tensor, k.data(content))
         for step in kernel.steps:
             step.emit(k)
-    needed = k.scratch_bytes + CACHE_LINE * (k.scratch_bytes != 0)
-    with k.function(f"{name}_scratch_bytes", {"offered": I64}, needed, exported=True):
+    with k.function(f"{name}_scratch_bytes", {"offered": I64}, exported=True) as function:
         bind_numbers()
+        function.result = k.integer(0 if k.scratch_bytes == 0 else k.scratch_bytes + CACHE_LINE)
     return k.module()

@@ -30,15 +30,15 @@ class Family:
     """What the instruction sets of one processor architecture have in common."""
 
     baseline_cpu: str
-    # The floating-point control register: its type, IEEE's defaults, and the flush-to-zero bits.
+    # The floating-point control register: how to swap it, its type, its default, its FTZ bits.
     swap_float_mode: Callable[[Emitter, Value], Value]
     mode_type: str
     ieee_mode: int
     flush_bits: int
-    # The intrinsic for spin loops with its operands, and how many make about 0.2 ms.
+    # The intrinsic that pauses a spin loop, with its operands, and how many pauses last 0.2 ms.
     pause: tuple[str, tuple[int, ...]]
     spins: int
-    # Patterns for an instruction in assembly text.
+    # Regular expressions that recognise these instructions in an assembly listing.
     multiply_add: str
     store: str
     load: str
@@ -124,14 +124,15 @@ class Target:
     @property
     def triple(self) -> str:
         # LLVM's loader cannot resolve the constants in Windows' own object format.
-        return f"{self.architecture}-{self.system}{'-elf' * ('windows' in self.system)}"
+        suffix = "-elf" if "windows" in self.system else ""
+        return f"{self.architecture}-{self.system}{suffix}"
 
     def lanes(self, dtype: Element) -> int:
         return self.vector_bytes // dtype.itemsize
 
 
 def _pairs(intrinsic: str | None, accumulates: bool = False) -> Dot:
-    """Takes any 8-bit types, widened. The quicker `pmaddubsw` would saturate."""
+    """Multiplies pairs of 8-bit values as 16-bit ones. The quicker `pmaddubsw` would saturate."""
     return Dot(Word.s16x2, Word.s16x2, intrinsic, accumulates)
 
 

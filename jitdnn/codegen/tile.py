@@ -10,24 +10,24 @@ from functools import cached_property
 from jitdnn.codegen import access
 from jitdnn.codegen.conversion import element_type, widen
 from jitdnn.codegen.elements import Element
-from jitdnn.codegen.index import Index, minimum, upper_bound
+from jitdnn.codegen.index import Index, minimum, product, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.value import Type, Value
 from jitdnn.codegen.view import View
 
 Position = tuple[int, ...]
-# As many independent chains as an instruction takes cycles.
+# Arithmetic has a latency of about 4 cycles, so 4 independent registers keep a unit busy.
 INTERLEAVED = 4
-# LLVM's time grows faster than the number of values that are live at once.
+# `map` loads at most this many views up front, since LLVM is slow with many live values.
 _MOST_LOADED = 80
 
 
 @dataclass(frozen=True)
 class TileShape:
-    """The `lanes` axis lies along vectors of `width` elements; the others are unrolled.
+    """How a tile fills registers: axis `lanes` in vectors of `width`, the other axes unrolled.
 
-    A size may be a run-time value with a constant bound. Registers past it hold anything, and
-    memory past it is left alone.
+    A size may be a run-time value with an `upper_bound`. Registers beyond the actual size then hold
+    garbage, which is never stored.
     """
 
     k: KernelBuilder
@@ -60,22 +60,22 @@ class TileShape:
         return self.tile(self.k.constant(self.vector_type, 0) for _ in self.positions)
 
     def load(self, view: View) -> Tile:
-        if across := self.crossing_axis(view):
-            return replace(self, lanes=across).load(view).turned(self.lanes)
+        if axis := self.transposing_axis(view):
+            return replace(self, lanes=axis).load(view).transposed(self.lanes)
         return self.tile(self.vectors(view))
 
     def vectors(self, view: View, zero_tail: bool = False) -> Iterator[Value]:
-        """Loads the registers one by one, as they are asked for, and none of them twice."""
+        """Loads each register when it is asked for. `zero_tail` clears the lanes past the end."""
         loaded: dict[Position, Value] = {}
         varying = [not view[name].is_constant for name in self.sizes]
         for position in self.positions:
-            key = tuple(itertools.compress(position, varying))
+            key = tuple(itertools.compress(position, varying))  # A broadcast is loaded only once.
             if key not in loaded or (zero_tail and view[self.lanes].is_constant):
                 loaded[key] = self._vector(view, position, zero_tail)
             yield loaded[key]
 
-    def crossing_axis(self, view: View) -> str | None:
-        """The axis to vectorise the view along instead, if a transpose beats single elements."""
+    def transposing_axis(self, view: View) -> str | None:
+        """If the view is strided along the lanes, an axis of the tile where it is contiguous."""
         if view[self.lanes].step in (0, 1) or self.width == 1:
             return None
         for name, size in self.sizes.items():
@@ -87,14 +87,14 @@ class TileShape:
     def _vector(self, view: View, position: Position, zero_tail: bool) -> Value:
         where = dict(zip(self.sizes, position, strict=True))
         start = where.pop(self.lanes)
-        inside = {name: _at_most(at, self.sizes[name]) for name, at in where.items()}
-        line, count = view.at(**inside), self.sizes[self.lanes] - start
+        inside = {name: _clamped(at, self.sizes[name]) for name, at in where.items()}
+        row, count = view.at(**inside), self.sizes[self.lanes] - start
         if view[self.lanes].is_constant and not zero_tail:
-            return access.load_broadcast(self.k, line, self.width, self.dtype)
+            return access.load_broadcast(self.k, row, self.width, self.dtype)
         has_slack = view.buffer.length is not None and view[self.lanes].step == 1
         if has_slack and not zero_tail and view[self.lanes].run(0) >= start + self.width:
-            count = self.width
-        return access.load(self.k, line, self.lanes, start, count, self.width, self.dtype)
+            count = self.width  # Scratch is padded, so a whole vector can be loaded with no mask.
+        return access.load(self.k, row, self.lanes, start, count, self.width, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ class Tile:
     def map(self, function: Callable[..., Value], *views: View, interleave: bool = False) -> Tile:
         """Applies `function` to each element and the elements of `views` at its position.
 
-        With `interleave` it takes several registers at a time, as `joined` does. Only a formula
-        has very many views. It gets the whole tile at once, and for each view a way to load it.
+        With `interleave`, each call gets several registers `joined`. With very many views, the
+        function must be a formula: it gets the whole tile, and a callable that loads each view.
         """
         shape, count = self.shape, INTERLEAVED if interleave else 1
         if len(views) > _MOST_LOADED:
@@ -124,11 +124,7 @@ class Tile:
         return replace(self.shape, dtype=dtype).tile(vectors)
 
     def joined(self) -> Value:
-        """All registers as one long vector.
-
-        LLVM splits an operation on it into neighbouring instructions, which hides the latency of a
-        long chain of them.
-        """
+        """All registers as one long vector. LLVM interleaves their work, which hides latency."""
         return _joined(list(self.vectors.values()))
 
     def at(self, axis: str, place: int | range) -> Tile:
@@ -137,37 +133,36 @@ class Tile:
         if isinstance(place, range):
             sizes[axis] = len(place)
         else:
-            place, _ = range(place, place + 1), sizes.pop(axis)
+            place = range(place, place + 1)
+            del sizes[axis]
         vectors = (vector for at, vector in self.vectors.items() if at[number] in place)
         return replace(self.shape, sizes=sizes).tile(vectors)
 
     def store(self, view: View) -> None:
         shape, k = self.shape, self.shape.k
-        if across := shape.crossing_axis(view):
-            return self.turned(across).store(view)
+        if axis := shape.transposing_axis(view):
+            self.transposed(axis).store(view)
+            return
         for position, vector in self.vectors.items():
             where = dict(zip(shape.sizes, position, strict=True))
             start = where.pop(shape.lanes)
-            inside: Index = 1
-            for name, at in where.items():
-                inside *= at == 0 or at < shape.sizes[name]
-            with k.when(inside):
+            # A product of conditions is their "and". No tile is empty, so position 0 needs no test.
+            with k.when(product(at < shape.sizes[name] for name, at in where.items() if at > 0)):
                 count = shape.sizes[shape.lanes] - start
                 access.store(k, view.at(**where), shape.lanes, start, count, vector)
-        return None
 
-    def turned(self, lanes: str) -> Tile:
+    def transposed(self, lanes: str) -> Tile:
         """The same elements with another axis along the lanes."""
         shape, width = replace(self.shape, lanes=lanes), self.shape.width
         old, new = (list(shape.sizes).index(name) for name in (self.shape.lanes, lanes))
         unused = Value(shape.k, shape.vector_type, "poison")
-        turned: dict[Position, Value] = {}
+        vectors: dict[Position, Value] = {}
         for corner in self.vectors:
             if corner[new] % width == 0:
                 rows = [self.vectors.get(_moved(corner, new, i), unused) for i in range(width)]
                 for i, column in enumerate(_transpose(rows)):
-                    turned[_moved(corner, old, i)] = column
-        return shape.tile(turned[position] for position in shape.positions)
+                    vectors[_moved(corner, old, i)] = column
+        return shape.tile(vectors[position] for position in shape.positions)
 
 
 class TileVariable:
@@ -186,8 +181,9 @@ class TileVariable:
 
 
 def _joined(parts: list[Value]) -> Value:
-    while parts[1:]:
-        parts = [*parts, *[Value(parts[0].k, parts[0].type, "poison")] * (len(parts) % 2)]
+    while len(parts) > 1:
+        if len(parts) % 2:
+            parts = [*parts, Value(parts[0].k, parts[0].type, "poison")]
         pairs = zip(parts[::2], parts[1::2], strict=True)
         parts = [low.shuffle(range(2 * low.type.lanes), high) for low, high in pairs]
     return parts[0]
@@ -199,8 +195,8 @@ def _split(joined: Value, count: int, width: int) -> list[Value]:
     return [joined.shuffle(range(start, start + width)) for start in range(0, count * width, width)]
 
 
-def _at_most(position: int, size: Index) -> Index:
-    return position if isinstance(size, int) or not position else minimum(position, size - 1)
+def _clamped(position: int, size: Index) -> Index:
+    return position if isinstance(size, int) or position == 0 else minimum(position, size - 1)
 
 
 def _moved(position: Position, axis: int, distance: int) -> Position:
@@ -208,7 +204,7 @@ def _moved(position: Position, axis: int, distance: int) -> Position:
 
 
 def _transpose(rows: Sequence[Value]) -> list[Value]:
-    """Interleaves within 16-byte groups and then swaps whole groups, as all CPUs do cheaply."""
+    """Transposes a square with cheap shuffles: swaps of 16-byte groups, then unpacks in them."""
     width, rows = len(rows), list(rows)
     group = min(width, 128 // rows[0].type.bits)
     distance = width // 2
@@ -217,7 +213,7 @@ def _transpose(rows: Sequence[Value]) -> list[Value]:
             source = [i - i % group + i % group // 2 + i % 2 * width for i in range(width)]
             shift = group // 2
         else:
-            source = [i + (width - distance) * bool(i & distance) for i in range(width)]
+            source = [i + width - distance if i & distance else i for i in range(width)]
             shift = distance
         for low in range(width):
             if not low & distance:

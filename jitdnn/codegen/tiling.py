@@ -1,7 +1,4 @@
-"""How an axis is cut: into register tiles, and into cache blocks of whole tiles.
-
-All remainder arithmetic lives here.
-"""
+"""Cuts an axis into register tiles, and groups those into cache blocks, remainders included."""
 
 from __future__ import annotations
 
@@ -26,9 +23,9 @@ class Span:
 
 @dataclass(frozen=True)
 class Tiles:
-    """`extent` elements as tiles of `size`, and then short ones of `tail`.
+    """`extent` elements as full tiles of `size`, followed by short ones of `tail`.
 
-    A loop over them has one body for each of the two sizes. `tiles` and `even_tiles` make them.
+    `tiles(14, 4)` gives 4, 4, 4, 2. `even_tiles(14, 4)`, which sets `even`, gives 4, 4, 3, 3.
     """
 
     extent: Index
@@ -61,19 +58,19 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Block(Span):
-    """A span of whole tiles, which count from its start."""
+    """A span of whole tiles. Their positions are relative to its `start`."""
 
     tiles: Tiles
 
     def rounded_up(self) -> Block:
-        """With its short tile made full, for work in space that has the room."""
+        """With its short tiles made full, for work on scratch that is padded to whole tiles."""
         size = self.tiles.count * self.tiles.size
         return Block(self.start, size, tiles(size, self.tiles.size))
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """Tiles in `count` groups: every `period` groups hold `tiles_per_period` tiles."""
+    """Tiles in `count` blocks. Block i starts at tile `i * tiles_per_period // period`."""
 
     tiles: Tiles
     count: Index
@@ -89,13 +86,13 @@ class Blocks:
         tiles = self.tiles
         if self.count == 1:
             return Block(0, tiles.extent, tiles)
-        start, stop = (
-            tiles.start_of(edge * self.tiles_per_period // self.period)
-            for edge in (block, block + 1)
-        )
-        if tiles.start_of(self.count * self.tiles_per_period // self.period) != tiles.extent:
+        start, stop = self._start_of(block), self._start_of(block + 1)
+        if self._start_of(self.count) != tiles.extent:
             stop = minimum(stop, tiles.extent)
         return Block(start, stop - start, replace(tiles, extent=stop - start))
+
+    def _start_of(self, block: Index) -> Index:
+        return self.tiles.start_of(block * self.tiles_per_period // self.period)
 
 
 def loop_count(loops: Mapping[str, Index | Tiles]) -> Index:
@@ -121,9 +118,11 @@ def even_tiles(extent: Index, size: int) -> Tiles:
 
 def can_cover(extent: int, size: int) -> bool:
     """Whether `even_tiles` can cover the extent with tiles of this size."""
-    return extent >= -(-extent // size) * (size - 1)
+    count = (extent + size - 1) // size
+    return extent >= count * (size - 1)
 
 
 def even_size(extent: int, most: int) -> int:
     """The smallest tile that covers `extent` in as few tiles as one of size `most` does."""
-    return -(-extent // -(-extent // most))
+    count = (extent + most - 1) // most
+    return (extent + count - 1) // count

@@ -32,7 +32,7 @@ class Type(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """How the name of an overloaded intrinsic spells it."""
+        """The type as it appears in an intrinsic's name, such as `v8f32`."""
         element = f"f{self.bits}" if self.is_float else self.element
         return f"v{self.lanes}{element}" if self.lanes else element
 
@@ -40,7 +40,7 @@ class Type(NamedTuple):
         return Type(element, self.lanes)
 
     def literal(self, number: float) -> str:
-        text = str(int(number)) if not self.is_float else _float_literal(number, self.bits)
+        text = _float_literal(number, self.bits) if self.is_float else str(int(number))
         return f"splat ({self.element} {text})" if self.lanes else text
 
 
@@ -69,7 +69,7 @@ class Emitter(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Integers compare as signed and shift as unsigned. No operation has a fast-math flag."""
+    """A scalar or vector. Integers compare as signed and shift as unsigned. Floats follow IEEE."""
 
     k: Emitter
     type: Type
@@ -155,16 +155,15 @@ class Value:
     def cast(self, instruction: str, element: str) -> Value:
         if element == self.type.element:
             return self
-        return self.k.define(
-            self.type.of(element), f"{instruction} {self} to {self.type.of(element)}"
-        )
+        type = self.type.of(element)
+        return self.k.define(type, f"{instruction} {self} to {type}")
 
-    def regrouped(self, element: str, lanes: int) -> Value:
-        """The same bits, cut into other lanes."""
+    def bitcast(self, element: str, lanes: int) -> Value:
+        """The same bits, read as `lanes` elements of another type."""
         return self.k.define(Type(element, lanes), f"bitcast {self} to {Type(element, lanes)}")
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """The chosen lanes of this vector followed by `other`."""
+        """Picks lanes by number. The lanes of `other` are numbered after this vector's."""
         chosen = ", ".join(f"i32 {lane}" for lane in lanes)
         second = f"{self.type} poison" if other is None else other
         return self.k.define(
@@ -173,12 +172,11 @@ class Value:
         )
 
     def folded(self, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
-        """Combines its two halves again and again, until it has `lanes` lanes."""
+        """A horizontal reduction: combines the vector's two halves until `lanes` lanes remain."""
         value = self
-        while (whole := value.type.lanes) > lanes:
-            value = combine(
-                value.shuffle(range(whole // 2)), value.shuffle(range(whole // 2, whole))
-            )
+        while (width := value.type.lanes) > lanes:
+            low, high = value.shuffle(range(width // 2)), value.shuffle(range(width // 2, width))
+            value = combine(low, high)
         return value
 
     def any(self) -> Value:

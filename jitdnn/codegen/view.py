@@ -18,24 +18,24 @@ from jitdnn.core.errors import OutOfMemoryError
 
 @dataclass(frozen=True)
 class Buffer:
-    """An argument of the kernel, or scratch if it has a `length`, in elements."""
+    """Memory: an argument of the kernel or, if it has a `length` in elements, scratch."""
 
     name: str
     dtype: Element
     length: Index | None = None
     per_worker: bool = False
-    # Whether stores bypass the caches, which spares them reading each line first.
+    # Whether stores are non-temporal: they bypass the caches, and so never read a line first.
     is_streamed: bool = False
-    # The same memory may be written as narrow elements, and read as words of them.
+    # Set when memory that was written as narrow elements is read as `Word`s of them.
     read_as: Word | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Axis:
-    """`size` positions from `start` on.
+    """`size` positions from `start` on, `stride` elements apart unless the layout is blocked.
 
-    A position is split into digits: one for each of the (size, stride) pairs in `blocks`, outermost
-    first, and above those one that counts whole blocks and steps by `stride`.
+    `blocks` holds (size, stride) pairs, outermost first, and `stride` then separates whole blocks.
+    For the channels of nChw8c it is ((8, 1),), and channel c lies at c // 8 * stride + c % 8.
     """
 
     size: Index
@@ -61,7 +61,7 @@ class Axis:
         return self.stride == 0 and all(stride == 0 for _, stride in self.blocks)
 
     def run(self, position: Index) -> int:
-        """How many elements from `position` on are sure to be `step` apart."""
+        """How many elements from `position` on are sure to be in one block, `step` apart."""
         if not self.blocks:
             return sys.maxsize
         position += self.start
@@ -84,7 +84,7 @@ class Axis:
         return self.step == 1 and not (self.blocks and self.blocks[-1][0] % width)
 
     def vector_width(self, most: int) -> int:
-        """Narrower if that keeps a vector of 4 or more inside one block, where it is one load."""
+        """`most`, or fewer lanes (but at least 4) if a vector then fits one block and one load."""
         within = math.gcd(most, self.blocks[-1][0]) if self.blocks else most
         return within if within >= 4 else most
 
@@ -100,7 +100,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class View:
-    """A view is constant along any axis that it lacks, which is all there is to broadcasting."""
+    """Named axes over a buffer, from `offset` on. It broadcasts along any axis that it lacks."""
 
     buffer: Buffer
     axes: Mapping[str, Axis]
@@ -143,11 +143,12 @@ class View:
         return View(self.buffer, {**self.axes, name: Axis(size, axis.stride * step)}, offset)
 
     def flattened(self, name: str, parts: Sequence[str]) -> View:
-        """With `parts`, outermost first, as one axis, whose blocks they are if they do not merge.
+        """Like `merged`, but never fails: parts that are not adjacent in memory become blocks.
 
-        They must have no blocks of their own, and all but the first a constant size.
+        The parts must have no blocks of their own, and all but the first a constant size.
         """
-        whole, *outer = [self[p] for p in reversed(parts) if self[p].size != 1] or [_CONSTANT]
+        inner_first = [self[part] for part in reversed(parts) if self[part].size != 1]
+        whole, *outer = inner_first or [_CONSTANT]
         for axis in outer:
             count = cast(int, whole.size) // math.prod(size for size, _ in whole.blocks)
             blocks = (count, whole.stride), *whole.blocks
@@ -169,7 +170,7 @@ class View:
         return sorted(varying, key=lambda name: -magnitude(self[name].step))
 
     def merged(self, name: str, parts: Sequence[str]) -> View | None:
-        """With `parts`, outermost first, as one axis; None if memory does not allow that."""
+        """With `parts`, outermost first, as one axis. None if they are not adjacent in memory."""
         view = self.at(**{part: 0 for part in parts if self[part].size == 1})
         whole, *inner = [view[part] for part in parts if part in view.axes] or [_CONSTANT]
         for axis in inner:
@@ -196,7 +197,7 @@ def scratch(
     block: tuple[str, int] | None = None,
     per_worker: bool = False,
 ) -> View:
-    """Dense temporary space, with axes in the order of `sizes` and an optional innermost block."""
+    """A dense temporary with axes in the order of `sizes`. `block` is an (axis, block size)."""
     blocked, width = block or ("", 1)
     axes: dict[str, Axis] = {}
     length: Index = width

@@ -29,17 +29,14 @@ def address_of(array: NDArray[Any]) -> int:
 def allocate(size: int) -> NDArray[np.uint8]:
     """`size` zero bytes that start on a cache line, or on a huge page if they would fill one."""
     alignment = HUGE_PAGE if size >= HUGE_PAGE else ALIGNMENT
+    total = size + alignment
     try:
-        spacious = _zeros(size + alignment, wants_huge_pages=alignment == HUGE_PAGE)
+        pages = system.huge_pages(total) if size >= HUGE_PAGE else None
+        padded = np.zeros(total, np.uint8) if pages is None else np.frombuffer(pages, np.uint8)
     except (MemoryError, OSError, OverflowError, ValueError):
         raise OutOfMemoryError(f"could not allocate {size:,} bytes") from None
-    start = -address_of(spacious) % alignment
-    return spacious[start : start + size]
-
-
-def _zeros(size: int, wants_huge_pages: bool) -> NDArray[np.uint8]:
-    pages = system.huge_pages(size) if wants_huge_pages else None
-    return np.zeros(size, np.uint8) if pages is None else np.frombuffer(pages, np.uint8)
+    start = -address_of(padded) % alignment
+    return padded[start : start + size]
 
 
 def array_at(
@@ -92,7 +89,7 @@ def as_values(value: Any, name: str) -> NDArray[Any]:
 
 
 def _with_plain_arrays(value: Any, name: str) -> Any:
-    """NumPy would drop the masks of a list's arrays, and trust the pointers of its tensors."""
+    """Checks the arrays in a nested list. NumPy would drop masks, and read freed tensors."""
     if is_torch_tensor(value):
         if value.is_neg() and fits_storage(value):
             value = value.resolve_neg()
@@ -174,7 +171,7 @@ def _from_dlpack(tensor: Any) -> NDArray[Any]:
     array = np.from_dlpack(SimpleNamespace(__dlpack__=export))
     if array.size and array.flags.owndata:  # NumPy allocates in place of a null pointer
         raise BufferError("it has no storage")
-    if is_torch_tensor(tensor):  # PyTorch exports these two as if nothing were amiss.
+    if is_torch_tensor(tensor):  # PyTorch exports such tensors with no complaint.
         if not fits_storage(tensor):
             raise BufferError("its storage has been freed or shrunk")
         if tensor.is_neg():

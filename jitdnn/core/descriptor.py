@@ -17,7 +17,7 @@ from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.core.layout import Ints, block_sizes, dense_layout, reach, reshaped_layout
 from jitdnn.core.tags import MAX_RANK, Blocks, format_tag, parse_tag, spell_tag
 
-# Leaves generated code room to scale and add offsets in 64 bits.
+# Below this size, generated code can scale and add offsets without overflowing 64 bits.
 SIZE_LIMIT = 2**56
 
 
@@ -82,7 +82,7 @@ class MemoryDesc:
         blocks = block_sizes(self.ndims, self.inner_blocks)
 
         def depth(dim: int) -> tuple[bool, int, bool]:
-            # An empty axis has no telling stride, and one of a single step ties with the next out.
+            # Empty axes go first. Of two with equal strides, one with a single block is inner.
             size = self.padded_dims[dim]
             return size > 0, -abs(self.strides[dim]), size <= blocks[dim]
 
@@ -181,9 +181,9 @@ class MemoryDesc:
         layout = repr(self.tag)
         if self.strides:
             padded, dense = dense_layout(self.dims, *parse_tag(self.tag))
-            if live_strides(self) != _without_idle_axes(dense, padded):
-                layout = f"{layout}, strides={self.strides}"
-                layout = layout if self.inner_blocks else str(self.strides)
+            if _live_strides(self.strides, self.padded_dims) != _live_strides(dense, padded):
+                layout = f"{layout}, strides=" if self.inner_blocks else ""
+                layout += str(self.strides)
         offset = f", offset0={self.offset0}" if self._is_submemory else ""
         return f"memory.desc({self.dims}, {self.data_type.name!r}, {layout}{offset})"
 
@@ -204,7 +204,7 @@ class MemoryDesc:
 
 @lru_cache(maxsize=1024)
 def _described(dims: Ints, dtype: DataType, layout: str | Ints) -> MemoryDesc:
-    """Remembered, because programs describe the same few tensors again and again."""
+    """Cached, because programs describe the same few tensors again and again."""
     padded = dims
     strides: Ints = ()
     blocks: Blocks = ()
@@ -242,7 +242,7 @@ def _assembled(**fields: Any) -> MemoryDesc:
     vars(desc)["_identity"] = (
         desc.dims,
         desc.data_type.name,
-        live_strides(desc),
+        _live_strides(desc.strides, desc.padded_dims),
         desc.padded_dims,
         desc.inner_blocks,
         desc.offset0,
@@ -251,12 +251,8 @@ def _assembled(**fields: Any) -> MemoryDesc:
     return desc
 
 
-def live_strides(desc: MemoryDesc) -> Ints:
-    """The strides, with 0 for those that address nothing."""
-    return _without_idle_axes(desc.strides, desc.padded_dims)
-
-
-def _without_idle_axes(strides: Ints, padded_dims: Ints) -> Ints:
+def _live_strides(strides: Ints, padded_dims: Ints) -> Ints:
+    """The strides, with 0 for axes of size 1, whose strides address nothing."""
     if 1 not in padded_dims:
         return strides
     return tuple([0 if padded_dims[dim] == 1 else stride for dim, stride in enumerate(strides)])

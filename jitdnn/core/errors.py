@@ -28,7 +28,7 @@ class error(Exception):
         self.message = message
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Subclasses take other arguments, so unpickling goes round the constructor.
+        # Subclasses take other arguments, so unpickling must bypass the constructor.
         return _blank, (type(self),), {**vars(self), "args": self.args}
 
 

@@ -56,12 +56,12 @@ def factors(layout: Layout) -> list[list[tuple[int, int]]]:
 
 
 def flat_factors(layout: Layout) -> list[tuple[int, int]]:
-    """The (size, stride) of every factor: the layout as a plain strided array of higher rank."""
+    """All `factors` in one list, which describes the layout as a strided array of higher rank."""
     return [factor for of_dim in factors(layout) for factor in of_dim]
 
 
 def reach(layout: Layout) -> tuple[int, int]:
-    """The half-open range of offsets from element 0 that is addressed, in whole blocks."""
+    """The lowest offset from element 0 and one past the highest, counting the blocks' padding."""
     if not layout.strides or 0 in layout.dims:
         return 0, 0
     first = last = 0

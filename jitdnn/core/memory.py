@@ -16,7 +16,7 @@ from jitdnn.core.layout import factors, flat_factors, reach
 
 
 class Storage(NamedTuple):
-    """A buffer and what calls need to know of it, as one value so that it is replaced at once."""
+    """A buffer and what calls need to know of it, in one tuple that is replaced atomically."""
 
     raw: NDArray[np.uint8]
     address: int  # of logical element 0
@@ -141,7 +141,7 @@ class memory:
         # A copy needs an aligned buffer and an address of its own.
         raw = self._storage.raw[: _placement(self._desc)[1]]
         if not self._desc.inner_blocks and (values := self.numpy()).nbytes < raw.size:
-            # What lies between the elements is another tensor's.
+            # The gaps between the elements may belong to another tensor, so leave them out.
             return _restored_from_values, (self._desc, self._engine, values.copy())
         return _restored, (self._desc, self._engine, raw)
 

@@ -28,8 +28,8 @@ def may_overlap_itself(desc: MemoryDesc) -> bool:
     axes = sorted((axis for axis in flat_factors(desc) if axis[0] > 1), key=lambda axis: axis[1])
     base, last = 1, 0  # any address but null will do
     for count, (size, stride) in enumerate(axes):
-        # A step that clears all the axes inside it is safe; otherwise compare the first slice
-        # along this axis with the others.
+        # A stride longer than the span of the inner axes cannot overlap them. Otherwise, compare
+        # the first slice along this axis with the others.
         inner = axes[:count]
         if stride <= last and _may_intersect(
             (base, inner, 1), (base + stride, [(size - 1, stride), *inner], 1)

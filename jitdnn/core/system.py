@@ -102,7 +102,7 @@ def huge_pages(size: int) -> mmap.mmap | None:
     """`size` zero bytes, on systems that can be asked to back them with huge pages."""
     if sys.platform != "linux":
         return None
-    # The advice must come before the first write, so the pages cannot be malloc's used ones.
+    # The advice only works on pages that were never written, which malloc does not promise.
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(OSError, AttributeError):  # a kernel or a Python that is built without it
         pages.madvise(mmap.MADV_HUGEPAGE)
@@ -118,7 +118,7 @@ def perf_map_path() -> str:
 
 
 def append_to_own_file(path: str, data: bytes) -> None:
-    """For a folder in which any user could have made the file. Not for Windows."""
+    """Appends in a shared folder, refusing a link or another user's file. Not for Windows."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
     with open(os.open(path, flags, 0o600), "wb") as file:
         status = os.fstat(file.fileno())
@@ -191,7 +191,7 @@ def hold_over_forks(lock: Any) -> None:
 
 
 def _raise_after_fork(interrupt: BaseException, forking: FrameType) -> None:
-    """Python drops what a fork's hooks raise, so this raises at the parent's next step."""
+    """Python ignores exceptions in fork hooks, so a tracer raises this one just after the fork."""
     parent = os.getpid()
 
     def on_next_step(*_: object) -> None:
@@ -204,14 +204,14 @@ def _raise_after_fork(interrupt: BaseException, forking: FrameType) -> None:
 
 
 def wait_until_gone(native_id: int) -> None:
-    """Gives an ending thread a moment to leave the count by which `fork` warns of threads."""
+    """Waits briefly for a thread to exit, since `fork` warns while the system still lists it."""
     deadline = time.monotonic() + 0.1
     while os.access(f"{_PROC}/self/task/{native_id}", os.F_OK) and time.monotonic() < deadline:
         os.sched_yield()
 
 
 def _unlock_cached_properties() -> None:
-    """Before Python 3.12 each has a lock, which a thread may have held when another forked."""
+    """Before Python 3.12 a `cached_property` has a lock, which a fork may inherit while held."""
     for name, module in list(sys.modules.items()):
         if name.startswith("jitdnn."):
             classes = [each for each in vars(module).values() if isinstance(each, type)]
@@ -232,7 +232,7 @@ def is_forked() -> bool:
 
 @contextmanager
 def ignoring_os_errors() -> Iterator[None]:
-    """Lets through those with no `errno`, such as the `TimeoutError` of a signal handler."""
+    """Suppresses any `OSError` with an `errno`. A signal handler's `TimeoutError` has none."""
     try:
         yield
     except OSError as failure:
@@ -268,7 +268,7 @@ def _process_cpus() -> set[int]:
 
 
 def _openmp_places() -> Iterator[set[int]]:
-    """A runtime that binds threads keeps the only record of the CPUs that the process had."""
+    """The CPUs of each OpenMP place. Once threads are bound, no other record of them is left."""
     for runtime in threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
         if hasattr(library := runtime.dynlib, "omp_get_num_places"):
             for place in range(library.omp_get_num_places()):
