@@ -6,8 +6,8 @@ import pytest
 
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.drivers.memory_bound import MemoryBound
+from jitdnn.cli.measure.check import judge, random_inputs
 from jitdnn.cli.measure.own_side import create, own_side
-from jitdnn.cli.measure.run import random_inputs, worst_error
 from jitdnn.cli.measure.timing import wait_for_idle_workers
 from jitdnn.cli.problems.batch import Reader
 
@@ -37,7 +37,8 @@ def test_speed(benchmark, problem):
     primitive, creation = create(problem)
     inputs = random_inputs(problem)
     side = own_side(problem, primitive, inputs)
-    assert worst_error(side.outputs(), problem.reference(inputs)) <= problem.tolerance
+    error, limit = judge(problem, side.implementation, side.outputs(), problem.reference(inputs))
+    assert error <= limit
 
     wait_for_idle_workers()
     benchmark.group = f"{problem.driver}, layout {problem.settings.layout}"

@@ -15,6 +15,7 @@ TOLERANCE = {"f32": 2e-5, "f64": 1e-12, "bf16": 2**-8 + 2e-5, "f16": 2**-11 + 2e
 WINOGRAD_TOLERANCE = {"f32": 1e-4}
 # Scaling in f32 can put a value on the other side of a half.
 STEPS = {"s32": 0, "s8": 1, "u8": 1}
+NEAR_A_HALF = 0.02
 
 
 def error_of(actual: NDArray[Any], expected: ArrayLike) -> float:
@@ -22,6 +23,17 @@ def error_of(actual: NDArray[Any], expected: ArrayLike) -> float:
     if not np.issubdtype(actual.dtype, np.integer) or actual.shape != np.shape(expected):
         return relative_error(actual, expected)
     return float(np.abs(widen(actual) - convert(expected, actual.dtype)).max(initial=0))
+
+
+def is_rounded_to_nearest(actual: NDArray[Any], expected: ArrayLike) -> bool:
+    """False if an integer misses the rounded value, though `expected` is not near a half."""
+    if not np.issubdtype(actual.dtype, np.integer):
+        return True
+    expected = widen(expected)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    margin = max(NEAR_A_HALF, TOLERANCE["f32"] * largest)
+    low, high = convert(expected - margin, actual.dtype), convert(expected + margin, actual.dtype)
+    return bool(np.all((low <= actual) & (actual <= high)))
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:

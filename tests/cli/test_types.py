@@ -4,7 +4,7 @@ import pytest
 import jitdnn
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.drivers.inner_product import InnerProduct
-from jitdnn.cli.measure.run import random_inputs
+from jitdnn.cli.measure.check import random_inputs
 from jitdnn.cli.problems.options import Settings
 from jitdnn.tuning.trial import Trial
 from tests.cli.test_bench import needs, needs_onednn, passed
@@ -69,7 +69,7 @@ def test_onednn_computes_the_same_int8(cli_process, selection):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "steps", "status"), [("u8", 1, 0), ("u8", 2, 1), ("u8s8s32", 1, 1)]
+    ("dtype", "steps", "status"), [("u8", 0.015, 0), ("u8", 0.5, 1), ("u8s8s32", 1, 1)]
 )
 def test_the_check_counts_steps(cli, monkeypatch, dtype, steps, status):
     right = InnerProduct.reference

@@ -11,12 +11,11 @@ import click
 import jitdnn
 from jitdnn.cli.errors import PlanError
 from jitdnn.cli.measure import own_side
-from jitdnn.cli.measure.run import random_inputs, worst_error
+from jitdnn.cli.measure.check import judge, random_inputs
 from jitdnn.cli.problems import tensor
 from jitdnn.cli.problems.plans import PlanRequest, takes_plans
 from jitdnn.cli.problems.selection import selects_problems
 from jitdnn.runtime import launch
-from jitdnn.tuning.trial import allowance
 from tests.check import guarded_bytes, threads
 from tests.stress.differential_isa import command_for, draw_isa, using
 from tests.stress.differential_problems import draw_arguments
@@ -54,7 +53,7 @@ def draw_case(kind, rng):
     while True:
         case = Case(draw_isa(rng), tuple(draw_arguments(kind, rng)))
         with case.opened() as (problem, _):
-            if not problem.undefined():
+            if "nothing to average" not in problem.skip_reason:
                 return case
 
 
@@ -113,8 +112,7 @@ def fault_of(case):
                 inputs = random_inputs(problem)
                 side = own_side.own_side(problem, primitive, inputs)
                 outputs = side.outputs()
-            error = worst_error(outputs, expected)
-            limit = allowance(side.implementation, problem.result_type, problem.tolerance)
+            error, limit = judge(problem, side.implementation, outputs, expected)
             if not error <= limit:
                 return f"error {error:.3g} is over {limit:.3g} with {count} thread(s)"
             if _bits(inputs) != _bits(originals):

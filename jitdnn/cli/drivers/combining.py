@@ -183,6 +183,8 @@ class Concat(Combining):
         self.set_tensors(sources, tuple(dst))
         if len({tensor.dtype for tensor in self.inputs.values()}) > 1:
             self.lacks("a concat of sources in different types")
+        if self.settings.attr_scales:
+            self.lacks("scales on a concat")
 
     def describe(self, attr: jitdnn.primitive_attr, engine: jitdnn.engine) -> Any:
         dst, sources = self.descs["dst"], self.sources(self.descs)

@@ -32,7 +32,11 @@ class Eltwise(Differentiable):
         self.set_tensors({"src": data}, {"dst": data})
 
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
-        values = 8 * super().random_values(name, rng)  # Wide enough to reach every branch.
+        """Wide enough to reach every branch."""
+        width = 8.0
+        if self.function in ("clip", "bounded_relu") and name == "src":
+            width = max(width, min(3 * max(map(abs, self.parameters)), 1000))
+        values = width * super().random_values(name, rng)
         return values + 4.5 if self.function in ("sqrt", "log") else values
 
     def desc_arguments(self, descs: Descs) -> list[Any]:

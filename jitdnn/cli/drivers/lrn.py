@@ -1,13 +1,16 @@
 """`lrn`: problems such as `mb32ic96ih55ls5beta0.75`."""
 
+import math
 from ctypes import c_float, c_int64
 from typing import Any, ClassVar
+
+import numpy as np
 
 from jitdnn import algorithm
 from jitdnn.cli.drivers.memory_bound import Descs, Differentiable
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.problems.notation import format_pairs, parse_image, take_numbers
-from jitdnn.cli.problems.tensor import Arrays
+from jitdnn.cli.problems.tensor import Array, Arrays
 from jitdnn.reference import lrn
 
 
@@ -30,6 +33,13 @@ class Lrn(Differentiable):
         self.text = format_pairs(image | {"ls": self.size} | numbers)
         data = self.shared_data(tuple(image.values()))
         self.set_tensors({"src": data}, {"dst": data})
+
+    def random_values(self, name: str, rng: np.random.Generator) -> Array:
+        """The squares must weigh as much as `k`, or a plain copy would pass the check."""
+        values, alpha = super().random_values(name, rng), self.numbers["alpha"]
+        if name == "src" and alpha > 0:
+            values *= min(4 * math.sqrt(abs(self.numbers["k"] or 1) / alpha), 1000)
+        return values
 
     def desc_arguments(self, descs: Descs) -> list[Any]:
         # Alone among the backward passes, LRN's takes `data` before `diff_data`.

@@ -2,13 +2,17 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
+
 from jitdnn import algorithm
 from jitdnn.cli.drivers.memory_bound import Descs, Differentiable
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.problems.notation import Dims, parse_pairs
-from jitdnn.cli.problems.tensor import Arrays
+from jitdnn.cli.problems.tensor import Array, Arrays
+from jitdnn.cli.problems.types import INTEGERS
 from jitdnn.cli.problems.window import KEYS, deduce_windows, spell_windows
 from jitdnn.reference import pooling
+from jitdnn.reference.reorder import convert
 
 
 class Pooling(Differentiable):
@@ -43,6 +47,16 @@ class Pooling(Differentiable):
     def benchdnn_text(self) -> str:
         mb, ic, *_ = self.dst.dims
         return ("" if mb == 2 else f"mb{mb}") + spell_windows(self.windows, f"ic{ic}", "")
+
+    def random_values(self, name: str, rng: np.random.Generator) -> Array:
+        """Bell-shaped, since large windows of uniform values all have the same maximum."""
+        tensor = self.inputs[name]
+        values = rng.standard_normal(tensor.dims)
+        if tensor.dtype in INTEGERS or self.dst.dtype in INTEGERS:
+            values *= 32
+        if tensor.dtype == "u8" or self.has_steep_post_op:
+            values = np.abs(values)
+        return convert(values, tensor.numpy_dtype)
 
     def desc_keywords(self) -> dict[str, Any]:
         return {"dilates": self._each("dilate")}

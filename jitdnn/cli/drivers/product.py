@@ -62,7 +62,8 @@ class Product(Problem):
 
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
         dims, dtype = self.inputs[name].dims, self.inputs[name].dtype
-        if self.is_int8 and self.settings.attr_scales and self.types["dst"] in ("s8", "u8"):
+        needs_small_results = self.types["dst"] in ("s8", "u8") or self.post_ops
+        if self.is_int8 and self.settings.attr_scales and needs_small_results:
             return self._small_values(name, rng)
         if self.is_int8 and name == "weights":
             half = LARGEST_WEIGHT // 2
@@ -72,7 +73,7 @@ class Product(Problem):
         return super().random_values(name, rng)
 
     def _small_values(self, name: str, rng: np.random.Generator) -> Array:
-        """The scales are stated, so it is the data that must keep the results from saturating."""
+        """The scales are stated, so the data must not saturate dst or drown out the post-ops."""
         tensor = self.inputs[name]
         if name != "weights":
             low = 0 if tensor.dtype == "u8" else -LARGEST_SMALL

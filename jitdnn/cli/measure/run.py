@@ -5,10 +5,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 import jitdnn
 from jitdnn.cli.errors import PeerError
+from jitdnn.cli.measure.check import judge, random_inputs
 from jitdnn.cli.measure.own_side import create, own_side
 from jitdnn.cli.measure.results import Outcome, Ratio, Result
 from jitdnn.cli.measure.timing import Interference, alternate, turn_of
@@ -19,9 +18,7 @@ from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays
 from jitdnn.cli.problems.types import wide_type
 from jitdnn.core.data_types import as_data_type
-from jitdnn.reference.compare import error_of
 from jitdnn.runtime.peak import fma_loop
-from jitdnn.tuning.trial import allowance
 
 
 def measure(
@@ -60,9 +57,8 @@ def measure(
         }
         for side, outcome in outcomes.items():
             if expected is not None and side.is_checked:
-                outcome.error = worst_error(side.outputs(), expected)
-                outcome.tolerance = allowance(
-                    side.implementation, problem.result_type, problem.tolerance
+                outcome.error, outcome.tolerance = judge(
+                    problem, side.implementation, side.outputs(), expected
                 )
                 outcome.passed = outcome.error <= outcome.tolerance
         if seconds and all(outcome.passed is not False for outcome in outcomes.values()):
@@ -76,22 +72,6 @@ def measure(
 
 def side_name(plan: PlanRequest) -> str:
     return f"jitdnn:{plan}"
-
-
-def random_inputs(problem: Problem) -> Arrays:
-    rng = np.random.default_rng(0)
-    # A backward pass may not read all that its forward pass does.
-    readers = {
-        name: each for each in (problem.forward_pass, problem) if each for name in each.inputs
-    }
-    return {
-        name: reader.inputs[name].array(reader.random_values(name, rng))
-        for name, reader in readers.items()
-    }
-
-
-def worst_error(actual: Arrays, expected: Arrays) -> float:
-    return max(error_of(actual[name], values) for name, values in expected.items())
 
 
 def _precedence(outcome: Outcome) -> tuple[bool, float]:

@@ -45,6 +45,7 @@ class Checkout(Peer):
         implementation, plan, origin = self._ask(
             "prepare", *stated, inputs, self._threads, self._uses_tuned
         )
+        has_sum = any(tensor.start for tensor in problem.outputs.values())
         side = Side(
             self.name,
             implementation,
@@ -54,6 +55,7 @@ class Checkout(Peer):
             cpu_seconds=lambda: self._ask("cpu_seconds"),
             plan=plan,
             plan_origin=origin,
+            is_checked=not has_sum or self._ask("varies_dst"),
         )
         return [side]
 

@@ -45,6 +45,12 @@ class Server:
         self._side = own_side(problem, problem.primitive(pd), inputs)
         return self._side.implementation, plan, origin
 
+    def varies_dst(self) -> bool:
+        """An older checkout starts a sum post-op from a constant, so its results are others."""
+        from jitdnn.cli.problems.tensor import Tensor
+
+        return hasattr(Tensor, "initial_values")
+
     def outputs(self) -> Any:
         return self._side.outputs()
 

@@ -106,7 +106,7 @@ class OneDNN(Peer):
             asked = own if tensor.layout == "any" else self._desc(tensor)
             buffer = self._wrap(tensor, arrays[name])
             if tensor.accumulates:
-                clear.append(functools.partial(arrays[name].fill, tensor.start))
+                clear.append(functools.partial(np.copyto, arrays[name], tensor.array()))
             for desc, timed in (asked, False), (own, True):
                 if library.equal(buffer.desc, desc):
                     continue

@@ -26,7 +26,7 @@ class Side:
     plan: Fields | None = None
     plan_origin: str | None = None
     is_checked: bool = True
-    """False if it works in other types, so that the reference is not its own."""
+    """False if it works in other types or on other values, so that the reference does not apply."""
 
 
 class Peer(ABC):

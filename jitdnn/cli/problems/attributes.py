@@ -52,7 +52,7 @@ class Attributes:
         """`output_scales` is the product of the scales of src and weights, on dst's axes."""
         self.scales, self.zero_points, self.output_scales = scales, zero_points, output_scales
         self._chain = chain
-        self._previous = (dst and dst.start) or 0
+        self._dst = dst
         self._operands = {
             place: _operand(op, place, dst, operand_axis)
             for place, op in enumerate(chain)
@@ -134,7 +134,8 @@ class Attributes:
             result = widen(result) * self.output_scales
         for place, op in enumerate(self._chain):
             if not op.kind:
-                result = widen(result) + op.alpha * self._previous
+                assert self._dst
+                result = widen(result) + op.alpha * self._dst.initial_values()
             elif op.is_binary:
                 operand = self._operands[place].values
                 result = arithmetic.binary(result, operand, algorithm=op.kind.name)

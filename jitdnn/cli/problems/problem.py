@@ -29,7 +29,7 @@ If they need converting, it returns a function that gives that dict, and which i
 
 LIMITS = TOLERANCE | STEPS
 PREVIOUS_DST, PREVIOUS_INTEGER_DST = 0.25, 5
-"""What dst holds before a checked call that has a sum."""
+"""The scale of what dst holds before a checked call that has a sum."""
 STEEP_AT_ZERO = jitdnn.algorithm.eltwise_log, jitdnn.algorithm.eltwise_sqrt
 ATTRIBUTES = frozenset({"post_ops", "attr_scales", "attr_zero_points"})
 """The options that every driver reads."""
@@ -281,10 +281,12 @@ class Problem(ABC):
             low = 0 if tensor.dtype == "u8" else -128
             return rng.integers(low, low + 256, tensor.dims, tensor.numpy_dtype)
         values = rng.random(tensor.dims, np.float64 if tensor.dtype == "f64" else np.float32)
-        # Near 0, log and sqrt would magnify the rounding errors before them without bound.
-        if not any(op.kind in STEEP_AT_ZERO for op in self.post_ops):
-            values -= 0.5
-        return values
+        return values if self.has_steep_post_op else values - 0.5
+
+    @property
+    def has_steep_post_op(self) -> bool:
+        """Near 0, log and sqrt magnify the rounding errors before them, so the data avoids it."""
+        return any(op.kind in STEEP_AT_ZERO for op in self.post_ops)
 
     def primitive_desc(self, engine: jitdnn.engine) -> Any:
         if self.skip_reason:

@@ -58,13 +58,18 @@ class Tensor:
     channel_axis: int = 1
     """The axis that `last` makes innermost."""
     start: float | None = None
-    """What an output that the primitive adds to holds before a checked call."""
+    """The scale of what an output that the primitive adds to holds before a checked call."""
     strides: Dims = ()
     """In place of a plain layout's."""
 
     @property
     def accumulates(self) -> bool:
         return self.start is not None
+
+    def initial_values(self) -> Array:
+        """What an accumulating output starts with. They vary, to show a read of the wrong one."""
+        multiples = np.random.default_rng(0).integers(1, 4, self.dims, np.int8)
+        return np.asarray((self.start or 0) * multiples)
 
     @property
     def tag(self) -> str:
@@ -115,7 +120,7 @@ class Tensor:
         if values is not None:
             array[...] = values
         elif self.accumulates:
-            array[...] = self.start
+            array[...] = self.initial_values()
         else:
             storage.fill(0xFF)  # NaN in every floating-point type.
         return array
