@@ -123,6 +123,7 @@ def test_options_that_ask_for_nothing_change_nothing(listed, driver, options):
         ("lnorm", "--stat_tag=abx 5", "one dim"),
         ("softmax", "--sdt=f32 --ddt=bf16 2x3", "another type"),
         ("pool", "--alg=avg_np ic2iw3ow6kw2pw2", "wholly in the padding"),
+        ("pool", "--alg=avg_np ic2iw2ow4kw3dw2pw6", "wholly in the padding"),
         ("concat", "--attr-scales=msrc0:common:2 2x3:2x3", "scales on a concat"),
         ("reorder", "--oflag=zp_comp:1 2x3", "compensation"),
     ],

@@ -34,13 +34,8 @@ class Pooling(Differentiable):
         self.text = "_".join([f"mb{mb}ic{ic}", *map(str, self.windows)])
         src, self.dst = self.src_and_dst(*((mb, ic, *self._each(end)) for end in ("src", "dst")))
         self.set_tensors({"src": src}, {"dst": self.dst})
-
-        def is_empty(w: Any, output: int) -> bool:
-            start = output * w.stride - w.padding_l
-            return not any(0 <= start + tap * (w.dilate + 1) < w.src for tap in range(w.kernel))
-
         excludes = self.algorithm is algorithm.pooling_avg_exclude_padding
-        if excludes and any(is_empty(w, end) for w in self.windows for end in (0, w.dst - 1)):
+        if excludes and any(window.misses_src for window in self.windows):
             self.skip("a window wholly in the padding has nothing to average")
 
     @property

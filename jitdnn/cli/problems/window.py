@@ -38,6 +38,19 @@ class Window:
             count += len(range(max(first, 0), min(last + 1, positions)))
         return count
 
+    @property
+    def misses_src(self) -> bool:
+        """Whether every tap falls in the padding at some position."""
+        step, positions = self.dilate + 1, [0, self.dst - 1]
+        if step > self.src:  # Then src also fits between two taps. Absurd sizes must not hang.
+            positions += range(min(self.dst, 1000))
+        for position in positions:
+            start = position * self.stride - self.padding_l
+            first_tap = max(0, -(start // step))
+            if first_tap >= self.kernel or start + first_tap * step >= self.src:
+                return True
+        return False
+
 
 def deduce_windows(given: dict[str, int], transposed: bool) -> list[Window]:
     """Depth alone means a cube, height alone a square, and width alone one dimension."""
