@@ -53,12 +53,3 @@ def operand_type(factor: Element) -> Element:
     if not is_word(factor):
         return sum_type(factor)
     return factor if factor.itemsize == 4 else Word.s16x2
-
-
-def widening_cost(factor: Element) -> int:
-    """About how many instructions it takes to convert a vector to its `operand_type`."""
-    if operand_type(factor) is factor:
-        return 0
-    if is_word(factor):
-        return 1
-    return 10 if factor is data_type.f16 else 2

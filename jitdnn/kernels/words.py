@@ -1,6 +1,6 @@
-"""Groups the terms of a sum into words, so that dot-product instructions can take them.
+"""Views neighbouring elements along K as one word, which a dot-product instruction takes whole.
 
-The planners then see fewer terms of a wider type, and need to know nothing else.
+Planners then see a shorter K and a wider type, such as 16 words of s8x4 for 64 elements of s8.
 """
 
 from __future__ import annotations
@@ -14,15 +14,16 @@ from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, View, scratch
 from jitdnn.kernels.schedule import Schedule
 
-# With fewer terms side by side than this, words gain less than preparing them costs.
-_FEWEST_TERMS = 8
+# With fewer elements side by side than this, words gain less than preparing them costs.
+_SHORTEST_RUN = 8
+# Without words, integers are summed in f32, which is exact up to this.
 _EXACT_IN_F32 = 1 << 24
 
 
 def terms_per_word(target: Target, a: Element, b: Element, run: int, terms: int) -> int:
-    """For sums of so many `terms`, `run` of which lie along one axis. 1 means no words."""
+    """The elements in a word, or 1 for none, if K is `terms` long and one axis has `run` of it."""
     is_exact = a not in INTEGERS or INTEGERS[a] * INTEGERS[b] * terms <= _EXACT_IN_F32
-    if run < _FEWEST_TERMS and is_exact:
+    if run < _SHORTEST_RUN and is_exact:
         return 1
     for dot in target.dots:
         words = [word_of(element, dot.left.count) for element in (a, b)]
@@ -40,12 +41,11 @@ def in_words(schedule: Schedule, a: View, b: View, axis: str, terms: int) -> tup
     count = terms_per_word(schedule.target, a.dtype, b.dtype, size, terms)
     if count == 1:
         return a, b
-    a, b = (_as_words(v, axis, count) or _staged(schedule, v, axis, count) for v in (a, b))
-    return a, b
+    return _words_of(schedule, a, axis, count), _words_of(schedule, b, axis, count)
 
 
 def less_zero_point(schedule: Schedule, view: View, zero_points: View | None, finest: str) -> View:
-    """The view itself, or a copy from which its zero points have been subtracted."""
+    """The view itself, or a copy less its zero points, in which `finest` is contiguous."""
     if zero_points is None:
         return view
     sizes = dict(sorted(view.sizes.items(), key=lambda item: item[0] == finest))
@@ -54,20 +54,23 @@ def less_zero_point(schedule: Schedule, view: View, zero_points: View | None, fi
     return centred
 
 
-def _staged(schedule: Schedule, view: View, axis: str, count: int) -> View:
-    """A copy in which the terms are side by side, and zeros fill the last word."""
+def _words_of(schedule: Schedule, view: View, axis: str, count: int) -> View:
+    """The view as words: in place if it can be, or else in a copy that zeros pad to whole words."""
+    if words := _as_words(view, axis, count):
+        return words
     size = schedule.value(view[axis].size)
+    padding = -size % count
     others = {name: length for name, length in view.sizes.items() if name != axis}
-    space = scratch(f"words_{view.buffer.name}", view.dtype, others | {axis: size + -size % count})
+    space = scratch(f"words_{view.buffer.name}", view.dtype, others | {axis: size + padding})
     schedule.copy(view, space.resized(view.sizes))
-    schedule.copy(None, space.at(**{axis: Span(size, -size % count)}), "the padding of ")
+    schedule.copy(None, space.at(**{axis: Span(size, padding)}), "the padding of ")
     words = _as_words(space, axis, count)
     assert words
     return words
 
 
 def _as_words(view: View, name: str, count: int) -> View | None:
-    """The same memory, if its words are whole and side by side."""
+    """The same memory as words of `count` elements along one axis; None if they are not whole."""
 
     def divides(*indices: Index) -> bool:
         return all(alignment(i, count) == count and constant_part(i) % count == 0 for i in indices)
@@ -75,12 +78,16 @@ def _as_words(view: View, name: str, count: int) -> View | None:
     along = view[name]
     if along.step != 1 or not divides(along.size, along.start, view.offset):
         return None
-    stride, blocks = along.stride if along.blocks else count, along.blocks[:-1]
-    if along.blocks and (run := along.blocks[-1][0]) != count:
+    stride: Index = count
+    blocks = along.blocks[:-1]
+    if along.blocks:
+        stride, run = along.stride, along.blocks[-1][0]
         if run % count:
             return None
-        blocks += ((run // count, count),)
+        if run > count:
+            blocks += ((run // count, count),)
     axes = {**view.axes, name: Axis(along.size // count, stride, blocks, along.start // count)}
+    # Strides have counted elements so far, and now count words.
     for other, axis in axes.items():
         if not divides(axis.stride, *(stride for _, stride in axis.blocks)):
             return None

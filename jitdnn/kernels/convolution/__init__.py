@@ -1,1 +1,1 @@
-"""Direct and Winograd convolution, in all three directions."""
+"""Convolution of a `Layer`: `direct` for data, `weight_gradient`, and `winograd` for both."""

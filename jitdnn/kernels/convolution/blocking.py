@@ -14,7 +14,7 @@ from jitdnn.kernels.schedule import Schedule
 
 # Fewer pixels than this do not repay fetching the weights, or a halo, once more.
 _FEWEST_PIXELS = 192
-# A stretch of a row is whole vectors of any width.
+# Rows are cut at multiples of this, so that vectors of any width stay whole.
 _ROW_GRAIN = 16
 # The most images in a block. The real batch size is known only at launch.
 _MOST_IMAGES = 1 << 12
@@ -22,19 +22,17 @@ _MOST_IMAGES = 1 << 12
 
 @dataclass(frozen=True)
 class PixelBlocks:
-    """A block is a range of the `cut` axis, with the inner axes whole and the outer fixed."""
+    """A block is a range of the `cut` axis, with all of each inner axis and one of each outer.
+
+    For example, with `cut` h a block is a few whole rows of one image.
+    """
 
     grid: Mapping[str, Blocks]
     cut: str
-    # The room that a block needs along each axis, which does not depend on the batch size.
+    # The most that a block can have of each axis, whatever the batch size.
     longest: Mapping[str, int]
-    # The sizes that blocks have in this problem.
+    # The sizes that blocks have in this problem, from the smallest to the largest.
     shapes: Sequence[Mapping[str, int]]
-
-    @property
-    def spread(self) -> list[str]:
-        """The axes along which a block has more than one position."""
-        return [name for name, length in self.longest.items() if length > 1]
 
 
 def block_pixels(
@@ -46,14 +44,15 @@ def block_pixels(
     row_grain: int = _ROW_GRAIN,
 ) -> PixelBlocks:
     """The largest blocks that `fits` accepts, or smaller ones to give `wanted` in all."""
-    extents: dict[str, Index] = {"batch": batch, **{w.name: w.positions for w in windows}}
-    names = list(extents)
-    longest = {"batch": _MOST_IMAGES if batch != 1 else 1, **{w.name: w.positions for w in windows}}
+    positions = {w.name: w.positions for w in windows}
+    extents: dict[str, Index] = {"batch": batch, **positions}
+    names, longest = list(extents), {"batch": _MOST_IMAGES if batch != 1 else 1, **positions}
+    # Cut the outermost axis of which some length fits.
     for cut in names:
         grain = min(row_grain, longest[cut]) if cut == names[-1] else 1
         lengths = range(grain, longest[cut] + grain, grain)
         fitting = bisect.bisect(lengths, False, key=lambda n: not fits(longest | {cut: n}))
-        # A block of one image is one of all its rows, which can still be cut to make more tasks.
+        # If only one image fits, cutting its rows gives the same block and can also give smaller.
         if fitting >= (2 if cut == "batch" else 1) or cut == names[-1]:
             longest[cut] = min(longest[cut], lengths[max(fitting - 1, 0)])
             break
@@ -61,10 +60,10 @@ def block_pixels(
 
     outer, inner = names[: names.index(cut)], names[names.index(cut) + 1 :]
     extent, units = schedule.value(extents[cut]), tiles(extents[cut], grain)
-    fewest = -(-extent // longest[cut])
-    others = math.prod(schedule.value(extents[name]) for name in outer)
+    desired = math.ceil(wanted / math.prod(schedule.value(extents[name]) for name in outer))
     affordable = extent * math.prod(longest[name] for name in inner) // _FEWEST_PIXELS
-    count = max(fewest, min(-(-wanted // others), affordable, schedule.value(units.count)))
+    count = min(desired, affordable, schedule.value(units.count))
+    count = max(count, math.ceil(extent / longest[cut]))
     is_whole = count == 1 and isinstance(extents[cut], int)
     blocks = units.in_blocks(1 if is_whole else schedule.run_time_size(f"{cut}.blocks", count))
 

@@ -1,4 +1,4 @@
-"""Plans forward and backward data: works out each form, and keeps the cheapest."""
+"""Plans the direct convolution of data: estimates each form, and keeps the cheapest."""
 
 from __future__ import annotations
 
@@ -9,61 +9,46 @@ from functools import cached_property
 from typing import NamedTuple
 
 from jitdnn.codegen.contract import can_accumulate
-from jitdnn.codegen.elements import Element, operand_type, widening_cost
+from jitdnn.codegen.elements import operand_type
 from jitdnn.codegen.index import ceil_div, clamp
 from jitdnn.codegen.kernel import points
 from jitdnn.codegen.tiling import Blocks, Span, can_cover, even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
+from jitdnn.kernels import costs
+from jitdnn.kernels.blocks import at_most, longest
 from jitdnn.kernels.convolution.blocking import block_pixels
-from jitdnn.kernels.convolution.direct import DirectConvolution, split_phases
-from jitdnn.kernels.convolution.layer import (
-    FORM_CONSTRAINT,
-    GROUP_VECTORS,
-    Form,
-    Layer,
-    at_most,
-    longest,
-)
-from jitdnn.kernels.convolution.patch import Patch, patch_sizes, pixel_space
-from jitdnn.kernels.register_tiles import (
-    UNALIGNED_LOAD_CYCLES,
-    most_rows,
-    panel_vectors,
-    repays_widening,
-    step_cycles,
-    unroll_for,
-)
+from jitdnn.kernels.convolution.direct import DirectConvolution, split_subgrids
+from jitdnn.kernels.convolution.form import FORM_CONSTRAINT, Candidate, Form, block_scratch, forms
+from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
+from jitdnn.kernels.convolution.patch import Patch, patch_sizes
+from jitdnn.kernels.register_tiles import most_rows, panel_vectors, tile_widths, unroll_for
 from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
 from jitdnn.kernels.words import in_words
 
-# Terms summed at a time. Vectors of pixels take a cache line or two for each, which L1 must keep.
-_TERMS = {"output": 1024, "group": 1024, "pixel": 256}
-# Each pixel of a tile that runs through several rows needs an address register of its own.
+# The length of a K block, in inputs times taps, for each vector axis. With vectors of pixels each
+# step along K reads a new cache line or two, which L1 must keep.
+_DEPTH = {"output": 1024, "group": 1024, "pixel": 256}
+# Each pixel of a register tile that spans several rows needs an address register of its own.
 _MOST_ADDRESSES = 8
-# What a tile of pixels costs before and after its sums, and before each loop over inputs.
-_TILE_CYCLES, _LOOP_CYCLES = 24, 3
-# For each result that is interleaved with those of other phases.
-_INTERLEAVE_CYCLES = 1.5
-# A vector of groups shares no operand with its neighbours, so each product has a load of its own.
-_GROUP_LOAD_CYCLES = 1 / 8
-# The most vectors across a tile of pixels.
 _MOST_PIXEL_VECTORS = 8
-# The vectors of outputs that are assumed for a task, and for a block, before the tile is chosen.
+# Pixels are blocked before the register tile is known, assuming this many vectors of outputs for
+# a task, and this many in the cache at once.
 _TASK_VECTORS, _BLOCK_VECTORS = 8, 4
 # Blocks of inputs are multiples of this, so that vectors of any width stay whole.
 _INPUT_GRAIN = 16
 
 
 def plan_direct(schedule: Schedule, layer: Layer) -> None:
-    terms = layer.inputs * math.prod(w.most_taps for w in layer.windows)
-    src, weights = in_words(schedule, layer.src, layer.weights, "input", terms)
+    k = layer.inputs * math.prod(w.most_taps for w in layer.windows)
+    src, weights = in_words(schedule, layer.src, layer.weights, "input", k)
     layer = replace(layer, src=src, weights=weights)
-    width = schedule.target.lanes(layer.sum_type)
-    candidates = {
-        form.name(copies): _Candidate(schedule.trial(), layer, form, copies)
-        for form in layer.forms()
-        for copies in _ways_to_read(layer, form, width)
-    }
+    reads_padding, candidates = any(w.reads_padding for w in layer.windows), {}
+    for form in forms(layer):
+        is_readable = _is_readable(layer.src, form, schedule.target.lanes(layer.sum_type))
+        if reads_padding or not is_readable:
+            candidates[form.name] = _Candidate(schedule, layer, form, has_patch=True)
+        if is_readable and not (reads_padding and form.spans_rows):
+            candidates[f"{form.name}_in_place"] = _Candidate(schedule, layer, form, has_patch=False)
     best = schedule.cheapest("form", candidates, FORM_CONSTRAINT)
     step = best.step()
     schedule.adopt(best.schedule)
@@ -72,261 +57,247 @@ def plan_direct(schedule: Schedule, layer: Layer) -> None:
     schedule.add(step, best.cycles)
 
 
-def _ways_to_read(layer: Layer, form: Form, width: int) -> list[bool]:
-    """True for copying patches, and False for reading the source in place."""
-    inputs = layer.src["input"]
-    if form.lanes == "group":
-        is_readable = layer.src["group"].holds_vectors(width)
-    else:
-        is_readable = form.lanes == "output" and inputs.step == 1 and not inputs.blocks
-    is_readable &= not widening_cost(layer.src.dtype)
-    if is_readable and not any(w.overhangs for w in layer.windows):
-        return [False]
-    return [True, False] if is_readable and not form.spans_rows else [True]
+def _is_readable(src: View, form: Form, lanes: int) -> bool:
+    """Whether the micro-kernel can read the source as it lies, with no patch."""
+    if operand_type(src.dtype) is not src.dtype:
+        return False
+    if form.vector_axis == "group":
+        return src["group"].holds_vectors(lanes)
+    return form.vector_axis == "output" and src["input"].step == 1 and not src["input"].blocks
 
 
-class _Tile(NamedTuple):
+class _RegisterTile(NamedTuple):
     cycles_per_product: float
     pixels: int
     outputs: int
 
 
-class _Candidate:
-    def __init__(self, schedule: Schedule, layer: Layer, form: Form, copies: bool) -> None:
-        self.schedule, self.layer, self.form, self.copies = schedule, layer, form, copies
-        self.target, self.windows = schedule.target, layer.windows
-        self.width = self.target.lanes(layer.sum_type)
-        # Weights that pass through for each block need large blocks; others need their own room.
-        self.has_far_weights = schedule.overflows_l2(layer.weights)
-        self.room = schedule.block_room(layer.sum_type, 1 / 2 if self.has_far_weights else 1 / 4)
-        self.phases = {w.phase: w.phases for w in self.windows}
+class _Candidate(Candidate):
+    """Decides in turn the blocks of inputs, groups and pixels, the tile, and what to pack."""
+
+    def __init__(self, schedule: Schedule, layer: Layer, form: Form, has_patch: bool) -> None:
+        super().__init__(schedule, layer, form)
+        schedule, self.has_patch = self.schedule, has_patch
+        # Weights that overflow L2 are fetched again for each block, so blocks should be large.
+        # Smaller weights stay in L2 if the blocks leave them space.
+        self.has_large_weights = schedule.overflows_l2(layer.weights)
+        share = 1 / 2 if self.has_large_weights else 1 / 4
+        self.capacity = schedule.block_room(layer.sum_type, share)
+        self.subgrids = {w.subgrid: w.subgrids for w in self.windows}
         self.taps = math.prod(w.most_taps for w in self.windows)
 
-        most_inputs = max(1, schedule.depth(_TERMS[form.lanes]) // self.taps)
+        most_inputs = max(1, schedule.depth(_DEPTH[self.vector_axis]) // self.taps)
         grain = _INPUT_GRAIN if most_inputs >= _INPUT_GRAIN else 1
         self.inputs = at_most(tiles(layer.inputs, grain), most_inputs)
-        group_vectors = min(GROUP_VECTORS, -(-layer.groups // self.width))
-        self.groups = layer.group_blocks(form, group_vectors * self.width)
-        output_tasks = -(-layer.outputs // (_TASK_VECTORS * self.width))
-        channel_tasks = schedule.value(self.groups.count) * output_tasks
-        wanted = -(-SERVER_CORES // channel_tasks)
-        self.blocks = block_pixels(
-            schedule, layer.src["batch"].size, self.windows, self._fits, wanted
-        )
+        group_vectors = min(GROUP_VECTORS, math.ceil(layer.groups / self.lanes))
+        self.groups = self.group_blocks(group_vectors * self.lanes)
+        output_tasks = math.ceil(layer.outputs / (_TASK_VECTORS * self.lanes))
+        wanted = math.ceil(SERVER_CORES / (schedule.value(self.groups.count) * output_tasks))
+        batch = layer.src["batch"].size
+        self.blocks = block_pixels(schedule, batch, self.windows, self._fits, wanted)
 
-        spanned = self.blocks.spread if form.spans_rows else []
-        if form.lanes == "pixel":
+        is_pixel = self.vector_axis == "pixel"
+        spanned = [
+            name for name, size in self.blocks.longest.items() if size > 1 and form.spans_rows
+        ]
+        if is_pixel:
             spanned = [w.name for w in self.windows[-2:] if w.name in spanned]
-        self.flat = tuple(spanned or [self.windows[-1].name])
-        self.tile = min(self._pixel_tiles() if form.lanes == "pixel" else self._channel_tiles())
+        self.pixel_axes = tuple(spanned or [self.row.name])
+        # How many pixels the register tiles must cover, in each shape of block.
+        self.counts = [math.prod(s[name] for name in self.pixel_axes) for s in self.blocks.shapes]
+        self.tile = min(self._pixel_tiles() if is_pixel else self._channel_tiles())
 
     def step(self) -> DirectConvolution:
-        layer, lanes, cut = self.layer, self.form.lanes, self.outputs.tiles
-        tasks = ceil_div(WANTED_TASKS, points(self.blocks.grid) * self.groups.count)
-        outputs = cut.in_blocks(clamp(tasks, self.outputs.count, cut.count))
-        grid = {"batch": self.blocks.grid["batch"], "group": self.groups, **self.blocks.grid}
-        patch = packed_dst = None
-        if self.copies:
-            patch = self._space(
-                f"patch_{layer.src.buffer.name}",
-                operand_type(layer.src.dtype),
-                self.patch_sizes,
-                "input",
-                self.inputs,
-            )
+        layer, blocks, outputs = self.layer, self.blocks, self.outputs.tiles
+        wanted = ceil_div(WANTED_TASKS, points(blocks.grid) * self.groups.count)
+        grid = {"batch": blocks.grid["batch"], "group": self.groups, **blocks.grid}
+        grid["output"] = outputs.in_blocks(clamp(wanted, self.outputs.count, outputs.count))
+        groups, patch, packed_dst = {"group": longest(self.groups)}, None, None
+        if self.has_patch:
+            name, dtype = f"patch_{layer.src.buffer.name}", operand_type(layer.src.dtype)
+            pixels = patch_sizes(self.windows, blocks.longest, self.unfolded)
+            channels = groups | {"input": longest(self.inputs)}
+            patch = block_scratch(name, dtype, pixels, channels, self.patch_axis)
         if not self.writes_in_place:
-            pixels = self.phases | dict(self.blocks.longest)
-            packed_dst = self._space(
-                f"packed_{layer.dst.buffer.name}", layer.sum_type, pixels, "output", self.outputs
-            )
+            name, pixels = f"packed_{layer.dst.buffer.name}", {**self.subgrids, **blocks.longest}
+            channels = groups | {"output": longest(self.outputs)}
+            packed_dst = block_scratch(name, layer.sum_type, pixels, channels, self.along)
         weights, packed_weights = layer.weights, None
         if self.packs_weights_in_tasks:
-            own = {"group": self.groups, "output": self.outputs, "input": self.inputs}
-            packed_weights = self._panels({name: longest(cut) for name, cut in own.items()})
+            channels = groups | {"output": longest(self.outputs), "input": longest(self.inputs)}
+            packed_weights = self._panels(channels)
         elif self.packs_weights:
             weights = self._panels({})
-        is_usual = lanes == "output" and cut.size == panel_vectors(self.target) * self.width
+        is_usual = (
+            self.along == "output" and outputs.size == panel_vectors(self.target) * self.lanes
+        )
         return DirectConvolution(
             layer.src,
             weights,
             layer.then,
             layer.dst,
             Patch(self.windows, patch),
-            grid | {"output": outputs},
+            grid,
             self.inputs,
-            self.flat,
+            self.pixel_axes,
             self.tile.pixels,
-            lanes,
+            self.vector_axis,
             unroll=unroll_for(self.target, layer.src.dtype) if is_usual and layer.inputs > 1 else 1,
-            lookahead=2 * self.tile.pixels * self.has_sparse_pixels,
-            prefetches=self.schedule.prefetches(
-                layer.has_far_data(self.schedule) and not self.has_far_weights
-            ),
+            lookahead=2 * self.tile.pixels if self.has_sparse_pixels else 0,
+            prefetches=self.schedule.prefetches(self.has_large_data and not self.has_large_weights),
             packed_weights=packed_weights,
             packed_dst=packed_dst,
         )
 
     @cached_property
     def cycles(self) -> float:
-        layer, lanes, last = self.layer, self.form.lanes, self.windows[-1]
-        batch = self.schedule.value(layer.src["batch"].size)
-        positions = batch * layer.groups * math.prod(w.positions for w in self.windows)
-        products = positions * layer.inputs * layer.outputs * math.prod(layer.taps.values())
-        cycles = products * self.tile.cycles_per_product
-        along = last.name if lanes == "pixel" else lanes
-        if self.copies:
-            growth = math.prod(self.patch_sizes.values()) / math.prod(self.blocks.longest.values())
-            reads, row = "input" if lanes == "output" else along, self.blocks.longest[last.name]
-            each = layer.patch_cycles(self.form, reads, self.width, row)
-            repeats = self.schedule.value(self.outputs.count)
-            cycles += positions * layer.inputs * growth * repeats * each
+        layer, schedule, block = self.layer, self.schedule, self.blocks.longest
+        pixels = schedule.value(layer.src["batch"].size) * math.prod(
+            w.positions for w in self.windows
+        )
+        cycles = pixels * schedule.elements(layer.weights) * self.tile.cycles_per_product
+        if self.has_patch:
+            # Each block of outputs copies the patch again.
+            copied = pixels * layer.groups * layer.inputs * schedule.value(self.outputs.count)
+            cycles += copied * self.patch_cycles(block, self.patch_axis, block[self.row.name])
         if not self.writes_in_place:
-            is_gathered = lanes == "pixel" and last.phases > 1
-            each = (
-                _INTERLEAVE_CYCLES
-                if is_gathered
-                else layer.copy_cycles(layer.dst, along, self.width)
-            )
-            cycles += self.schedule.elements(layer.dst) * each
-        # Only panels are fetched ahead. Other weights are waited for, to pack or to use them.
-        is_panels = lanes != "pixel" and not self.packs_weights
-        return cycles + self.schedule.elements(layer.weights) * (not is_panels)
+            each = self.copy_cycles(layer.dst, self.along)
+            if self.vector_axis == "pixel" and self.row.subgrids > 1:
+                each = costs.INTERLEAVE.cycles(self.target)
+            cycles += schedule.elements(layer.dst) * each
+        # The micro-kernel prefetches only weights that already lie in panels.
+        if self.vector_axis == "pixel" or self.packs_weights:
+            cycles += costs.unprefetched_cycles(self.target, schedule.elements(layer.weights))
+        return cycles
 
-    @cached_property
-    def patch_sizes(self) -> dict[str, int]:
-        return patch_sizes(self.windows, self.blocks.longest, self.layer.separate_lines(self.form))
+    @property
+    def patch_axis(self) -> str:
+        """The axis that is contiguous in a patch."""
+        return "input" if self.vector_axis == "output" else self.along
 
     @cached_property
     def writes_in_place(self) -> bool:
-        along = split_phases(self.layer.dst, self.windows).flattened("pixel", self.flat)
-        axis = along[self.form.lanes]
-        has_whole_phases = all(w.outputs % w.phases == 0 for w in self.windows)
-        is_broken = self.form.lanes == "pixel" and bool(axis.blocks)
-        # Partial sums must not be rounded, nor replace an old result that the epilogue reads.
+        """Whether register tiles are stored straight to dst, and not to scratch first."""
         dst, then = self.layer.dst, self.layer.then
+        if any(w.outputs % w.subgrids for w in self.windows):
+            return False
+        axis = split_subgrids(dst, self.windows).flattened("pixel", self.pixel_axes)[
+            self.vector_axis
+        ]
+        if not axis.holds_vectors(self.lanes) or (self.vector_axis == "pixel" and axis.blocks):
+            return False
+        # Partial sums must not be rounded, nor replace an old result that the epilogue reads.
         is_summable = can_accumulate(self.layer.sum_type, dst, then) and not then.reads(dst)
-        is_needed = self.inputs.count != 1 and not is_summable
-        return axis.holds_vectors(self.width) and has_whole_phases and not (is_broken or is_needed)
+        return self.inputs.count == 1 or is_summable
 
     @cached_property
     def outputs(self) -> Blocks:
-        """The largest blocks of outputs that a task may have."""
-        cut = even_tiles if self.form.lanes == "pixel" else tiles
-        pixels = math.prod((*self.blocks.longest.values(), *self.phases.values()))
-        most = self.layer.outputs + self.tile.outputs
-        for is_kept, each in (
-            (not self.writes_in_place, pixels),
-            (
-                self.packs_weights_in_tasks,
-                longest(self.inputs) * math.prod(self.layer.taps.values()),
-            ),
-        ):
-            most = min(most, self.room // (each * longest(self.groups))) if is_kept else most
-        return at_most(cut(self.layer.outputs, self.tile.outputs), most)
+        """The largest blocks of outputs for which a task's scratch fits the cache."""
+        layer, capacity = self.layer, self.capacity // longest(self.groups)
+        most = layer.outputs + self.tile.outputs
+        if not self.writes_in_place:
+            most = min(most, capacity // self._output_pixels(self.blocks.longest))
+        if self.packs_weights_in_tasks:
+            most = min(most, capacity // (longest(self.inputs) * math.prod(layer.taps.values())))
+        cut = even_tiles if self.vector_axis == "pixel" else tiles
+        return at_most(cut(layer.outputs, self.tile.outputs), most)
 
     @cached_property
     def packs_weights(self) -> bool:
-        """Whether vectors cannot be read from the weights as they lie, or lie too far apart."""
-        weights, lanes = self.layer.weights, self.form.lanes
-        axis = weights[lanes]
-        row = axis.blocks[-1][0] if axis.blocks else self.schedule.value(axis.size)
-        is_near = lanes == "group" or row <= 2 * self.tile.outputs
-        is_ready = axis.size == 1 or (axis.holds_vectors(self.width) and is_near)
-        pixels = self.schedule.elements(self.layer.dst) // (self.layer.groups * self.layer.outputs)
-        uses = pixels if lanes == "pixel" else pixels // self.tile.pixels
-        is_ready &= not repays_widening(weights, uses)
-        return not is_ready or bool(weights["input"].blocks)
+        """Whether the weights hold no vectors, hold them far apart, or are worth widening once."""
+        layer, axis = self.layer, self.layer.weights[self.vector_axis]
+        run = axis.blocks[-1][0] if axis.blocks else self.schedule.value(axis.size)
+        is_near = self.vector_axis == "group" or run <= 2 * self.tile.outputs
+        is_ready = axis.size == 1 or (axis.holds_vectors(self.lanes) and is_near)
+        if not is_ready or layer.weights["input"].blocks:
+            return True
+        pixels = self.schedule.elements(layer.dst) // (layer.groups * layer.outputs)
+        uses = pixels if self.vector_axis == "pixel" else pixels // self.tile.pixels
+        return costs.repays_widening(self.target, layer.weights.dtype, uses)
 
     @property
     def packs_weights_in_tasks(self) -> bool:
-        """With so few blocks of pixels, packing for each beats a trip through memory."""
+        """With one or two blocks of pixels, packing for each beats a trip through memory."""
         return self.packs_weights and self.schedule.value(points(self.blocks.grid)) <= 2
 
-    def _panels(self, limits: Mapping[str, int]) -> View:
-        """Space for packed weights: all of them, or with `limits` a task's."""
-        weights, lanes = self.layer.weights, self.form.lanes
-        sizes = {**self.layer.weight_sizes, **limits}
-        tile = (self.groups if lanes == "group" else self.outputs).tiles.size
-        block = None if lanes == "pixel" else (lanes, tile)
-        return scratch(
-            f"packed_{weights.buffer.name}", operand_type(weights.dtype), sizes, block, bool(limits)
-        )
+    def _panels(self, task_sizes: Mapping[str, int]) -> View:
+        """Scratch for packed weights: a task's share of them, or with no sizes given all."""
+        weights, sizes = self.layer.weights, {**self.layer.weight_sizes, **task_sizes}
+        tile = (self.groups if self.vector_axis == "group" else self.outputs).tiles.size
+        panel = None if self.vector_axis == "pixel" else (self.vector_axis, tile)
+        name = f"packed_{weights.buffer.name}"
+        return scratch(name, operand_type(weights.dtype), sizes, panel, bool(task_sizes))
 
     @property
     def has_sparse_pixels(self) -> bool:
-        """Whether a tile reads a little of each of its pixels, too briefly for the prefetcher."""
-        is_in_place = self.form.lanes == "group" and not self.copies
+        """Whether a tile reads only a few of each pixel's groups, which hardware cannot foresee."""
+        is_in_place = self.vector_axis == "group" and not self.has_patch
         return is_in_place and longest(self.groups) > self.groups.tiles.size
 
-    def _fits(self, lengths: Mapping[str, int]) -> bool:
-        patch = patch_sizes(self.windows, lengths, self.layer.separate_lines(self.form))
-        inputs = math.prod(patch.values()) * longest(self.inputs)
-        outputs = math.prod((*lengths.values(), *self.phases.values()))
-        outputs *= min(self.layer.outputs, _BLOCK_VECTORS * self.width)
-        return max(inputs, outputs) * longest(self.groups) <= self.room
+    def _fits(self, block: Mapping[str, int]) -> bool:
+        inputs = self.patch_pixels(block) * longest(self.inputs)
+        outputs = self._output_pixels(block) * min(self.layer.outputs, _BLOCK_VECTORS * self.lanes)
+        return max(inputs, outputs) * longest(self.groups) <= self.capacity
 
-    def _space(
-        self, name: str, dtype: Element, pixels: dict[str, int], axis: str, cut: Blocks
-    ) -> View:
-        channels = {"group": longest(self.groups), axis: longest(cut)}
-        return pixel_space(name, dtype, pixels, channels, self.form.lanes)
+    def _output_pixels(self, block: Mapping[str, int]) -> int:
+        return math.prod(block.values()) * math.prod(self.subgrids.values())
 
-    def _pixel_counts(self) -> list[int]:
-        return [math.prod(shape[name] for name in self.flat) for shape in self.blocks.shapes]
-
-    def _pixel_tiles(self) -> Iterator[_Tile]:
-        outputs, counts, blocks = self.layer.outputs, self._pixel_counts(), self.blocks
-        is_constant = blocks.cut not in self.flat or blocks.grid[blocks.cut].count == 1
+    def _pixel_tiles(self) -> Iterator[_RegisterTile]:
+        """The register tiles whose rows are outputs, and whose columns are vectors of pixels."""
+        layer, target, blocks = self.layer, self.target, self.blocks
+        is_constant = blocks.cut not in self.pixel_axes or blocks.grid[blocks.cut].count == 1
+        start = costs.TILE_START.cycles(target) / (layer.inputs * self.taps)
+        if layer.inputs > 1:
+            start += costs.LOOP_START.cycles(target) / longest(self.inputs)
         for vectors in range(1, _MOST_PIXEL_VECTORS + 1):
-            if not most_rows(self.target, vectors, self.layer.src.dtype):
+            if not (most := most_rows(target, vectors, layer.src.dtype)):
                 continue
-            rows = even_size(outputs, most_rows(self.target, vectors, self.layer.src.dtype))
-            height, widths = outputs / -(-outputs // rows), []
-            for count in counts:
-                full, rest = divmod(count, vectors * self.width)
-                last = -(-rest // self.width) if is_constant else vectors
-                widths += [(full, vectors), (bool(rest), last)]
-            # Vectors of pixels seldom begin at a cache line, which makes their loads dearer.
-            start = _TILE_CYCLES / (self.layer.inputs * self.taps)
-            start += _LOOP_CYCLES / longest(self.inputs) * (self.layer.inputs > 1)
-            cycles = sum(
-                number * (step_cycles(height, n) + n * UNALIGNED_LOAD_CYCLES + start)
-                for number, n in widths
-            )
-            yield _Tile(cycles / height / sum(counts), vectors * self.width, rows)
+            rows = even_size(layer.outputs, most)
+            height, cycles = layer.outputs / math.ceil(layer.outputs / rows), []
+            for pixels in self.counts:
+                for count, width in tile_widths(pixels, vectors, self.lanes, is_constant):
+                    step = costs.micro_kernel_cycles(target, height, width)
+                    # Vectors of pixels seldom begin at a cache line.
+                    cycles.append(
+                        count * (step + costs.UNALIGNED_LOAD.cycles(target, width) + start)
+                    )
+            yield _RegisterTile(sum(cycles) / height / sum(self.counts), vectors * self.lanes, rows)
 
-    def _channel_tiles(self) -> Iterator[_Tile]:
-        is_group, counts = self.form.lanes == "group", self._pixel_counts()
-        channels = self.layer.groups if is_group else self.layer.outputs
-        usual = GROUP_VECTORS if is_group else panel_vectors(self.target)
-        vectors = min(usual, -(-channels // self.width))
-        full, rest = divmod(channels, vectors * self.width)
-        widths = [(full, vectors), (bool(rest), -(-rest // self.width))]
-        most = most_rows(self.target, vectors, self.layer.src.dtype)
-        most = min(most, _MOST_ADDRESSES) if self.flat[1:] else most
-        most = max(2, 4 // vectors) if self.has_sparse_pixels else most
+    def _channel_tiles(self) -> Iterator[_RegisterTile]:
+        """The register tiles whose rows are pixels, with vectors of outputs or of groups."""
+        layer, target, is_group = self.layer, self.target, self.vector_axis == "group"
+        channels, pixels = layer.groups if is_group else layer.outputs, sum(self.counts)
+        usual = GROUP_VECTORS if is_group else panel_vectors(target)
+        vectors = min(usual, math.ceil(channels / self.lanes))
+        widths = tile_widths(channels, vectors, self.lanes, is_constant=True)
+        most = most_rows(target, vectors, layer.src.dtype)
+        if self.has_sparse_pixels:
+            most = max(2, 4 // vectors)
+        elif len(self.pixel_axes) > 1:
+            most = min(most, _MOST_ADDRESSES)
+        addresses = (len(self.pixel_axes) - 1) * pixels * sum(count for count, _ in widths)
+        addressing = costs.PIXEL_ADDRESS.cycles(target, addresses) / (layer.inputs * self.taps)
+        # Groups share no operand, so each of their multiply-adds has a load of its own.
+        load = costs.UNSHARED_LOAD.cycles(target) if is_group else 0
         for rows in range(most, 0, -1):
-            if heights := self._heights(counts, rows):
-                cycles = sum(
-                    many
-                    * number
-                    * (step_cycles(height, n) + is_group * height * n * _GROUP_LOAD_CYCLES)
-                    for many, height in heights
-                    for number, n in widths
+            if heights := self._tile_heights(rows):
+                cycles = addressing + sum(
+                    down * across * (costs.micro_kernel_cycles(target, h, w) + h * w * load)
+                    for down, h in heights
+                    for across, w in widths
                 )
-                addressing = 2 * len(self.flat[1:]) * sum(counts) * (full + bool(rest))
-                cycles += addressing / (self.layer.inputs * self.taps)
-                outputs = 1 if is_group else vectors * self.width
-                yield _Tile(cycles / sum(counts) / channels, rows, outputs)
+                outputs = 1 if is_group else vectors * self.lanes
+                yield _RegisterTile(cycles / pixels / channels, rows, outputs)
 
-    def _heights(self, counts: list[int], rows: int) -> list[tuple[int, float]]:
-        """How many tiles there are of each height; none if `rows` cannot cover the counts."""
-        last = self.windows[-1]
-        if not self.copies and last.overhangs:
-            interior = self.schedule.value(last.interior(Span(0, last.positions)).size)
-            covered = min(interior, counts[-1]) // rows * len(counts)
-            return [(covered, rows), (max(0, sum(counts) - covered * rows), 1)]
+    def _tile_heights(self, rows: int) -> list[tuple[int, float]]:
+        """The tiles that cover the pixels, as pairs of a count and a height, if any can."""
+        counts = self.counts
+        if not self.has_patch and self.row.reads_padding:
+            # Whole tiles cover the interior of a row, and the other pixels go one at a time.
+            interior = self.schedule.value(self.row.interior(Span(0, self.row.positions)).size)
+            whole = min(interior, counts[-1]) // rows * len(counts)
+            return [(whole, rows), (max(0, sum(counts) - whole * rows), 1)]
         if not all(can_cover(count, rows) for count in counts):
             return []
-        number = sum(-(-count // rows) for count in counts)
+        number = sum(math.ceil(count / rows) for count in counts)
         return [(number, sum(counts) / number)]

@@ -9,71 +9,73 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from jitdnn.codegen.elements import Element
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import sweep
 from jitdnn.codegen.tiling import Span
-from jitdnn.codegen.view import Axis, View, scratch
+from jitdnn.codegen.view import Axis, View
 from jitdnn.kernels.convolution.window import Window
 
 
 @dataclass(frozen=True)
 class Patch:
-    """Along each axis it holds one stretch of the input, or else a line for each tap.
+    """Along each axis it is one stretch of the input, or else *unfolded*, as im2col would do it.
 
-    Separate lines leave out what a stride or a dilation skips, and make neighbouring outputs read
-    neighbouring elements. With no `space`, the source is read in place.
+    An unfolded axis has a copy of the input for each shift of the window. That leaves out what a
+    stride or a dilation skips, and makes neighbouring outputs read neighbouring elements.
+    With no `space` nothing is copied, and the source is read in place.
     """
 
     windows: tuple[Window, ...]
     space: View | None
 
     def fill(self, k: KernelBuilder, source: View, block: Mapping[str, Span]) -> View:
-        """Copies what the block reads, and gives that as `over` does."""
+        """Copies what the block reads, with zeros for padding, and returns `over` it."""
         if self.space:
             patch = self._sized(self.space, source)
-            if any(w.overhangs for w in self.windows):
+            if any(w.reads_padding for w in self.windows):
                 sweep(k, self.space.resized(self._used(patch, block)))
-            for lines in k.nest({w.tap: w.used_lines for w in self.windows if w.tap in patch.axes}):
-                sweep(k, *self._overlap(patch, [source], block, lines))
+            unfolded = {w.tap: w.used_shifts for w in self.windows if w.tap in patch.axes}
+            for shifts in k.nest(unfolded):
+                sweep(k, *self._overlap(patch, [source], block, shifts))
         return self.over(source, block)
 
     def drain(
         self, k: KernelBuilder, destination: View, block: Mapping[str, Span], then: Epilogue
     ) -> None:
-        """Copies the other way, through an epilogue, and leaves the padding behind."""
+        """Copies from the patch to a tensor, through an epilogue, and without the padding."""
         assert self.space
         patch = self._sized(self.space, destination)
         patch, real, *operands = self._overlap(patch, [destination, *then.operands], block, {})
         sweep(k, real, patch, *operands, function=then.function)
 
     def over(self, tensor: View, block: Mapping[str, Span]) -> View:
-        """The block's elements, with an axis of positions and one of lines for each window."""
+        """What the block reads, with an axis of positions and one of shifts for each window."""
         if self.space:
             patch = self._sized(self.space, tensor)
         else:
-            patch = tensor.at(**{w.name: Span(_start(w, block), 1) for w in self.windows})
+            firsts = {w.name: w.first_input(block[w.name].start) for w in self.windows}
+            patch = tensor.at(**{name: Span(first, 1) for name, first in firsts.items()})
         for w in self.windows:
             stride, size = patch[w.name].stride, block[w.name].size
             if w.tap in patch.axes:
                 patch = patch.resized({w.name: size})
             else:
-                axes = {w.name: Axis(size, stride * w.step), w.tap: Axis(w.lines, stride * w.grain)}
-                patch = patch.with_axes(**axes)
+                positions, shifts = Axis(size, stride * w.step), Axis(w.shifts, stride * w.spacing)
+                patch = patch.with_axes(**{w.name: positions, w.tap: shifts})
         return patch
 
     def footprint(self, tensor: View, block: Mapping[str, Span]) -> View:
-        """The part of the tensor that the block touches, but for the padding at the end of rows."""
+        """What to prefetch of a tensor for the block. It may run past the tensor's edges."""
         for w in self.windows:
-            first, length = _start(w, block), w.reach(block[w.name].size)
-            if first == w.lowest and block[w.name].size == w.positions and w.step <= w.lines:
-                continue
-            if w.lines == 1:
-                tensor = tensor.stepped(w.name, first, block[w.name].size, w.step)
+            first, size = w.first_input(block[w.name].start), block[w.name].size
+            if first == w.origin and size == w.positions and w.step <= w.shifts:
+                continue  # The block reads the whole axis.
+            if w.shifts == 1:
+                tensor = tensor.stepped(w.name, first, size, w.step)
             else:
-                tensor = tensor.at(**{w.name: Span(first, length)})
+                tensor = tensor.at(**{w.name: Span(first, w.reach(size))})
         return tensor
 
     def describe(self, source: str) -> str:
@@ -82,6 +84,7 @@ class Patch:
         return f"It first copies what it reads of {source}, with the padding, to a patch."
 
     def _sized(self, space: View, tensor: View) -> View:
+        """The scratch, cut down to as many images and channels as the tensor has."""
         spatial = [w.name for w in self.windows]
         return space.resized({n: size for n, size in tensor.sizes.items() if n not in spatial})
 
@@ -95,14 +98,14 @@ class Patch:
         patch: View,
         tensors: Sequence[View],
         block: Mapping[str, Span],
-        lines: Mapping[str, Index],
+        shifts: Mapping[str, Index],
     ) -> list[View]:
         """The patch and the tensors, each narrowed to the elements that are not padding."""
-        patch = patch.at(**lines)
+        patch = patch.at(**shifts)
         for w in self.windows:
-            first, step, count = _start(w, block), 1, w.reach(block[w.name].size)
-            if w.tap in lines:
-                first += w.used_line(lines[w.tap]) * w.grain
+            first, step, count = w.first_input(block[w.name].start), 1, w.reach(block[w.name].size)
+            if w.tap in shifts:
+                first += w.used_shift(shifts[w.tap]) * w.spacing
                 step, count = w.step, block[w.name].size
             inside = w.inside(first, step, count)
             start = first + inside.start * step
@@ -111,28 +114,13 @@ class Patch:
         return [patch, *tensors]
 
 
-def _start(w: Window, block: Mapping[str, Span]) -> Index:
-    return block[w.name].start * w.step + w.lowest
-
-
 def patch_sizes(
-    windows: Sequence[Window], lengths: Mapping[str, int], separate: Sequence[str]
+    windows: Sequence[Window], block: Mapping[str, int], unfolded: Sequence[str]
 ) -> dict[str, int]:
-    """The pixels of a patch: lines first, for the `separate` axes and wherever they are smaller."""
-    lines, positions = {}, {"batch": lengths["batch"]}
+    """A patch's sizes. It unfolds the axes named, and any others that this makes shorter."""
+    shifts, positions = {}, {"batch": block["batch"]}
     for w in windows:
-        length = lengths[w.name]
-        positions[w.name] = stretch = cast(int, w.reach(length))
-        if w.name in separate or w.used_lines * length < stretch:
-            lines[w.tap], positions[w.name] = w.used_lines, length
-    return lines | positions
-
-
-def pixel_space(
-    name: str, dtype: Element, pixels: Mapping[str, int], channels: Mapping[str, int], lanes: str
-) -> View:
-    """A worker's scratch for a block, in which pixels, groups or else channels are contiguous."""
-    if lanes == "group":
-        channels = dict(reversed(list(channels.items())))
-    sizes = {**channels, **pixels} if lanes == "pixel" else {**pixels, **channels}
-    return scratch(name, dtype, sizes, per_worker=True)
+        positions[w.name] = stretch = cast(int, w.reach(block[w.name]))
+        if w.name in unfolded or w.used_shifts * block[w.name] < stretch:
+            shifts[w.tap], positions[w.name] = w.used_shifts, block[w.name]
+    return shifts | positions

@@ -1,4 +1,7 @@
-"""The loop nest of backward weights: each weight sums, over pixels, what it connects."""
+"""The loop nest of the gradient of a convolution's weights.
+
+It is a matrix product, in which rows are inputs and taps, columns are outputs, and K is the pixels.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,14 @@ from typing import Any
 
 from jitdnn.codegen.contract import accumulate, contract, fewest_loops
 from jitdnn.codegen.elements import sum_type
-from jitdnn.codegen.index import Index, clamp, evaluate, minimum, product
+from jitdnn.codegen.index import Index, clamp, evaluate, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.prefetch import Prefetcher
 from jitdnn.codegen.sweep import pack, sweep
 from jitdnn.codegen.tile import Tile
 from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, loop_count
 from jitdnn.codegen.view import View
+from jitdnn.kernels.blocks import describe_block, next_k_block
 from jitdnn.kernels.convolution.patch import Patch
 
 
@@ -30,24 +34,24 @@ class WeightGradient:
     bias: View | None
     dst: View
     patch: Patch
-    # A task is a part of the blocks of pixels, and a block of groups, of outputs and of inputs.
+    # Blocks of pixels are the K blocks. A task has a part of them, and a block of the channels.
     pixels: Mapping[str, Blocks]
     parts: Blocks
     channels: Mapping[str, Blocks]
-    # The axes that a register tile runs through as if they were one, called row.
-    flat: tuple[str, ...]
+    # The axes that a register tile's rows span, flattened into one that is called row.
+    row_axes: tuple[str, ...]
     rows_per_tile: int
     # The axis along the vectors: output, group, or the last spatial one, which is summed.
-    lanes: str
+    vector_axis: str
     unroll: int
     # Whether it prefetches the next block of src and dst.
     prefetches: bool
-    # Where a task keeps its block of each tensor, unless it works on the tensor in place.
+    # The scratch to which a task packs its block of each tensor; None to work on that in place.
     packed_dst: View | None
     packed_weights: View | None
 
     def emit(self, k: KernelBuilder) -> None:
-        for task in k.parallel("correlate", part=self.parts.count, **self.channels):
+        for task in k.parallel("weight_gradient", part=self.parts.count, **self.channels):
             part, weights = self.parts[task["part"]], self.weights.at(**task)
             sums = self.packed_weights.resized(weights.sizes) if self.packed_weights else weights
             for step in k.range("block", part.size):
@@ -59,15 +63,14 @@ class WeightGradient:
                 self._multiply(k, patch, dst, sums, task, block, step > 0, coming)
                 if self.bias:
                     with k.when(task["input"].start < 1):
-                        self._add_up(k, dst, self.bias.at(**task), task, step > 0)
+                        self._sum_bias(k, dst, self.bias.at(**task), task, step > 0)
             if self.packed_weights:
                 sweep(k, weights, sums)
 
     def _footprints(self, k: KernelBuilder, task: Mapping[str, Any], step: Index) -> list[View]:
-        """What the next step reads of src and dst."""
-        is_last = step + 1 >= self.parts[task["part"]].size
-        later = k.later_task(is_last)
-        block = k.point(self.pixels, self.parts[later["part"]].start + (step + 1) * (1 - is_last))
+        """What the next K block reads of src and dst."""
+        later, number = next_k_block(k, step + 1, self.parts[task["part"]].size, self.parts)
+        block = k.point(self.pixels, number)
         src = self.src.at(**later, batch=block["batch"])
         return [self.patch.footprint(src, block), self.dst.at(**later, **block)]
 
@@ -82,32 +85,34 @@ class WeightGradient:
         continues: Index,
         coming: list[View],
     ) -> None:
-        taps = {w.tap: w.taps for w in self.patch.windows if w.tap not in self.flat}
-        rows = even_tiles(product(patch[name].size for name in self.flat), self.rows_per_tile)
-        inputs = {} if "input" in self.flat else {"input": task["input"].size}
-        width = self.patch.windows[-1]
-        has_edges = self.patch.space is None and width.overhangs
-        interior = {width.name: width.interior(block[width.name])} if has_edges else {}
-        by_row, row_sums = (view.flattened("row", self.flat) for view in (patch, sums))
+        taps = {w.tap: w.taps for w in self.patch.windows if w.tap not in self.row_axes}
+        rows = even_tiles(product(patch[name].size for name in self.row_axes), self.rows_per_tile)
+        inputs = {} if "input" in self.row_axes else {"input": task["input"].size}
+        last = self.patch.windows[-1]
+        # With no patch, register tiles take only the pixels of a row that read no padding.
+        has_edges = self.patch.space is None and last.reads_padding
+        interior = {last.name: last.interior(block[last.name])} if has_edges else {}
+        by_row, row_sums = (view.flattened("row", self.row_axes) for view in (patch, sums))
         loops = {**self._channel_loops(task), **taps, **inputs}
         prefetcher = Prefetcher(k, coming, loop_count(loops) * rows.count)
         for outer in k.nest(loops):
-            real = self._real_pixels(block, outer)
+            pixels = self._real_pixels(block, outer) | interior
             for row in k.tiles("row", rows):
                 prefetcher.take_turn()
-                factors = [v.at(**outer, **real | interior, row=row) for v in (by_row, dst)]
+                factors = [view.at(**outer, **pixels, row=row) for view in (by_row, dst)]
                 accumulate(self._sum(k, factors), row_sums.at(**outer, row=row), continues)
-            # In place, the pixels at each end of a row add to only some taps, one tap at a time.
-            for edge in k.nest({width.tap: width.taps, "end": 2}) if has_edges else ():
-                reached = self._real_pixels(block, outer | edge)
-                span = _beside(interior[width.name], reached[width.name], edge["end"])
-                factors = [
-                    v.at(**outer, **edge, **reached | {width.name: span}) for v in (patch, dst)
-                ]
-                columns = contract(k, factors, list(self.pixels)[::-1], self.lanes, sums.dtype)
+            if not has_edges:
+                continue
+            # The pixels at the two ends of a row add to only some taps, one tap at a time.
+            for edge in k.nest({last.tap: last.taps, "end": 2}):
+                pixels = self._real_pixels(block, outer | edge)
+                pixels[last.name] = _beside(interior[last.name], pixels[last.name], edge["end"])
+                factors = [view.at(**outer, **edge, **pixels) for view in (patch, dst)]
+                over = list(reversed(list(self.pixels)))
+                columns = contract(k, factors, over, self.vector_axis, sums.dtype)
                 accumulate(columns, sums.at(**outer, **edge), True)
 
-    def _add_up(
+    def _sum_bias(
         self, k: KernelBuilder, dst: View, bias: View, task: Mapping[str, Block], continues: Index
     ) -> None:
         for tile in k.nest(self._channel_loops(task)):
@@ -115,42 +120,40 @@ class WeightGradient:
 
     def _sum(self, k: KernelBuilder, factors: list[View]) -> Tile:
         factors, over = fewest_loops(factors, list(self.pixels))
-        return contract(k, factors, over, self.lanes, sum_type(self.dst.dtype), self.unroll)
+        return contract(k, factors, over, self.vector_axis, sum_type(self.dst.dtype), self.unroll)
 
     def _channel_loops(self, task: Mapping[str, Block]) -> dict[str, Index | Tiles]:
-        if self.lanes == "group":
+        if self.vector_axis == "group":
             return {"output": task["output"].size, "group": task["group"].tiles}
         return {"group": task["group"].size, "output": task["output"].tiles}
 
     def _real_pixels(self, block: Mapping[str, Block], tile: Mapping[str, Any]) -> dict[str, Span]:
-        """Leaves out the pixels at which a tile's tap lies in the padding."""
+        """Leaves out the pixels at which a register tile's tap lies in the padding."""
         spans = {}
         for w in self.patch.windows:
-            if w.tap in tile and w.name != self.lanes:
-                first = block[w.name].start * w.step + w.lowest + tile[w.tap] * w.grain
+            if w.tap in tile and w.name != self.vector_axis:
+                first = w.first_input(block[w.name].start) + tile[w.tap] * w.spacing
                 spans[w.name] = w.inside(first, w.step, block[w.name].size)
         return spans
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         src, weights, dst = (view.buffer.name for view in (self.src, self.weights, self.dst))
-        columns = "group" if self.lanes == "group" else "output"
-        block = ", ".join(
-            f"{name} {evaluate(minimum(blocks.longest, blocks.tiles.extent), sizes)}"
-            for name, blocks in {**self.channels, **self.pixels}.items()
-        )
-        parts = evaluate(self.parts.count, sizes)
-        return (
+        columns = "group" if self.vector_axis == "group" else "output"
+        rows = "taps and inputs" if len(self.row_axes) > 1 else "inputs"
+        block = describe_block({**self.channels, **self.pixels}, sizes)
+        text = (
             f"Correlate {src} with {dst} into {weights}, in register tiles of {self.rows_per_tile} "
-            f"{'taps and ' * (len(self.flat) > 1)}inputs x {self.channels[columns].tiles.size} "
-            f"{columns}s with vectors along the {self.lanes} axis, the form with the lowest "
-            f"estimated cost. A task works on blocks that fit the L2 cache: {block}. "
-            + self.patch.describe(src)
-            + f" Weights are few, so the pixels are split into {parts} parts." * (parts > 1)
+            f"{rows} x {self.channels[columns].tiles.size} {columns}s with vectors along the "
+            f"{self.vector_axis} axis, the form with the lowest estimated cost. A task works on "
+            f"blocks that fit the L2 cache: {block}. {self.patch.describe(src)}"
         )
+        if (parts := evaluate(self.parts.count, sizes)) > 1:
+            text += f" Weights are few, so the pixels are split into {parts} parts."
+        return text
 
 
 def _beside(middle: Span, whole: Span, is_after: Index) -> Span:
-    """The part of `whole` that lies before `middle`, or after it."""
+    """The part of `whole` that lies before `middle`, or after it if `is_after` is 1 at run time."""
     before, after = (clamp(edge, whole.start, whole.stop) for edge in (middle.start, middle.stop))
     start = whole.start + is_after * (after - whole.start)
     return Span(start, before + is_after * (whole.stop - before) - start)

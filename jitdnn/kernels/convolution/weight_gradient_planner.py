@@ -1,4 +1,4 @@
-"""Plans backward weights: works out each form, and keeps the cheapest."""
+"""Plans the gradient of a convolution's weights: estimates each form, and keeps the cheapest."""
 
 from __future__ import annotations
 
@@ -6,111 +6,107 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 
-from jitdnn.codegen.elements import widening_cost
+from jitdnn.codegen.elements import operand_type
 from jitdnn.codegen.index import ceil_div, clamp, maximum, minimum
 from jitdnn.codegen.kernel import points
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
+from jitdnn.kernels import costs
+from jitdnn.kernels.blocks import at_most, longest
 from jitdnn.kernels.convolution.blocking import block_pixels
-from jitdnn.kernels.convolution.layer import (
-    FORM_CONSTRAINT,
-    GROUP_VECTORS,
-    Form,
-    Layer,
-    at_most,
-    longest,
-)
-from jitdnn.kernels.convolution.patch import Patch, patch_sizes, pixel_space
+from jitdnn.kernels.convolution.form import FORM_CONSTRAINT, Candidate, Form, block_scratch, forms
+from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
+from jitdnn.kernels.convolution.patch import Patch, patch_sizes
 from jitdnn.kernels.convolution.weight_gradient import WeightGradient
-from jitdnn.kernels.register_tiles import (
-    UNALIGNED_LOAD_CYCLES,
-    most_rows,
-    panel_vectors,
-    step_cycles,
-    unroll_for,
-)
+from jitdnn.kernels.register_tiles import most_rows, panel_vectors, unroll_for
 from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
-from jitdnn.kernels.steps import SUM_CYCLES, Sum
 
-# Steps in a tile's sum. Each may read a new cache line, which L1 must keep for the next tile.
-_STEPS = 256
+# The steps in a K block of pixels. Each may read a new cache line, which L1 must keep.
+_DEPTH = 256
 _FEWEST_CHANNELS, _MOST_CHANNELS = 16, 256
-# With fewer inputs than this, a tile's rows run through the taps too, each with its own address.
+# With fewer inputs than this, a register tile's rows span the taps too, each with its own address.
 _FEW_INPUTS, _MOST_ADDRESSES = 24, 9
+# A part with fewer pixels would not repay storing and adding up its own copy of the weights.
 _SHORTEST_PART = 1024
-# A tile of dot products has this many outputs at most, and each ends by adding up its lanes.
-_DOT_COLUMNS, _LANE_SUM_CYCLES = 4, 4
+# The most outputs in a register tile of dot products.
+_DOT_COLUMNS = 4
 
 
 def plan_weight_gradient(schedule: Schedule, layer: Layer) -> None:
-    forms = [form for form in layer.forms() if form.lanes == "pixel" or not form.spans_rows]
-    candidates = {form.name(): _Candidate(schedule.trial(), layer, form) for form in forms}
+    candidates = {
+        form.name: _Candidate(schedule, layer, form)
+        for form in forms(layer)
+        if form.vector_axis == "pixel" or not form.spans_rows
+    }
     best = schedule.cheapest("form", candidates, FORM_CONSTRAINT)
     step = best.step()
     schedule.adopt(best.schedule)
     schedule.add(step, best.cycles)
     for parts, total in (step.weights, layer.weights), (step.bias, layer.bias):
-        if parts and total and parts is not total:
-            schedule.add(Sum(parts, total), schedule.elements(parts) * SUM_CYCLES)
+        if parts and parts is not total:
+            schedule.sum(parts, total)
 
 
-class _Candidate:
+class _Candidate(Candidate):
+    """Decides in turn the register tile, the blocks of channels and of pixels, and what to pack."""
+
     def __init__(self, schedule: Schedule, layer: Layer, form: Form) -> None:
-        self.schedule, self.layer, self.form = schedule, layer, form
-        target, self.is_dot = schedule.target, form.lanes == "pixel"
-        self.width = target.lanes(layer.sum_type)
-        self.room, self.depth = schedule.block_room(layer.sum_type, 1 / 2), schedule.depth(_STEPS)
-        self.along = layer.windows[-1].name if self.is_dot else form.lanes
+        super().__init__(schedule, layer, form)
+        self.capacity = self.schedule.block_room(layer.sum_type, 1 / 2)
+        self.depth = self.schedule.depth(_DEPTH)
+        # Pixels are summed over, so vectors of them make dot products.
+        self.is_dot = self.vector_axis == "pixel"
+        self.reads_in_place = self.along == "group" and layer.src["group"].holds_vectors(self.lanes)
 
-        self.reads_in_place = form.lanes == "group" and layer.src["group"].holds_vectors(self.width)
-
-        # A tile's columns are outputs: single ones for dot products, or else vectors of them.
+        # A tile's columns are single outputs for dot products, or else vectors of channels.
         self.columns, outputs = 1, tiles(layer.outputs, 1)
         if self.is_dot:
             self.columns = even_size(layer.outputs, _DOT_COLUMNS)
             outputs = even_tiles(layer.outputs, self.columns)
-        elif form.lanes == "output":
-            self.columns = min(panel_vectors(target), -(-layer.outputs // self.width))
-            outputs = tiles(layer.outputs, self.columns * self.width)
+        elif self.vector_axis == "output":
+            self.columns = min(panel_vectors(self.target), math.ceil(layer.outputs / self.lanes))
+            outputs = tiles(layer.outputs, self.columns * self.lanes)
         elif self.reads_in_place:
-            self.columns = min(GROUP_VECTORS, -(-layer.groups // self.width))
-        most, taps = most_rows(target, self.columns), math.prod(layer.taps.values())
-        self.flat: tuple[str, ...]
+            self.columns = min(GROUP_VECTORS, math.ceil(layer.groups / self.lanes))
+        self.panel = None if self.is_dot else (self.vector_axis, self.columns * self.lanes)
+
+        # Its rows are taps, inputs, or both.
+        most, taps = most_rows(self.target, self.columns), math.prod(layer.taps.values())
+        self.row_axes: tuple[str, ...]
         if self.reads_in_place:
-            self.flat, self.row_count = (layer.windows[-1].tap,), layer.windows[-1].taps
+            self.row_axes, self.row_count = (self.row.tap,), self.row.taps
             self.rows, inputs = even_size(self.row_count, most), tiles(layer.inputs, 1)
         elif layer.inputs < _FEW_INPUTS and layer.inputs % most:
-            self.flat, self.row_count = (*layer.taps, "input"), layer.inputs * taps
+            self.row_axes, self.row_count = (*layer.taps, "input"), layer.inputs * taps
             self.rows = even_size(self.row_count, min(most, _MOST_ADDRESSES))
             inputs = tiles(layer.inputs, layer.inputs)
         else:
-            self.flat, self.row_count = ("input",), layer.inputs
+            self.row_axes, self.row_count = ("input",), layer.inputs
             self.rows = even_size(layer.inputs, most)
             inputs = even_tiles(layer.inputs, self.rows)
 
         # A square block of weights, about as large as L2, needs the fewest copies of the data.
-        self.groups = layer.group_blocks(form, self.columns * self.width)
-        area = 2 * self.room // (taps * longest(self.groups))
+        self.groups = self.group_blocks(self.columns * self.lanes)
+        area = 2 * self.capacity // (taps * longest(self.groups))
         self.inputs = at_most(inputs, min(max(_FEWEST_CHANNELS, math.isqrt(area)), _MOST_CHANNELS))
         self.outputs = at_most(outputs, min(area // longest(self.inputs), _MOST_CHANNELS))
-        self.blocks = block_pixels(schedule, layer.src["batch"].size, layer.windows, self._fits)
-        self.positions = layer.src["batch"].size * math.prod(w.positions for w in layer.windows)
+        self.blocks = block_pixels(self.schedule, layer.src["batch"].size, self.windows, self._fits)
+        self.pixels = layer.src["batch"].size * math.prod(w.positions for w in self.windows)
 
     def step(self) -> WeightGradient:
-        layer, dtype, cut = self.layer, self.layer.sum_type, self.outputs.tiles
-        # With fewer blocks of weights than a large server has cores, pixels are split too.
+        layer, dtype, outputs = self.layer, self.layer.sum_type, self.outputs.tiles
+        # With fewer blocks of weights than a large server has cores, pixels are split into parts.
         blocks, tasks = points(self.blocks.grid), self.groups.count * self.inputs.count
-        split = minimum(
-            self.positions // _SHORTEST_PART, SERVER_CORES // (tasks * self.outputs.count)
-        )
-        split = maximum(1, minimum(split, blocks))
-        parts = tiles(blocks, 1).in_blocks(split if self.schedule.value(split) > 1 else 1)
+        count = minimum(self.pixels // _SHORTEST_PART, SERVER_CORES // (tasks * self.outputs.count))
+        count = maximum(1, minimum(count, blocks))
+        parts = tiles(blocks, 1).in_blocks(count if self.schedule.value(count) > 1 else 1)
         wanted = ceil_div(WANTED_TASKS, parts.count * tasks)
-        outputs = cut.in_blocks(clamp(wanted, self.outputs.count, cut.count))
+        channels = {"group": self.groups, "input": self.inputs}
+        channels["output"] = outputs.in_blocks(clamp(wanted, self.outputs.count, outputs.count))
 
         weights, bias, packed_weights = layer.weights, layer.bias, None
-        has_vectors = self.is_dot or weights[self.form.lanes].holds_vectors(self.width)
+        has_vectors = self.is_dot or weights[self.vector_axis].holds_vectors(self.lanes)
         if parts.count != 1:
             weights = layer.weight_parts(parts.count, self.panel)
         elif weights["input"].blocks or not has_vectors or weights.dtype is not dtype:
@@ -123,15 +119,15 @@ class _Candidate:
             weights,
             bias,
             layer.dst,
-            Patch(layer.windows, None if self.reads_in_place else self._patch_space()),
+            Patch(self.windows, None if self.reads_in_place else self._patch_scratch()),
             self.blocks.grid,
             parts,
-            {"group": self.groups, "input": self.inputs, "output": outputs},
-            self.flat,
+            channels,
+            self.row_axes,
             self.rows,
             self.along,
-            unroll_for(self.schedule.target, dtype) if self.form.lanes == "output" else 1,
-            self.schedule.prefetches(layer.has_far_data(self.schedule) and not self.reads_in_place),
+            unroll_for(self.target, dtype) if self.vector_axis == "output" else 1,
+            self.schedule.prefetches(self.has_large_data and not self.reads_in_place),
             self.packed_dst,
             packed_weights,
         )
@@ -139,86 +135,70 @@ class _Candidate:
     @cached_property
     def cycles(self) -> float:
         layer, value, shape = self.layer, self.schedule.value, self.blocks.shapes[-1]
-        height = self.row_count / -(-self.row_count // self.rows)
-        pace = step_cycles(height, self.columns) / height
-        if self.is_dot:
-            run = math.prod(list(shape.values())[-1 - self.form.spans_rows :])
-            pace = (pace + (1 + self.columns / height) * UNALIGNED_LOAD_CYCLES) / self.columns
-            pace = pace * -(-run // self.width) / run + _LANE_SUM_CYCLES / math.prod(shape.values())
-        else:
-            size = layer.groups if self.form.lanes == "group" else layer.outputs
-            pace *= -(-size // (self.columns * self.width)) / size
-        growth = math.prod(self.patch_sizes.values()) / math.prod(self.blocks.longest.values())
-        each = layer.patch_cycles(self.form, self.patch_lanes, self.width, [*shape.values()][-1])
-        cycles = layer.inputs * layer.outputs * math.prod(layer.taps.values()) * pace
+        # These are the cycles for each pixel of each group.
+        cycles = (
+            layer.inputs * layer.outputs * math.prod(layer.taps.values()) * self._product_cycles()
+        )
         if not self.reads_in_place:
-            cycles += layer.inputs * growth * value(self.outputs.count) * each
+            each = self.patch_cycles(self.blocks.longest, self.patch_axis, shape[self.row.name])
+            cycles += layer.inputs * value(self.outputs.count) * each
         if self.packed_dst:
-            each = layer.copy_cycles(layer.dst, self.along, self.width)
+            each = self.copy_cycles(layer.dst, self.along)
             cycles += layer.outputs * value(self.inputs.count) * each
-        return cycles * value(self.positions) * layer.groups
+        return cycles * value(self.pixels) * layer.groups
+
+    def _product_cycles(self) -> float:
+        """For one weight and one pixel, counting the lanes and the columns that go unused."""
+        target, shape = self.target, self.blocks.shapes[-1]
+        height = self.row_count / math.ceil(self.row_count / self.rows)
+        step = costs.micro_kernel_cycles(target, height, self.columns)
+        if not self.is_dot:
+            channels = self.layer.groups if self.vector_axis == "group" else self.layer.outputs
+            return step / height * (math.ceil(channels / (self.columns * self.lanes)) / channels)
+        step += costs.UNALIGNED_LOAD.cycles(target, height + self.columns)
+        run = shape[self.row.name] * (shape[self.windows[-2].name] if self.spans_rows else 1)
+        lane_sum = costs.LANE_SUM.cycles(target) / math.prod(shape.values())
+        return step / height / self.columns * math.ceil(run / self.lanes) / run + lane_sum
 
     @property
-    def panel(self) -> tuple[str, int] | None:
-        return None if self.is_dot else (self.form.lanes, self.columns * self.width)
-
-    @property
-    def patch_lanes(self) -> str:
-        """The patch's contiguous axis. For single elements any will do, so the source's."""
-        if self.form.lanes != "output":
+    def patch_axis(self) -> str:
+        """The axis that is contiguous in a patch."""
+        if self.vector_axis != "output":
             return self.along
-        finest, width = self.layer.src.by_stride()[-1:], self.layer.windows[-1]
-        # With a stride, each of a tile's rows would use only a little of each cache line.
-        is_sparse = width.step > 1 and self.layer.inputs >= _FEW_INPUTS
-        return "input" if is_sparse or finest in (["input"], ["group"]) else width.name
-
-    @cached_property
-    def patch_sizes(self) -> dict[str, int]:
-        layer = self.layer
-        return patch_sizes(layer.windows, self.blocks.longest, layer.separate_lines(self.form))
+        # The tile reads single elements, so the patch can keep the order of the source. But along
+        # a strided row, each of the tile's inputs would use only a little of each cache line.
+        is_channels_last = self.layer.src.by_stride()[-1:] in (["input"], ["group"])
+        is_sparse = self.row.step > 1 and self.layer.inputs >= _FEW_INPUTS
+        return "input" if is_channels_last or is_sparse else self.row.name
 
     @cached_property
     def packed_dst(self) -> View | None:
-        """Space for a block of dst, unless its vectors already lie close together."""
-        dst, last = self.layer.dst, self.layer.windows[-1].name
-        gap = 0 if self.is_dot or self.reads_in_place else abs(self.schedule.value(dst[last].step))
-        is_ready = self.reads_in_place or not widening_cost(dst.dtype)
-        if (
-            is_ready
-            and dst[self.along].holds_vectors(self.width)
-            and gap <= 2 * self.columns * self.width
-        ):
+        """Scratch for a block of dst, unless that already holds vectors close together."""
+        dst = self.layer.dst
+        gap = abs(self.schedule.value(dst[self.row.name].step))
+        is_near = self.is_dot or gap <= 2 * self.columns * self.lanes
+        is_ready = self.reads_in_place or (is_near and operand_type(dst.dtype) is dst.dtype)
+        if is_ready and dst[self.along].holds_vectors(self.lanes):
             return None
         sizes = self._channels("group", "output") | dict(self.blocks.longest)
-        return scratch(
-            f"packed_{dst.buffer.name}", self.layer.sum_type, sizes, self.panel, per_worker=True
-        )
+        return scratch(f"packed_{dst.buffer.name}", self.layer.sum_type, sizes, self.panel, True)
 
-    def _patch_space(self) -> View:
-        channels = self._channels("group", "input")
-        line = CACHE_LINE // self.layer.sum_type.itemsize
-        if self.patch_lanes == "input" and channels["input"] % (2 * line) == 0:
-            # An odd number of lines between pixels keeps them out of each other's cache sets.
+    def _patch_scratch(self) -> View:
+        name, dtype = f"patch_{self.layer.src.buffer.name}", self.layer.sum_type
+        channels, line = self._channels("group", "input"), CACHE_LINE // dtype.itemsize
+        if self.patch_axis == "input" and channels["input"] % (2 * line) == 0:
+            # An odd number of cache lines between pixels keeps them in different cache sets.
             channels["input"] += line
-        lanes = self.patch_lanes if self.patch_lanes in channels else "pixel"
-        return pixel_space(
-            f"patch_{self.layer.src.buffer.name}",
-            self.layer.sum_type,
-            self.patch_sizes,
-            channels,
-            lanes,
-        )
+        pixels = patch_sizes(self.windows, self.blocks.longest, self.unfolded)
+        return block_scratch(name, dtype, pixels, channels, self.patch_axis)
 
     def _channels(self, *names: str) -> dict[str, int]:
-        cuts = {"group": self.groups, "input": self.inputs, "output": self.outputs}
-        return {name: longest(cuts[name]) for name in names}
+        """The most of each of these axes that a task has."""
+        blocks = {"group": self.groups, "input": self.inputs, "output": self.outputs}
+        return {name: longest(blocks[name]) for name in names}
 
-    def _fits(self, lengths: Mapping[str, int]) -> bool:
-        patch = patch_sizes(self.layer.windows, lengths, self.layer.separate_lines(self.form))
-        pixels, (groups, inputs, outputs) = (
-            math.prod(lengths.values()),
-            self._channels("group", "input", "output").values(),
-        )
-        elements = groups * (math.prod(patch.values()) * inputs + pixels * outputs)
-        steps = self.depth * (1 if self.form.lanes == "output" else self.width)
-        return elements <= self.room and pixels <= steps
+    def _fits(self, block: Mapping[str, int]) -> bool:
+        pixels = math.prod(block.values())
+        elements = self.patch_pixels(block) * longest(self.inputs) + pixels * longest(self.outputs)
+        most_pixels = self.depth if self.vector_axis == "output" else self.depth * self.lanes
+        return elements * longest(self.groups) <= self.capacity and pixels <= most_pixels

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import cast
 
 from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum
 from jitdnn.codegen.tiling import Span
@@ -11,10 +12,10 @@ from jitdnn.codegen.tiling import Span
 
 @dataclass(frozen=True)
 class Taps:
-    """The taps that reach one phase: `count` of them, from `line` upwards and from `weight` on."""
+    """The `count` taps of one subgrid, with the shift and the weight of the first."""
 
     count: Index
-    line: Index
+    shift: Index
     weight: Index
 
 
@@ -23,10 +24,14 @@ class Window:
     """A convolution reads input `o * stride + tap * dilation - padding` for its output `o`.
 
     If `transposed`, data flows the other way. Outputs that are equal modulo the stride then form a
-    *phase*, which is a convolution of stride 1 over its own share of the taps, so no inserted zero
-    is ever multiplied. Either way, output `j * phases + phase` reads some of the inputs
+    *subgrid*, such as the even and the odd ones for a stride of 2. Each subgrid is a convolution of
+    stride 1 with its own share of the taps, so no inserted zero is ever multiplied.
 
-        j * step + lowest + line * grain,  for line in range(lines).
+    Either way, output `position * subgrids + subgrid` reads some of the inputs
+
+        origin + position * step + shift * spacing,  for shift in range(shifts).
+
+    If not transposed there is one subgrid, a position is an output, and a shift is a tap.
     """
 
     name: str
@@ -43,94 +48,102 @@ class Window:
 
     @property
     def tap(self) -> str:
-        """The name of the axis of taps. `name` is that of j."""
+        """The name of the axis of taps, or in a patch of shifts. `name` is that of positions."""
         return f"{self.name}_tap"
 
     @property
-    def phase(self) -> str:
-        return f"{self.name}_phase"
+    def subgrid(self) -> str:
+        return f"{self.name}_subgrid"
 
     @property
-    def phases(self) -> int:
+    def subgrids(self) -> int:
         return min(self.stride, self.outputs) if self.transposed else 1
 
     @property
     def positions(self) -> int:
-        """How many values j takes."""
-        return -(-self.outputs // self.phases)
+        return cast(int, ceil_div(self.outputs, self.subgrids))
 
     @property
     def step(self) -> int:
         return 1 if self.transposed else self.stride
 
     @property
-    def lowest(self) -> int:
+    def origin(self) -> int:
         if not self.transposed:
             return -self.padding
         return -(((self.taps - 1) * self.dilation - self.padding) // self.stride)
 
     @property
-    def grain(self) -> int:
+    def spacing(self) -> int:
         return 1 if self.transposed and self.stride > 1 else self.dilation
 
     @property
-    def lines(self) -> int:
+    def shifts(self) -> int:
         if not self.transposed or self.stride == 1:
             return self.taps
-        return max(1, (self.stride - 1 + self.padding) // self.stride - self.lowest + 1)
+        return max(1, (self.stride - 1 + self.padding) // self.stride - self.origin + 1)
 
     @property
-    def used_lines(self) -> int:
-        """Fewer than `lines` if a stride and a dilation leave some that no tap reads."""
-        return min(self.lines, self.taps)
+    def used_shifts(self) -> int:
+        """Fewer than `shifts` if a stride and a dilation leave some that no tap reads."""
+        return min(self.shifts, self.taps)
 
-    def used_line(self, number: Index) -> Index:
-        """Which line that is. If some are unused, the used ones go by the number of their tap."""
-        if self.used_lines == self.lines:
+    def used_shift(self, number: Index) -> Index:
+        """The used shift with this number. If some are unused, the rest are numbered by tap."""
+        if self.used_shifts == self.shifts:
             return number
-        distance = self.padding - number * self.dilation - self.lowest * self.stride
+        distance = self.padding - number * self.dilation - self.origin * self.stride
         return ceil_div(distance, self.stride)
 
     @property
-    def line_step(self) -> int:
-        """From one tap of a phase to the next, in lines."""
-        return self.dilation // self.grain // (self._common if self.transposed else 1)
+    def shift_step(self) -> int:
+        """From one tap of a subgrid to the next, in shifts."""
+        return self.dilation // self.spacing // (self._common if self.transposed else 1)
 
     @property
     def weight_step(self) -> int:
-        """From one tap of a phase to the next, in weights."""
+        """From one tap of a subgrid to the next, in weights."""
         return -self.stride // self._common if self.transposed else 1
 
     @property
     def most_taps(self) -> int:
-        """The taps of the phase that has most."""
-        return -(-self.taps // abs(self.weight_step))
+        """How many taps the subgrid with the most has."""
+        return math.ceil(self.taps / abs(self.weight_step))
 
     @property
-    def overhangs(self) -> bool:
-        """Whether any output reads padding."""
-        return self.lowest < 0 or bool(self.lowest + self.reach(self.positions) > self.inputs)
+    def reads_padding(self) -> bool:
+        return self.origin < 0 or bool(self.origin + self.reach(self.positions) > self.inputs)
+
+    def first_input(self, position: Index) -> Index:
+        return self.origin + position * self.step
 
     def reach(self, positions: Index) -> Index:
-        """The length of the stretch of input that so many positions read from."""
-        return (positions - 1) * self.step + (self.lines - 1) * self.grain + 1
+        """The length of the stretch of input that so many neighbouring positions read from."""
+        return (positions - 1) * self.step + (self.shifts - 1) * self.spacing + 1
 
-    def taps_of(self, phase: Index) -> Taps:
+    def taps_of(self, subgrid: Index) -> Taps:
         if not self.transposed:
             return Taps(self.taps, 0, 0)
-        # Solves tap * dilation = phase + padding, modulo the stride.
-        period, target = -self.weight_step, phase + self.padding
+        # The taps are those for which tap * dilation = subgrid + padding, modulo the stride.
+        period, target = -self.weight_step, subgrid + self.padding
         inverse = pow(self.dilation // self._common, -1, period)
-        first = target // self._common % period * inverse % period
-        count = self.taps // period + (first < self.taps % period if self.taps % period else 0)
-        last = first + (count - 1) * period
-        distance = target - last * self.dilation - self.lowest * self.stride
-        line = distance // (self.stride * self.grain)
-        return Taps(count * (target % self._common < 1), line, last)
+        lowest = target // self._common % period * inverse % period
+        # The subgrid is a run-time value, so these comparisons are run-time values of 0 or 1.
+        count: Index = self.taps // period
+        if self.taps % period:
+            count += lowest < self.taps % period
+        is_solvable = target % self._common < 1
+        # The highest tap reads the lowest input, so it comes first.
+        highest = lowest + (count - 1) * period
+        distance = target - highest * self.dilation - self.origin * self.stride
+        return Taps(count * is_solvable, distance // (self.stride * self.spacing), highest)
 
     def inside(self, first: Index, step: int, count: Index, last: Index | None = None) -> Span:
-        """Which of `count` steps lead to a real input, from any start in `first` to `last`."""
-        if not self.overhangs:
+        """Which i in range(count) make `start + i * step` an input and not padding.
+
+        The start is `first`, or with `last` it may be anywhere from `first` to `last`.
+        """
+        if not self.reads_padding:
             return Span(0, count)
         highest = first if last is None else last
         low = minimum(ceil_div(maximum(-highest, 0), step), count)
@@ -139,7 +152,7 @@ class Window:
 
     def interior(self, block: Span) -> Span:
         """The positions of a block, counted from its start, that read no padding."""
-        first = block.start * self.step + self.lowest
+        first = self.first_input(block.start)
         low = self.inside(first, self.step, block.size).start
         high = self.inside(first + self.reach(1) - 1, self.step, block.size).stop
         return Span(low, maximum(high - low, 0))

@@ -6,31 +6,24 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from jitdnn.codegen.elements import sum_type, widening_cost
-from jitdnn.codegen.target import CACHE_LINE
+from jitdnn.codegen.elements import sum_type
+from jitdnn.codegen.target import CACHE_LINE, Target
 from jitdnn.codegen.tiling import even_size
 from jitdnn.codegen.view import View
-from jitdnn.kernels.register_tiles import (
-    most_rows,
-    move_cycles,
-    panel_vectors,
-    repays_widening,
-    step_cycles,
-)
+from jitdnn.kernels import costs
+from jitdnn.kernels.register_tiles import most_rows, panel_vectors, tile_widths
 from jitdnn.kernels.schedule import Schedule
 
-# Long enough to make a tile's start and end cheap, and short enough for L1 to keep its rows.
+# K blocks are long enough to make a tile's start and end cheap, and short enough to stay in L1.
 _DEPTH, _DOT_DEPTH = 512, 2048
-# As many rows as the hardware can prefetch side by side.
-_STREAMS = 16
-# A copy of a scattered factor pays only if it serves more tiles than this.
-_REUSE_OF_A, _REUSE_OF_B = 4, 4
-# Any factor that serves more tiles than this is copied, so that no vector straddles two lines.
+# The K block for a scattered factor that is not packed: as many rows as the hardware prefetches.
+_STREAMED_DEPTH = 16
+# A scattered factor is packed if more register tiles than this use each of its elements.
+_SOME_REUSE = 4
+# With little reuse, packing b is much of the work. Short K blocks make it read longer rows.
+_LITTLE_REUSE, _SHORT_DEPTH = 12, 64
+# With much reuse b is packed even if it is not scattered, so that its vectors are aligned.
 _MUCH_REUSE = 64
-# A scattered one that serves fewer than this is copied a few long lines at a time.
-_LITTLE_REUSE, _SHALLOW = 12, 64
-# Widening single elements in each tile costs this many times what widening vectors does.
-_BROADCAST_WIDENING = 16
 # Tiles of 12 rows cover every count above 121, so new batch sizes need no new kernel. Tiles of 14
 # do so only above 169, so they must be clearly faster to be chosen.
 _STEADY_ROWS, _UNSTEADY_MARGIN = 12, 1.05
@@ -44,22 +37,24 @@ class Form:
 
     cycles: float
     transposed: bool
-    lanes: str
+    # The axis along the vectors: n for outer products, k for dot products.
+    vector_axis: str
     rows: int
     columns: int
+    # The length of a K block.
     depth: int
     packs_a: bool = False
     packs_b: bool = False
 
     @property
     def name(self) -> str:
-        kind = "dot" if self.lanes == "k" else "transposed" if self.transposed else "outer"
-        return f"{kind}_{self.rows}x{self.columns}"
+        kind = "transposed" if self.transposed else "outer"
+        return f"{'dot' if self.vector_axis == 'k' else kind}_{self.rows}x{self.columns}"
 
     @property
     def streams(self) -> bool:
-        """Whether it reads a scattered factor in place, a few long lines of it at a time."""
-        return self.depth == _STREAMS
+        """Whether it reads a scattered factor in place, a few long rows of it at a time."""
+        return self.depth == _STREAMED_DEPTH
 
 
 def best_form(schedule: Schedule, a: View, b: View, result: View) -> Form:
@@ -80,86 +75,105 @@ def transposed(view: View) -> View:
 def _outer_products(
     schedule: Schedule, a: View, b: View, result: View, is_transposed: bool
 ) -> Iterator[Form]:
+    """The forms in which each step along K multiplies single elements of a by vectors of b."""
     target, lanes = schedule.target, schedule.target.lanes(sum_type(a.dtype))
-    m, n, depth = (schedule.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
-    block, usual = b["n"].blocks[-1][0] if b["n"].blocks else 0, panel_vectors(target)
+    m, n, k = (schedule.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
+    is_constant = isinstance(b["n"].size, int)
+    block = b["n"].blocks[-1][0] if b["n"].blocks else 0
     scattered_a, scattered_b = _is_scattered(schedule, a), _is_scattered(schedule, b)
 
-    # Narrower tiles are for few columns, and wider ones for few rows.
-    widths = {min(vectors, -(-n // lanes)) for vectors in (usual, 4, 8)}
-    if not isinstance(b["n"].size, int):
-        widths |= {1, 2}
-    shapes = [
-        (rows, vectors)
-        for vectors in sorted(widths)
-        for rows in _heights(m, most_rows(target, vectors, a.dtype))
-    ]
-    for rows, vectors in shapes:
-        width = vectors * lanes
-        row_tiles, column_tiles = -(-m // rows), -(-n // width)
-        if vectors > usual and row_tiles > 1 and column_tiles > 1:
+    for rows, vectors in _tile_shapes(target, a, m, math.ceil(n / lanes), is_constant):
+        columns = vectors * lanes
+        row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / columns)
+        if vectors > panel_vectors(target) and row_tiles > 1 and column_tiles > 1:
             continue
-        fits_blocks = block % lanes == 0 and (block % width == 0 or width % block == 0)
-        packs_b = (n > 1 and (b["n"].step != 1 or not fits_blocks)) or bool(b["k"].blocks)
-        packs_b |= scattered_b and row_tiles > _REUSE_OF_B
-        packs_b |= n > width and not block and row_tiles > _MUCH_REUSE
-        packs_a = bool(a["k"].blocks or a["m"].blocks) or (
-            scattered_a and column_tiles > _REUSE_OF_A
+        fits_blocks = block % lanes == 0 and (block % columns == 0 or columns % block == 0)
+        packs_a = (
+            bool(a["k"].blocks or a["m"].blocks)
+            or (scattered_a and column_tiles > _SOME_REUSE)
+            or costs.repays_widening(target, a.dtype, column_tiles, is_broadcast=True)
+        )
+        packs_b = (
+            bool(b["k"].blocks)
+            or (n > 1 and not (b["n"].step == 1 and fits_blocks))
+            or (scattered_b and row_tiles > _SOME_REUSE)
+            or (n > columns and not block and row_tiles > _MUCH_REUSE)
+            or costs.repays_widening(target, b.dtype, row_tiles)
         )
 
-        packs_a |= repays_widening(a, column_tiles * _BROADCAST_WIDENING)
-        packs_b |= repays_widening(b, row_tiles)
-        widening: float = (not packs_a) * widening_cost(a.dtype) * m * column_tiles
-        widening += (not packs_b) * widening_cost(b.dtype) * n / lanes * row_tiles
-
-        full, rest = divmod(n, width)
-        # A run-time remainder is not known to be short, so it costs a whole tile.
-        last = -(-rest // lanes) if isinstance(b["n"].size, int) else vectors * bool(rest)
-        height = m / row_tiles
-        steps = full * step_cycles(height, vectors) + bool(last) * step_cycles(height, last)
-        cycles = row_tiles * depth * steps + m * n * move_cycles(result, "n", "m", lanes)
-        cycles += packs_b * n * depth * move_cycles(b, "n", "k", lanes)
-        cycles += packs_a * m * depth * move_cycles(a, "k", "m", lanes)
-        cycles += widening * depth / 4
-        streams = (scattered_a and not packs_a) or (scattered_b and not packs_b)
-        if streams:
-            cycles += depth // _STREAMS * m * n * 2 / lanes
-        run = _STREAMS if streams else _DEPTH
+        step = sum(
+            count * costs.micro_kernel_cycles(target, m / row_tiles, width)
+            for count, width in tile_widths(n, vectors, lanes, is_constant)
+        )
+        cycles = row_tiles * k * step + m * n * _move_cycles(target, result, "n", "m", lanes)
+        if packs_b:
+            cycles += k * n * _move_cycles(target, b, "n", "k", lanes)
+        else:
+            cycles += k * n / lanes * row_tiles * costs.widening_cycles(target, b.dtype)
+        if packs_a:
+            cycles += m * k * _move_cycles(target, a, "k", "m", lanes)
+        else:
+            cycles += m * k * column_tiles * costs.widening_cycles(target, a.dtype)
+        depth = _DEPTH
+        if (scattered_a and not packs_a) or (scattered_b and not packs_b):
+            depth = _STREAMED_DEPTH
+            # The sums go back to memory after each of these short K blocks.
+            cycles += costs.MOVE.cycles(target, k // depth * m * n / lanes)
         if scattered_b and packs_b and row_tiles < _LITTLE_REUSE:
-            run = _SHALLOW
+            depth = _SHORT_DEPTH
         if rows > _STEADY_ROWS and not isinstance(a["m"].size, int) and row_tiles > 1:
             cycles *= _UNSTEADY_MARGIN
-        yield Form(cycles, is_transposed, "n", rows, width, run, packs_a, packs_b)
+        yield Form(cycles, is_transposed, "n", rows, columns, depth, packs_a, packs_b)
 
 
-def _heights(rows: int, most: int) -> list[int]:
-    """The tallest tile that covers the rows evenly, and a steadier one if that is very tall."""
-    if not most:
-        return []
-    return sorted({even_size(rows, most), even_size(rows, min(most, _STEADY_ROWS))})
+def _tile_shapes(
+    target: Target, a: View, rows: int, vectors: int, is_constant: bool
+) -> Iterator[tuple[int, int]]:
+    """The register tiles worth trying for a result of `rows` by `vectors`, in the same units."""
+    # Wider tiles than usual suit few rows, and narrower ones a run-time count of columns.
+    widths = {min(width, vectors) for width in (panel_vectors(target), 4, 8)}
+    if not is_constant:
+        widths |= {1, 2}
+    for width in sorted(widths):
+        if most := most_rows(target, width, a.dtype):
+            for height in sorted({even_size(rows, most), even_size(rows, min(most, _STEADY_ROWS))}):
+                yield height, width
 
 
 def _dot_products(schedule: Schedule, a: View, b: View) -> Iterator[Form]:
+    """The forms with vectors along K, which must be contiguous in both factors."""
     if any(view["k"].step != 1 or view["k"].blocks for view in (a, b)):
         return
     target, lanes = schedule.target, schedule.target.lanes(sum_type(a.dtype))
-    m, n, depth = (schedule.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
+    m, n, k = (schedule.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
     for columns in sorted({min(n, 4), min(n, 8)}):
         rows = even_size(m, min(most_rows(target, columns, a.dtype), 8))
-        row_tiles, column_tiles = -(-m // rows), -(-n // columns)
+        row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / columns)
         height = m / row_tiles
-        # Every operand is a whole vector from wherever it lies, which costs about two loads.
-        step = step_cycles(height, columns) + (height + columns) / 4
-        step += (height * widening_cost(a.dtype) + columns * widening_cost(b.dtype)) / 4
-        cycles = row_tiles * column_tiles * -(-depth // lanes) * step + 4 * m * n
+        step = costs.micro_kernel_cycles(target, height, columns)
+        step += costs.UNALIGNED_LOAD.cycles(target, height + columns)
+        step += height * costs.widening_cycles(target, a.dtype)
+        step += columns * costs.widening_cycles(target, b.dtype)
+        cycles = row_tiles * column_tiles * math.ceil(k / lanes) * step
+        cycles += costs.LANE_SUM.cycles(target, m * n)
         yield Form(cycles, False, "k", rows, columns, _DOT_DEPTH)
 
 
+def _move_cycles(target: Target, view: View, along: str, across: str, lanes: int) -> float:
+    """For each element that goes to or from vectors `along` one axis of a matrix."""
+    if view[along].step == 1:
+        return costs.MOVE.cycles(target) / lanes
+    if view[across].step == 1:
+        return costs.TRANSPOSED_MOVE.cycles(target) / lanes
+    return costs.MOVE.cycles(target)
+
+
 def _is_scattered(schedule: Schedule, view: View) -> bool:
-    """Whether each step along k is to a new line, and the caches cannot keep those lines."""
+    """Whether each step along K is to a new cache line, and the caches cannot keep those lines."""
     target, itemsize = schedule.target, view.dtype.itemsize
-    step, depth = abs(schedule.value(view["k"].step)) * itemsize, schedule.value(view["k"].size)
-    if step <= target.vector_bytes * panel_vectors(target) or depth <= _STREAMS:
+    stride, k = abs(schedule.value(view["k"].step)) * itemsize, schedule.value(view["k"].size)
+    if stride <= target.vector_bytes * panel_vectors(target) or k <= _STREAMED_DEPTH:
         return False
-    crowding = max(CACHE_LINE, math.gcd(step, _SET_PERIOD))
-    return min(depth, _DEPTH) * crowding > target.l1_bytes or step * depth > target.l2_bytes
+    # A stride with a large power of two in it uses few of L1's sets, as if each line were longer.
+    line = max(CACHE_LINE, math.gcd(stride, _SET_PERIOD))
+    return min(k, _DEPTH) * line > target.l1_bytes or stride * k > target.l2_bytes

@@ -9,19 +9,21 @@ from jitdnn.codegen.elements import Element, operand_type, sum_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum, product
 from jitdnn.codegen.kernel import WORKERS
-from jitdnn.codegen.tiling import Blocks, Tiles, even_tiles, tiles
+from jitdnn.codegen.tiling import Blocks, Tiles, even_tiles, loop_count, tiles
 from jitdnn.codegen.view import View, odd_lines, scratch
+from jitdnn.kernels import costs
 from jitdnn.kernels.product.form import Form, best_form, transposed
 from jitdnn.kernels.product.step import Product
 from jitdnn.kernels.register_tiles import unroll_for
 from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
-from jitdnn.kernels.steps import SUM_CYCLES, Sum
+from jitdnn.kernels.steps import Sum
 from jitdnn.kernels.words import in_words
 
-# Blocks of k are multiples of this, so that vectors along k stay whole.
-_DEPTH_GRAIN = 16
+# Parts of K are multiples of this, so that vectors along K stay whole.
+_PART_GRAIN = 16
+# A shorter part of K would not repay storing and adding up its sums.
 _SHORTEST_PART = 1024
-# A block of the result has room for at least this many tiles of the outer factor.
+# A packed block of the result holds at least this many register tiles along the outer axis.
 _FEWEST_OUTER_TILES = 4
 
 
@@ -47,25 +49,27 @@ def plan_product(
         a, b = transposed(b), transposed(a)
         result, then = transposed(result), then.viewed(transposed)
 
-    cuts = {"m": even_tiles(a["m"].size, form.rows), "n": tiles(b["n"].size, form.columns)}
-    batches = product(size for name, size in result.sizes.items() if name not in cuts)
-    parts = _parts(schedule, a["k"].size, batches * cuts["m"].count * cuts["n"].count)
+    tiling = {"m": even_tiles(a["m"].size, form.rows), "n": tiles(b["n"].size, form.columns)}
+    batches = product(size for name, size in result.sizes.items() if name not in ("m", "n"))
+    parts = _split_k(schedule, a["k"].size, batches * loop_count(tiling))
     cycles = form.cycles * schedule.value(batches)
     if parts.count == 1:
-        schedule.add(_product(schedule, form, a, b, result, then, cuts, parts), cycles)
+        schedule.add(_product(schedule, form, a, b, result, then, tiling, parts), cycles)
         return
-    sizes = {name: size for name, size in result.sizes.items() if name != "n"}
-    sums = scratch(
-        "parts", sum_type(a.dtype), {"part": parts.count, **sizes, "n": result["n"].size}
-    )
-    schedule.add(_product(schedule, form, a, b, sums, Epilogue(), cuts, parts), cycles)
-    schedule.add(Sum(sums, result, then), schedule.elements(sums) * SUM_CYCLES)
+    sizes = {"part": parts.count, **_innermost(result.sizes, "n")}
+    sums = scratch("parts", sum_type(a.dtype), sizes)
+    schedule.add(_product(schedule, form, a, b, sums, Epilogue(), tiling, parts), cycles)
+    cycles = costs.sum_cycles(schedule.target, schedule.elements(sums))
+    schedule.add(Sum(sums, result, then), cycles)
 
 
-def _parts(schedule: Schedule, depth: Index, output_tiles: Index) -> Blocks:
-    """With fewer tiles than a large server has cores, long sums are split too, by shape alone."""
-    count = maximum(minimum(depth // _SHORTEST_PART, SERVER_CORES // output_tiles), 1)
-    return tiles(depth, _DEPTH_GRAIN).in_blocks(count if schedule.value(count) > 1 else 1)
+def _split_k(schedule: Schedule, k: Index, result_tiles: Index) -> Blocks:
+    """Cuts K into parts for separate tasks, if the result has too few tiles for a large server.
+
+    The thread count plays no part in this, so that it cannot change the order of summation.
+    """
+    count = maximum(minimum(k // _SHORTEST_PART, SERVER_CORES // result_tiles), 1)
+    return tiles(k, _PART_GRAIN).in_blocks(count if schedule.value(count) > 1 else 1)
 
 
 def _product(
@@ -75,104 +79,106 @@ def _product(
     b: View,
     result: View,
     then: Epilogue,
-    cuts: dict[str, Tiles],
+    tiling: dict[str, Tiles],
     parts: Blocks,
 ) -> Product:
-    # The smaller factor is packed once for all tasks. The larger is packed a block at a time.
+    # The smaller factor is packed once, beforehand. Tasks pack the larger a block at a time.
     a_is_smaller = schedule.elements(a) <= schedule.elements(b)
-    own_a, own_b = form.packs_a and not a_is_smaller, form.packs_b and a_is_smaller
-    if form.packs_a and not own_a:
-        schedule.copy(a, a := _packed_rows(a, a.sizes))
-    if form.packs_b and not own_b:
-        schedule.copy(b, b := _panels(b, b.sizes, form.columns))
-    # Sums that are revisited every few terms, or would need a transpose each time, stay in L2.
-    is_strided = form.lanes == "n" and result["n"].size != 1 and result["n"].step != 1
-    own_result = form.streams or is_strided
+    task_packs_a, task_packs_b = form.packs_a and not a_is_smaller, form.packs_b and a_is_smaller
+    if form.packs_a and not task_packs_a:
+        a = _packed(schedule, a, _rows(a, a.sizes))
+    if form.packs_b and not task_packs_b:
+        b = _packed(schedule, b, _panels(b, b.sizes, form.columns, operand_type(b.dtype)))
+
+    # A task keeps its sums in scratch if it returns to them often, or would have to transpose them.
+    is_strided = form.vector_axis == "n" and result["n"].size != 1 and result["n"].step != 1
+    packs_result = form.streams or is_strided
     sums = sum_type(a.dtype)
     is_summable = can_accumulate(sums, result, then)
-    accumulates = not own_result and is_summable and then == Epilogue().after_adding(result)
+    accumulates = not packs_result and is_summable and then == Epilogue().after_adding(result)
     # Partial sums must not be rounded, nor replace an old result that the epilogue reads.
-    is_long = schedule.value(a["k"].size) > form.depth
-    own_result |= is_long and (not is_summable or (then.reads(result) and not accumulates))
+    if schedule.value(a["k"].size) > form.depth:
+        packs_result |= not is_summable or (then.reads(result) and not accumulates)
 
-    # A block of the inner factor stays in L2 while the outer one streams past it.
-    outer, inner = "nm" if own_a or (a_is_smaller and not own_b) else "mn"
-    room = max(schedule.block_room(sums, 1 / 4), form.depth, _FEWEST_OUTER_TILES * cuts[outer].size)
+    # A block of the inner axis's factor stays in L2 while the other factor streams past it.
+    a_stays = task_packs_a or (a_is_smaller and not task_packs_b)
+    outer, inner = ("n", "m") if a_stays else ("m", "n")
+    shortest_outer = _FEWEST_OUTER_TILES * tiling[outer].size
+    capacity = max(schedule.block_room(sums, 1 / 4), form.depth, shortest_outer)
     depth = minimum(a["k"].size, form.depth)
-    inner_length = minimum(room // depth, cuts[inner].extent)
-    if own_result:
-        inner_length = minimum(inner_length, room // (_FEWEST_OUTER_TILES * cuts[outer].size))
-    lengths = {
-        outer: room // inner_length if own_result else cuts[outer].extent,
-        inner: inner_length,
-    }
-    others = product(size for name, size in result.sizes.items() if name not in cuts)
+    lengths = {outer: tiling[outer].extent}
+    lengths[inner] = minimum(capacity // depth, tiling[inner].extent)
+    if packs_result:
+        lengths[inner] = minimum(lengths[inner], capacity // shortest_outer)
+        lengths[outer] = capacity // lengths[inner]
+    others = product(size for name, size in result.sizes.items() if name not in ("m", "n"))
     tasks = ceil_div(WORKERS if form.streams else WANTED_TASKS, others)
-    blocks = _share_out(cuts, lengths, tasks, own_a or own_b)
+    # Cutting the axis of a factor that tasks pack does not make them repeat the packing.
+    task_packs = task_packs_a or task_packs_b
+    blocks = _blocks(tiling, lengths, tasks, (inner, outer) if task_packs else (outer, inner))
 
     m, n = blocks["m"].longest, blocks["n"].longest
+    packed_a = packed_b = packed_result = None
+    if task_packs_a:
+        packed_a = _rows(a, {"m": m, "k": depth}, per_worker=True)
+    if task_packs_b:
+        packed_b = _panels(b, {"n": n, "k": depth}, form.columns, operand_type(b.dtype), True)
+    if packs_result:
+        packed_result = _panels(result, {"n": n, "m": m}, form.columns, sums, per_worker=True)
     return Product(
         a,
         b,
         result,
         Epilogue() if accumulates else then,
         accumulates,
-        form.lanes,
+        form.vector_axis,
         blocks,
         parts,
         form.depth,
-        unroll=unroll_for(schedule.target, a.dtype),
-        prefetches=(own_a or own_b) and schedule.prefetches(schedule.overflows_l2(a, b)),
-        packed_a=_packed_rows(a, {"m": m, "k": depth}, True) if own_a else None,
-        packed_b=_panels(b, {"n": n, "k": depth}, form.columns, True) if own_b else None,
-        packed_result=_panels(result, {"n": n, "m": m}, form.columns, True, sums)
-        if own_result
-        else None,
+        unroll_for(schedule.target, a.dtype),
+        task_packs and schedule.prefetches(schedule.overflows_l2(a, b)),
+        packed_a,
+        packed_b,
+        packed_result,
     )
 
 
-def _share_out(
-    cuts: dict[str, Tiles], lengths: dict[str, Index], tasks: Index, inner_first: bool
+def _blocks(
+    axes: dict[str, Tiles], lengths: dict[str, Index], tasks: Index, order: tuple[str, str]
 ) -> dict[str, Blocks]:
-    """Blocks of at most `lengths`, cut further along one axis and then the other to give `tasks`.
-
-    Cutting the axis of a factor that each task packs for itself does not repeat the packing.
-    """
-    first, second = reversed(lengths) if inner_first else lengths
+    """Blocks of at most `lengths`, cut further along each axis in `order` to give `tasks`."""
+    first, second = order
     fewest = {
-        name: ceil_div(cut.count, maximum(ceil_div(lengths[name], cut.size), 1))
-        for name, cut in cuts.items()
+        name: ceil_div(axis.count, maximum(ceil_div(lengths[name], axis.size), 1))
+        for name, axis in axes.items()
     }
-    even = ceil_div(maximum(ceil_div(tasks, fewest[second]), fewest[first]), WORKERS) * WORKERS
-    counts = {first: minimum(even, cuts[first].count)}
-    counts[second] = clamp(ceil_div(tasks, counts[first]), fewest[second], cuts[second].count)
-    return {name: cuts[name].in_blocks(counts[name]) for name in lengths}
+    wanted = maximum(ceil_div(tasks, fewest[second]), fewest[first])
+    counts = {first: minimum(ceil_div(wanted, WORKERS) * WORKERS, axes[first].count)}
+    counts[second] = clamp(ceil_div(tasks, counts[first]), fewest[second], axes[second].count)
+    return {name: axes[name].in_blocks(counts[name]) for name in lengths}
+
+
+def _packed(schedule: Schedule, factor: View, space: View) -> View:
+    schedule.copy(factor, space)
+    return space
 
 
 def _panels(
-    view: View,
-    sizes: dict[str, Index],
-    width: int,
-    per_worker: bool = False,
-    dtype: Element | None = None,
+    view: View, sizes: dict[str, Index], width: int, dtype: Element, per_worker: bool = False
 ) -> View:
-    """Space in which each tile's columns form one contiguous panel."""
-    order = sorted(sizes, key=lambda name: (name in ("m", "n", "k"), name != "n"))
-    ordered = {name: sizes[name] for name in order}
-    return scratch(
-        f"packed_{view.buffer.name}",
-        dtype or operand_type(view.dtype),
-        ordered,
-        ("n", width),
-        per_worker,
-    )
+    """Scratch in which the `width` columns of each register tile form one contiguous panel."""
+    ordered = _innermost(sizes, "n", "m", "k")
+    return scratch(f"packed_{view.buffer.name}", dtype, ordered, ("n", width), per_worker)
 
 
-def _packed_rows(view: View, sizes: dict[str, Index], per_worker: bool = False) -> View:
-    """Space for rows that are contiguous, and in different cache sets."""
-    pitch = odd_lines(sizes["k"], operand_type(view.dtype))
-    padded = {name: size for name, size in sizes.items() if name != "k"} | {"k": pitch}
-    space = scratch(
-        f"packed_{view.buffer.name}", operand_type(view.dtype), padded, per_worker=per_worker
-    )
-    return space.resized(sizes)
+def _rows(view: View, sizes: dict[str, Index], per_worker: bool = False) -> View:
+    """Scratch for rows that are contiguous along K, and padded to fall in different cache sets."""
+    dtype = operand_type(view.dtype)
+    padded = _innermost(sizes, "k") | {"k": odd_lines(sizes["k"], dtype)}
+    return scratch(f"packed_{view.buffer.name}", dtype, padded, None, per_worker).resized(sizes)
+
+
+def _innermost(sizes: dict[str, Index], *names: str) -> dict[str, Index]:
+    """The same sizes, with those of `names` moved to the end."""
+    others = {name: size for name, size in sizes.items() if name not in names}
+    return others | {name: sizes[name] for name in names if name in sizes}

@@ -19,6 +19,8 @@ from jitdnn.core.enums import algorithm
 
 
 class Record(Protocol):
+    """What one time step keeps: a slot for each gate and each state."""
+
     def __getitem__(self, slot: str) -> Value: ...
     def __setitem__(self, slot: str, value: Operand) -> None: ...
 
@@ -26,8 +28,8 @@ class Record(Protocol):
 class Stage(NamedTuple):
     """One product with the recurrent weights of some gates, and what is done with it.
 
-    The first stage multiplies a slot of the neighbouring step, and a second one of this step.
-    Backward, that slot is the first of one for each gate.
+    `slot` is the other factor. The first stage takes it from the neighbouring time step, and a
+    second stage from this one. Backward, it names the first of as many slots as there are gates.
     """
 
     slot: str
@@ -112,6 +114,7 @@ def _lbr_gru_gradient(now: Record, before: Record, d: Record, carry: Record, dh:
 def _vanilla(cell: Cell, now: Record, before: Record, h_a: Value) -> None:
     now["a"] = a = now["a"] + h_a
     if cell.activation is algorithm.eltwise_relu:
+        # With no slope, 0 is selected and not computed, as -inf * 0 would be NaN.
         now["h"] = a.where(a > 0, a * cell.alpha if cell.alpha else a.like(0).where(a <= 0, a))
     else:
         now["h"] = tanh(a) if cell.activation is algorithm.eltwise_tanh else logistic(a)

@@ -30,8 +30,9 @@ class Backward:
 class Recurrence:
     """Views have some of the axes direction, time, batch, slot, gate, unit and term.
 
-    A sample's steps depend on each other, and so do its units. If tasks have whole samples, one
-    phase runs all the steps; if they share out units, each stage of each step is a phase.
+    The term axis is K: the units of the state that the weights multiply. Each time step needs all
+    units of the last. So if tasks have whole samples, one phase runs all the steps, but if they
+    share out the units, each stage of each step is a phase.
     """
 
     cell: Cell
@@ -52,41 +53,41 @@ class Recurrence:
     def emit(self, k: KernelBuilder) -> None:
         equations, steps = self.cell.equations, self.records["time"].size
         stages = equations.backward if self.backward else equations.forward
+        # The thread count decides this at run time, where it is 0 or 1.
         total, is_shared = steps * len(stages), minimum(self.units.count - 1, 1)
         per_phase = maximum(total * (1 - is_shared), 1)
-        grid = {
-            "direction": self.records["direction"].size,
-            "batch": self.samples,
-            "unit": self.units,
-        }
+        directions = self.records["direction"].size
         for phase in k.range("phase", maximum(total * is_shared, 1)):
-            for task in k.parallel("recur", **grid):
+            for task in k.parallel(
+                "recur", direction=directions, batch=self.samples, unit=self.units
+            ):
                 for turn in k.range("step", per_phase):
                     step, number = (phase + turn) // len(stages), (phase + turn) % len(stages)
                     for index, stage in enumerate(stages):
-                        with k.when((number >= index) * (number <= index)):
+                        with k.when((number >= index) * (number <= index)):  # They are equal.
                             self._stage(k, stage, index == 0, task, step)
 
     def _stage(
         self, k: KernelBuilder, stage: Stage, is_first: bool, task: Mapping[str, Any], step: Index
     ) -> None:
+        # The direction is a run-time value, and `onward` is +1 or -1 along the time axis.
         is_reversed = maximum(task["direction"], self.starts_reversed)
         onward, steps = 1 - 2 * is_reversed, self.records["time"].size
         forward_step = steps - 1 - step if self.backward else step
         time = k.index("time", k.integer(is_reversed * (steps - 1) + onward * forward_step))
         weights = self.weights.at(**task, gate=Span(stage.gates.start, len(stage.gates)))
+        # The first stage multiplies what a neighbouring time step left, and a second its own.
+        distance = onward if is_first else 0
         if self.backward:
             first = self.cell.equations.gradient_slots.index(stage.slot)
             # Nothing comes through the weights to the step at which the backward pass starts.
             gates = len(stage.gates) * (minimum(step, 1) if is_first else 1)
-            operand = self.backward.gradients.at(
-                time=time + onward * is_first, slot=Span(first, gates)
-            )
+            operand = self.backward.gradients.at(time=time + distance, slot=Span(first, gates))
             operand = operand.renamed(slot="gate", unit="term")
             weights, over = weights.resized({"gate": gates}), ["gate", "term"]
         else:
             slot = self.cell.equations.slots.index(stage.slot)
-            operand = self.records.at(time=time - onward * is_first, slot=slot, unit=0)
+            operand = self.records.at(time=time - distance, slot=slot, unit=0)
             operand, over = operand.with_axes(term=Axis(weights["term"].size, 1)), ["term"]
 
         for units, following in _back_and_forth(k, task["unit"], step):
@@ -98,15 +99,16 @@ class Recurrence:
                     "batch": task["batch"].start + rows.start,
                     "unit": task["unit"].start + units.start,
                     # Backward, this step's records were read as the last step's `before`.
-                    "time": time - onward * bool(self.backward),
+                    "time": time - onward if self.backward else time,
                 }
                 ahead = (
                     share_of_panel(panel, "term", rows, task["batch"].tiles, self.unroll),
                     _each_slot(self.records.at(**corner), rows, weights["term"].size),
                 )
                 sums = contract(k, factors, over, "unit", operand.dtype, self.unroll, ahead)
-                numbers = range(0 if self.backward else len(stage.gates))
-                products = [sums.at("gate", gate) for gate in numbers] or [sums]
+                products = [sums]
+                if not self.backward:
+                    products = [sums.at("gate", gate) for gate in range(len(stage.gates))]
                 for group in _row_groups(products[0]):
                     where = {
                         "direction": task["direction"],
@@ -132,19 +134,15 @@ class Recurrence:
         def load(view: View) -> Value:
             return shape.load(view.at(**where, time=time)).joined()
 
-        def record(
-            view: View, slots: Sequence[str], at: Index, idle: Idle | None = None
-        ) -> _Record:
+        def record(view: View, slots: Sequence[str], at: Index, idle: Idle) -> _Record:
             return _Record(shape, view.at(**where, time=at), slots, is_live, idle)
 
+        def old_state(slot: str) -> Value | None:
+            return before[slot] if slot in equations.states else None
+
         is_live = None if self.mask is None else load(self.mask) > 0
-        before = record(self.records, equations.slots, time - onward)
-        now = record(
-            self.records,
-            equations.slots,
-            time,
-            lambda s: before[s] if s in equations.states else None,
-        )
+        before = record(self.records, equations.slots, time - onward, lambda slot: None)
+        now = record(self.records, equations.slots, time, old_state)
         if self.backward is None:
             if self.second_bias:
                 values[-1] += load(self.second_bias)
@@ -160,15 +158,15 @@ class Recurrence:
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         samples, units = (evaluate(cut.count, sizes) for cut in (self.samples, self.units))
-        return (
+        text = (
             f"Run {self.cell.kind.name} {'backward' if self.backward else 'forward'} through time, "
             f"with the cell applied to register tiles of {self.samples.tiles.size} samples x "
-            f"{self.units.tiles.size} units. Each direction has {samples} x {units} tasks, by "
-            + (
-                "samples and units, and a phase for each step, so each thread keeps its weights."
-                if units > 1
-                else "samples, and each runs all the steps, so that no thread waits for another."
-            )
+            f"{self.units.tiles.size} units. Each direction has {samples} x {units} tasks, by"
+        )
+        if units == 1:
+            return f"{text} samples, and each runs all the steps, so no thread waits for another."
+        return (
+            f"{text} samples and units, and a phase for each step, so threads keep their weights."
         )
 
 
@@ -180,12 +178,7 @@ class _Record:
     """One tile of each slot of a view, loaded when first read and stored when written."""
 
     def __init__(
-        self,
-        shape: TileShape,
-        view: View,
-        slots: Sequence[str],
-        is_live: Value | None,
-        idle: Idle | None,
+        self, shape: TileShape, view: View, slots: Sequence[str], is_live: Value | None, idle: Idle
     ) -> None:
         self.values: dict[str, Value] = {}
         self._shape, self._is_live, self._idle = shape, is_live, idle
@@ -199,14 +192,14 @@ class _Record:
     def __setitem__(self, slot: str, value: Operand) -> None:
         if not isinstance(value, Value):
             value = self._shape.zeros().joined().like(value)
-        if self._is_live is not None and self._idle and (idle := self._idle(slot)) is not None:
+        if self._is_live is not None and (idle := self._idle(slot)) is not None:
             value = value.where(self._is_live, idle)
         self.values[slot] = value
         self._shape.split(value).store(self._views[slot])
 
 
 def _back_and_forth(k: KernelBuilder, units: Block, step: Index) -> Iterator[tuple[Span, Span]]:
-    """Each tile of units with the next. Odd steps go backwards, to start on cached weights."""
+    """Each tile of units, and the next. Odd time steps go backwards, to start on cached weights."""
     cut, is_odd = units.tiles, step % 2
     for span in k.tiles("unit", cut):
         if span.size == cut.size:
@@ -214,15 +207,16 @@ def _back_and_forth(k: KernelBuilder, units: Block, step: Index) -> Iterator[tup
         yield span, span.moved((1 - 2 * is_odd) * cut.size)
 
 
-def _each_slot(records: View, rows: Span, terms: Index) -> View:
-    """The lines of a tile's records, spread over a product's terms so that it can prefetch them."""
+def _each_slot(records: View, rows: Span, depth: Index) -> View:
+    """What the micro-kernel prefetches as it goes along K: each slot of a tile's records."""
     lines = upper_bound(rows.size * records["slot"].size)
-    pause = 1 << max(0, (upper_bound(terms) // lines).bit_length() - 1)
-    return records.at(slot=0).with_axes(term=Axis(terms, records["slot"].stride, ((pause, 0),)))
+    # It stays at each slot for a power of two of steps, so that finding the next needs no division.
+    pause = 1 << max(0, (upper_bound(depth) // lines).bit_length() - 1)
+    return records.at(slot=0).with_axes(term=Axis(depth, records["slot"].stride, ((pause, 0),)))
 
 
 def _row_groups(tile: Tile) -> list[range]:
     """The samples that a cell takes together: enough to hide latency, with registers to spare."""
     rows = range(upper_bound(tile.shape.sizes["batch"]))
     together = max(1, tile.shape.k.target.registers // 4 * len(rows) // len(tile.vectors))
-    return [rows[start : start + together] for start in rows[::together]]
+    return [rows[start : start + together] for start in range(0, len(rows), together)]

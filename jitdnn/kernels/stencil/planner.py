@@ -16,11 +16,15 @@ from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.tiling import even_size, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.data_types import data_type
+from jitdnn.kernels import costs
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.stencil.step import Combine, Stencil, StencilAxis
 
+# A sum of more taps than this is made in f64, to stay accurate.
 _LONGEST_F32_SUM = 1024
-_PATCH_VECTORS = 4
+# The most vectors of channels in a register tile: in place, and when they pass through a patch.
+_TILE_VECTORS, _PATCH_VECTORS = 8, 4
+# With channels last, a task takes this many of them, to read long runs of memory.
 _TASK_CHANNELS = 512
 
 
@@ -39,7 +43,7 @@ class Reads:
     weights: NDArray[Any] | None = None
 
     def patches(self, length: int) -> tuple[NDArray[Any], int]:
-        """For blocks of `length` outputs: where each one's inputs start, and a length for all."""
+        """For blocks of `length` outputs: where each one's inputs start, and the longest reach."""
         edges, reads = np.arange(0, len(self.first), length), self.count > 0
         stops = np.where(reads, self.first + (self.count - 1) * self.step + 1, 0)
         end = stops.max()
@@ -49,10 +53,11 @@ class Reads:
 
 
 def adjoint(reads: Reads, inputs: int) -> Reads:
-    """The outputs that read each input. They are neighbours, since reads only move forwards."""
+    """For a gradient: the outputs that read each input, which must be neighbours."""
     numbers = np.arange(inputs)
     first = np.searchsorted(reads.first + reads.count, numbers, "right")
     count = np.searchsorted(reads.first, numbers, "right") - first
+    # Each pair of an input and an output that reads it gets a label, in the order of the inputs.
     label, weights = count.cumsum() - count, None
     if reads.weights is not None:
         readers = np.arange(count.sum()) + (first - label).repeat(count)
@@ -85,9 +90,10 @@ def plan(
         for view in (source, result)
     )
     is_staged = stage_source or stage_result
-    vectors = target.registers // (4 if winners and combine is Combine.MAX else 2)
-    vectors = even_size(-(-channels // width), min(vectors, _PATCH_VECTORS if is_staged else 8))
-    cut = tiles(channels, vectors * width)
+    # Half of the registers hold results, or results and their winners.
+    most = target.registers // (4 if winners and combine is Combine.MAX else 2)
+    most = min(most, _PATCH_VECTORS if is_staged else _TILE_VECTORS)
+    cut = tiles(channels, even_size(math.ceil(channels / width), most) * width)
     is_channels_last = not (is_staged or source["channel"].blocks or result["channel"].blocks)
     groups = cut.in_runs(max(1, _TASK_CHANNELS // cut.size) if is_channels_last else 1)
     pixel_bytes = min(schedule.value(groups.longest), channels) * dtype.itemsize
@@ -114,11 +120,12 @@ def plan(
         divisor,
         then,
     )
-    schedule.add(step, schedule.elements(result) * (taps + 2) / width)
+    each = costs.STENCIL_TAP.cycles(target, taps) + costs.MOVE.cycles(target)
+    schedule.add(step, schedule.elements(result) / width * each)
 
 
 def _width(lanes: int, channels: int, *views: View) -> int:
-    """No wider than the channels need, nor than a block that is worth reading in place."""
+    """The lanes to use: no more than the channels need, or than a block of a layout has."""
     for view in views:
         lanes = view["channel"].vector_width(lanes)
     return min(lanes, 1 << (channels - 1).bit_length())
@@ -128,17 +135,17 @@ def _reach(reads: Sequence[Reads], lengths: Sequence[int]) -> list[int]:
     return [each.patches(length)[1] for each, length in zip(reads, lengths, strict=True)]
 
 
-def _task_lengths(reads: Sequence[Reads], room: int) -> list[int]:
-    """Halves a task, outermost axis first, until its inputs and outputs are `room` pixels."""
+def _task_lengths(reads: Sequence[Reads], capacity: int) -> list[int]:
+    """Halves a task, outermost axis first, until it reads and writes `capacity` pixels at most."""
     lengths = [len(each.first) for each in reads]
     # Cutting an axis shorter than a window would mostly add overlap.
     for axis, each in enumerate(reads):
         while (
-            math.prod(lengths) + math.prod(_reach(reads, lengths)) > room
+            math.prod(lengths) + math.prod(_reach(reads, lengths)) > capacity
             and lengths[axis] > 1
             and (each.patches(lengths[axis])[1] >= 2 * each.patches(1)[1] or lengths[axis] > 8)
         ):
-            lengths[axis] = -(-lengths[axis] // 2)
+            lengths[axis] = (lengths[axis] + 1) // 2
     return lengths
 
 

@@ -19,6 +19,7 @@ from jitdnn.codegen.view import View
 from jitdnn.core.data_types import data_type
 
 COLUMNS = ("first", "count", "label", "patch_start")
+# The innermost loop over taps is unrolled if it always has this many or fewer.
 _MOST_UNROLLED = 3
 
 
@@ -61,8 +62,8 @@ class _Run:
 class Stencil:
     """Sets each element of `result` from a box of `source`.
 
-    A tap's number is the sum of its labels. A maximum writes the number of its best tap to
-    `winners`, and a sum takes only the taps whose number it finds there.
+    A tap's number is the sum of its labels along all axes. Max pooling writes the number of each
+    output's largest tap to `winners`. Its gradient is a sum of only the taps that won.
 
     A tensor whose channels are not contiguous passes through a patch, a task's worth at a time.
     """
@@ -89,9 +90,9 @@ class Stencil:
             source = self._fetch(k, self.source.at(**planes), task)
             result, then = self.result.at(**task), self.then.at(**task)
             out = self.result_patch.resized(result.sizes) if self.result_patch else result
-            winners = self.winners and self.winners.at(
-                **(task if self.combine is Combine.MAX else planes)
-            )
+            # Winners have the shape of a maximum's result, and of its gradient's source.
+            where = task if self.combine is Combine.MAX else planes
+            winners = self.winners.at(**where) if self.winners else None
             for pixel, runs in _outputs(k, self.axes, task):
                 for span in k.tiles("channel", task["channel"].tiles):
                     shape = TileShape(k, {"channel": span.size}, "channel", self.width, self.dtype)
@@ -100,25 +101,27 @@ class Stencil:
                         tile = _maximum(shape, runs, inputs, winners and winners.at(**place))
                     else:
                         tile = self._sum(shape, runs, inputs, winners and winners.at(channel=span))
-                    (tile if self.result_patch else then.at(**place)(tile)).store(out.at(**place))
+                    if not self.result_patch:
+                        tile = then.at(**place)(tile)
+                    tile.store(out.at(**place))
             if self.result_patch:
                 sweep(k, result, out, *then.operands, function=then.function)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         source, result = self.source.buffer.name, self.result.buffer.name
         box = " x ".join(str(axis.blocks.longest) for axis in self.axes)
-        staged = (source, self.source_patch), (result, self.result_patch)
-        return " ".join(
-            [
-                f"Set each element of {result} to a {self.combine.value} over {source},",
-                f"in {self.dtype.name}, {self.channels.tiles.size} channels at a time.",
-                f"A task takes {self.channels.longest} channels of {box} outputs.",
-                *(f"It transposes {name}, to make channels contiguous." for name, p in staged if p),
-            ]
+        text = (
+            f"Set each element of {result} to a {self.combine.value} over {source}, in "
+            f"{self.dtype.name}, {self.channels.tiles.size} channels at a time. A task takes "
+            f"{self.channels.longest} channels of {box} outputs."
         )
+        for name, patch in (source, self.source_patch), (result, self.result_patch):
+            if patch:
+                text += f" It transposes {name}, to make channels contiguous."
+        return text
 
     def _fetch(self, k: KernelBuilder, planes: View, task: Mapping[str, Span]) -> View:
-        """A view with the same positions, valid for those that the task reads."""
+        """Copies what the task reads to the patch, and views that with the source's positions."""
         if not (patch := self.source_patch):
             return planes
         starts = {a.name: a.look_up(k, task[a.name].start, "patch_start") for a in self.axes}
@@ -130,7 +133,7 @@ class Stencil:
         self, shape: TileShape, runs: Sequence[_Run], source: View, winners: View | None
     ) -> Tile:
         k = shape.k
-        # Adding to -0 changes nothing, so a lone term is just copied.
+        # Adding to -0 changes nothing, so a lone tap is copied exactly.
         total = _filled(shape, -0.0 if all(run.count == 1 for run in runs) else 0.0)
         for where, number, weight in _taps(shape, runs):
             terms = shape.load(source.at(**where))
@@ -211,6 +214,6 @@ def _filled(shape: TileShape, number: float) -> TileVariable:
 
 
 def _number(shape: TileShape, number: Index) -> Value:
-    """In integers as wide as the data, so that one mask serves both."""
+    """A vector of a tap's number, in integers as wide as the data so that one mask serves both."""
     scalar = shape.k.integer(number).cast("trunc", f"i{shape.vector_type.bits}")
     return scalar.broadcast(shape.width)

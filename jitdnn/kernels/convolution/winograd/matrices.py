@@ -58,12 +58,8 @@ def transforms(outputs: int, taps: int) -> Transforms:
 @cache
 def magnification(outputs: int, taps: int) -> float:
     """How many times larger rounding errors come out than in a direct sum, in any direction."""
-    inputs, *pair = (matrix**2 for matrix in transforms(outputs, taps))
+    of_inputs, of_taps, of_outputs = (matrix**2 for matrix in transforms(outputs, taps))
     return max(
-        float(np.sqrt((inputs.sum(1) * factor.mean(1)) @ result).max())
-        for factor, result in (pair, pair[::-1])
+        float(np.sqrt((of_inputs.sum(1) * factor.mean(1)) @ result).max())
+        for factor, result in ((of_taps, of_outputs), (of_outputs, of_taps))
     )
-
-
-def frozen(matrix: NDArray[np.float64]) -> Matrix:
-    return tuple(map(tuple, matrix.tolist()))

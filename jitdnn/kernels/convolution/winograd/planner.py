@@ -10,32 +10,30 @@ from typing import cast
 from jitdnn.codegen.index import Index, ceil_div, clamp, round_up
 from jitdnn.codegen.kernel import WORKERS
 from jitdnn.codegen.tiling import Blocks, can_cover, tiles
-from jitdnn.codegen.view import View, odd_lines
+from jitdnn.codegen.view import View, odd_lines, scratch
+from jitdnn.kernels import costs
+from jitdnn.kernels.blocks import at_most, longest
 from jitdnn.kernels.convolution.blocking import block_pixels
-from jitdnn.kernels.convolution.layer import Layer, at_most, longest
-from jitdnn.kernels.convolution.winograd.sampling import Sampling, phases, residues, samplings
+from jitdnn.kernels.convolution.layer import Layer
+from jitdnn.kernels.convolution.patch import Patch
+from jitdnn.kernels.convolution.winograd.sampling import Sampling, residues, samplings, subgrids
 from jitdnn.kernels.convolution.winograd.side import Side
-from jitdnn.kernels.convolution.winograd.spaces import patch_for, points_for
 from jitdnn.kernels.convolution.winograd.step import BLOCKS, Winograd, block_counts
 from jitdnn.kernels.convolution.winograd.tiles import CONSTRAINT, Tiling, tilings
 from jitdnn.kernels.register_tiles import most_rows, panel_width, unroll_for
 from jitdnn.kernels.schedule import SERVER_CORES, Schedule
-from jitdnn.kernels.steps import Sum
 
-# Enough tiles to multiply while the points of the weights, or of their sums, pass by.
+# A block has enough Winograd tiles to repay fetching the transformed weights, or their sums.
 _TILES = 30
-# Enough inputs to repay adding to the sums.
+# A K block has enough inputs to repay adding to the sums.
 _INPUTS = 64
 # Larger blocks of channels would repeat fewer transforms, but crowd the cache.
 _OUTPUTS, _GRADIENT_CHANNELS = 256, 128
-# A part of the tiles must repay transforming and adding up one more copy of the weights.
+# A part has enough tiles to repay transforming and adding up its own copy of the weights.
 _SHORTEST_PART = 96
-# Cycles to write a shared vector, in all up to `_NEAR` times the L2 cache, and beyond that. Each
-# reading, which overlaps with multiplying, costs a fifth as much.
-_NEAR, _SHARING_CYCLES = 8, (3, 12)
 # A direct sum is more accurate and compiles sooner, so it wins unless this is clearly faster.
 _MARGIN = 1.15
-# In L2 caches, the scratch for one task and for all.
+# How much scratch the caches serve well, in multiples of L2: for one task, and shared by all.
 _MOST_OWN, _MOST_SHARED = 8, 128
 _COUNTS = range(1, 1 << 12)
 
@@ -43,175 +41,180 @@ _COUNTS = range(1, 1 << 12)
 def plan_winograd(schedule: Schedule, layer: Layer, is_gradient: bool) -> None:
     tiling = schedule.cheapest("tile", tilings(schedule, layer, is_gradient), CONSTRAINT)
     if is_gradient:
-        best = _Schedule(schedule.trial(), layer, tiling, True, shared=None)
+        best = _Candidate(schedule, layer, tiling, shared=None)
     else:
-        schedules = {
-            n: _Schedule(schedule.trial(), layer, tiling, False, n) for n in ("weights", "src")
+        candidates = {
+            name: _Candidate(schedule, layer, tiling, name) for name in ("weights", "src")
         }
-        best = schedule.cheapest("shares", schedules, "those are the two factors")
+        best = schedule.cheapest("shares", candidates, "those are the two factors")
     best.add_steps()
     schedule.adopt(best.schedule)
 
 
-class _Schedule:
+class _Candidate:
     """`shared` names the factor that is transformed once for all tasks.
 
-    Sharing the weights suits many tiles, and sharing the source few. Their gradient shares none.
+    Sharing the weights suits many tiles, and sharing the source few. None means the gradient of the
+    weights, which shares neither factor.
     """
 
     def __init__(
-        self,
-        schedule: Schedule,
-        layer: Layer,
-        tiling: Tiling,
-        is_gradient: bool,
-        shared: str | None,
+        self, schedule: Schedule, layer: Layer, tiling: Tiling, shared: str | None
     ) -> None:
-        self.schedule, self.layer, self.tiling, self.shared = schedule, layer, tiling, shared
-        self.is_gradient, self.dtype, target = is_gradient, layer.sum_type, schedule.target
-        self.row, self.term = ("input", "tile") if self.is_gradient else ("tile", "input")
-        self.width = target.lanes(self.dtype)
-        self.panel = cast(int, round_up(layer.outputs, self.width))
-        self.panel = min(self.panel, panel_width(target, self.dtype))
-        self.of_src, self.of_weights, self.of_dst = zip(
-            *map(samplings, layer.windows, tiling.sizes), strict=True
-        )
+        self.schedule, self.target = schedule.trial(), schedule.target
+        self.layer, self.tiling, self.shared = layer, tiling, shared
+        self.is_gradient, self.dtype = shared is None, layer.sum_type
+        self.m_axis, self.k_axis = ("input", "tile") if self.is_gradient else ("tile", "input")
+        self.lanes = self.target.lanes(self.dtype)
+        self.panel = cast(int, round_up(layer.outputs, self.lanes))
+        self.panel = min(self.panel, panel_width(self.target, self.dtype))
+        by_axis = map(samplings, layer.windows, tiling.sizes)
+        self.of_src, self.of_weights, self.of_dst = zip(*by_axis, strict=True)
         self.residues = math.prod(map(residues, layer.windows))
 
         inputs, outputs, most_tiles = self._block_sizes()
-        self.inputs = at_most(tiles(layer.inputs, self.width), inputs)
+        self.inputs = at_most(tiles(layer.inputs, self.lanes), inputs)
         self.outputs = at_most(tiles(layer.outputs, self.panel), outputs)
         self.blocks = block_pixels(
-            schedule,
+            self.schedule,
             layer.src["batch"].size,
             [s.window for s in self.of_src],
-            lambda lengths: math.prod(lengths.values()) * self.residues <= most_tiles,
+            lambda block: math.prod(block.values()) * self.residues <= most_tiles,
             row_grain=1,
         )
+        self.tile_counts = [math.prod(s.values()) * self.residues for s in self.blocks.shapes]
         self.counts = block_counts(self.blocks.grid, self.inputs, self.outputs)
 
     def _block_sizes(self) -> list[int]:
-        src_phases, dst_phases = phases(self.layer.windows)
-        sizes = {"inputs": _INPUTS, "outputs": _OUTPUTS // dst_phases, "tiles": _TILES}
+        src_subgrids, dst_subgrids = subgrids(self.layer.windows)
+        sizes = {"inputs": _INPUTS, "outputs": _OUTPUTS // dst_subgrids, "tiles": _TILES}
         if self.is_gradient:
-            sizes |= {"inputs": _GRADIENT_CHANNELS // src_phases, "outputs": _GRADIENT_CHANNELS}
+            sizes |= {"inputs": _GRADIENT_CHANNELS // src_subgrids, "outputs": _GRADIENT_CHANNELS}
         elif self.shared == "src":
-            # As many tiles as keep their sums in the cache, to use each transformed weight often.
-            sums = self.tiling.points * dst_phases * self.panel * self.dtype.itemsize
+            # To use each transformed weight often, take as many tiles as keep their sums in L2.
+            sums = self.tiling.points * dst_subgrids * self.panel * self.dtype.itemsize
             sizes |= {
                 "outputs": self.panel,
-                "tiles": max(_TILES, self.schedule.target.l2_bytes // 2 // sums),
+                "tiles": max(_TILES, self.target.l2_bytes // 2 // sums),
             }
+        choose, constraint = self.schedule.choose, "it is the most in a block"
         return [
-            self.schedule.choose.number(
-                f"block_{field}", max(size, 1), _COUNTS, "it is the most in a block"
-            )
+            choose.number(f"block_{field}", max(size, 1), _COUNTS, constraint)
             for field, size in sizes.items()
         ]
 
     @cached_property
     def cycles(self) -> float:
-        tiling, counts = self.tiling, {n: self.schedule.value(c) for n, c in self.counts.items()}
-        cycles = tiling.product_cycles + tiling.result.cycles * self.schedule.value(
-            self.parts.count
-        )
-        near = _NEAR * self.schedule.target.l2_bytes // self.schedule.target.vector_bytes
-        for factor, name, users in (
-            (tiling.src, "src", counts["output"]),
-            (tiling.right, "weights", counts[self.row]),
+        tiling, value, shared_vectors = self.tiling, self.schedule.value, 0
+        cycles = tiling.product_cycles + tiling.result.cycles * value(self.parts.count)
+        for name, factor, readers in (
+            ("src", tiling.src, value(self.counts["output"])),
+            ("weights", tiling.right, value(self.counts[self.m_axis])),
         ):
-            sharing = factor.vectors * _SHARING_CYCLES[factor.vectors > near] * (1 + users / 5)
-            cycles += factor.cycles + sharing if name == self.shared else factor.cycles * users
-        # Past the limit, both the transforms and the products wait for memory.
-        return cycles * max(1, self._crowding) ** 2
-
-    @property
-    def _crowding(self) -> float:
-        """Scratch over its limit, which a large dilation or stride can pass many times over."""
-        tiling, target = self.tiling, self.schedule.target
-        src_phases, dst_phases = phases(self.layer.windows)
-        channels = longest(self.inputs) * src_phases + longest(self.outputs) * dst_phases
-        own = math.prod(self.blocks.shapes[-1].values()) * self.residues * tiling.points * channels
-        shared = {"src": tiling.src.vectors, "weights": tiling.right.vectors, None: 0}[self.shared]
-        caches = self.dtype.itemsize / target.l2_bytes
-        return max(own / _MOST_OWN, shared * self.width / _MOST_SHARED) * caches
+            if name == self.shared:
+                cycles += factor.cycles + costs.sharing_cycles(self.target, factor.vectors, readers)
+                shared_vectors = factor.vectors
+            else:
+                cycles += factor.cycles * readers
+        # A large dilation or stride can need many times the scratch that the caches serve.
+        src_subgrids, dst_subgrids = subgrids(self.layer.windows)
+        channels = longest(self.inputs) * src_subgrids + longest(self.outputs) * dst_subgrids
+        own = self.tile_counts[-1] * tiling.points * channels
+        elements = max(own / _MOST_OWN, shared_vectors * self.lanes / _MOST_SHARED)
+        return costs.overflow_cycles(cycles, elements * self.dtype.itemsize / self.target.l2_bytes)
 
     @cached_property
     def parts(self) -> Blocks:
-        """With fewer blocks of weights than a large server has cores, tiles are split too."""
+        """With fewer blocks of weights than a large server has cores, their gradient splits K."""
         count: Index = 1
         if self.is_gradient:
             tasks = self.layer.groups * self.inputs.count * self.outputs.count
             most = min(self.tiling.tiles // _SHORTEST_PART, SERVER_CORES // cast(int, tasks))
             if (wanted := min(most, self.schedule.value(self.counts["tile"]))) > 1:
                 count = self.schedule.run_time_size("parts", wanted)
-        return tiles(self.counts[self.term], 1).in_blocks(count)
+        return tiles(self.counts[self.k_axis], 1).in_blocks(count)
 
     @cached_property
     def outputs_per_task(self) -> Blocks:
         """Smaller blocks repeat the source's transform, so they are only for idle workers."""
-        cut = self.outputs.tiles
-        others = self.layer.groups * self.parts.count * self.counts[self.row]
-        if self.outputs.count == cut.count:
+        axis = self.outputs.tiles
+        if self.outputs.count == axis.count:
             return self.outputs
-        return cut.in_blocks(clamp(ceil_div(WORKERS, others), self.outputs.count, cut.count))
+        others = self.layer.groups * self.parts.count * self.counts[self.m_axis]
+        return axis.in_blocks(clamp(ceil_div(WORKERS, others), self.outputs.count, axis.count))
 
     def add_steps(self) -> None:
         layer, schedule, weights = self.layer, self.schedule, self.layer.weights
         if self.parts.count != 1:
             weights = layer.weight_parts(self.parts.count, ("output", self.panel))
-        filters = weights.renamed(**{w.tap: w.name for w in layer.windows})
-        right, result = (filters, self.of_weights), (layer.dst, self.of_dst)
+        as_image = weights.renamed(**{w.tap: w.name for w in layer.windows})
+        right, result = (as_image, self.of_weights), (layer.dst, self.of_dst)
         if self.is_gradient:
             right, result = result, right
             schedule.sum(layer.dst, layer.bias)
         step = Winograd(
-            self._side(layer.src, self.of_src, (self.row, self.term), self.shared == "src"),
-            self._side(*right, ("output", self.term), self.shared == "weights"),
-            self._side(*result, (self.row, "output"), is_shared=False),
+            self._side(layer.src, self.of_src, (self.m_axis, self.k_axis), self.shared == "src"),
+            self._side(*right, ("output", self.k_axis), self.shared == "weights"),
+            self._side(*result, (self.m_axis, "output"), is_shared=False),
             layer.then,
-            self.row,
-            self.term,
+            self.m_axis,
+            self.k_axis,
             self.blocks.grid,
             self.inputs,
             self.outputs_per_task,
             self.parts,
-            self._rows_per_tile(),
-            unroll_for(schedule.target, self.dtype),
+            self._register_rows(),
+            unroll_for(self.target, self.dtype),
             schedule.prefetches(schedule.overflows_l2(layer.src, layer.weights, layer.dst)),
         )
         schedule.add(step, _MARGIN * self.cycles)
         if self.parts.count != 1:
-            schedule.add(Sum(weights, layer.weights), schedule.elements(weights) / 4)
+            schedule.sum(weights, layer.weights)
 
-    def _rows_per_tile(self) -> int:
-        """The most that lets tiles of two heights cover every block."""
+    def _register_rows(self) -> int:
+        """The tallest register tile that, with one a row shorter, covers every block."""
+        counts = self.tile_counts
         if self.is_gradient:
-            counts = {cast(int, self.inputs[n].size) for n in range(cast(int, self.inputs.count))}
-        else:
-            counts = {math.prod(shape.values()) * self.residues for shape in self.blocks.shapes}
-        heights = range(most_rows(self.schedule.target, self.panel // self.width), 0, -1)
+            counts = [cast(int, self.inputs[n].size) for n in range(cast(int, self.inputs.count))]
+        heights = range(most_rows(self.target, self.panel // self.lanes), 0, -1)
         return next(h for h in heights if all(can_cover(count, h) for count in counts))
 
     def _side(
         self, view: View, axes: Sequence[Sampling], matrix: Sequence[str], is_shared: bool
     ) -> Side:
         """`matrix` names the two axes that the tensor has in the products."""
-        lanes, run = ("output", self.panel) if "output" in matrix else ("input", self.width)
-        is_data = "tile" in matrix
+        along, run = ("output", self.panel) if "output" in matrix else ("input", self.lanes)
+        is_data, name = "tile" in matrix, view.buffer.name
         rows = dict(self.blocks.longest) if is_data else {"input": longest(self.inputs)}
-        channels = round_up(longest(self.outputs if lanes == "output" else self.inputs), run)
-        patch = patch_for(view, axes, rows, (lanes, channels), run, self.dtype)
+        channels = round_up(longest(self.outputs if along == "output" else self.inputs), run)
+
+        # No patch is needed if there is no padding, and the channels come in whole runs.
+        windows, patch = tuple(s.window for s in axes), None
+        has_runs = view[along].holds_vectors(run) and view[along].size % run == 0
+        if not has_runs or any(w.reads_padding for w in windows):
+            sizes = {**rows, **{w.name: w.reach(rows.get(w.name, 1)) for w in windows}}
+            patch = scratch(f"patch_{name}", self.dtype, sizes | {along: channels}, per_worker=True)
 
         shared: dict[str, Index] = {}
         if is_shared:
             counts = self.counts | {"output": self.outputs_per_task.count}
             shared = {"group": self.layer.groups, **{BLOCKS[n]: counts[n] for n in matrix}}
-            channels = self.outputs_per_task.longest if lanes == "output" else channels
+            channels = self.outputs_per_task.longest if along == "output" else channels
+        by_stride = {s.way_axis: s.ways for s in axes if s.has_subgrids}
+        by_dilation = {s.way_axis: s.ways for s in axes if s.ways > 1 and not s.has_subgrids}
+        sizes = {**by_stride, **rows, **by_dilation}
         # The right factor is read in panels, and weights are transformed a panel at a time.
-        panel = run if matrix[0] == "output" or not is_data else None
-        if not panel and self.is_gradient:
-            channels = odd_lines(channels, self.dtype)  # Each term is then in another row.
-        at_points = points_for(view, axes, rows, (lanes, channels), panel, self.dtype, shared)
-        vectors = 0 if is_data else self.panel // self.width
-        return Side(view, tuple(axes), patch, lanes, vectors, at_points, is_shared)
+        if matrix[0] == "output" or not is_data:
+            layout = scratch("", self.dtype, {along: channels, **sizes}, (along, run))
+        else:
+            if self.is_gradient:  # Each step along K goes to a new row, so keep those apart.
+                channels = odd_lines(channels, self.dtype)
+            layout = scratch("", self.dtype, {**sizes, along: channels})
+        # There is one such matrix for each point. A transform takes a cache line of each, so an odd
+        # number of lines between the matrices keeps those in different cache sets.
+        length = odd_lines(cast(Index, layout.buffer.length), self.dtype)
+        sizes = {**shared, **{s.point: len(s.matrix) for s in axes}, "element": length}
+        points = scratch(f"points_{name}", self.dtype, sizes, per_worker=not is_shared)
+        points = points.at(element=0).with_axes(**layout.axes)
+        vectors = 0 if is_data else self.panel // self.lanes
+        return Side(view, tuple(axes), Patch(windows, patch), along, vectors, points, is_shared)

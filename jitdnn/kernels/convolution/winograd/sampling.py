@@ -1,4 +1,4 @@
-"""How one spatial axis of each tensor is cut into Winograd tiles."""
+"""How one spatial axis of each tensor is cut into Winograd tiles, with any stride or dilation."""
 
 from __future__ import annotations
 
@@ -6,21 +6,25 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from jitdnn.kernels.convolution.window import Window
-from jitdnn.kernels.convolution.winograd.matrices import Matrix, frozen, transforms
+from jitdnn.kernels.convolution.winograd.matrices import Matrix, transforms
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Each position of `window` holds `ways` interleaved tiles, which `matrix` takes to points.
+    """Each position of `window` holds `ways` interleaved Winograd tiles.
 
-    A dilation interleaves *residues*, which are separate convolutions with the same weights. A
-    stride interleaves *phases*, which have their own weights and so act as further channels.
+    `matrix` takes a tile's elements to its points. A dilation interleaves *residues*, which are
+    separate convolutions with the same weights. A stride interleaves *subgrids*, which have their
+    own weights and so act as further channels.
     """
 
     window: Window
     # The name of the axis that tells interleaved tiles apart.
-    way: str
+    way_axis: str
     ways: int
     matrix: Matrix
 
@@ -29,23 +33,23 @@ class Sampling:
         return self.window.name
 
     @property
-    def has_phases(self) -> bool:
-        return self.ways > 1 and self.way == self.window.phase
+    def has_subgrids(self) -> bool:
+        return self.ways > 1 and self.way_axis == self.window.subgrid
 
     @property
     def point(self) -> str:
         return f"{self.name}_point"
 
 
-def taps_per_phase(w: Window) -> int:
-    return -(-w.taps // w.stride)
+def taps_per_subgrid(w: Window) -> int:
+    return math.ceil(w.taps / w.stride)
 
 
 def residues(w: Window) -> int:
     return w.dilation if w.taps > 1 else 1
 
 
-def phases(windows: Sequence[Window]) -> tuple[int, int]:
+def subgrids(windows: Sequence[Window]) -> tuple[int, int]:
     """By how much strides multiply the channels of the source, and of the destination."""
     count = math.prod(w.stride for w in windows)
     return (1, count) if windows[0].transposed else (count, 1)
@@ -65,33 +69,34 @@ def obstacle(w: Window) -> str | None:
 def periods(w: Window, size: int) -> int:
     """How many groups of interleaved tiles, of `size` outputs each, cover the axis."""
     if w.transposed:
-        return -(-(w.outputs + w.padding % w.stride) // (size * residues(w) * w.stride))
-    return -(-w.outputs // (size * residues(w)))
+        return math.ceil((w.outputs + w.padding % w.stride) / (size * residues(w) * w.stride))
+    return math.ceil(w.outputs / (size * residues(w)))
 
 
 def samplings(w: Window, size: int) -> tuple[Sampling, Sampling, Sampling]:
-    """For the source, the weights and the destination."""
-    inputs, taps, outputs = transforms(size, taps_per_phase(w))
-    phases, spread = (w.phase, w.stride), (f"{w.name}_residue", residues(w))
-    both = phases if w.stride > 1 else spread
+    """For the source, the weights and the destination, with `size` outputs in a tile."""
+    inputs, taps, outputs = transforms(size, taps_per_subgrid(w))
+    by_stride, by_dilation = (w.subgrid, w.stride), (f"{w.name}_residue", residues(w))
+    by_either = by_stride if w.stride > 1 else by_dilation
 
     def sampling(
-        extent: int, origin: int, count: int, way: tuple[str, int], matrix: Matrix
+        extent: int, origin: int, count: int, way: tuple[str, int], matrix: NDArray[np.float64]
     ) -> Sampling:
-        lines, period = len(matrix[0]) * way[1], size * way[1]
-        return Sampling(Window(w.name, extent, count, lines, period, 1, -origin), *way, matrix)
+        axis, ways = way
+        window = Window(w.name, extent, count, len(matrix[0]) * ways, size * ways, 1, -origin)
+        return Sampling(window, axis, ways, tuple(map(tuple, matrix.tolist())))
 
     count = periods(w, size)
     if not w.transposed:
         return (
-            sampling(w.inputs, -w.padding, count, both, frozen(inputs)),
-            sampling(w.taps, 0, 1, phases, frozen(taps)),
-            sampling(w.outputs, 0, count, spread, frozen(outputs)),
+            sampling(w.inputs, -w.padding, count, by_either, inputs),
+            sampling(w.taps, 0, 1, by_stride, taps),
+            sampling(w.outputs, 0, count, by_dilation, outputs),
         )
-    # Starting the outputs at a whole stride from the padding lets all phases share their inputs.
-    first = w.padding // w.stride - (taps_per_phase(w) - 1) * residues(w)
+    # Starting the outputs a whole stride from the padding lets all subgrids share their inputs.
+    first = w.padding // w.stride - (taps_per_subgrid(w) - 1) * residues(w)
     return (
-        sampling(w.inputs, first, count, spread, frozen(inputs)),
-        sampling(w.taps, 0, 1, phases, frozen(taps[:, ::-1])),
-        sampling(w.outputs, -(w.padding % w.stride), count, both, frozen(outputs)),
+        sampling(w.inputs, first, count, by_dilation, inputs),
+        sampling(w.taps, 0, 1, by_stride, np.fliplr(taps)),
+        sampling(w.outputs, -(w.padding % w.stride), count, by_either, outputs),
     )

@@ -22,16 +22,15 @@ Place = dict[str, int]
 
 @dataclass(frozen=True)
 class Side:
-    """Weights count as an image of one tile, so all three tensors are treated alike."""
+    """Weights count as an image of one Winograd tile, so all three tensors are treated alike."""
 
     view: View
     samplings: tuple[Sampling, ...]
     patch: Patch
-    # The axis along the vectors, and how many vectors are taken before the other axes move on
-    # (0 for all of them).
-    lanes: str
+    vector_axis: str
+    # How many vectors are transformed before the other axes move on; 0 for all of them.
     run: int
-    # A task's block at the points. If shared, every block, which an earlier phase transforms.
+    # Scratch for a task's transformed block. If shared it has all blocks, from an earlier phase.
     points: View
     is_shared: bool
 
@@ -63,6 +62,7 @@ class Side:
         return self.patch.footprint(self._channels(self.view, block), block)
 
     def _own(self, block: Mapping[str, Span]) -> Mapping[str, Span]:
+        """The block as this tensor has it: for the weights, their one tile."""
         if "batch" in self.view.axes:
             return block
         return {**block, **{s.name: Span(0, 1) for s in self.samplings}}
@@ -72,10 +72,11 @@ class Side:
         return view.at(**{name: span for name, span in block.items() if name not in spatial})
 
     def _tiled(self, patch: View) -> View:
-        """With each axis of lines as the elements of a tile, and the tiles that are interleaved."""
+        """With each axis of shifts as two: the interleaved tiles, and the elements of a tile."""
         for s in self.samplings:
             stride = patch[s.window.tap].stride
-            axes = {s.way: Axis(s.ways, stride), s.point: Axis(len(s.matrix[0]), stride * s.ways)}
+            elements = Axis(len(s.matrix[0]), stride * s.ways)
+            axes = {s.way_axis: Axis(s.ways, stride), s.point: elements}
             patch = patch.at(**{s.window.tap: 0}).with_axes(**axes)
         return patch
 
@@ -88,17 +89,16 @@ class Side:
         sizes: Mapping[str, Index],
         then: Epilogue,
     ) -> None:
-        """Takes whole vectors, for which patches and points have room."""
-        dtype = self.points.dtype
-        width = k.target.lanes(dtype)
-        shape = TileShape(k, {self.lanes: width}, self.lanes, width, dtype)
-        loops = {name: size for name, size in sizes.items() if name not in (*matrices, self.lanes)}
-        vectors = ceil_div(sizes[self.lanes], width)
+        """It takes only whole vectors, as the channels of patches and points are padded."""
+        axis, lanes = self.vector_axis, k.target.lanes(self.points.dtype)
+        shape = TileShape(k, {axis: lanes}, axis, lanes, self.points.dtype)
+        loops = {name: size for name, size in sizes.items() if name not in (*matrices, axis)}
+        vectors = ceil_div(sizes[axis], lanes)
         runs = {"run": ceil_div(vectors, self.run)} if self.run else {}
         with k.routine(f"transform_{self.view.buffer.name}"):
             for where in k.nest({**runs, **loops, "vector": self.run or vectors}):
-                first = (where.get("run", 0) * self.run + where["vector"]) * width
-                where[self.lanes] = Span(first, width)
+                first = (where.get("run", 0) * self.run + where["vector"]) * lanes
+                where[axis] = Span(first, lanes)
                 elements, results, last = source.at(**where), result.at(**where), then.at(**where)
                 for place, vector in _transformed(shape, elements, list(matrices.items())):
                     last.at(**place)(shape.tile(iter([vector]))).store(results.at(**place))
@@ -107,14 +107,13 @@ class Side:
 def _transformed(
     shape: TileShape, source: View, matrices: Sequence[tuple[str, Matrix]]
 ) -> Iterator[tuple[Place, Value]]:
-    """Applies a matrix along each axis, loading and yielding as late and as early as it can."""
+    """Applies a matrix along each axis. To spare registers, it loads late and yields early."""
     if not matrices:
         yield {}, next(shape.vectors(source))
         return
     (axis, matrix), *inner = matrices
-    lines = [
-        list(_transformed(shape, source.at(**{axis: i}), inner)) for i in range(len(matrix[0]))
-    ]
-    for across in zip(*lines, strict=True):
-        results = linear.multiply(matrix, [vector for _, vector in across])
-        yield from (({**across[0][0], axis: i}, vector) for i, vector in enumerate(results))
+    rows = [list(_transformed(shape, source.at(**{axis: i}), inner)) for i in range(len(matrix[0]))]
+    for column in zip(*rows, strict=True):
+        places, vectors = zip(*column, strict=True)
+        for i, vector in enumerate(linear.multiply(matrix, vectors)):
+            yield {**places[0], axis: i}, vector

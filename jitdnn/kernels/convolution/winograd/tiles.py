@@ -1,4 +1,7 @@
-"""The sizes of Winograd tile that a layer allows, and what each costs before any blocking."""
+"""The sizes of Winograd tile that a layer allows, and what each costs before any blocking.
+
+A Winograd tile is a small box of outputs, such as 4 x 4, that one set of transforms computes.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitdnn.codegen.elements import INTEGERS
+from jitdnn.kernels import costs
 from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.winograd import sampling
 from jitdnn.kernels.convolution.winograd.matrices import MOST_POINTS, magnification
@@ -19,33 +23,25 @@ from jitdnn.kernels.schedule import Schedule
 _MOST_MAGNIFICATION = 40
 # Transforms are unrolled, so their code grows with the points.
 _MOST_POINTS_IN_ALL = 100
-# The costs below were fitted to profiles of ResNet, VGG and DCGAN layers with AVX2.
-# Cycles for one multiply-add of vectors, and to transform one vector of a tile with 36 points.
-_PRODUCT_CYCLES, _TRANSFORM_CYCLES = 0.57, 5
-# Weights have few taps, and seldom need a patch.
-_READING_WEIGHTS = 0.6
-# With fewer rows than this, products wait for each other. Starting a sum costs a few terms.
-_FEWEST_ROWS, _START = 5, 3
 CONSTRAINT = "it has a size for each spatial axis, and is limited by accuracy and code size"
 
 
 class Transform(NamedTuple):
-    vectors: int
-    cycles_each: float
+    """Transforming the whole of one tensor once."""
 
-    @property
-    def cycles(self) -> float:
-        return self.vectors * self.cycles_each
+    vectors: int
+    cycles: float
 
 
 @dataclass(frozen=True)
 class Tiling:
+    # The outputs along each axis of a tile, the points of a tile, and the tiles in the layer.
     sizes: tuple[int, ...]
     points: int
     tiles: int
     product_cycles: float
     src: Transform
-    # The other factor, and the result: the weights and dst, in the order of the direction.
+    # The weights and then dst for data, and the other way round for the gradient of the weights.
     right: Transform
     result: Transform
 
@@ -58,7 +54,7 @@ def obstacle(layer: Layer) -> str | None:
     """Why Winograd's algorithm does not apply, if it does not."""
     if layer.src.dtype in INTEGERS:
         return "integer sums must be exact"
-    if all(sampling.taps_per_phase(w) == 1 for w in layer.windows):
+    if all(sampling.taps_per_subgrid(w) == 1 for w in layer.windows):
         return "the kernel is no larger than the stride"
     if not any(_sizes(layer)):
         return "the kernel is too large for an accurate result"
@@ -66,34 +62,47 @@ def obstacle(layer: Layer) -> str | None:
 
 
 def tilings(schedule: Schedule, layer: Layer, is_gradient: bool) -> dict[str, Tiling]:
+    """Each tiling by its name in a plan, such as "4x4"."""
     target, windows, found = schedule.target, layer.windows, {}
-    width, panel = target.lanes(layer.sum_type), panel_width(target, layer.sum_type)
-    src_phases, dst_phases = sampling.phases(windows)
-    run = panel if layer.outputs > panel else width
-    inputs = -(-layer.inputs // width) * src_phases
-    outputs = -(-layer.outputs // run) * run // width * dst_phases
-    weights = layer.inputs * src_phases * outputs
-    for sizes in _sizes(layer):
-        points = _points(layer, sizes)
-        tiles = schedule.value(layer.src["batch"].size) * math.prod(
-            sampling.periods(w, size) * sampling.residues(w)
-            for w, size in zip(windows, sizes, strict=True)
+    lanes, panel = target.lanes(layer.sum_type), panel_width(target, layer.sum_type)
+    src_subgrids, dst_subgrids = sampling.subgrids(windows)
+    run = panel if layer.outputs > panel else lanes
+    # These count the vectors of channels, for one group at one point.
+    inputs = math.ceil(layer.inputs / lanes) * src_subgrids
+    outputs = math.ceil(layer.outputs / run) * run // lanes * dst_subgrids
+
+    def transform(vectors: int, points: int, of_weights: bool = False) -> Transform:
+        vectors *= layer.groups * points
+        return Transform(
+            vectors, costs.winograd_transform_cycles(target, vectors, points, of_weights)
         )
-        # More points crowd the cache, and take more arithmetic each.
-        each, pace = layer.groups * points, _TRANSFORM_CYCLES * (1 + points / 36) / 2
-        src, dst = (Transform(each * tiles * n, pace) for n in (inputs, outputs))
-        filters = Transform(each * weights, pace * (1 if is_gradient else _READING_WEIGHTS))
-        rows, terms = (layer.inputs, tiles) if is_gradient else (tiles, layer.inputs * src_phases)
-        columns = each * outputs * (src_phases if is_gradient else 1)
-        products = columns * max(rows, _FEWEST_ROWS) * (terms + _START) * _PRODUCT_CYCLES
-        others = (dst, filters) if is_gradient else (filters, dst)
+
+    for sizes in _sizes(layer):
+        points, tiles = _points(layer, sizes), schedule.value(layer.src["batch"].size)
+        for w, size in zip(windows, sizes, strict=True):
+            tiles *= sampling.periods(w, size) * sampling.residues(w)
+        src, dst = transform(tiles * inputs, points), transform(tiles * outputs, points)
+        weights = transform(layer.inputs * src_subgrids * outputs, points, not is_gradient)
+        columns = layer.groups * points * outputs
+        if is_gradient:
+            rows, columns, depth, others = (
+                layer.inputs,
+                columns * src_subgrids,
+                tiles,
+                (dst, weights),
+            )
+        else:
+            rows, depth, others = tiles, layer.inputs * src_subgrids, (weights, dst)
+        products = costs.winograd_product_cycles(target, rows, columns, depth)
         found["x".join(map(str, sizes))] = Tiling(sizes, points, tiles, products, src, *others)
     return found
 
 
 def _sizes(layer: Layer) -> Iterator[tuple[int, ...]]:
-    taps = [sampling.taps_per_phase(w) for w in layer.windows]
-    for sizes in itertools.product(*(range(1, MOST_POINTS + 2 - n if n > 1 else 2) for n in taps)):
+    taps = [sampling.taps_per_subgrid(w) for w in layer.windows]
+    # An axis with one tap has nothing to gain from a longer tile.
+    largest = [MOST_POINTS + 1 - count if count > 1 else 1 for count in taps]
+    for sizes in itertools.product(*(range(1, size + 1) for size in largest)):
         is_accurate = math.prod(map(magnification, sizes, taps)) <= _MOST_MAGNIFICATION
         if max(sizes) > 1 and is_accurate and _points(layer, sizes) <= _MOST_POINTS_IN_ALL:
             yield sizes
@@ -101,4 +110,4 @@ def _sizes(layer: Layer) -> Iterator[tuple[int, ...]]:
 
 def _points(layer: Layer, sizes: tuple[int, ...]) -> int:
     axes = zip(layer.windows, sizes, strict=True)
-    return math.prod(size + sampling.taps_per_phase(w) - 1 for w, size in axes)
+    return math.prod(size + sampling.taps_per_subgrid(w) - 1 for w, size in axes)

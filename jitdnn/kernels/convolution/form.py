@@ -1,0 +1,106 @@
+"""The ways to vectorise a direct convolution, and what its two planners share about each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from jitdnn.codegen.elements import Element
+from jitdnn.codegen.tiling import Blocks, tiles
+from jitdnn.codegen.view import View, scratch
+from jitdnn.kernels import costs
+from jitdnn.kernels.blocks import at_most
+from jitdnn.kernels.convolution.layer import Layer
+from jitdnn.kernels.convolution.patch import patch_sizes
+from jitdnn.kernels.schedule import Schedule
+
+FORM_CONSTRAINT = "forms follow from the groups, the rank and the layouts"
+# Where groups lie side by side, a task takes enough of them to read this many channels in a row.
+_CHANNEL_RUN = 256
+
+
+class Form(NamedTuple):
+    # The axis along the vectors: output, group or pixel.
+    vector_axis: str
+    # Whether a register tile may run on from one row of the image into the next.
+    spans_rows: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.vector_axis}s_across_rows" if self.spans_rows else f"{self.vector_axis}s"
+
+
+def forms(layer: Layer) -> Iterator[Form]:
+    for axis in layer.vector_axes():
+        yield Form(axis, spans_rows=False)
+        if axis != "pixel" or len(layer.windows) > 1:
+            yield Form(axis, spans_rows=True)
+
+
+class Candidate:
+    """A layer in one form, which a subclass cuts into blocks and estimates on a trial schedule."""
+
+    def __init__(self, schedule: Schedule, layer: Layer, form: Form) -> None:
+        self.schedule, self.target = schedule.trial(), schedule.target
+        self.layer, self.windows = layer, layer.windows
+        self.vector_axis, self.spans_rows = form
+        self.lanes = self.target.lanes(layer.sum_type)
+        self.row = layer.windows[-1]
+        # Vectors of pixels lie along the rows of the image.
+        self.along = self.row.name if self.vector_axis == "pixel" else self.vector_axis
+
+    @property
+    def has_large_data(self) -> bool:
+        """Whether src and dst are so large that prefetching them repays its instructions."""
+        return self.schedule.overflows_l2(self.layer.src, self.layer.dst, times=12)
+
+    @property
+    def unfolded(self) -> list[str]:
+        """The axes along which a patch must be unfolded, for vectors of pixels to be contiguous."""
+        if self.vector_axis != "pixel":
+            return []
+        if not self.spans_rows:
+            return [self.row.name] if self.row.step > 1 else []
+        height = self.windows[-2]
+        return [self.row.name, height.name] if height.step > 1 else [self.row.name]
+
+    def patch_pixels(self, block: Mapping[str, int]) -> int:
+        return math.prod(patch_sizes(self.windows, block, self.unfolded).values())
+
+    def group_blocks(self, tile: int) -> Blocks:
+        """Blocks of tiles of groups if those lie along the vectors, and else of single groups."""
+        layer, is_vector = self.layer, self.vector_axis == "group"
+        axis = tiles(layer.groups, tile if is_vector else 1)
+        side_by_side = any(
+            view["group"].step in (1, size) and not view["group"].blocks
+            for view, size in ((layer.src, layer.inputs), (layer.dst, layer.outputs))
+        )
+        run = _CHANNEL_RUN if is_vector else _CHANNEL_RUN // 4
+        return at_most(axis, run // max(layer.inputs, layer.outputs) if side_by_side else 1)
+
+    def patch_cycles(self, block: Mapping[str, int], contiguous: str, row_length: int) -> float:
+        """Filling a patch, for each pixel of its block and each channel."""
+        cycles = self.copy_cycles(self.layer.src, contiguous)
+        if self.vector_axis == "pixel":
+            row_end = costs.RUN_TIME_ROW_END if self.unfolded else costs.ROW_END
+            cycles = cycles * self.row.step + row_end.cycles(self.target) / row_length
+        return cycles * self.patch_pixels(block) / math.prod(block.values())
+
+    def copy_cycles(self, view: View, contiguous: str) -> float:
+        """Copying one element between src or dst and scratch that has this `contiguous` axis."""
+        layer, finest = self.layer, (view.by_stride() or [contiguous])[-1]
+        if finest == contiguous or {finest, contiguous} <= {"batch", "input", "output"}:
+            return costs.COPY.cycles(self.target) / self.lanes
+        channels = layer.groups * (layer.inputs if view is layer.src else layer.outputs)
+        return costs.TRANSPOSED_COPY.cycles(self.target) / min(channels, self.lanes)
+
+
+def block_scratch(
+    name: str, dtype: Element, pixels: Mapping[str, int], channels: Mapping[str, int], finest: str
+) -> View:
+    """A worker's scratch for a block, in which the axis `finest` is contiguous."""
+    if finest not in channels:
+        return scratch(name, dtype, {**channels, **pixels}, per_worker=True)
+    others = {axis: size for axis, size in channels.items() if axis != finest}
+    return scratch(name, dtype, {**pixels, **others, finest: channels[finest]}, per_worker=True)
