@@ -17,15 +17,16 @@ from functools import partial
 from typing import Any
 
 from jitdnn.codegen.contract import accumulate, contract, fewest_loops, share_of_panel
-from jitdnn.codegen.elements import sum_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.prefetch import Prefetcher
 from jitdnn.codegen.sweep import finish, pack
+from jitdnn.codegen.tile import Tile
 from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, loop_count, tiles
 from jitdnn.codegen.view import Axis, View
 from jitdnn.kernels.blocks import describe_block, next_k_block
+from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.patch import Patch
 from jitdnn.kernels.convolution.window import Taps, Window
 
@@ -38,10 +39,7 @@ Loops = dict[str, "Index | Tiles"]
 class DirectConvolution:
     """dst[batch, group, output, pixel] = then(the sum of src * weights over taps and inputs)."""
 
-    src: View
-    weights: View
-    then: Epilogue
-    dst: View
+    layer: Layer
     patch: Patch
     # The blocks that make the tasks, and the K blocks.
     grid: Mapping[str, Blocks]
@@ -61,77 +59,66 @@ class DirectConvolution:
     packed_dst: View | None
 
     @property
-    def windows(self) -> tuple[Window, ...]:
-        return self.patch.windows
-
-    @property
     def _subgrids(self) -> dict[str, int]:
-        return {w.subgrid: w.subgrids for w in self.windows}
+        return {w.subgrid: w.subgrids for w in self.layer.windows}
 
     def emit(self, k: KernelBuilder) -> None:
+        split = partial(split_subgrids, windows=self.layer.windows)
         for task in k.parallel("convolve", **self.grid):
-            channels = {name: task[name] for name in ("batch", "group", "output")}
-            src, weights = self.src.at(**channels), self.weights.at(**channels)
             if self.packed_dst:
                 sums = self.packed_dst.resized({name: block.size for name, block in task.items()})
                 then = Epilogue()
             else:
-                sums = split_subgrids(self.dst, self.windows).at(**task)
-                then = self.then.viewed(partial(split_subgrids, windows=self.windows)).at(**task)
+                sums = split(self.layer.dst).at(**task)
+                then = self.layer.then.viewed(split).at(**task)
             for inputs in k.blocks("input", self.inputs):
-                patch = self.patch.fill(k, src.at(input=inputs), task)
-                panels = pack(k, weights.at(input=inputs), self.packed_weights)
-                prefetcher = self._prefetcher(k, task, inputs)
-                for subgrid in k.nest(self._subgrids):
-                    taps = {w: w.taps_of(subgrid[w.subgrid]) for w in self.windows}
-                    factors = _of_subgrid(patch, panels, taps)
-                    results = sums.at(**subgrid), then.at(**subgrid)
-                    self._multiply(k, *factors, *results, task, taps, inputs, prefetcher)
+                self._add_k_block(k, task, inputs, sums, then)
             if self.packed_dst:
                 self._unpack(k, sums, task)
 
-    def _multiply(
-        self,
-        k: KernelBuilder,
-        patch: View,
-        weights: View,
-        sums: View,
-        then: Epilogue,
-        task: Task,
-        taps: Mapping[Window, Taps],
-        inputs: Block,
-        prefetcher: Prefetcher,
+    def _add_k_block(
+        self, k: KernelBuilder, task: Task, inputs: Block, sums: View, then: Epilogue
     ) -> None:
-        patch, sums = (view.flattened("pixel", self.pixel_axes) for view in (patch, sums))
-        then = then.viewed(lambda view: view.flattened("pixel", self.pixel_axes))
-        pixels = self._pixels(task)
-        for tile in self._register_tiles(k, task, pixels):
-            if self.lookahead:
-                self._prefetch_pixels(k, patch, sums, tile)
-            prefetcher.take_turn()
-            real = self._real_taps(task, tile, taps)
-            factors = [patch.at(**tile, **real), weights.at(**tile, **real)]
-            factors, over = fewest_loops(factors, [*(w.tap for w in self.windows), "input"])
-            ahead = None  # The tiles that use one panel of weights prefetch the next.
-            if self.vector_axis == "output" and not self.packed_weights:
-                next_panel = factors[1].at(output=Span(tile["output"].size, tile["output"].size))
-                ahead = share_of_panel(next_panel, "input", tile["pixel"], pixels, self.unroll)
-            dtype = sum_type(patch.dtype)
-            tile_sums = contract(k, factors, over, self.vector_axis, dtype, self.unroll, [ahead])
-            is_last = inputs.stop >= self.inputs.tiles.extent
-            accumulate(tile_sums, sums.at(**tile), inputs.start > 0, is_last, then.at(**tile))
+        channels = {name: task[name] for name in ("batch", "group", "output")} | {"input": inputs}
+        patch = self.patch.fill(k, self.layer.src.at(**channels), task)
+        panels = pack(k, self.layer.weights.at(**channels), self.packed_weights)
+        prefetcher, pixels = self._prefetcher(k, task, inputs), self._pixels(task)
+        is_last = inputs.stop >= self.inputs.tiles.extent
+        for subgrid in k.nest(self._subgrids):
+            taps = {w: w.taps_of(subgrid[w.subgrid]) for w in self.layer.windows}
+            src, weights = _of_subgrid(patch, panels, taps)
+            src, results = self._flattened(src), self._flattened(sums.at(**subgrid))
+            epilogue = then.at(**subgrid).viewed(self._flattened)
+            for tile in self._register_tiles(k, task, pixels):
+                if self.lookahead:
+                    self._prefetch_pixels(k, src, results, tile)
+                prefetcher.take_turn()
+                where = tile | self._real_taps(task, tile, taps)
+                part = self._multiply(k, [src.at(**where), weights.at(**where)], tile, pixels)
+                accumulate(part, results.at(**tile), inputs.start > 0, is_last, epilogue.at(**tile))
+
+    def _multiply(self, k: KernelBuilder, factors: list[View], tile: Place, pixels: Tiles) -> Tile:
+        factors, over = fewest_loops(factors, [*self.layer.taps, "input"])
+        ahead = None  # The tiles that use one panel of weights prefetch the next.
+        if self.vector_axis == "output" and not self.packed_weights:
+            next_panel = factors[1].at(output=Span(tile["output"].size, tile["output"].size))
+            ahead = share_of_panel(next_panel, "input", tile["pixel"], pixels, self.unroll)
+        dtype = self.layer.sum_type
+        return contract(k, factors, over, self.vector_axis, dtype, self.unroll, [ahead])
+
+    def _flattened(self, view: View) -> View:
+        return view.flattened("pixel", self.pixel_axes)
 
     def _prefetcher(self, k: KernelBuilder, task: Task, inputs: Block) -> Prefetcher:
         if not self.prefetches:
             return Prefetcher(k, [], 1)
         later, start = next_k_block(k, inputs.stop, self.inputs.tiles.extent)
-        src = self.src.at(
-            batch=later["batch"], group=later["group"], input=Span(start, inputs.size)
-        )
-        dst = split_subgrids(self.dst, self.windows).at(**later)
+        src = self.layer.src.at(batch=later["batch"], group=later["group"])
+        src = self.patch.footprint(src.at(input=Span(start, inputs.size)), later)
+        dst = split_subgrids(self.layer.dst, self.layer.windows).at(**later)
         outer, inner = self._loops(task)
         turns = loop_count({**outer, **inner, "pixel": self._pixels(task), **self._subgrids})
-        return Prefetcher(k, [self.patch.footprint(src, later), dst], turns)
+        return Prefetcher(k, [src, dst], turns)
 
     def _pixels(self, task: Task) -> Tiles:
         cut = tiles if self.vector_axis == "pixel" else even_tiles
@@ -156,7 +143,7 @@ class DirectConvolution:
                     yield outer | span | inner
 
     def _pixel_spans(self, k: KernelBuilder, task: Task, pixels: Tiles) -> Iterator[Place]:
-        row = self.windows[-1]
+        row = self.layer.windows[-1]
         if self.patch.space or not row.reads_padding:
             yield from k.nest({"pixel": pixels})
             return
@@ -172,7 +159,7 @@ class DirectConvolution:
     def _real_taps(self, task: Task, tile: Place, taps: Mapping[Window, Taps]) -> dict[str, Span]:
         """Leaves out the taps for which all of a register tile's pixels read padding."""
         spans, (outermost, *inner) = {}, self.pixel_axes
-        for w in self.windows:
+        for w in self.layer.windows:
             if w.name in tile:
                 first = last = tile[w.name]
             elif w.name == outermost and inner:
@@ -187,7 +174,7 @@ class DirectConvolution:
 
     def _prefetch_pixels(self, k: KernelBuilder, patch: View, sums: View, tile: Place) -> None:
         # Only a window's last tap reads an input that no earlier pixel has read.
-        newest = patch.at(**{w.tap: patch[w.tap].size - 1 for w in self.windows})
+        newest = patch.at(**{w.tap: patch[w.tap].size - 1 for w in self.layer.windows})
         for pixel in range(tile["pixel"].size):
             place = {**tile, "pixel": tile["pixel"].start + self.lookahead + pixel}
             k.prefetch(newest.at(**place))
@@ -196,7 +183,7 @@ class DirectConvolution:
     def _unpack(self, k: KernelBuilder, sums: View, task: Task) -> None:
         """Takes a task's sums from scratch to dst, interleaving the subgrids."""
         where: dict[str, Span] = dict(task)
-        for w in self.windows:
+        for w in self.layer.windows:
             start, size = task[w.name].start * w.subgrids, task[w.name].size * w.subgrids
             if w.outputs % w.subgrids:
                 size = minimum(size, w.outputs - start)
@@ -204,10 +191,10 @@ class DirectConvolution:
             blocks = ((w.subgrids, sums[w.subgrid].stride),) if w.subgrids > 1 else ()
             interleaved = Axis(size, sums[w.name].stride, blocks)
             sums = sums.at(**{w.subgrid: 0}).with_axes(**{w.name: interleaved})
-        finish(k, self.dst.at(**where), sums, self.then.at(**where))
+        finish(k, self.layer.dst.at(**where), sums, self.layer.then.at(**where))
 
     def describe(self, sizes: Mapping[str, int]) -> str:
-        src, weights, dst = (view.buffer.name for view in (self.src, self.weights, self.dst))
+        src, weights, dst = self.layer.names
         channels = "group" if self.vector_axis == "group" else "output"
         block = describe_block({**self.grid, "input at a time": self.inputs}, sizes)
         text = (

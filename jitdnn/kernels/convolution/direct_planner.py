@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from jitdnn.codegen.contract import can_accumulate
 from jitdnn.codegen.elements import operand_type
-from jitdnn.codegen.index import ceil_div, clamp
 from jitdnn.codegen.kernel import points
 from jitdnn.codegen.tiling import Blocks, Span, can_cover, even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
@@ -20,9 +19,9 @@ from jitdnn.kernels.convolution.blocking import block_pixels
 from jitdnn.kernels.convolution.direct import DirectConvolution, split_subgrids
 from jitdnn.kernels.convolution.form import FORM_CONSTRAINT, Candidate, Form, block_scratch, forms
 from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
-from jitdnn.kernels.convolution.patch import Patch, patch_sizes
+from jitdnn.kernels.convolution.patch import Patch
 from jitdnn.kernels.register_tiles import most_rows, panel_vectors, tile_widths, unroll_for
-from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
+from jitdnn.kernels.schedule import SERVER_CORES, Schedule
 from jitdnn.kernels.words import in_words
 
 # The length of a K block, in inputs times taps, for each vector axis. With vectors of pixels each
@@ -52,8 +51,8 @@ def plan_direct(schedule: Schedule, layer: Layer) -> None:
     best = schedule.cheapest("form", candidates, FORM_CONSTRAINT)
     step = best.step()
     schedule.adopt(best.schedule)
-    if step.weights is not layer.weights:
-        schedule.copy(layer.weights, step.weights)
+    if step.layer.weights is not layer.weights:
+        schedule.copy(layer.weights, step.layer.weights)
     schedule.add(step, best.cycles)
 
 
@@ -78,6 +77,7 @@ class _Candidate(Candidate):
     def __init__(self, schedule: Schedule, layer: Layer, form: Form, has_patch: bool) -> None:
         super().__init__(schedule, layer, form)
         schedule, self.has_patch = self.schedule, has_patch
+        self.patch_axis = "input" if self.vector_axis == "output" else self.along
         # Weights that overflow L2 are fetched again for each block, so blocks should be large.
         # Smaller weights stay in L2 if the blocks leave them space.
         self.has_large_weights = schedule.overflows_l2(layer.weights)
@@ -97,46 +97,34 @@ class _Candidate(Candidate):
         self.blocks = block_pixels(schedule, batch, self.windows, self._fits, wanted)
 
         is_pixel = self.vector_axis == "pixel"
-        spanned = [
-            name for name, size in self.blocks.longest.items() if size > 1 and form.spans_rows
-        ]
-        if is_pixel:
-            spanned = [w.name for w in self.windows[-2:] if w.name in spanned]
-        self.pixel_axes = tuple(spanned or [self.row.name])
+        axes = [w.name for w in self.windows[-2:]] if is_pixel else list(self.blocks.longest)
+        spanned = tuple(name for name in axes if self.blocks.longest[name] > 1)
+        self.pixel_axes = spanned if spanned and form.spans_rows else (self.row.name,)
         # How many pixels the register tiles must cover, in each shape of block.
         self.counts = [math.prod(s[name] for name in self.pixel_axes) for s in self.blocks.shapes]
         self.tile = min(self._pixel_tiles() if is_pixel else self._channel_tiles())
+        self.outputs = self._largest_outputs()
 
     def step(self) -> DirectConvolution:
-        layer, blocks, outputs = self.layer, self.blocks, self.outputs.tiles
-        wanted = ceil_div(WANTED_TASKS, points(blocks.grid) * self.groups.count)
+        layer, blocks = self.layer, self.blocks
         grid = {"batch": blocks.grid["batch"], "group": self.groups, **blocks.grid}
-        grid["output"] = outputs.in_blocks(clamp(wanted, self.outputs.count, outputs.count))
-        groups, patch, packed_dst = {"group": longest(self.groups)}, None, None
+        grid["output"] = self.output_blocks(points(grid))
+        patch, packed_dst, packed_weights = Patch(self.windows, None), None, None
         if self.has_patch:
-            name, dtype = f"patch_{layer.src.buffer.name}", operand_type(layer.src.dtype)
-            pixels = patch_sizes(self.windows, blocks.longest, self.unfolded)
-            channels = groups | {"input": longest(self.inputs)}
-            patch = block_scratch(name, dtype, pixels, channels, self.patch_axis)
+            patch = self.patch(self.channels("group", "input"))
         if not self.writes_in_place:
             name, pixels = f"packed_{layer.dst.buffer.name}", {**self.subgrids, **blocks.longest}
-            channels = groups | {"output": longest(self.outputs)}
+            channels = self.channels("group", "output")
             packed_dst = block_scratch(name, layer.sum_type, pixels, channels, self.along)
-        weights, packed_weights = layer.weights, None
         if self.packs_weights_in_tasks:
-            channels = groups | {"output": longest(self.outputs), "input": longest(self.inputs)}
-            packed_weights = self._panels(channels)
+            packed_weights = self._panels(self.channels("group", "output", "input"))
         elif self.packs_weights:
-            weights = self._panels({})
-        is_usual = (
-            self.along == "output" and outputs.size == panel_vectors(self.target) * self.lanes
-        )
+            layer = replace(layer, weights=self._panels({}))
+        usual_width = panel_vectors(self.target) * self.lanes
+        is_usual = self.vector_axis == "output" and self.tile.outputs == usual_width
         return DirectConvolution(
-            layer.src,
-            weights,
-            layer.then,
-            layer.dst,
-            Patch(self.windows, patch),
+            layer,
+            patch,
             grid,
             self.inputs,
             self.pixel_axes,
@@ -151,15 +139,11 @@ class _Candidate(Candidate):
 
     @cached_property
     def cycles(self) -> float:
-        layer, schedule, block = self.layer, self.schedule, self.blocks.longest
-        pixels = schedule.value(layer.src["batch"].size) * math.prod(
-            w.positions for w in self.windows
-        )
-        cycles = pixels * schedule.elements(layer.weights) * self.tile.cycles_per_product
+        layer, schedule = self.layer, self.schedule
+        products = schedule.value(self.pixels) * schedule.elements(layer.weights)
+        cycles = products * self.tile.cycles_per_product
         if self.has_patch:
-            # Each block of outputs copies the patch again.
-            copied = pixels * layer.groups * layer.inputs * schedule.value(self.outputs.count)
-            cycles += copied * self.patch_cycles(block, self.patch_axis, block[self.row.name])
+            cycles += self.patch_cycles(self.blocks.longest[self.row.name])
         if not self.writes_in_place:
             each = self.copy_cycles(layer.dst, self.along)
             if self.vector_axis == "pixel" and self.row.subgrids > 1:
@@ -170,28 +154,21 @@ class _Candidate(Candidate):
             cycles += costs.unprefetched_cycles(self.target, schedule.elements(layer.weights))
         return cycles
 
-    @property
-    def patch_axis(self) -> str:
-        """The axis that is contiguous in a patch."""
-        return "input" if self.vector_axis == "output" else self.along
-
     @cached_property
     def writes_in_place(self) -> bool:
         """Whether register tiles are stored straight to dst, and not to scratch first."""
         dst, then = self.layer.dst, self.layer.then
         if any(w.outputs % w.subgrids for w in self.windows):
             return False
-        axis = split_subgrids(dst, self.windows).flattened("pixel", self.pixel_axes)[
-            self.vector_axis
-        ]
+        sums = split_subgrids(dst, self.windows).flattened("pixel", self.pixel_axes)
+        axis = sums[self.vector_axis]
         if not axis.holds_vectors(self.lanes) or (self.vector_axis == "pixel" and axis.blocks):
             return False
         # Partial sums must not be rounded, nor replace an old result that the epilogue reads.
         is_summable = can_accumulate(self.layer.sum_type, dst, then) and not then.reads(dst)
         return self.inputs.count == 1 or is_summable
 
-    @cached_property
-    def outputs(self) -> Blocks:
+    def _largest_outputs(self) -> Blocks:
         """The largest blocks of outputs for which a task's scratch fits the cache."""
         layer, capacity = self.layer, self.capacity // longest(self.groups)
         most = layer.outputs + self.tile.outputs
@@ -235,7 +212,7 @@ class _Candidate(Candidate):
         return is_in_place and longest(self.groups) > self.groups.tiles.size
 
     def _fits(self, block: Mapping[str, int]) -> bool:
-        inputs = self.patch_pixels(block) * longest(self.inputs)
+        inputs = math.prod(self.patch_sizes(block).values()) * longest(self.inputs)
         outputs = self._output_pixels(block) * min(self.layer.outputs, _BLOCK_VECTORS * self.lanes)
         return max(inputs, outputs) * longest(self.groups) <= self.capacity
 
@@ -258,9 +235,8 @@ class _Candidate(Candidate):
                 for count, width in tile_widths(pixels, vectors, self.lanes, is_constant):
                     step = costs.micro_kernel_cycles(target, height, width)
                     # Vectors of pixels seldom begin at a cache line.
-                    cycles.append(
-                        count * (step + costs.UNALIGNED_LOAD.cycles(target, width) + start)
-                    )
+                    step += costs.UNALIGNED_LOAD.cycles(target, width)
+                    cycles.append(count * (step + start))
             yield _RegisterTile(sum(cycles) / height / sum(self.counts), vectors * self.lanes, rows)
 
     def _channel_tiles(self) -> Iterator[_RegisterTile]:

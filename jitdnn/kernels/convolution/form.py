@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from jitdnn.codegen.elements import Element
+from jitdnn.codegen.elements import Element, operand_type
+from jitdnn.codegen.index import Index, ceil_div, clamp
 from jitdnn.codegen.tiling import Blocks, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.kernels import costs
-from jitdnn.kernels.blocks import at_most
+from jitdnn.kernels.blocks import at_most, longest
+from jitdnn.kernels.convolution.blocking import PixelBlocks
 from jitdnn.kernels.convolution.layer import Layer
-from jitdnn.kernels.convolution.patch import patch_sizes
-from jitdnn.kernels.schedule import Schedule
+from jitdnn.kernels.convolution.patch import Patch
+from jitdnn.kernels.schedule import WANTED_TASKS, Schedule
 
 FORM_CONSTRAINT = "forms follow from the groups, the rank and the layouts"
 # Where groups lie side by side, a task takes enough of them to read this many channels in a row.
@@ -41,6 +43,13 @@ def forms(layer: Layer) -> Iterator[Form]:
 class Candidate:
     """A layer in one form, which a subclass cuts into blocks and estimates on a trial schedule."""
 
+    # A subclass sets the largest blocks that a task may have, and the patch's contiguous axis.
+    groups: Blocks
+    inputs: Blocks
+    outputs: Blocks
+    blocks: PixelBlocks
+    patch_axis: str
+
     def __init__(self, schedule: Schedule, layer: Layer, form: Form) -> None:
         self.schedule, self.target = schedule.trial(), schedule.target
         self.layer, self.windows = layer, layer.windows
@@ -49,11 +58,19 @@ class Candidate:
         self.row = layer.windows[-1]
         # Vectors of pixels lie along the rows of the image.
         self.along = self.row.name if self.vector_axis == "pixel" else self.vector_axis
+        self.pixels = layer.src["batch"].size * math.prod(w.positions for w in self.windows)
+        # Prefetching repays its instructions only for data that is far larger than L2.
+        self.has_large_data = schedule.overflows_l2(layer.src, layer.dst, times=12)
 
-    @property
-    def has_large_data(self) -> bool:
-        """Whether src and dst are so large that prefetching them repays its instructions."""
-        return self.schedule.overflows_l2(self.layer.src, self.layer.dst, times=12)
+    def channels(self, *names: str) -> dict[str, int]:
+        """The most that a task has of each of these axes: group, input or output."""
+        blocks = {"group": self.groups, "input": self.inputs, "output": self.outputs}
+        return {name: longest(blocks[name]) for name in names}
+
+    def output_blocks(self, other_tasks: Index) -> Blocks:
+        """The blocks of outputs, cut smaller if the other axes give too few tasks."""
+        axis, wanted = self.outputs.tiles, ceil_div(WANTED_TASKS, other_tasks)
+        return axis.in_blocks(clamp(wanted, self.outputs.count, axis.count))
 
     @property
     def unfolded(self) -> list[str]:
@@ -65,8 +82,19 @@ class Candidate:
         height = self.windows[-2]
         return [self.row.name, height.name] if height.step > 1 else [self.row.name]
 
-    def patch_pixels(self, block: Mapping[str, int]) -> int:
-        return math.prod(patch_sizes(self.windows, block, self.unfolded).values())
+    def patch_sizes(self, block: Mapping[str, int]) -> dict[str, int]:
+        """The pixels of a block's patch, which also unfolds any axis that this makes shorter."""
+        shifts, positions = {}, {"batch": block["batch"]}
+        for w in self.windows:
+            positions[w.name] = stretch = cast(int, w.reach(block[w.name]))
+            if w.name in self.unfolded or w.used_shifts * block[w.name] < stretch:
+                shifts[w.tap], positions[w.name] = w.used_shifts, block[w.name]
+        return shifts | positions
+
+    def patch(self, channels: Mapping[str, int]) -> Patch:
+        src, pixels = self.layer.src, self.patch_sizes(self.blocks.longest)
+        name, dtype = f"patch_{src.buffer.name}", operand_type(src.dtype)
+        return Patch(self.windows, block_scratch(name, dtype, pixels, channels, self.patch_axis))
 
     def group_blocks(self, tile: int) -> Blocks:
         """Blocks of tiles of groups if those lie along the vectors, and else of single groups."""
@@ -79,13 +107,16 @@ class Candidate:
         run = _CHANNEL_RUN if is_vector else _CHANNEL_RUN // 4
         return at_most(axis, run // max(layer.inputs, layer.outputs) if side_by_side else 1)
 
-    def patch_cycles(self, block: Mapping[str, int], contiguous: str, row_length: int) -> float:
-        """Filling a patch, for each pixel of its block and each channel."""
-        cycles = self.copy_cycles(self.layer.src, contiguous)
+    def patch_cycles(self, row_length: int) -> float:
+        """Filling all the patches, which each block of outputs does anew."""
+        layer, block = self.layer, self.blocks.longest
+        growth = math.prod(self.patch_sizes(block).values()) / math.prod(block.values())
+        elements = self.pixels * layer.groups * layer.inputs * self.outputs.count
+        cycles = self.copy_cycles(layer.src, self.patch_axis)
         if self.vector_axis == "pixel":
             row_end = costs.RUN_TIME_ROW_END if self.unfolded else costs.ROW_END
             cycles = cycles * self.row.step + row_end.cycles(self.target) / row_length
-        return cycles * self.patch_pixels(block) / math.prod(block.values())
+        return self.schedule.value(elements) * growth * cycles
 
     def copy_cycles(self, view: View, contiguous: str) -> float:
         """Copying one element between src or dst and scratch that has this `contiguous` axis."""

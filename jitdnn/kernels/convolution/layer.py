@@ -34,6 +34,10 @@ class Layer:
     then: Epilogue
 
     @property
+    def names(self) -> list[str]:
+        return [view.buffer.name for view in (self.src, self.weights, self.dst)]
+
+    @property
     def sum_type(self) -> data_type:
         return sum_type(self.src.dtype)
 

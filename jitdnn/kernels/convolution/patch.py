@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index
@@ -112,15 +111,3 @@ class Patch:
             tensors = [tensor.stepped(w.name, start, inside.size, step) for tensor in tensors]
             patch = patch.at(**{w.name: inside})
         return [patch, *tensors]
-
-
-def patch_sizes(
-    windows: Sequence[Window], block: Mapping[str, int], unfolded: Sequence[str]
-) -> dict[str, int]:
-    """A patch's sizes. It unfolds the axes named, and any others that this makes shorter."""
-    shifts, positions = {}, {"batch": block["batch"]}
-    for w in windows:
-        positions[w.name] = stretch = cast(int, w.reach(block[w.name]))
-        if w.name in unfolded or w.used_shifts * block[w.name] < stretch:
-            shifts[w.tap], positions[w.name] = w.used_shifts, block[w.name]
-    return shifts | positions

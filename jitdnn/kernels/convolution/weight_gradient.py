@@ -10,16 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitdnn.codegen.contract import accumulate, contract, fewest_loops
-from jitdnn.codegen.elements import sum_type
 from jitdnn.codegen.index import Index, clamp, evaluate, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.prefetch import Prefetcher
 from jitdnn.codegen.sweep import pack, sweep
 from jitdnn.codegen.tile import Tile
-from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, loop_count
+from jitdnn.codegen.tiling import Blocks, Span, Tiles, even_tiles, loop_count
 from jitdnn.codegen.view import View
 from jitdnn.kernels.blocks import describe_block, next_k_block
+from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.patch import Patch
+
+Place = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,7 @@ class WeightGradient:
     With several `parts`, weights and bias have a `part` axis, which a later step sums over.
     """
 
-    src: View
-    weights: View
-    bias: View | None
-    dst: View
+    layer: Layer
     patch: Patch
     # Blocks of pixels are the K blocks. A task has a part of them, and a block of the channels.
     pixels: Mapping[str, Blocks]
@@ -52,55 +51,48 @@ class WeightGradient:
 
     def emit(self, k: KernelBuilder) -> None:
         for task in k.parallel("weight_gradient", part=self.parts.count, **self.channels):
-            part, weights = self.parts[task["part"]], self.weights.at(**task)
+            weights = self.layer.weights.at(**task)
             sums = self.packed_weights.resized(weights.sizes) if self.packed_weights else weights
-            for step in k.range("block", part.size):
-                block = k.point(self.pixels, part.start + step)
-                src = self.src.at(**task, batch=block["batch"])
-                patch = self.patch.fill(k, src, block)
-                dst = pack(k, self.dst.at(**task, **block), self.packed_dst)
-                coming = self._footprints(k, task, step) if self.prefetches else []
-                self._multiply(k, patch, dst, sums, task, block, step > 0, coming)
-                if self.bias:
+            for step in k.range("block", self.parts[task["part"]].size):
+                dst = self._add_k_block(k, task, step, sums)
+                if self.layer.bias:
+                    bias = self.layer.bias.at(**task)
+                    # Tasks that differ only in their inputs have the same bias, so one sums it.
                     with k.when(task["input"].start < 1):
-                        self._sum_bias(k, dst, self.bias.at(**task), task, step > 0)
+                        for tile in k.nest(self._channel_loops(task)):
+                            accumulate(self._sum(k, [dst.at(**tile)]), bias.at(**tile), step > 0)
             if self.packed_weights:
                 sweep(k, weights, sums)
 
-    def _footprints(self, k: KernelBuilder, task: Mapping[str, Any], step: Index) -> list[View]:
+    def _footprints(self, k: KernelBuilder, task: Place, step: Index) -> list[View]:
         """What the next K block reads of src and dst."""
         later, number = next_k_block(k, step + 1, self.parts[task["part"]].size, self.parts)
         block = k.point(self.pixels, number)
-        src = self.src.at(**later, batch=block["batch"])
-        return [self.patch.footprint(src, block), self.dst.at(**later, **block)]
+        src = self.layer.src.at(**later, batch=block["batch"])
+        return [self.patch.footprint(src, block), self.layer.dst.at(**later, **block)]
 
-    def _multiply(
-        self,
-        k: KernelBuilder,
-        patch: View,
-        dst: View,
-        sums: View,
-        task: Mapping[str, Block],
-        block: Mapping[str, Block],
-        continues: Index,
-        coming: list[View],
-    ) -> None:
-        taps = {w.tap: w.taps for w in self.patch.windows if w.tap not in self.row_axes}
+    def _add_k_block(self, k: KernelBuilder, task: Place, step: Index, sums: View) -> View:
+        """Returns the block of dst, which it may have packed."""
+        block = k.point(self.pixels, self.parts[task["part"]].start + step)
+        patch = self.patch.fill(k, self.layer.src.at(**task, batch=block["batch"]), block)
+        dst = pack(k, self.layer.dst.at(**task, **block), self.packed_dst)
+        taps = {w.tap: w.taps for w in self.layer.windows if w.tap not in self.row_axes}
         rows = even_tiles(product(patch[name].size for name in self.row_axes), self.rows_per_tile)
         inputs = {} if "input" in self.row_axes else {"input": task["input"].size}
-        last = self.patch.windows[-1]
+        last = self.layer.windows[-1]
         # With no patch, register tiles take only the pixels of a row that read no padding.
         has_edges = self.patch.space is None and last.reads_padding
         interior = {last.name: last.interior(block[last.name])} if has_edges else {}
         by_row, row_sums = (view.flattened("row", self.row_axes) for view in (patch, sums))
         loops = {**self._channel_loops(task), **taps, **inputs}
+        coming = self._footprints(k, task, step) if self.prefetches else []
         prefetcher = Prefetcher(k, coming, loop_count(loops) * rows.count)
         for outer in k.nest(loops):
             pixels = self._real_pixels(block, outer) | interior
             for row in k.tiles("row", rows):
                 prefetcher.take_turn()
                 factors = [view.at(**outer, **pixels, row=row) for view in (by_row, dst)]
-                accumulate(self._sum(k, factors), row_sums.at(**outer, row=row), continues)
+                accumulate(self._sum(k, factors), row_sums.at(**outer, row=row), step > 0)
             if not has_edges:
                 continue
             # The pixels at the two ends of a row add to only some taps, one tap at a time.
@@ -111,33 +103,28 @@ class WeightGradient:
                 over = list(reversed(list(self.pixels)))
                 columns = contract(k, factors, over, self.vector_axis, sums.dtype)
                 accumulate(columns, sums.at(**outer, **edge), True)
-
-    def _sum_bias(
-        self, k: KernelBuilder, dst: View, bias: View, task: Mapping[str, Block], continues: Index
-    ) -> None:
-        for tile in k.nest(self._channel_loops(task)):
-            accumulate(self._sum(k, [dst.at(**tile)]), bias.at(**tile), continues)
+        return dst
 
     def _sum(self, k: KernelBuilder, factors: list[View]) -> Tile:
         factors, over = fewest_loops(factors, list(self.pixels))
-        return contract(k, factors, over, self.vector_axis, sum_type(self.dst.dtype), self.unroll)
+        return contract(k, factors, over, self.vector_axis, self.layer.sum_type, self.unroll)
 
-    def _channel_loops(self, task: Mapping[str, Block]) -> dict[str, Index | Tiles]:
+    def _channel_loops(self, task: Place) -> dict[str, Index | Tiles]:
         if self.vector_axis == "group":
             return {"output": task["output"].size, "group": task["group"].tiles}
         return {"group": task["group"].size, "output": task["output"].tiles}
 
-    def _real_pixels(self, block: Mapping[str, Block], tile: Mapping[str, Any]) -> dict[str, Span]:
+    def _real_pixels(self, block: Place, tile: Place) -> dict[str, Span]:
         """Leaves out the pixels at which a register tile's tap lies in the padding."""
         spans = {}
-        for w in self.patch.windows:
+        for w in self.layer.windows:
             if w.tap in tile and w.name != self.vector_axis:
                 first = w.first_input(block[w.name].start) + tile[w.tap] * w.spacing
                 spans[w.name] = w.inside(first, w.step, block[w.name].size)
         return spans
 
     def describe(self, sizes: Mapping[str, int]) -> str:
-        src, weights, dst = (view.buffer.name for view in (self.src, self.weights, self.dst))
+        src, weights, dst = self.layer.names
         columns = "group" if self.vector_axis == "group" else "output"
         rows = "taps and inputs" if len(self.row_axes) > 1 else "inputs"
         block = describe_block({**self.channels, **self.pixels}, sizes)

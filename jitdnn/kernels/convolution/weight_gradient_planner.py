@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from jitdnn.codegen.elements import operand_type
-from jitdnn.codegen.index import ceil_div, clamp, maximum, minimum
+from jitdnn.codegen.index import maximum, minimum
 from jitdnn.codegen.kernel import points
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import even_size, even_tiles, tiles
@@ -15,12 +16,12 @@ from jitdnn.codegen.view import View, scratch
 from jitdnn.kernels import costs
 from jitdnn.kernels.blocks import at_most, longest
 from jitdnn.kernels.convolution.blocking import block_pixels
-from jitdnn.kernels.convolution.form import FORM_CONSTRAINT, Candidate, Form, block_scratch, forms
+from jitdnn.kernels.convolution.form import FORM_CONSTRAINT, Candidate, Form, forms
 from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
-from jitdnn.kernels.convolution.patch import Patch, patch_sizes
+from jitdnn.kernels.convolution.patch import Patch
 from jitdnn.kernels.convolution.weight_gradient import WeightGradient
 from jitdnn.kernels.register_tiles import most_rows, panel_vectors, unroll_for
-from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
+from jitdnn.kernels.schedule import SERVER_CORES, Schedule
 
 # The steps in a K block of pixels. Each may read a new cache line, which L1 must keep.
 _DEPTH = 256
@@ -43,7 +44,7 @@ def plan_weight_gradient(schedule: Schedule, layer: Layer) -> None:
     step = best.step()
     schedule.adopt(best.schedule)
     schedule.add(step, best.cycles)
-    for parts, total in (step.weights, layer.weights), (step.bias, layer.bias):
+    for parts, total in (step.layer.weights, layer.weights), (step.layer.bias, layer.bias):
         if parts and parts is not total:
             schedule.sum(parts, total)
 
@@ -57,6 +58,7 @@ class _Candidate(Candidate):
         self.depth = self.schedule.depth(_DEPTH)
         # Pixels are summed over, so vectors of them make dot products.
         self.is_dot = self.vector_axis == "pixel"
+        self.patch_axis = self._patch_axis()
         self.reads_in_place = self.along == "group" and layer.src["group"].holds_vectors(self.lanes)
 
         # A tile's columns are single outputs for dot products, or else vectors of channels.
@@ -92,37 +94,31 @@ class _Candidate(Candidate):
         self.inputs = at_most(inputs, min(max(_FEWEST_CHANNELS, math.isqrt(area)), _MOST_CHANNELS))
         self.outputs = at_most(outputs, min(area // longest(self.inputs), _MOST_CHANNELS))
         self.blocks = block_pixels(self.schedule, layer.src["batch"].size, self.windows, self._fits)
-        self.pixels = layer.src["batch"].size * math.prod(w.positions for w in self.windows)
 
     def step(self) -> WeightGradient:
-        layer, dtype, outputs = self.layer, self.layer.sum_type, self.outputs.tiles
+        layer, dtype = self.layer, self.layer.sum_type
         # With fewer blocks of weights than a large server has cores, pixels are split into parts.
         blocks, tasks = points(self.blocks.grid), self.groups.count * self.inputs.count
         count = minimum(self.pixels // _SHORTEST_PART, SERVER_CORES // (tasks * self.outputs.count))
         count = maximum(1, minimum(count, blocks))
         parts = tiles(blocks, 1).in_blocks(count if self.schedule.value(count) > 1 else 1)
-        wanted = ceil_div(WANTED_TASKS, parts.count * tasks)
-        channels = {"group": self.groups, "input": self.inputs}
-        channels["output"] = outputs.in_blocks(clamp(wanted, self.outputs.count, outputs.count))
+        outputs = self.output_blocks(parts.count * tasks)
 
         weights, bias, packed_weights = layer.weights, layer.bias, None
         has_vectors = self.is_dot or weights[self.vector_axis].holds_vectors(self.lanes)
         if parts.count != 1:
             weights = layer.weight_parts(parts.count, self.panel)
         elif weights["input"].blocks or not has_vectors or weights.dtype is not dtype:
-            own = layer.weight_sizes | self._channels("group", "output", "input")
+            own = layer.weight_sizes | self.channels("group", "output", "input")
             packed_weights = scratch(f"packed_{weights.buffer.name}", dtype, own, self.panel, True)
         if bias and (parts.count != 1 or bias.dtype is not dtype):
             bias = scratch("bias_parts", dtype, {"part": parts.count, **bias.sizes})
         return WeightGradient(
-            layer.src,
-            weights,
-            bias,
-            layer.dst,
-            Patch(self.windows, None if self.reads_in_place else self._patch_scratch()),
+            replace(layer, weights=weights, bias=bias),
+            Patch(self.windows, None) if self.reads_in_place else self._padded_patch(),
             self.blocks.grid,
             parts,
-            channels,
+            {"group": self.groups, "input": self.inputs, "output": outputs},
             self.row_axes,
             self.rows,
             self.along,
@@ -134,18 +130,15 @@ class _Candidate(Candidate):
 
     @cached_property
     def cycles(self) -> float:
-        layer, value, shape = self.layer, self.schedule.value, self.blocks.shapes[-1]
-        # These are the cycles for each pixel of each group.
-        cycles = (
-            layer.inputs * layer.outputs * math.prod(layer.taps.values()) * self._product_cycles()
-        )
+        layer, schedule = self.layer, self.schedule
+        products = schedule.value(self.pixels) * schedule.elements(layer.weights)
+        cycles = products * self._product_cycles()
         if not self.reads_in_place:
-            each = self.patch_cycles(self.blocks.longest, self.patch_axis, shape[self.row.name])
-            cycles += layer.inputs * value(self.outputs.count) * each
+            cycles += self.patch_cycles(self.blocks.shapes[-1][self.row.name])
         if self.packed_dst:
-            each = self.copy_cycles(layer.dst, self.along)
-            cycles += layer.outputs * value(self.inputs.count) * each
-        return cycles * value(self.pixels) * layer.groups
+            copied = schedule.elements(layer.dst) * schedule.value(self.inputs.count)
+            cycles += copied * self.copy_cycles(layer.dst, self.along)
+        return cycles
 
     def _product_cycles(self) -> float:
         """For one weight and one pixel, counting the lanes and the columns that go unused."""
@@ -160,9 +153,7 @@ class _Candidate(Candidate):
         lane_sum = costs.LANE_SUM.cycles(target) / math.prod(shape.values())
         return step / height / self.columns * math.ceil(run / self.lanes) / run + lane_sum
 
-    @property
-    def patch_axis(self) -> str:
-        """The axis that is contiguous in a patch."""
+    def _patch_axis(self) -> str:
         if self.vector_axis != "output":
             return self.along
         # The tile reads single elements, so the patch can keep the order of the source. But along
@@ -180,25 +171,18 @@ class _Candidate(Candidate):
         is_ready = self.reads_in_place or (is_near and operand_type(dst.dtype) is dst.dtype)
         if is_ready and dst[self.along].holds_vectors(self.lanes):
             return None
-        sizes = self._channels("group", "output") | dict(self.blocks.longest)
+        sizes = self.channels("group", "output") | dict(self.blocks.longest)
         return scratch(f"packed_{dst.buffer.name}", self.layer.sum_type, sizes, self.panel, True)
 
-    def _patch_scratch(self) -> View:
-        name, dtype = f"patch_{self.layer.src.buffer.name}", self.layer.sum_type
-        channels, line = self._channels("group", "input"), CACHE_LINE // dtype.itemsize
+    def _padded_patch(self) -> Patch:
+        channels, line = self.channels("group", "input"), CACHE_LINE // self.layer.sum_type.itemsize
         if self.patch_axis == "input" and channels["input"] % (2 * line) == 0:
             # An odd number of cache lines between pixels keeps them in different cache sets.
             channels["input"] += line
-        pixels = patch_sizes(self.windows, self.blocks.longest, self.unfolded)
-        return block_scratch(name, dtype, pixels, channels, self.patch_axis)
-
-    def _channels(self, *names: str) -> dict[str, int]:
-        """The most of each of these axes that a task has."""
-        blocks = {"group": self.groups, "input": self.inputs, "output": self.outputs}
-        return {name: longest(blocks[name]) for name in names}
+        return self.patch(channels)
 
     def _fits(self, block: Mapping[str, int]) -> bool:
-        pixels = math.prod(block.values())
-        elements = self.patch_pixels(block) * longest(self.inputs) + pixels * longest(self.outputs)
+        pixels, patch = math.prod(block.values()), math.prod(self.patch_sizes(block).values())
+        elements = patch * longest(self.inputs) + pixels * longest(self.outputs)
         most_pixels = self.depth if self.vector_axis == "output" else self.depth * self.lanes
         return elements * longest(self.groups) <= self.capacity and pixels <= most_pixels

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from jitdnn.codegen.contract import accumulate, contract, share_of_panel
 from jitdnn.codegen.elements import sum_type
@@ -16,6 +17,8 @@ from jitdnn.codegen.sweep import finish, pack
 from jitdnn.codegen.tiling import Block, Blocks, Span, loop_count
 from jitdnn.codegen.view import View
 from jitdnn.kernels.blocks import describe_block, next_k_block
+
+Task = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,36 +50,23 @@ class Product:
     packed_result: View | None
 
     def emit(self, k: KernelBuilder) -> None:
-        batches = {
-            name: size for name, size in self.result.sizes.items() if name not in self.blocks
-        }
+        batches = {name: n for name, n in self.result.sizes.items() if name not in self.blocks}
         for task in k.parallel("multiply", **batches, **self.blocks):
-            part = self.parts[task.get("part", 0)]
-            a, b, result = (view.at(**task, k=part) for view in (self.a, self.b, self.result))
-            then = self.then.at(**task)
-            blocks = {name: task[name] for name in self.blocks}
-            if self.packed_result is None:
-                self._multiply(k, a, b, result, then, blocks, part)
-                continue
-            # If b is scratch too, a short last tile can be computed in full, which needs no masks.
-            has_panels = b["n"].run(0) in (sys.maxsize, blocks["n"].tiles.size)
-            if self.packed_b or (b.buffer.length is not None and has_panels):
-                blocks["n"] = blocks["n"].rounded_up()
-            self._multiply(k, a, b, self.packed_result, Epilogue(), blocks, part)
-            sums = self.packed_result.resized(result.sizes)
-            finish(k, result, sums, then)
+            result, then = self.result.at(**task), self.then.at(**task)
+            if self.packed_result:
+                self._multiply(k, task, self.packed_result, Epilogue())
+                finish(k, result, self.packed_result.resized(result.sizes), then)
+            else:
+                self._multiply(k, task, result, then)
 
-    def _multiply(
-        self,
-        k: KernelBuilder,
-        a: View,
-        b: View,
-        result: View,
-        then: Epilogue,
-        blocks: Mapping[str, Block],
-        part: Block,
-    ) -> None:
-        loops = {name: block.tiles for name, block in blocks.items()}
+    def _multiply(self, k: KernelBuilder, task: Task, result: View, then: Epilogue) -> None:
+        part = self.parts[task.get("part", 0)]
+        a, b = self.a.at(**task, k=part), self.b.at(**task, k=part)
+        loops = {name: task[name].tiles for name in self.blocks}
+        # If b and the result are both scratch, a short last tile is made whole to need no masks.
+        has_panels = b.buffer.length is not None and b["n"].run(0) in (sys.maxsize, loops["n"].size)
+        if self.packed_result and (self.packed_b or has_panels):
+            loops["n"] = task["n"].rounded_up().tiles
         for k_block in k.blocks("depth", part.tiles.in_blocks(ceil_div(part.size, self.depth))):
             left = pack(k, a.at(k=k_block), self.packed_a)
             right = pack(k, b.at(k=k_block), self.packed_b)
@@ -86,7 +76,7 @@ class Product:
                 prefetcher.take_turn()
                 factors, ahead = (left.at(**tile), right.at(**tile)), None
                 # If b streams past, the tiles that use one of its panels prefetch the next.
-                if next(iter(blocks)) == "n" and not self.packed_b:
+                if next(iter(loops)) == "n" and not self.packed_b:
                     next_panel = right.at(n=tile["n"].moved(tile["n"].size))
                     ahead = share_of_panel(next_panel, "k", tile["m"], loops["m"], self.unroll)
                 dtype = sum_type(a.dtype)
@@ -103,9 +93,7 @@ class Product:
     def describe(self, sizes: Mapping[str, int]) -> str:
         a, b, result = (view.buffer.name for view in (self.a, self.b, self.result))
         rows, columns = self.blocks["m"].tiles, self.blocks["n"].tiles
-        m, n, k = (
-            evaluate(size, sizes) for size in (rows.extent, columns.extent, self.a["k"].size)
-        )
+        m, n, k = (evaluate(i, sizes) for i in (rows.extent, columns.extent, self.a["k"].size))
         text = (
             f"Multiply {a} ({m} x {k}) by {b} ({k} x {n}) into {result}, in register tiles of "
             f"{rows.size} x {columns.size} {'dot' if self.vector_axis == 'k' else 'outer'} "

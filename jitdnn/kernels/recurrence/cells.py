@@ -36,6 +36,10 @@ class Stage(NamedTuple):
     gates: range
     function: Callable[..., None]
 
+    @property
+    def is_first(self) -> bool:
+        return self.gates.start == 0
+
 
 @dataclass(frozen=True)
 class Equations:

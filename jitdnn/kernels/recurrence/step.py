@@ -56,20 +56,16 @@ class Recurrence:
         # The thread count decides this at run time, where it is 0 or 1.
         total, is_shared = steps * len(stages), minimum(self.units.count - 1, 1)
         per_phase = maximum(total * (1 - is_shared), 1)
-        directions = self.records["direction"].size
+        blocks = {"batch": self.samples, "unit": self.units}
         for phase in k.range("phase", maximum(total * is_shared, 1)):
-            for task in k.parallel(
-                "recur", direction=directions, batch=self.samples, unit=self.units
-            ):
+            for task in k.parallel("recur", direction=self.records["direction"].size, **blocks):
                 for turn in k.range("step", per_phase):
                     step, number = (phase + turn) // len(stages), (phase + turn) % len(stages)
                     for index, stage in enumerate(stages):
                         with k.when((number >= index) * (number <= index)):  # They are equal.
-                            self._stage(k, stage, index == 0, task, step)
+                            self._stage(k, stage, task, step)
 
-    def _stage(
-        self, k: KernelBuilder, stage: Stage, is_first: bool, task: Mapping[str, Any], step: Index
-    ) -> None:
+    def _stage(self, k: KernelBuilder, stage: Stage, task: Mapping[str, Any], step: Index) -> None:
         # The direction is a run-time value, and `onward` is +1 or -1 along the time axis.
         is_reversed = maximum(task["direction"], self.starts_reversed)
         onward, steps = 1 - 2 * is_reversed, self.records["time"].size
@@ -77,11 +73,11 @@ class Recurrence:
         time = k.index("time", k.integer(is_reversed * (steps - 1) + onward * forward_step))
         weights = self.weights.at(**task, gate=Span(stage.gates.start, len(stage.gates)))
         # The first stage multiplies what a neighbouring time step left, and a second its own.
-        distance = onward if is_first else 0
+        distance = onward if stage.is_first else 0
         if self.backward:
             first = self.cell.equations.gradient_slots.index(stage.slot)
             # Nothing comes through the weights to the step at which the backward pass starts.
-            gates = len(stage.gates) * (minimum(step, 1) if is_first else 1)
+            gates = len(stage.gates) * (minimum(step, 1) if stage.is_first else 1)
             operand = self.backward.gradients.at(time=time + distance, slot=Span(first, gates))
             operand = operand.renamed(slot="gate", unit="term")
             weights, over = weights.resized({"gate": gates}), ["gate", "term"]
@@ -116,16 +112,10 @@ class Recurrence:
                         "unit": units.moved(task["unit"].start),
                     }
                     tiles = [tile.at("batch", group) for tile in products]
-                    self._apply(stage, is_first, where, time, onward, tiles)
+                    self._apply(stage, where, time, onward, tiles)
 
     def _apply(
-        self,
-        stage: Stage,
-        is_first: bool,
-        where: Mapping[str, Any],
-        time: Index,
-        onward: Index,
-        products: list[Tile],
+        self, stage: Stage, where: dict[str, Any], time: Index, onward: Index, products: list[Tile]
     ) -> None:
         """Runs the cell on one tile. Past a sample's end, states stay and gradients are zero."""
         equations, shape = self.cell.equations, products[0].shape
@@ -151,7 +141,7 @@ class Recurrence:
         d = record(self.backward.gradients, equations.gradient_slots, time, lambda slot: 0)
         carry: _Record = record(self.backward.carry, equations.states, time, lambda s: carry[s])
         [gradient] = values
-        if is_first:
+        if stage.is_first:
             carry.values["h"] = gradient = gradient + carry["h"]
             gradient += load(self.backward.above)
         stage.function(now, before, d, carry, gradient)
@@ -165,9 +155,7 @@ class Recurrence:
         )
         if units == 1:
             return f"{text} samples, and each runs all the steps, so no thread waits for another."
-        return (
-            f"{text} samples and units, and a phase for each step, so threads keep their weights."
-        )
+        return f"{text} samples and units, and a phase for each step, so weights stay in L2."
 
 
 # What a slot gets at a step past its sample's end; None if that does not matter.

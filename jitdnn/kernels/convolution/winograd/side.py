@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from jitdnn.codegen import linear
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.index import Index, ceil_div
+from jitdnn.codegen.index import ceil_div
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.tile import TileShape
 from jitdnn.codegen.tiling import Span
@@ -39,23 +39,19 @@ class Side:
         view = self._channels(self.view, block)
         with k.routine(f"copy_{view.buffer.name}"):
             self.patch.fill(k, view, block)
-        elements = self._tiled(self.patch.over(view, block))
-        matrices = {s.point: s.matrix for s in self.samplings}
-        self._transform(k, elements, points, matrices, elements.sizes, Epilogue())
+        self._transform(k, self._tiled(view, block), points, Epilogue(), is_inverse=False)
 
     def from_points(self, k: KernelBuilder, block: Mapping[str, Span], then: Epilogue) -> None:
         block = self._own(block)
         view = self._channels(self.view, block)
         then = then.viewed(lambda operand: self._channels(operand, block))
-        elements = self._tiled(self.patch.over(view, block))
-        matrices = {s.point: tuple(zip(*s.matrix, strict=True)) for s in self.samplings}
         if self.patch.space:
-            self._transform(k, self.points, elements, matrices, elements.sizes, Epilogue())
+            self._transform(k, self._tiled(view, block), self.points, Epilogue(), is_inverse=True)
             with k.routine(f"copy_{view.buffer.name}"):
                 self.patch.drain(k, view, block, then)
         else:
-            then = then.viewed(lambda operand: self._tiled(self.patch.over(operand, block)))
-            self._transform(k, self.points, elements, matrices, elements.sizes, then)
+            then = then.viewed(lambda operand: self._tiled(operand, block))
+            self._transform(k, self._tiled(view, block), self.points, then, is_inverse=True)
 
     def footprint(self, block: Mapping[str, Span]) -> View:
         block = self._own(block)
@@ -71,8 +67,9 @@ class Side:
         spatial = [s.name for s in self.samplings]
         return view.at(**{name: span for name, span in block.items() if name not in spatial})
 
-    def _tiled(self, patch: View) -> View:
-        """With each axis of shifts as two: the interleaved tiles, and the elements of a tile."""
+    def _tiled(self, view: View, block: Mapping[str, Span]) -> View:
+        """The block's patch, with each axis of shifts as two: interleaved tiles, and elements."""
+        patch = self.patch.over(view, block)
         for s in self.samplings:
             stride = patch[s.window.tap].stride
             elements = Axis(len(s.matrix[0]), stride * s.ways)
@@ -81,15 +78,14 @@ class Side:
         return patch
 
     def _transform(
-        self,
-        k: KernelBuilder,
-        source: View,
-        result: View,
-        matrices: Mapping[str, Matrix],
-        sizes: Mapping[str, Index],
-        then: Epilogue,
+        self, k: KernelBuilder, elements: View, points: View, then: Epilogue, is_inverse: bool
     ) -> None:
-        """It takes only whole vectors, as the channels of patches and points are padded."""
+        """From elements to points, or back. It takes whole vectors, as scratch is padded for it."""
+        matrices, sizes = {s.point: s.matrix for s in self.samplings}, elements.sizes
+        source, result = elements, points
+        if is_inverse:
+            matrices = {name: tuple(zip(*rows, strict=True)) for name, rows in matrices.items()}
+            source, result = points, elements
         axis, lanes = self.vector_axis, k.target.lanes(self.points.dtype)
         shape = TileShape(k, {axis: lanes}, axis, lanes, self.points.dtype)
         loops = {name: size for name, size in sizes.items() if name not in (*matrices, axis)}
@@ -99,8 +95,8 @@ class Side:
             for where in k.nest({**runs, **loops, "vector": self.run or vectors}):
                 first = (where.get("run", 0) * self.run + where["vector"]) * lanes
                 where[axis] = Span(first, lanes)
-                elements, results, last = source.at(**where), result.at(**where), then.at(**where)
-                for place, vector in _transformed(shape, elements, list(matrices.items())):
+                inputs, results, last = source.at(**where), result.at(**where), then.at(**where)
+                for place, vector in _transformed(shape, inputs, list(matrices.items())):
                     last.at(**place)(shape.tile(iter([vector]))).store(results.at(**place))
 
 

@@ -73,9 +73,8 @@ def tilings(schedule: Schedule, layer: Layer, is_gradient: bool) -> dict[str, Ti
 
     def transform(vectors: int, points: int, of_weights: bool = False) -> Transform:
         vectors *= layer.groups * points
-        return Transform(
-            vectors, costs.winograd_transform_cycles(target, vectors, points, of_weights)
-        )
+        cycles = costs.winograd_transform_cycles(target, vectors, points, of_weights)
+        return Transform(vectors, cycles)
 
     for sizes in _sizes(layer):
         points, tiles = _points(layer, sizes), schedule.value(layer.src["batch"].size)
@@ -85,16 +84,13 @@ def tilings(schedule: Schedule, layer: Layer, is_gradient: bool) -> dict[str, Ti
         weights = transform(layer.inputs * src_subgrids * outputs, points, not is_gradient)
         columns = layer.groups * points * outputs
         if is_gradient:
-            rows, columns, depth, others = (
-                layer.inputs,
-                columns * src_subgrids,
-                tiles,
-                (dst, weights),
-            )
+            m, n, k = layer.inputs, columns * src_subgrids, tiles
+            right, result = dst, weights
         else:
-            rows, depth, others = tiles, layer.inputs * src_subgrids, (weights, dst)
-        products = costs.winograd_product_cycles(target, rows, columns, depth)
-        found["x".join(map(str, sizes))] = Tiling(sizes, points, tiles, products, src, *others)
+            m, n, k = tiles, columns, layer.inputs * src_subgrids
+            right, result = weights, dst
+        cycles = costs.winograd_product_cycles(target, m, n, k)
+        found["x".join(map(str, sizes))] = Tiling(sizes, points, tiles, cycles, src, right, result)
     return found
 
 
