@@ -14,20 +14,28 @@ from jitdnn.cli.errors import BadInputError, PeerError, PlanError, blaming
 from jitdnn.cli.measure import plot, tables
 from jitdnn.cli.measure.results import Report, Result
 from jitdnn.cli.measure.run import measure, side_name
-from jitdnn.cli.peers.array_libraries import NumPy, Torch
+from jitdnn.cli.measure.yardsticks import OwnF32
+from jitdnn.cli.peers.array_libraries import NumPy, import_package
 from jitdnn.cli.peers.checkout import PREFIX, Checkout
 from jitdnn.cli.peers.onednn import OneDNN
-from jitdnn.cli.peers.own_f32 import OwnF32
 from jitdnn.cli.peers.peer import Peer
 from jitdnn.cli.problems.options import one_of
-from jitdnn.cli.problems.plans import USUAL_PLAN, PlanRequest, takes_plans
+from jitdnn.cli.problems.plans import TUNED_PLAN, PlanRequest, takes_plans
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.cli.problems.selection import Selection, comma_list, selects_problems
+from jitdnn.cli.selection.arguments import Selection, comma_list, selects_problems
 from jitdnn.cli.terminal import console
 from jitdnn.core.system import memory_bytes
 
+
+def _load_torch() -> Peer:
+    import_package("torch")
+    from jitdnn.cli.peers.pytorch import Torch
+
+    return Torch()
+
+
 # They load in this order, so that oneDNN runs on the OpenMP runtime that it was built for.
-PEERS: dict[str, Callable[[], Peer]] = {peer.name: peer for peer in (OneDNN, Torch, NumPy)}
+PEERS: dict[str, Callable[[], Peer]] = {"onednn": OneDNN, "torch": _load_torch, "numpy": NumPy}
 
 
 def _peer_name(text: str) -> str:
@@ -98,10 +106,10 @@ def bench(
     peers = _load_peers(vs)  # First, since a restart could not read a pipe again.
     problems = selection.read()
     if OwnF32.name in vs:
-        peers.append(OwnF32(uses_tuned=USUAL_PLAN in plans))
+        peers.append(OwnF32(uses_tuned=TUNED_PLAN in plans))
     with ExitStack() as children:
         for name in dict.fromkeys(name for name in vs if name.startswith(PREFIX)):
-            checkout = Checkout(name, uses_tuned=USUAL_PLAN in plans)
+            checkout = Checkout(name, uses_tuned=TUNED_PLAN in plans)
             children.callback(checkout.close)
             peers.append(checkout)
         results, skipped = _measure_all(problems, selection, plans, peers, seconds, check)

@@ -10,7 +10,7 @@ import click
 import jitdnn
 from jitdnn.cli.errors import blaming
 from jitdnn.cli.problems.plans import PlanRequest, takes_plans
-from jitdnn.cli.problems.selection import Selection, selects_problems
+from jitdnn.cli.selection.arguments import Selection, selects_problems
 
 
 def _hot_loops(pd: Any) -> str:
@@ -48,7 +48,8 @@ def dump(selection: Selection, plans: list[PlanRequest], emit: str, isa: str | N
     for problem, threads, plan in cases:
         jitdnn.set_num_threads(threads)
         if len(cases) > 1:
-            print(f"==> --threads={threads} {f'--plan={plan} ' * (len(plans) > 1)}{problem} <==")
+            plan_flag = f"--plan={plan} " if len(plans) > 1 else ""
+            print(f"==> --threads={threads} {plan_flag}{problem} <==")
         with blaming(problem):
             try:
                 print(EMITTERS[emit](plan.primitive_desc(problem, engine)))

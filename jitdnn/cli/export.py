@@ -7,7 +7,7 @@ import click
 import jitdnn
 from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.problems.plans import PlanRequest, takes_plans
-from jitdnn.cli.problems.selection import Selection, selects_problems
+from jitdnn.cli.selection.arguments import Selection, selects_problems
 
 
 @click.command()

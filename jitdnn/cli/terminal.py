@@ -1,6 +1,10 @@
 """How every command prints."""
 
+from typing import Any
+
+from rich import box
 from rich.console import Console
+from rich.table import Table
 
 UNLIMITED_WIDTH = 10_000
 
@@ -11,6 +15,19 @@ def console(stderr: bool = False) -> Console:
     if not result.is_terminal:
         result.width = UNLIMITED_WIDTH
     return result
+
+
+def table_of(rows: list[dict[str, Any]]) -> Table:
+    """Each row has its cells by header. The problem and the plan wrap, and the figures do not."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    for header in rows[0]:
+        if header in ("problem", "plan"):
+            table.add_column(header, overflow="fold")
+        else:
+            table.add_column(f" {header}", justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*row.values())
+    return table
 
 
 def print_facts(facts: dict[str, object]) -> None:

@@ -5,8 +5,6 @@ import math
 from dataclasses import asdict
 
 import click
-from rich import box
-from rich.table import Table
 
 import jitdnn
 from jitdnn.cli.errors import BadInputError, blaming
@@ -14,8 +12,8 @@ from jitdnn.cli.measure.results import Report, problem_json
 from jitdnn.cli.measure.tables import duration
 from jitdnn.cli.measure.timing import BUSY_NOTE, MOST_INTERFERENCE, Interference
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.cli.problems.selection import Selection, selects_problems
-from jitdnn.cli.terminal import console
+from jitdnn.cli.selection.arguments import Selection, selects_problems
+from jitdnn.cli.terminal import console, table_of
 from jitdnn.primitives.planned import spelled
 from jitdnn.runtime.settings import cache_directory
 from jitdnn.tuning.tuner import DEFAULT_SECONDS, TuningResult
@@ -83,19 +81,20 @@ def _tune_all(problems: list[Problem], seconds: float) -> Results:
 
 
 def _show(results: Results) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-    table.add_column("problem", overflow="fold")
-    for header in "default", "tuned", "speed-up", "tried":
-        table.add_column(f" {header}", justify="right", no_wrap=True)
-    table.add_column("plan", overflow="fold")
-    for problem, result, taken in results:
-        label = f"{problem}*" if taken > MOST_INTERFERENCE else str(problem)
-        times = map(duration, (result.default_seconds, result.seconds))
-        plan = spelled(result.plan) or "has no fields"
-        table.add_row(label, *times, f"{result.speedup:.2f}", str(result.tried), plan)
+    rows = [
+        {
+            "problem": f"{problem}*" if taken > MOST_INTERFERENCE else str(problem),
+            "default": duration(result.default_seconds),
+            "tuned": duration(result.seconds),
+            "speed-up": f"{result.speedup:.2f}",
+            "tried": str(result.tried),
+            "plan": spelled(result.plan) or "has no fields",
+        }
+        for problem, result, taken in results
+    ]
     out = console()
     out.print(f"{Report({}, []).title}; threads: {jitdnn.get_num_threads()}\n")
-    out.print(table)
+    out.print(table_of(rows))
     if paths := {result.path for _, result, _ in results if result.path}:
         out.print(f"\nRecords kept in {min(paths).parent}: {len(paths)}")
     elif cache_directory() is None:

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from jitdnn.cli.drivers import DRIVERS
-from jitdnn.cli.drivers.inner_product import InnerProduct
+from jitdnn.cli.drivers.weighted import InnerProduct
 from jitdnn.cli.measure.results import Creation, Outcome, Ratio, Result, Suite
+from jitdnn.cli.peers import array_libraries
 from jitdnn.cli.peers.onednn_library import find_library
 from jitdnn.cli.problems.options import Settings
 
@@ -128,7 +129,7 @@ def test_a_failed_check_exits_1(cli, monkeypatch):
 
 @needs("threadpoolctl")
 def test_a_wrong_peer_is_not_timed(cli, monkeypatch):
-    monkeypatch.setattr(InnerProduct, "numpy", lambda *_: lambda: None)
+    monkeypatch.setattr(array_libraries, "product", lambda *_: array_libraries.Work(lambda: None))
     run = cli("bench ip ic3oc4 --check --vs=numpy")
     assert run.status == 1
     assert "FAILED: numpy" in run.out

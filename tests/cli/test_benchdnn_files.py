@@ -7,7 +7,7 @@ import pytest
 
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.peers.onednn_library import find_library
-from jitdnn.cli.problems.batch import Reader
+from jitdnn.cli.selection.batch import Reader
 
 CONV = "g2ic4oc6iw5kw3pw1"
 PLAIN = {"conv": CONV, "rnn": "sic4", "ip": "ic3oc4", "matmul": "2x3:3x4", "binary": "2x3:2x3"}
@@ -121,6 +121,8 @@ def test_options_that_ask_for_nothing_change_nothing(listed, driver, options):
         ("eltwise", "--alg=tanh_dst --dir=BWD_D 2x3", "end in _dst"),
         ("lnorm", "--flags=GM 2x3", "RMS normalization"),
         ("lnorm", "--stat_tag=abx 5", "one dim"),
+        ("lnorm", "--inplace=true 5", "one dim"),
+        ("binary", "--inplace=true --alg=SELECT 2x3:2x3:2x1", "algorithm select"),
         ("softmax", "--sdt=f32 --ddt=bf16 2x3", "another type"),
         ("pool", "--alg=avg_np ic2iw3ow6kw2pw2", "wholly in the padding"),
         ("pool", "--alg=avg_np ic2iw2ow4kw3dw2pw6", "wholly in the padding"),

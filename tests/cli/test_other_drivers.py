@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import jitdnn
-from jitdnn.cli.peers.onednn_library import eltwise_arguments, find_library
+from jitdnn.cli.peers.onednn_library import find_library
+from jitdnn.cli.peers.onednn_problems import eltwise_arguments
 
 SHAPES = Path(__file__).parents[2] / "bench" / "shapes"
 SELECTIONS = [
@@ -51,10 +52,18 @@ def test_onednn_agrees(cli_process, selection):
 @pytest.mark.skipif(not find_library(), reason="needs oneDNN")
 def test_onednn_gets_the_alpha_and_beta_that_were_asked_for(cli_process):
     for kind in jitdnn.algorithm.eltwise_hardswish, jitdnn.algorithm.eltwise_soft_relu:
-        assert [each.value for each in eltwise_arguments(kind, 0.25, 2)[1:]] == [0.25, 2]
+        assert eltwise_arguments(kind, 0.25, 2) == (kind.name, 0.25, 2)
     selection = "eltwise 2x40 --alg=hardswish,soft_relu --alpha=0,-0.5 --beta=0,0.25"
     run = cli_process(f"bench {selection} --check --time=0 --json --vs=onednn")
     assert verdicts(run) == [{"jitdnn": True, "onednn": True}] * 8
+
+
+@pytest.mark.skipif(not find_library(), reason="needs oneDNN")
+def test_onednn_gets_the_layout_of_the_statistics(cli_process):
+    [result] = cli_process("bench lnorm 2x3x5 --stat_tag=ba --time=0 --json --vs=onednn").json[
+        "results"
+    ]
+    assert "with reorders" not in result["libraries"]["onednn"]["implementation"]
 
 
 def test_post_ops_are_checked_and_timed_beside_the_bare_primitive(cli):

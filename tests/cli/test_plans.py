@@ -8,6 +8,7 @@ import pytest
 import jitdnn
 from jitdnn import algorithm
 from jitdnn.cli.drivers import DRIVERS
+from jitdnn.cli.peers.onednn_problems import onednn_arguments
 from jitdnn.cli.problems.options import Settings
 from jitdnn.runtime import tuning_records
 from jitdnn.tuning.search import Search
@@ -125,8 +126,8 @@ def test_bad_input(cli, command, options, cause):
 )
 def test_alg_is_for_jitdnn_alone(driver, alg, ours, onednns):
     problem = DRIVERS[driver]("ic8oc8ih8kh3", Settings(alg=alg))
-    assert problem.desc_arguments("forward", {})[0] is algorithm[ours]
-    assert problem.onednn_arguments("forward", {})[0] is algorithm[onednns]
+    assert problem.arguments({})["algorithm"] is algorithm[ours]
+    assert onednn_arguments(problem, {})["algorithm"] is algorithm[onednns]
 
 
 @pytest.mark.parametrize(("name", "limit"), [("jit:avx2", 2e-5), ("jit_winograd:avx2", 1e-4)])

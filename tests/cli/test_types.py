@@ -3,7 +3,7 @@ import pytest
 
 import jitdnn
 from jitdnn.cli.drivers import DRIVERS
-from jitdnn.cli.drivers.inner_product import InnerProduct
+from jitdnn.cli.drivers.weighted import InnerProduct
 from jitdnn.cli.measure.check import random_inputs
 from jitdnn.cli.problems.options import Settings
 from jitdnn.tuning.trial import Trial

@@ -5,7 +5,7 @@ import pytest
 
 from jitdnn.cli import main
 from jitdnn.cli.drivers import DRIVERS
-from jitdnn.cli.problems import batch
+from jitdnn.cli.selection import batch
 from tests.cli.test_bench import needs_onednn, passed
 
 V1 = "onednn_verbose,v1,primitive,exec,cpu,"

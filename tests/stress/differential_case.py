@@ -14,7 +14,7 @@ from jitdnn.cli.measure import own_side
 from jitdnn.cli.measure.check import judge, random_inputs
 from jitdnn.cli.problems import tensor
 from jitdnn.cli.problems.plans import PlanRequest, takes_plans
-from jitdnn.cli.problems.selection import selects_problems
+from jitdnn.cli.selection.arguments import selects_problems
 from jitdnn.runtime import launch
 from tests.check import guarded_bytes, threads
 from tests.stress.differential_isa import command_for, draw_isa, using

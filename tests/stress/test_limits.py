@@ -8,7 +8,7 @@ import pytest
 import jitdnn
 from jitdnn import memory
 from jitdnn.cli.errors import BadInputError
-from jitdnn.cli.problems import batch
+from jitdnn.cli.selection import batch
 from jitdnn.core.post_ops import MOST_POST_OPS
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.core.tracing import MOST_OPERATIONS

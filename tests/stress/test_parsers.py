@@ -12,8 +12,8 @@ from jitdnn import memory
 from jitdnn.cli import main
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.errors import BadInputError
-from jitdnn.cli.problems.batch import Reader
 from jitdnn.cli.problems.options import SPELLINGS
+from jitdnn.cli.selection.batch import Reader
 from jitdnn.core.tags import parse_tag, spell_tag
 
 SHAPES = Path(__file__).parents[2] / "bench" / "shapes"

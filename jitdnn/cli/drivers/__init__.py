@@ -1,18 +1,12 @@
-"""One file for each kind of problem."""
+"""A driver reads one kind of problem, and states its tensors, its parameters and its reference."""
 
-from jitdnn.cli.drivers.combining import Binary, Concat, Sum
-from jitdnn.cli.drivers.convolution import Convolution, Deconvolution
-from jitdnn.cli.drivers.eltwise import Eltwise
-from jitdnn.cli.drivers.inner_product import InnerProduct
-from jitdnn.cli.drivers.lrn import Lrn
+from jitdnn.cli.drivers.combining import Binary, Concat, Reorder, Sum
+from jitdnn.cli.drivers.elementwise import Eltwise, Shuffle, Softmax
 from jitdnn.cli.drivers.matmul import Matmul
 from jitdnn.cli.drivers.normalization import BatchNormalization, LayerNormalization
-from jitdnn.cli.drivers.pooling import Pooling
-from jitdnn.cli.drivers.reorder import Reorder
-from jitdnn.cli.drivers.resampling import Resampling
 from jitdnn.cli.drivers.rnn import Rnn
-from jitdnn.cli.drivers.shuffle import Shuffle
-from jitdnn.cli.drivers.softmax import Softmax
+from jitdnn.cli.drivers.spatial import Lrn, Pooling, Resampling
+from jitdnn.cli.drivers.weighted import Convolution, Deconvolution, InnerProduct
 from jitdnn.cli.problems.problem import Problem
 
 DRIVERS: dict[str, type[Problem]] = {

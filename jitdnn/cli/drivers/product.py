@@ -1,74 +1,83 @@
-"""What the sums of products share: three types, int8's scales, and post-ops."""
+"""What the sums of products share: src, weights, bias and dst, and the data and scales of int8."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
 
-from jitdnn.cli.errors import PeerError
+from jitdnn import prop_kind
 from jitdnn.cli.problems.attributes import Masked, masked_dims
+from jitdnn.cli.problems.notation import INTEGERS, Dims, product_types
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.cli.problems.tensor import Array, Arrays
-from jitdnn.cli.problems.types import INTEGERS, product_types
+from jitdnn.cli.problems.tensor import Array, Tensor
 
 # Without VNNI, oneDNN saturates each sum of two products at 16 bits, and under an s8 source it
 # halves the weights. Even weights up to this size come through both unharmed.
 LARGEST_WEIGHT = 62
 TYPICAL_PRODUCT = 4000
 TYPICAL_RESULT = 32
-# The same, for the small values that go with stated scales.
-LARGEST_SMALL, TYPICAL_SMALL_PRODUCT = 7, 9
+# These are for the small values that go with stated scales.
+LARGEST_SMALL_SOURCE = 7
+TYPICAL_SMALL_PRODUCT = 9
 
 
 class Product(Problem):
     options = frozenset(
         {"dir", "mb", "layout", "stag", "wtag", "dtag", "strides", "dtype", "bia_dt"}
     )
+    directions: ClassVar = {
+        "fwd": prop_kind.forward_training,
+        "bwd_d": prop_kind.backward_data,
+        "bwd_w": prop_kind.backward_weights,
+        "FWD_B": prop_kind.forward_training,
+        "FWD_D": prop_kind.forward_training,
+        "FWD_I": prop_kind.forward_inference,
+        "BWD_D": prop_kind.backward_data,
+        "BWD_W": prop_kind.backward_weights,
+        "BWD_WB": prop_kind.backward_weights,
+    }
     type_counts = (1, 3)
     strided = ("src", "weights", "dst")
+    products_per_result: int
 
-    @property
-    def types(self) -> dict[str, str]:
-        src, weights, dst = product_types(self.settings.dtype)
-        bias = "f32" if dst in INTEGERS else dst
-        if self.settings.bia_dt not in ("", "undef"):
-            bias = self.settings.bia_dt
-        return {"src": src, "weights": weights, "bias": bias, "dst": dst}
-
-    def has_bias(self, by_direction: bool) -> bool:
-        """`--bia-dt` decides, but cannot take away the bias that benchdnn's direction names."""
-        if not self.settings.bia_dt or self.settings.dir in ("FWD_B", "BWD_WB"):
-            return by_direction
-        return self.settings.bia_dt != "undef"
-
-    @property
-    def is_int8(self) -> bool:
-        return self.types["src"] in INTEGERS
+    def set_tensors(self, src: Dims, weights: Dims, bias: Dims, dst: Dims, layout: str) -> None:
+        settings = self.settings
+        src_type, weights_type, dst_type = product_types(settings.dtype)
+        channel_axis = 2 if len(weights) > len(src) else 1  # Groups come first.
+        self.is_int8 = src_type in INTEGERS
+        self.inputs = {
+            "src": Tensor(src, src_type, settings.stag or layout),
+            "weights": Tensor(weights, weights_type, settings.wtag or layout, channel_axis),
+        }
+        self.outputs = {"dst": Tensor(dst, dst_type, settings.dtag or layout)}
+        # benchdnn's directions with a B always have a bias. Ours have one unless it is `undef`.
+        by_default = settings.dir in ("fwd", "bwd_w") and not settings.bia_dt
+        if settings.bia_dt not in ("", "undef"):
+            self.inputs["bias"] = Tensor(bias, settings.bia_dt, "plain")
+        elif by_default or settings.dir in ("FWD_B", "BWD_WB"):
+            self.inputs["bias"] = Tensor(bias, "f32" if dst_type in INTEGERS else dst_type, "plain")
 
     def scales(self) -> dict[str, Masked]:
         """int8 gets one for each channel, such that few results saturate, unless dst is s32."""
         dst = self.outputs.get("dst")
         if self.settings.attr_scales or not self.is_int8 or not dst or dst.dtype == "s32":
             return super().scales()
-        mask = self.per_oc_mask("weights")
+        mask = self.mask("weights", "per_oc")
         dims = masked_dims(self.inputs["weights"].dims, mask)
-        scale = TYPICAL_RESULT / TYPICAL_PRODUCT / math.sqrt(self.terms or 1)
+        scale = TYPICAL_RESULT / TYPICAL_PRODUCT / math.sqrt(self.products_per_result or 1)
         values = np.linspace(scale / 2, scale, math.prod(dims), dtype=np.float32)
         return {"weights": Masked(mask, values.reshape(dims))}
 
-    @property
-    def terms(self) -> int:
-        """How many products make one result."""
-        return math.prod(self.inputs["weights"].dims) // (self.outputs["dst"].dims[1] or 1)
-
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
+        if not self.is_int8:
+            return super().random_values(name, rng)
         dims, dtype = self.inputs[name].dims, self.inputs[name].dtype
-        needs_small_results = self.types["dst"] in ("s8", "u8") or self.post_ops
-        if self.is_int8 and self.settings.attr_scales and needs_small_results:
+        if self.settings.attr_scales and (self.result_type in ("s8", "u8") or self.post_ops):
             return self._small_values(name, rng)
-        if self.is_int8 and name == "weights":
+        if name == "weights":
             half = LARGEST_WEIGHT // 2
             return np.asarray(2 * rng.integers(-half, half, dims, np.int8, endpoint=True))
-        if self.is_int8 and name == "bias" and dtype not in ("s8", "u8"):
+        if name == "bias" and dtype not in ("s8", "u8"):
             return rng.integers(-4 * TYPICAL_PRODUCT, 4 * TYPICAL_PRODUCT, dims)
         return super().random_values(name, rng)
 
@@ -76,25 +85,13 @@ class Product(Problem):
         """The scales are stated, so the data must not saturate dst or drown out the post-ops."""
         tensor = self.inputs[name]
         if name != "weights":
-            low = 0 if tensor.dtype == "u8" else -LARGEST_SMALL
-            return rng.integers(low, LARGEST_SMALL, tensor.dims, np.int8, endpoint=True)
+            low = 0 if tensor.dtype == "u8" else -LARGEST_SMALL_SOURCE
+            return rng.integers(low, LARGEST_SMALL_SOURCE, tensor.dims, np.int8, endpoint=True)
         gain = 1.0
         for argument, (_, scales) in self.attributes.scales.items():
             typical = float(np.abs(scales).mean()) or 1.0
             gain = gain / typical if argument == "dst" else gain * typical
-        wanted_terms = max((TYPICAL_RESULT / TYPICAL_SMALL_PRODUCT / gain) ** 2, 1)
-        is_kept = rng.random(tensor.dims, np.float32) < wanted_terms / (self.terms or 1)
+        # A sum of n random products grows as the root of n, so all weights but n are zero.
+        nonzero = max((TYPICAL_RESULT / TYPICAL_SMALL_PRODUCT / gain) ** 2, 1)
+        is_kept = rng.random(tensor.dims, np.float32) < nonzero / (self.products_per_result or 1)
         return np.where(is_kept, rng.choice(np.array([-2, 2], np.int8), tensor.dims), 0)
-
-    def centred(self, inputs: Arrays) -> Arrays:
-        return {name: self.attributes.centred(name, values) for name, values in inputs.items()}
-
-    def onednn_inputs(self, inputs: Arrays) -> Arrays:
-        """Version 3 adds the bias after the scales."""
-        scales, bias = self.attributes.output_scales, self.inputs.get("bias")
-        if scales is None or not bias:
-            return inputs
-        scaled = inputs["bias"] * (scales.ravel() if len(bias.dims) == 1 else scales)
-        if scaled.shape != bias.dims or bias.dtype in INTEGERS:
-            raise PeerError("it adds the bias after the scales, and this one cannot be scaled")
-        return inputs | {"bias": bias.array(scaled)}

@@ -1,120 +1,121 @@
-"""What inner product, convolution and deconvolution share: weights, bias and three directions."""
+"""`ip`, `conv` and `deconv`, which have a backward pass for the data and one for the weights."""
 
+import functools
 import math
-from types import ModuleType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-import jitdnn
-from jitdnn import prop_kind
+from jitdnn import algorithm, prop_kind
 from jitdnn.cli.drivers.product import Product
-from jitdnn.cli.peers.onednn_library import Handle, Library
-from jitdnn.cli.problems.notation import Dims
-from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
-
-
-class Direction(NamedTuple):
-    name: str
-    has_bias: bool
-    prop: prop_kind | None = None
-
-
-DIRECTIONS = {
-    "fwd": Direction("forward", True, prop_kind.forward_training),
-    "bwd_d": Direction("backward_data", False),
-    "bwd_w": Direction("backward_weights", True),
-    "FWD_B": Direction("forward", True, prop_kind.forward_training),
-    "FWD_D": Direction("forward", False, prop_kind.forward_training),
-    "FWD_I": Direction("forward", False, prop_kind.forward_inference),
-    "BWD_D": Direction("backward_data", False),
-    "BWD_W": Direction("backward_weights", False),
-    "BWD_WB": Direction("backward_weights", True),
-}
-
-# Each direction's tensors in the order of its descriptor, and which of them it writes.
-SIGNATURES = {
-    "forward": (("src", "weights", "bias", "dst"), ("dst",)),
-    "backward_data": (("diff_src", "weights", "diff_dst"), ("diff_src",)),
-    "backward_weights": (
-        ("src", "diff_weights", "diff_bias", "diff_dst"),
-        ("diff_weights", "diff_bias"),
-    ),
-}
+from jitdnn.cli.errors import BadInputError
+from jitdnn.cli.problems.notation import Dims, format_pairs, spatial_sizes
+from jitdnn.cli.problems.tensor import Array, Arrays
+from jitdnn.cli.problems.window import KEYS, by_axis, deduce_windows, spell_windows
+from jitdnn.reference import convolution, deconvolution, inner_product
 
 
 class Weighted(Product):
-    kind: ClassVar[str]
-    """How the primitives' names begin, in jitdnn and in oneDNN."""
-    references: ClassVar[ModuleType]
+    is_grouped = False
+
+    def set_dims(self, src: Dims, weights: Dims, dst: Dims) -> None:
+        self.products_per_result = math.prod(weights) // (dst[1] or 1)
+        self.set_tensors(src, weights, dst[1:2], dst, self.settings.layout)
 
     @property
-    def direction(self) -> Direction:
-        return DIRECTIONS[self.settings.dir]
+    def pass_name(self) -> str:
+        return self.prop.name if self.is_backward else "forward"
 
-    def set_tensors(self, src: Dims, weights: Dims, dst: Dims) -> None:
-        self.require("dir", DIRECTIONS)
-        settings, types = self.settings, self.types
-        channel_axis = 2 if len(weights) > len(src) else 1  # Groups come first.
-        roles = {
-            "src": Tensor(src, types["src"], settings.stag or settings.layout),
-            "weights": Tensor(
-                weights, types["weights"], settings.wtag or settings.layout, channel_axis
-            ),
-            "dst": Tensor(dst, types["dst"], settings.dtag or settings.layout),
-        }
-        if self.has_bias(self.direction.has_bias):
-            roles["bias"] = Tensor(dst[1:2], types["bias"], "plain")
-        names, written = SIGNATURES[self.direction.name]
-        self.inputs, self.outputs = {}, {}
-        for name in names:
-            if tensor := roles.get(name.removeprefix("diff_")):
-                (self.outputs if name in written else self.inputs)[name] = tensor
+    def turn_backward(self) -> None:
+        if self.prop is prop_kind.backward_data:
+            self.differentiate(["src"], reads=["weights"])
+        else:
+            self.differentiate(["weights", "bias"], reads=["src"])
 
-    def per_oc_mask(self, name: str) -> int:
-        if name != "weights":
-            return 0b10
-        return 0b11 if len(self.inputs[name].dims) > len(self.inputs["src"].dims) else 0b1
+    def mask(self, name: str, policy: str) -> int:
+        if name == "weights" and policy == "per_oc":
+            return 0b11 if self.is_grouped else 0b1
+        return super().mask(name, policy)
 
-    def on_dst(self, name: str, scales: Array) -> Array | None:
+    def scales_on_dst(self, name: str, scales: Array) -> Array | None:
+        """Those of src may vary by sample, and those of the weights by group and output channel."""
         dims = self.outputs["dst"].dims
         axis = 1 if name == "weights" else 0
-        leading = scales.shape[: self.per_oc_mask("weights").bit_length() if axis else 1]
-        if scales.size != math.prod(leading) or scales.size not in (1, dims[axis]):
+        free_dims = scales.shape[:2] if name == "weights" and self.is_grouped else scales.shape[:1]
+        if scales.size != math.prod(free_dims) or scales.size not in (1, dims[axis]):
             return None
         return scales.reshape([scales.size if dim == axis else 1 for dim in range(len(dims))])
 
-    def desc_arguments(self, direction: str, descs: dict[str, Any]) -> list[Any]:
-        """What follows the prop kind in a descriptor, in jitdnn and in oneDNN."""
-        names, _ = SIGNATURES[direction]
-        return [descs.get(name) for name in names]
 
-    def onednn_arguments(self, direction: str, descs: dict[str, Any]) -> list[Any]:
-        return self.desc_arguments(direction, descs)
+class InnerProduct(Weighted):
+    """Problems such as `mb32ic256ih6iw6oc4096`."""
+
+    driver = "ip"
+    kind = "inner_product"
+
+    def parse(self, sizes: str) -> None:
+        given = self.parse_sizes(sizes, ["ic", "oc"], "mb", "id", "ih", "iw")
+        mb, oc = given["mb"], given["oc"]
+        features = {"ic": given["ic"]} | spatial_sizes(given, "i")
+        self.text = f"mb{mb}{format_pairs(features)}oc{oc}"
+        self.flops = 2 * mb * oc * math.prod(features.values())
+        self.set_dims((mb, *features.values()), (oc, *features.values()), (mb, oc))
+
+    def compute(self, inputs: Arrays) -> Any:
+        return getattr(inner_product, self.pass_name)(**inputs)
+
+
+class Convolution(Weighted):
+    """Problems such as `mb8_g2ic64oc64_ih56oh28kh3sh2ph1`."""
+
+    driver = "conv"
+    kind = "convolution"
+    options = Weighted.options | {"alg"}
+    algorithms: ClassVar = {
+        "auto": algorithm.convolution_auto,
+        "direct": algorithm.convolution_direct,
+        "wino": algorithm.convolution_winograd,
+    }
+    is_transposed = False
+
+    def parse(self, sizes: str) -> None:
+        given = self.parse_sizes(sizes, ["ic", "oc"], "g", "mb", *KEYS)
+        mb, ic, oc, groups = given["mb"], given["ic"], given["oc"], given.get("g", 1)
+        if not groups or ic % groups or oc % groups:
+            raise BadInputError(f"g is {groups}, expected a divisor of both ic {ic} and oc {oc}")
+        self.windows = deduce_windows(given, self.is_transposed)
+        self.is_grouped = "g" in given  # Even g1 gives the weights an axis for groups.
+        self._groups_text = f"g{groups}" if self.is_grouped else ""
+        self.text = "_".join([f"mb{mb}_{self._groups_text}ic{ic}oc{oc}", *map(str, self.windows)])
+
+        src, dst, self.parameters = by_axis(self.windows)
+        weights = (groups, oc // groups, ic // groups, *self.parameters["kernel"])
+        dims = (mb, ic, *src), weights if self.is_grouped else weights[1:], (mb, oc, *dst)
+        self.set_dims(*dims)
+        steps = [self.parameters[name] for name in ("strides", "dilates", "padding_l")]
+        self.geometry = convolution.Geometry(*dims, *steps)
 
     @property
-    def primitive(self) -> Any:
-        return getattr(jitdnn, f"{self.kind}_{self.direction.name}")
+    def benchdnn_text(self) -> str:
+        (mb, ic, *_), oc = self.geometry.src_dims, self.geometry.dst_dims[1]
+        return self._groups_text + spell_windows(self.windows, mb, f"ic{ic}", f"oc{oc}")
 
-    def describe(self, attr: jitdnn.primitive_attr, engine: jitdnn.engine) -> Any:
-        arguments = self.desc_arguments(self.direction.name, self.descs)
-        prop = [self.direction.prop] if self.direction.prop else []
-        desc = self.primitive.desc(*prop, *arguments)
-        return self.primitive.primitive_desc(desc, attr, engine)
+    @functools.cached_property
+    def flops(self) -> int:  # type: ignore[override]
+        """Counted late, so that an absurd kernel is refused before its taps are visited."""
+        channel_pairs = math.prod(self.geometry.grouped_weights_dims[:3])
+        taps = math.prod(window.taps_inside for window in self.windows)
+        return 2 * self.geometry.src_dims[0] * channel_pairs * taps
 
-    def reference(self, inputs: Arrays, **keywords: Any) -> Arrays:
-        results = getattr(self.references, self.direction.name)(**self.centred(inputs), **keywords)
-        results = results if isinstance(results, tuple) else (self.attributes.epilogue(results),)
-        return dict(zip(self.outputs, results, strict=False))  # diff_bias may be unwanted.
+    def compute(self, inputs: Arrays) -> Any:
+        module = deconvolution if self.is_transposed else convolution
+        return getattr(module, self.pass_name)(**inputs, geometry=self.geometry)
 
-    def onednn(self, library: Library, descs: dict[str, Handle]) -> Handle:
-        name, _, prop = self.direction
-        roles = {tensor.removeprefix("diff_"): desc for tensor, desc in descs.items()}
-        forward = library.primitive_desc(
-            f"{self.kind}_forward",
-            prop or prop_kind.forward_training,
-            *self.onednn_arguments("forward", roles),
-            attr=self.attributes.onednn(library),
-        )
-        if name == "forward":
-            return forward
-        arguments = self.onednn_arguments(name, descs)
-        return library.primitive_desc(f"{self.kind}_{name}", *arguments, forward)
+
+class Deconvolution(Convolution):
+    driver = "deconv"
+    kind = "deconvolution"
+    algorithms: ClassVar = {
+        "auto": algorithm.convolution_auto,
+        "direct": algorithm.deconvolution_direct,
+        "wino": algorithm.deconvolution_winograd,
+    }
+    is_transposed = True

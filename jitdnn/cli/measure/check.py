@@ -9,15 +9,13 @@ from jitdnn.tuning.trial import allowance
 
 
 def random_inputs(problem: Problem) -> Arrays:
-    rng = np.random.default_rng(0)
-    # A backward pass may not read all that its forward pass does.
-    readers = {
-        name: each for each in (problem.forward_pass, problem) if each for name in each.inputs
-    }
-    return {
-        name: reader.inputs[name].array(reader.random_values(name, rng))
-        for name, reader in readers.items()
-    }
+    """A backward pass also gets the inputs of its forward pass."""
+    rng, inputs = np.random.default_rng(0), {}
+    forward = problem.forward_pass or problem
+    for name, tensor in (forward.inputs | problem.inputs).items():
+        reader = problem if name in problem.inputs else forward
+        inputs[name] = tensor.array(reader.random_values(name, rng))
+    return inputs
 
 
 def judge(

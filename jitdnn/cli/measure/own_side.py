@@ -1,4 +1,7 @@
-"""jitdnn's side of a comparison."""
+"""jitdnn's side of a comparison.
+
+Other checkouts import `own_side` from here, and call it with a problem, a primitive and inputs.
+"""
 
 import functools
 import time
@@ -8,12 +11,12 @@ import jitdnn
 from jitdnn import WORKSPACE, memory, query
 from jitdnn.cli.measure.results import Creation
 from jitdnn.cli.peers.peer import Side
-from jitdnn.cli.problems.plans import USUAL_PLAN, PlanRequest, origin_of
+from jitdnn.cli.problems.plans import TUNED_PLAN, PlanRequest, origin_of
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.cli.problems.tensor import Arrays, allocate, argument_key
+from jitdnn.cli.problems.tensor import Array, Arrays, allocate, argument_key
 
 
-def create(problem: Problem, plan: PlanRequest = USUAL_PLAN) -> tuple[Any, Creation]:
+def create(problem: Problem, plan: PlanRequest = TUNED_PLAN) -> tuple[Any, Creation]:
     """The primitive, and what it cost from the descriptors on."""
     engine = jitdnn.engine()
     for tensor in problem.tensors.values():
@@ -29,32 +32,32 @@ def create(problem: Problem, plan: PlanRequest = USUAL_PLAN) -> tuple[Any, Creat
 def own_side(
     problem: Problem, primitive: Any, inputs: Arrays, workspace: memory | None = None
 ) -> Side:
-    engine, pd = jitdnn.engine(), primitive.get_primitive_desc()
+    pd = primitive.get_primitive_desc()
     if workspace is None and WORKSPACE in (*pd.inputs, *pd.outputs):
-        workspace = memory(pd.workspace_desc(), engine, allocate(pd.workspace_desc().get_size()))
+        workspace = _new_memory(pd.workspace_desc())
     if forward := problem.forward_pass:
         made = own_side(forward, create(forward)[0], inputs, workspace).outputs()
         read = made.keys() & problem.inputs.keys()
         inputs = inputs | {name: problem.inputs[name].array(made[name]) for name in read}
     arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
-    if problem.in_place:
-        source, result = problem.in_place
-        arrays[source] = problem.inputs[source].array(inputs[source])  # Other sides read it too.
     memories = {}
     for name, tensor in problem.tensors.items():
         desc = pd.query_md(query.exec_arg_md, argument_key(name))
-        if desc == tensor.as_array.desc:
+        # The other sides read the same inputs, so one that is overwritten must be a copy.
+        if desc == tensor.as_array.desc and name not in problem.in_place:
             memories[name] = memory.from_numpy(arrays[name])
         else:
-            memories[name] = memory(desc, engine, allocate(desc.get_size()))
-            memories[name].write(arrays[name])
+            memories[name] = _new_memory(desc, arrays[name])
     if problem.in_place:
+        source, result = problem.in_place
         memories[result] = memories[source]
     arguments = {argument_key(name): each for name, each in memories.items()}
-    arguments |= problem.attributes.own_arguments()
-    call = functools.partial(
-        primitive, arguments if workspace is None else arguments | {WORKSPACE: workspace}
-    )
+    for place, (tensor, values) in problem.attributes.own_operands.items():
+        key = jitdnn.ATTR_MULTIPLE_POST_OP(place) | jitdnn.SRC_1
+        arguments[key] = _new_memory(tensor.desc, values)
+    if workspace is not None:
+        arguments[WORKSPACE] = workspace
+    call = functools.partial(primitive, arguments)
 
     def outputs() -> Arrays:
         for name, tensor in problem.outputs.items():
@@ -68,3 +71,10 @@ def own_side(
     return Side(
         "jitdnn", pd.impl_info_str(), call, outputs, plan=dict(pd.plan), plan_origin=origin_of(pd)
     )
+
+
+def _new_memory(desc: memory.desc, values: Array | None = None) -> memory:
+    result = memory(desc, jitdnn.engine(), allocate(desc.get_size()))
+    if values is not None:
+        result.write(values)
+    return result

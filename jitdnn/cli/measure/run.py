@@ -13,10 +13,10 @@ from jitdnn.cli.measure.results import Outcome, Ratio, Result
 from jitdnn.cli.measure.timing import Interference, alternate, turn_of
 from jitdnn.cli.measure.yardsticks import copies, without_post_ops
 from jitdnn.cli.peers.peer import Peer, Side
+from jitdnn.cli.problems.notation import wide_type
 from jitdnn.cli.problems.plans import PlanRequest
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays
-from jitdnn.cli.problems.types import wide_type
 from jitdnn.core.data_types import as_data_type
 from jitdnn.runtime.peak import fma_loop
 
@@ -45,9 +45,8 @@ def measure(
         for name, other in others.items():
             sides.append(replace(own_side(problem, other, inputs), library=name))
         for peer in peers:
-            peer.set_threads(count)
             try:
-                sides += peer.sides(problem, inputs)
+                sides += peer.sides(problem, inputs, count)
             except PeerError as error:
                 result.skipped[peer.name] = str(error)
 

@@ -1,14 +1,13 @@
 """A report as tables."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from rich import box
-from rich.table import Table
 from rich.text import Text
 
 from jitdnn.cli.measure.results import FASTEST, Outcome, Report, Result, Suite, is_rival
 from jitdnn.cli.measure.timing import BUSY_NOTE
-from jitdnn.cli.terminal import UNLIMITED_WIDTH, console
+from jitdnn.cli.terminal import UNLIMITED_WIDTH, console, table_of
 from jitdnn.primitives.planned import spelled
 
 CREATIONS = {"compiled": "jit", "disk": "disk", "memory": "mem"}
@@ -19,15 +18,15 @@ def show(report: Report) -> None:
     out.print(report.title)
     for suite in report.suites():
         out.print(f"\n{suite.title}", style="bold")
-        planned = any(result.outcomes["jitdnn"].plan for result in suite.results)
-        table = _table(suite, list(report.peers), planned)
+        rows = [_row(result, suite, list(report.peers)) for result in suite.results]
         unlimited = out.options.update_width(UNLIMITED_WIDTH)
-        if planned and out.measure(table, options=unlimited).maximum > out.width:
-            out.print(_table(suite, list(report.peers), planned=False))
-            for result in suite.results:
-                out.print(f"plan of {suite.label(result)}:", _plan(result), soft_wrap=True)
-        else:
-            out.print(table)
+        is_too_wide = out.measure(table_of(rows), options=unlimited).maximum > out.width
+        plans = {}
+        if is_too_wide and "plan" in rows[0]:  # Then the plans follow the table.
+            plans = {row["problem"]: row.pop("plan") for row in rows}
+        out.print(table_of(rows))
+        for label, plan in plans.items():
+            out.print(f"plan of {label}:", plan, soft_wrap=True)
         for line in _figures(suite, sum(map(is_rival, report.peers))):
             out.print(line)
     out.print()
@@ -40,34 +39,24 @@ def show(report: Report) -> None:
         out.print(f"{len(problems):7,}  {reason}", soft_wrap=True)
 
 
-def _table(suite: Suite, peers: list[str], planned: bool) -> Table:
-    timed = any(result.speed("jitdnn") is not None for result in suite.results)
-    fused = any(result.fusion for result in suite.results)
-    if timed:
-        limit = "copy" if suite.unit == "GB/s" else "peak"
-        headers = ["time", suite.unit, limit, *["fusion"] * fused, "create", *peers]
+def _row(result: Result, suite: Suite, peers: list[str]) -> dict[str, Any]:
+    row: dict[str, Any] = {"problem": suite.label(result)}
+    is_timed = any(each.speed("jitdnn") is not None for each in suite.results)
+    if is_timed:
+        headers = "time", suite.unit, "copy" if suite.unit == "GB/s" else "peak"
+        row.update(zip(headers, _speeds(result, suite), strict=True))
+    if any(each.fusion for each in suite.results):
+        row["fusion"] = f"{result.fusion.median - 1:+.1%}" if result.fusion else "-"
+    row["create"] = f"{duration(result.creation.seconds)} {CREATIONS[result.creation.source]:4}"
+    if is_timed:
+        row |= {name: _ratio(result.outcomes.get(name)) for name in peers}
     else:
-        headers = ["create", *(f"{name} error" for name in ("jitdnn", *peers))]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-    table.add_column("problem", overflow="fold")
-    for header in headers:
-        table.add_column(f" {header}", justify="right", no_wrap=True)
-    if planned:
-        table.add_column("plan", overflow="fold")
-    for result in suite.results:
-        own, *others = (result.outcomes.get(name) for name in ("jitdnn", *peers))
-        create = f"{duration(result.creation.seconds)} {CREATIONS[result.creation.source]:4}"
-        if timed:
-            cells = [
-                *_speeds(result, suite),
-                *[_fusion(result)] * fused,
-                create,
-                *map(_ratio, others),
-            ]
-        else:
-            cells = [create, *map(_error, (own, *others))]
-        table.add_row(suite.label(result), *cells, *[_plan(result)] * planned)
-    return table
+        row |= {f"{name} error": _error(result.outcomes.get(name)) for name in ("jitdnn", *peers)}
+    if any(each.outcomes["jitdnn"].plan for each in suite.results):
+        own = result.outcomes["jitdnn"]
+        origin = "" if own.plan_origin == "default" else f"{own.plan_origin}: "
+        row["plan"] = Text.assemble((origin, "bold"), (spelled(own.plan or {}), "dim"))
+    return row
 
 
 def _speeds(result: Result, suite: Suite) -> list[str | Text]:
@@ -80,20 +69,12 @@ def _speeds(result: Result, suite: Suite) -> list[str | Text]:
     return [duration(seconds), f"{result.speed('jitdnn'):.1f}", limit]
 
 
-def _plan(result: Result) -> Text:
-    own = result.outcomes["jitdnn"]
-    origin = "" if own.plan_origin == "default" else f"{own.plan_origin}: "
-    return Text.assemble((origin, "bold"), (spelled(own.plan or {}), "dim"))
-
-
-def _fusion(result: Result) -> str:
-    return f"{result.fusion.median - 1:+.1%}" if result.fusion else "-"
-
-
 def _ratio(outcome: Outcome | None) -> Text:
     if not outcome or not (ratio := outcome.ratio):
         return Text("-")
-    colour = "green" if ratio.low > 1 else "red" if ratio.high < 1 else ""
+    colour = ""
+    if ratio.low > 1 or ratio.high < 1:
+        colour = "green" if ratio.median > 1 else "red"
     return Text.assemble((f"{ratio.median:.2f}", colour), (f"±{ratio.spread:.0%}".ljust(4), "dim"))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jitdnn.cli.errors import BadInputError, PeerError
-from jitdnn.cli.peers.peer import Peer, Side
+from jitdnn.cli.peers.peer import Side
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays
 from jitdnn.tuning import timing
@@ -17,11 +17,11 @@ from jitdnn.tuning import timing
 PREFIX = "jitdnn="
 
 
-class Checkout(Peer):
+class Checkout:
     """It holds one problem at a time, so a side is good until the next is made."""
 
     def __init__(self, name: str, uses_tuned: bool) -> None:
-        self.name, self._uses_tuned, self._threads = name, uses_tuned, 1
+        self.name, self._uses_tuned = name, uses_tuned
         root = Path(os.path.expanduser(name.removeprefix(PREFIX))).resolve()
         if not (root / "jitdnn" / "__init__.py").is_file():
             raise BadInputError(f"--vs: {root} is no checkout of jitdnn: it has no jitdnn package")
@@ -37,13 +37,10 @@ class Checkout(Peer):
             self.close()
             raise BadInputError(f"--vs: cannot load {root}: {failure}") from None
 
-    def set_threads(self, count: int) -> None:
-        self._threads = count
-
-    def sides(self, problem: Problem, inputs: Arrays) -> list[Side]:
+    def sides(self, problem: Problem, inputs: Arrays, threads: int) -> list[Side]:
         stated = problem.driver, problem.text, problem.settings.changed()
         implementation, plan, origin = self._ask(
-            "prepare", *stated, inputs, self._threads, self._uses_tuned
+            "prepare", *stated, inputs, threads, self._uses_tuned
         )
         has_sum = any(tensor.start for tensor in problem.outputs.values())
         side = Side(

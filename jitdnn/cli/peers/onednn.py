@@ -1,4 +1,4 @@
-"""oneDNN, given its best."""
+"""oneDNN as a peer, given its best."""
 
 import contextlib
 import functools
@@ -10,11 +10,19 @@ import numpy as np
 from jitdnn import DST, SRC, WORKSPACE
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.peers.onednn_library import Handle, Library
-from jitdnn.cli.peers.peer import Peer, Side
-from jitdnn.cli.problems.problem import Call, Problem
+from jitdnn.cli.peers.onednn_problems import (
+    call_operands,
+    forward_desc,
+    memory_desc,
+    preferred_descs,
+    primitive_desc,
+    with_scaled_bias,
+)
+from jitdnn.cli.peers.peer import Call, Side
+from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor, allocate, argument_key
 
-# Version 3 takes the two rows of these tensors as two arguments.
+# oneDNN takes the two rows of these tensors as two arguments, with these keys.
 ROW_KEYS = {"scale_shift": (51, 52), "diff_scale_shift": (255, 256)}
 
 
@@ -23,44 +31,47 @@ class Buffer(NamedTuple):
     memory: Handle
 
 
-class OneDNN(Peer):
+class OneDNN:
     name = "onednn"
 
     def __init__(self) -> None:
         self._library = Library()
         self.version = self._library.version
 
-    def set_threads(self, count: int) -> None:
-        self._library.set_threads(count)
-
-    def sides(self, problem: Problem, inputs: Arrays) -> list[Side]:
-        """It can work on the layouts asked for, or reorder them to and from its own."""
-        library, tensors = self._library, problem.tensors
-        asked = {name: self._desc(tensor) for name, tensor in tensors.items()}
-        pds = []
-        with contextlib.suppress(PeerError):  # Not every primitive takes `any`.
-            pds.append(problem.onednn(library, problem.free_descs(library)))
-        if problem.in_place:
-            pds.clear()  # Reorders would take it out of place.
-        try:
-            direct = problem.onednn(library, asked)
-        except PeerError as refusal:  # Nor does an RNN take every layout.
-            if not pds:
-                types = ", ".join(dict.fromkeys(tensor.dtype for tensor in tensors.values()))
-                raise PeerError(f"{refusal} (for {types} on this CPU)") from None
-        else:
-            if pds and self._is_scalar(pds[0]):
-                pds = [direct]  # Reorders would buy nothing.
-            elif not pds or not (
-                self._is_scalar(direct) or self._same_layouts(problem, direct, pds[0])
-            ):
-                pds.append(direct)
-        inputs = problem.onednn_inputs(inputs)
+    def sides(self, problem: Problem, inputs: Arrays, threads: int) -> list[Side]:
+        self._library.set_threads(threads)
+        pds = self._primitive_descs(problem)
+        inputs = with_scaled_bias(problem, inputs)
         return [self._side(problem, inputs, pd, self._workspace(pd)) for pd in pds]
+
+    def _primitive_descs(self, problem: Problem) -> list[Handle]:
+        """It can reorder to and from the layouts that it prefers, or work on those asked for."""
+        library, preferred = self._library, None
+        descs = {name: memory_desc(library, tensor) for name, tensor in problem.tensors.items()}
+        if not problem.in_place:  # Reorders would take it out of place.
+            with contextlib.suppress(PeerError):
+                preferred = primitive_desc(library, problem, preferred_descs(library, problem))
+        try:
+            asked = primitive_desc(library, problem, descs)
+        except PeerError as refusal:  # An RNN does not take every layout.
+            if preferred:
+                return [preferred]
+            types = ", ".join(dict.fromkeys(tensor.dtype for tensor in problem.tensors.values()))
+            raise PeerError(f"{refusal} (for {types} on this CPU)") from None
+        if not preferred or self._is_scalar(preferred):
+            return [asked]
+        ours, theirs = self._descs_of(asked, problem), self._descs_of(preferred, problem)
+        if self._is_scalar(asked) or all(library.equal(ours[name], theirs[name]) for name in ours):
+            return [preferred]
+        return [preferred, asked]
 
     def _is_scalar(self, pd: Handle) -> bool:
         """Its scalar loops can take minutes. An RNN that is called just "ref" is not one."""
         return "ref:" in self._library.implementation(pd)
+
+    def _descs_of(self, pd: Handle, problem: Problem) -> dict[str, Handle]:
+        query = self._library.argument_desc
+        return {name: query(pd, argument_key(name)) for name in problem.tensors}
 
     def _workspace(self, pd: Handle) -> dict[int, Handle]:
         desc = self._library.argument_desc(pd, WORKSPACE)
@@ -69,23 +80,21 @@ class OneDNN(Peer):
     def _side(
         self, problem: Problem, inputs: Arrays, pd: Handle, workspace: dict[int, Handle]
     ) -> Side:
-        library = self._library
+        library, descs = self._library, self._descs_of(pd, problem)
         if forward := problem.forward_pass:
-            descs = {
-                name: library.argument_desc(pd, argument_key(name)) for name in problem.tensors
-            }
-            forward_pd = problem.onednn_forward(library, descs)
+            forward_pd = forward_desc(library, problem, descs)
             # An LRN may write a workspace that its backward pass does not read.
             written = workspace or self._workspace(forward_pd)
-            made = self._side(forward, inputs, forward_pd, written).outputs()
-            inputs = inputs | made
+            inputs = inputs | self._side(forward, inputs, forward_pd, written).outputs()
         arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
         memories = dict(workspace)
-        for key, (tensor, values) in problem.attributes.onednn_arguments().items():
-            operand = self._allocate(self._desc(tensor))
+        for key, (tensor, values) in call_operands(problem.attributes).items():
+            operand = self._allocate(memory_desc(library, tensor))
             self._reorder(self._wrap(tensor, tensor.array(values)), operand)
             memories[key] = operand.memory
-        clear: list[Call] = []
+
+        # `before` and `after` are timed with the primitive. The check adds `reset` and `read`.
+        reset: list[Call] = []
         before: list[Call] = []
         after: list[Call] = []
         read: list[Call] = []
@@ -94,57 +103,45 @@ class OneDNN(Peer):
             if problem.inputs[source].is_blocked:
                 raise PeerError("it is not run in place on blocked layouts")
             arrays[source] = arrays[result] = problem.inputs[source].array(inputs[source])
-            clear.append(functools.partial(np.copyto, arrays[source], inputs[source]))
+            reset.append(functools.partial(np.copyto, arrays[source], inputs[source]))
         for name, tensor in problem.tensors.items():
             if name in ROW_KEYS:
                 for key, row in zip(ROW_KEYS[name], arrays[name], strict=True):
                     memories[key] = self._wrap(replace(tensor, dims=row.shape), row).memory
                 continue
-            # Between the array and the layout asked for, reorders are free. From there to the
-            # primitive's own layout, they are timed.
-            own = library.argument_desc(pd, argument_key(name))
-            asked = own if tensor.layout == "any" else self._desc(tensor)
             buffer = self._wrap(tensor, arrays[name])
             if tensor.accumulates:
-                clear.append(functools.partial(np.copyto, arrays[name], tensor.array()))
-            for desc, timed in (asked, False), (own, True):
+                reset.append(functools.partial(np.copyto, arrays[name], tensor.array()))
+            # Between the array and the layout asked for, reorders are free. From there to the
+            # primitive's own layout, they are timed.
+            asked = descs[name] if tensor.layout == "any" else memory_desc(library, tensor)
+            for desc, is_timed in (asked, False), (descs[name], True):
                 if library.equal(buffer.desc, desc):
                     continue
                 outer, buffer = buffer, self._allocate(desc)
                 fill = self._reorder(outer, buffer)
                 if tensor.accumulates:
-                    clear.append(fill)
+                    reset.append(fill)
                 if name in problem.outputs:
-                    (after if timed else read).append(self._reorder(buffer, outer))
-                elif timed:
+                    steps = after if is_timed else read
+                    steps.append(self._reorder(buffer, outer))
+                elif is_timed:
                     before.append(fill)
             memories[argument_key(name)] = buffer.memory
-        steps = [*before, library.bind(pd, memories), *after]
-
-        def run_steps() -> None:
-            for step in steps:
-                step()
+        timed = [*before, library.bind(pd, memories), *after]
 
         def outputs() -> Arrays:
-            for step in clear + steps + read:
-                step()
+            _run(reset + timed + read)
             return {name: arrays[name] for name in problem.outputs}
 
         implementation = library.implementation(pd)
-        if len(steps) == 1:
-            return Side(self.name, implementation, steps[0], outputs)
-        return Side(self.name, f"{implementation} with reorders", run_steps, outputs)
-
-    def _same_layouts(self, problem: Problem, *pds: Handle) -> bool:
-        library = self._library
-        keys = map(argument_key, problem.tensors)
-        return all(library.equal(*(library.argument_desc(pd, key) for pd in pds)) for key in keys)
-
-    def _desc(self, tensor: Tensor) -> Handle:
-        return tensor.onednn_desc(self._library)
+        if len(timed) == 1:
+            return Side(self.name, implementation, timed[0], outputs)
+        call = functools.partial(_run, timed)
+        return Side(self.name, f"{implementation} with reorders", call, outputs)
 
     def _wrap(self, tensor: Tensor, array: Array) -> Buffer:
-        desc = self._desc(tensor.as_array)
+        desc = memory_desc(self._library, tensor.as_array)
         return Buffer(desc, self._library.memory(desc, array))
 
     def _allocate(self, desc: Handle) -> Buffer:
@@ -154,3 +151,8 @@ class OneDNN(Peer):
         """Copy now, and return a call that copies again."""
         pd = self._library.reorder_desc(src.desc, dst.desc)
         return self._library.bind(pd, {SRC: src.memory, DST: dst.memory})
+
+
+def _run(steps: list[Call]) -> None:
+    for step in steps:
+        step()

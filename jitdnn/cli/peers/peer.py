@@ -1,13 +1,15 @@
 """What the benchmark needs from a library."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
-from jitdnn.cli.problems.problem import Call, Problem
+from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays
 from jitdnn.primitives.planned import Fields
 from jitdnn.tuning.timing import Turn
+
+Call = Callable[[], object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +19,7 @@ class Side:
     library: str
     implementation: str
     call: Call
+    """The work that is timed."""
     outputs: Callable[[], Arrays]
     """Runs the call and reads what it gave."""
     own_turn: Turn | None = None
@@ -29,15 +32,11 @@ class Side:
     """False if it works in other types or on other values, so that the reference does not apply."""
 
 
-class Peer(ABC):
+class Peer(Protocol):
     """Making one loads its library, or raises a `PeerError` that says how to install it."""
 
     name: str
     version: str
 
-    @abstractmethod
-    def set_threads(self, count: int) -> None: ...
-
-    @abstractmethod
-    def sides(self, problem: Problem, inputs: Arrays) -> list[Side]:
+    def sides(self, problem: Problem, inputs: Arrays, threads: int) -> list[Side]:
         """Each way to run the problem that might be the library's fastest."""

@@ -1,1 +1,1 @@
-"""What a problem is, and how command lines and batch files state problems."""
+"""What a problem is, and the notation for its sizes and options."""

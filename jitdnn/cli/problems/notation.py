@@ -1,4 +1,4 @@
-"""The pieces of benchdnn's problem notation."""
+"""The pieces of benchdnn's notation: names, sizes and types."""
 
 import math
 import re
@@ -10,6 +10,11 @@ from jitdnn.cli.errors import BadInputError
 Dims = tuple[int, ...]
 
 NUMBER = r"-?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?"
+FLOATS = ("f32", "f64", "f16", "bf16")
+INTEGERS = ("s32", "s8", "u8")
+FOREIGN = ("f8_e5m2", "f8_e4m3", "f4_e2m1", "f4_e3m0", "e8m0", "s64", "s4", "u4", "u3", "s2", "u2")
+"""oneDNN has these, and jitdnn has not."""
+ANY_TYPE = f"(?:{'|'.join(FLOATS + INTEGERS + FOREIGN)})"
 
 
 def split_name(token: str) -> tuple[str, str]:
@@ -70,17 +75,11 @@ def spatial_sizes(given: Mapping[str, int], prefix: str) -> dict[str, int]:
     """The sizes from the outermost axis given to `w`. A missing one copies the one before it."""
     sizes: dict[str, int] = {}
     for key in (prefix + axis for axis in "dhw"):
-        if key in given or sizes:
-            sizes[key] = given[key] if key in given else [*sizes.values()][-1]
+        if key in given:
+            sizes[key] = last = given[key]
+        elif sizes:
+            sizes[key] = last
     return sizes
-
-
-def parse_image(
-    text: str, mb: int, others: Sequence[str] = ()
-) -> tuple[dict[str, int], dict[str, int]]:
-    """The dims of `mb2ic8ih7` by key, with `mb` replaced unless it is 0; and every pair given."""
-    given = parse_pairs(text, required=("ic",), optional=("mb", "id", "ih", "iw", *others))
-    return {"mb": mb or given.get("mb", 2), "ic": given["ic"]} | spatial_sizes(given, "i"), given
 
 
 def format_pairs(values: Mapping[str, float]) -> str:
@@ -94,3 +93,28 @@ def parse_dims(text: str) -> Dims:
 
 def format_dims(dims: Dims) -> str:
     return "x".join(map(str, dims))
+
+
+def parse_types(text: str) -> str:
+    """`--dtype` in its one spelling: `int8` gives `u8`, and `u8s8f32` gives `u8:s8:f32`."""
+    if text == "int8":
+        return "u8"
+    if not re.fullmatch(f"{ANY_TYPE}(?::?{ANY_TYPE})*", text):
+        raise BadInputError(
+            f"got {text!r}, expected one of {', '.join(FLOATS + INTEGERS)}, int8, "
+            "or one for each tensor, such as u8:s8:f32 or u8s8f32"
+        )
+    types = tuple(re.findall(ANY_TYPE, text))
+    return types[0] if types == product_types(types[0]) else ":".join(types)
+
+
+def product_types(dtype: str) -> tuple[str, ...]:
+    """The types of src, weights and dst that a value of `--dtype` stands for."""
+    if ":" in dtype:
+        return tuple(dtype.split(":"))
+    return dtype, "s8" if dtype == "u8" else dtype, dtype
+
+
+def wide_type(dtype: str) -> str:
+    """The floating-point type that goes with this data, for statistics and the like."""
+    return "f64" if dtype == "f64" else "f32"

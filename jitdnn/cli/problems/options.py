@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from jitdnn.cli.errors import BadInputError
-from jitdnn.cli.problems.notation import parse_count, parse_dims, parse_list, parse_number
+from jitdnn.cli.problems import notation
+from jitdnn.cli.problems.notation import ANY_TYPE, FLOATS, INTEGERS, parse_count, parse_number
 from jitdnn.cli.problems.post_ops import BINARY, ELTWISE, parse_chain, parse_quantities
-from jitdnn.cli.problems.types import ANY_TYPE, FLOATS, INTEGERS, parse_types
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ def _tag(text: str) -> str:
     return text
 
 
-def _each(parse: Callable[[str], object]) -> Callable[[str], str]:
+def _colon_list(parse: Callable[[str], object]) -> Callable[[str], str]:
     """Checks the values between colons."""
 
     def check(text: str) -> str:
@@ -76,8 +76,8 @@ def _each(parse: Callable[[str], object]) -> Callable[[str], str]:
     return check
 
 
-def _either_case(*choices: str) -> Callable[[str], str]:
-    return lambda text: one_of(*choices)(text.lower() if text.isupper() else text)
+def _activation(text: str) -> str:
+    return one_of("relu", "tanh", "logistic", "undef")(text.lower() if text.isupper() else text)
 
 
 def _direction(text: str) -> str:
@@ -103,6 +103,8 @@ def _flags(text: str) -> str:
 
 
 def _switch(default: str) -> Callable[[str], str]:
+    """For true or false. The default becomes the empty string."""
+
     def parse(text: str) -> str:
         value = one_of("true", "false")({"1": "true", "0": "false"}.get(text, text.lower()))
         return "" if value == default else value
@@ -124,7 +126,8 @@ def _bias_type(text: str) -> str:
 
 
 def _strides(text: str) -> str:
-    return _each(lambda each: each and parse_dims(each))(text) if text.strip(":") else ""
+    strides = [notation.parse_dims(each) for each in text.split(":") if each]
+    return text if strides else ""
 
 
 def _quantities(text: str) -> str:
@@ -146,7 +149,7 @@ class Option:
 
     def parse_list(self, text: str) -> tuple[Any, ...]:
         """As in benchdnn, an empty value is the default."""
-        return parse_list(text, lambda each: self.parse(each) if each else self.default)
+        return notation.parse_list(text, lambda each: self.parse(each) if each else self.default)
 
 
 def _option(default: T, parse: Callable[[str], T], help: str, *aliases: str) -> T:
@@ -159,7 +162,7 @@ def _lacking(what: str, parse: Callable[[str], str], *aliases: str) -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    """One value of each option. A field added here is a flag of `bench`, `dump` and batch files."""
+    """One value of each option. A field added here is a flag of the commands and batch files."""
 
     dir: str = _option("fwd", _direction, f"Directions: {', '.join(DIRECTIONS)}.")
     alg: str = _option(
@@ -178,11 +181,7 @@ class Settings:
         one_of("left2right", "right2left", "concat", "sum"),
         "An RNN's way through time: left2right, right2left, concat or sum.",
     )
-    activation: str = _option(
-        "relu",
-        _either_case("relu", "tanh", "logistic", "undef"),
-        "A plain RNN's: relu, tanh or logistic.",
-    )
+    activation: str = _option("relu", _activation, "A plain RNN's: relu, tanh or logistic.")
     layers: int = _option(0, parse_count, "An RNN's layers; 0 keeps the problem's own.", "l")
     steps: int = _option(0, parse_count, "An RNN's steps; 0 keeps the problem's own.", "t")
     alpha: float = _option(0.0, parse_number, "An eltwise algorithm's alpha.")
@@ -196,7 +195,7 @@ class Settings:
         "An RNN's: O (overwrite the gradients).",
     )
     scales: str = _option(
-        "1:1", _each(parse_number), "A sum's scales, one for each source, such as 1:0.5."
+        "1:1", _colon_list(parse_number), "A sum's scales, one for each source, such as 1:0.5."
     )
     post_ops: str = _option(
         "", _post_ops, "Chains such as sum+clip:0:6 or add:f32:per_oc, or none.", "attr-post-ops"
@@ -210,8 +209,10 @@ class Settings:
         one_of("any", "plain", "last"),
         "any (each library chooses), plain (C order) or last (channels last).",
     )
-    tag: str = _option("", _each(_tag), "The data's format tag, for a primitive without weights.")
-    stag: str = _option("", _each(_tag), "Each source's format tag, in place of --layout.")
+    tag: str = _option(
+        "", _colon_list(_tag), "The data's format tag, for a primitive without weights."
+    )
+    stag: str = _option("", _colon_list(_tag), "Each source's format tag, in place of --layout.")
     wtag: str = _option("", _tag, "The weights' format tag.")
     dtag: str = _option("", _tag, "The destination's format tag.")
     stat_tag: str = _option("", _tag, "The format tag of a layer normalization's statistics.")
@@ -219,12 +220,12 @@ class Settings:
     trivial_strides: str = _option("", _switch("true"), "false: gaps follow an RNN's rows of data.")
     dtype: str = _option(
         "f32",
-        parse_types,
+        notation.parse_types,
         "f32, f64, bf16, f16, u8 (or int8), s8, s32, or SRC:WEIGHTS:DST such as u8:s8:f32.",
         "cfg",
         "dt",
     )
-    sdt: str = _option("", _each(_data_type), "Each source's type, in place of --dtype.")
+    sdt: str = _option("", _colon_list(_data_type), "Each source's type, in place of --dtype.")
     ddt: str = _option("", _data_type, "The destination's type, in place of --dtype.")
     bia_dt: str = _option("", _bias_type, "The type of a bias, or undef for none.")
     bia_mask: str = _option(

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,12 @@ import click
 import jitdnn
 from jitdnn.cli.errors import BadInputError, PlanError
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.cli.problems.selection import Command
 from jitdnn.primitives.planned import Fields, spelled
 
 
 @dataclass(frozen=True)
 class PlanRequest:
-    fields: Fields | None = None
+    fields: Fields | None
     """As `plan=` takes them: None is the tuned plan if there is one."""
 
     def __str__(self) -> str:
@@ -24,15 +24,17 @@ class PlanRequest:
 
     def primitive_desc(self, problem: Problem, engine: jitdnn.engine) -> Any:
         pd = problem.primitive_desc(engine)
+        # Planning again for nothing would count as time to create the primitive.
+        if self == TUNED_PLAN or (self == DEFAULT_PLAN and origin_of(pd) == "default"):
+            return pd
         try:
-            # Planning again for nothing would count as time to create the primitive.
-            is_wanted = not self.fields and (self.fields is None or origin_of(pd) == "default")
-            return pd if is_wanted else type(pd)(pd, plan=self.fields)
+            return type(pd)(pd, plan=self.fields)
         except jitdnn.error as refusal:
             raise PlanError(str(refusal)) from refusal
 
 
-USUAL_PLAN = PlanRequest()
+TUNED_PLAN = PlanRequest(None)
+DEFAULT_PLAN = PlanRequest({})
 
 
 def origin_of(pd: Any) -> str:
@@ -42,7 +44,7 @@ def origin_of(pd: Any) -> str:
 
 def parse_plan(text: str) -> PlanRequest:
     if text in ("default", "tuned"):
-        return PlanRequest({} if text == "default" else None)
+        return DEFAULT_PLAN if text == "default" else TUNED_PLAN
     fields: dict[str, int | str] = {}
     for part in text.split(","):
         field, _, value = (word.strip() for word in part.partition("="))
@@ -54,7 +56,7 @@ def parse_plan(text: str) -> PlanRequest:
     return PlanRequest(fields)
 
 
-def takes_plans(command: Command) -> Command:
+def takes_plans(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the options to a command, which receives `plans`: one request or more."""
 
     @click.option(
@@ -67,8 +69,8 @@ def takes_plans(command: Command) -> Command:
     @functools.wraps(command)
     def with_plans(*args: Any, plan: tuple[str, ...], no_tuned: bool, **others: Any) -> Any:
         plans = list({str(each): each for each in map(parse_plan, plan)}.values())
-        if no_tuned and USUAL_PLAN in plans:
+        if no_tuned and TUNED_PLAN in plans:
             raise BadInputError("--plan tuned contradicts --no-tuned")
-        return command(*args, plans=plans or [PlanRequest({} if no_tuned else None)], **others)
+        return command(*args, plans=plans or [DEFAULT_PLAN if no_tuned else TUNED_PLAN], **others)
 
     return with_plans

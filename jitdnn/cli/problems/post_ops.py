@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from jitdnn import algorithm
 from jitdnn.cli.errors import BadInputError
-from jitdnn.cli.problems.notation import NUMBER, parse_number
-from jitdnn.cli.problems.types import ANY_TYPE, FOREIGN, INTEGERS
+from jitdnn.cli.problems.notation import ANY_TYPE, FOREIGN, INTEGERS, NUMBER, parse_number
 from jitdnn.reference import eltwise
 
 ELTWISE = {name: algorithm[f"eltwise_{name}"] for name in eltwise.NAMES} | {
@@ -28,8 +27,8 @@ _ARGUMENTS = {"src0": "src", "src1": "src_1", "wei": "weights"}
 
 
 class PostOp(NamedTuple):
-    kind: algorithm | None
-    """None for a sum, whose scale is `alpha`."""
+    kind: algorithm = algorithm.undef
+    """`undef` for a sum, whose scale is `alpha`."""
     alpha: float = 0.0
     beta: float = 0.0
     dtype: str = ""
@@ -40,11 +39,12 @@ class PostOp(NamedTuple):
     """What jitdnn would need to run it."""
 
     @property
+    def is_sum(self) -> bool:
+        return self.kind is algorithm.undef
+
+    @property
     def is_binary(self) -> bool:
         return self.kind in BINARY.values()
-
-
-Chain = tuple[PostOp, ...]
 
 
 class Quantity(NamedTuple):
@@ -57,22 +57,22 @@ class Quantity(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def parse_chain(text: str) -> Chain:
+def parse_chain(text: str) -> tuple[PostOp, ...]:
     """Such as `sum:0.5+clip:0:6+add:f32:per_oc`."""
     return tuple(op for entry in _entries(text) for op in _parse_entry(entry))
 
 
 def _entries(text: str) -> list[str]:
-    """The parts between plus signs. That of `1e+9` belongs to its number."""
+    """The parts between plus signs, except the one within a number such as `1e+9`."""
     return re.split(r"\+(?![0-9])", text) if text else []
 
 
 def _parse_entry(text: str) -> list[PostOp]:
     """A sum's zero point and an activation's scale each become a `linear` after it."""
-    name, colon, rest = text.lower().partition(":")
-    name = re.sub("^(eltwise|binary)_|(?<=^dw)_.*", "", name)
+    name, *parameters = text.lower().split(":")
+    name = "dw" if name.startswith("dw_") else re.sub("^(eltwise|binary)_", "", name)
     if name in (*LACKING_ELTWISE, *LACKING_BINARY, "prelu", "dw") or name.endswith("_inplace"):
-        return [PostOp(None, lacking=f"the post-op {name}")]
+        return [PostOp(lacking=f"the post-op {name}")]
     if name in BINARY:
         operand = rf"\w+:({ANY_TYPE})(?::({_POLICY})(?::([A-Za-z0-9]+))?)?"
         if not (match := re.fullmatch(operand, text)):
@@ -82,11 +82,11 @@ def _parse_entry(text: str) -> list[PostOp]:
         dtype, policy, tag = match[1], match[2] or "common", match[3] or "any"
         lacking = f"the type {dtype}" if dtype in FOREIGN else ""
         return [PostOp(BINARY[name], dtype=dtype, policy=policy, tag=tag, lacking=lacking)]
-    parameters = rest.split(":") if colon else []
-    if name == "sum" and re.fullmatch(f"|{ANY_TYPE}", dtype := ":".join(parameters[2:])):
+    dtype = ":".join(parameters[2:])
+    if name == "sum" and (not dtype or re.fullmatch(ANY_TYPE, dtype)):
         scale, zero_point = _numbers(parameters[:2], 1, 0)
         shift = [PostOp(algorithm.eltwise_linear, 1, -scale * zero_point)] if zero_point else []
-        return [PostOp(None, scale, dtype=dtype), *shift]
+        return [PostOp(alpha=scale, dtype=dtype), *shift]
     if (kind := (ELTWISE | SAME_FORWARD).get(name)) and len(parameters) <= 3:
         alpha, beta, scale = _numbers(parameters, 0, 0, 1)
         scaling = [PostOp(algorithm.eltwise_linear, scale)] if scale != 1 else []
@@ -127,12 +127,12 @@ def _parse_quantity(text: str) -> Quantity:
     return Quantity(argument, policy, parse_number(value) if value else None, lacking)
 
 
-def mask_of(policy: str, rank: int, per_oc: int) -> int:
+def mask_of(policy: str, rank: int, channel_axis: int) -> int:
     """Bit d is set if each index of dim d has a number of its own."""
     if policy.isdigit():
         mask = int(policy)
     elif policy.startswith("per_dim_"):
         mask = sum(1 << int(dim) for dim in set(policy.removeprefix("per_dim_")))
     else:
-        mask = {"per_oc": per_oc, "per_ocic": 0b11, "per_tensor": -1}.get(policy, 0)
+        mask = {"per_oc": 1 << channel_axis, "per_ocic": 0b11, "per_tensor": -1}.get(policy, 0)
     return mask % (1 << rank)

@@ -11,9 +11,7 @@ from numpy.typing import NDArray
 
 import jitdnn
 from jitdnn import memory
-from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems.notation import Dims
-from jitdnn.core.tags import parse_tag, spell_tag
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
@@ -41,7 +39,7 @@ def _at_rank(tag: str, axes: str) -> str:
     if not re.fullmatch("[a-lA-L]*[xy][a-lA-L]*([0-9]+[a-l])*", tag):
         return tag
     others = "".join(axis for axis in axes if axis not in tag.lower())
-    # An axis past the rank goes, with its blocks.
+    # Axes that this rank does not have are dropped, with their blocks.
     parts = re.findall("[0-9]*[a-zA-Z]", re.sub("[xy]", others, tag))
     parts = [part for part in parts if part[-1].lower() in axes]
     if "y" in tag:
@@ -60,7 +58,7 @@ class Tensor:
     start: float | None = None
     """The scale of what an output that the primitive adds to holds before a checked call."""
     strides: Dims = ()
-    """In place of a plain layout's."""
+    """If there are any, they replace those of the layout."""
 
     @property
     def accumulates(self) -> bool:
@@ -74,11 +72,12 @@ class Tensor:
     @property
     def tag(self) -> str:
         axes = string.ascii_lowercase[: len(self.dims)]
-        channels = axes[self.channel_axis : self.channel_axis + 1]
-        channels_last = axes.replace(channels, "") + channels
-        return {"plain": axes, "last": channels_last}.get(self.layout) or _at_rank(
-            self.layout, axes
-        )
+        if self.layout == "plain":
+            return axes
+        if self.layout == "last":
+            channels = axes[self.channel_axis : self.channel_axis + 1]
+            return axes.replace(channels, "") + channels
+        return _at_rank(self.layout, axes)
 
     @property
     def desc(self) -> memory.desc:
@@ -104,11 +103,6 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.dims) * self.numpy_dtype.itemsize
-
-    def onednn_desc(self, library: Library) -> Handle:
-        tag = spell_tag(*parse_tag(self.tag)) if self.is_blocked else self.tag
-        layout = self.desc.strides if self.is_strided else tag
-        return library.memory_desc(self.dims, self.dtype, layout)
 
     def array(self, values: Array | None = None) -> Array:
         """A new array of `values`, or of poison that shows what a primitive left unwritten."""

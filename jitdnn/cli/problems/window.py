@@ -1,8 +1,10 @@
 """The spatial part of benchdnn's notation, such as `ih56oh28kh3sh2`, and what it leaves unsaid."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 from jitdnn.cli.errors import BadInputError
+from jitdnn.cli.problems.notation import Dims
 
 # Input, output, kernel, stride, dilation and left padding, with what counts as not written.
 UNSET = {"i": 0, "o": 0, "k": 0, "s": 1, "d": 0, "p": 0}
@@ -55,6 +57,7 @@ class Window:
 def deduce_windows(given: dict[str, int], transposed: bool) -> list[Window]:
     """Depth alone means a cube, height alone a square, and width alone one dimension."""
     stated = "".join(axis for axis in "dhw" if _is_stated(axis, given))
+    # For each axis of the problem, the stated axis whose sizes it takes.
     sources = {"w": "w", "h": "hh", "hw": "hw", "d": "ddd", "dhw": "dhw"}.get(stated)
     if not sources:
         got = " and ".join(stated) or "no axis"
@@ -67,22 +70,30 @@ def deduce_windows(given: dict[str, int], transposed: bool) -> list[Window]:
     ]
 
 
-def spell_windows(windows: list[Window], ic: str, oc: str) -> str:
+def by_axis(windows: list[Window]) -> tuple[Dims, Dims, dict[str, Any]]:
+    """The spatial dims of src and of dst, and the parameters that a primitive takes."""
+    _, src, dst, *sizes, _ = zip(*map(astuple, windows), strict=True)
+    names = "kernel", "strides", "dilates", "padding_l", "padding_r"
+    return src, dst, dict(zip(names, sizes, strict=True))
+
+
+def spell_windows(windows: list[Window], mb: int, ic: str, oc: str) -> str:
     """As benchdnn prints them: key by key, without the defaults or the copies of an axis."""
     if len({replace(window, axis="") for window in windows}) == 1:
         windows = windows[:1]
 
-    def each(key: str, size: str, unset: int | None = None) -> str:
-        if all(getattr(window, size) == unset for window in windows):
+    def spell(key: str, field: str, unset: int | None = None) -> str:
+        if all(getattr(window, field) == unset for window in windows):
             return ""
-        return "".join(f"{key}{window.axis}{getattr(window, size)}" for window in windows)
+        return "".join(f"{key}{window.axis}{getattr(window, field)}" for window in windows)
 
-    ends = ic + each("i", "src") + oc + each("o", "dst") + each("k", "kernel")
-    return ends + each("s", "stride", 1) + each("p", "padding_l") + each("d", "dilate", 0)
+    batch = "" if mb == 2 else f"mb{mb}"
+    sizes = batch + ic + spell("i", "src") + oc + spell("o", "dst") + spell("k", "kernel")
+    return sizes + spell("s", "stride", 1) + spell("p", "padding_l") + spell("d", "dilate", 0)
 
 
 def _is_stated(axis: str, given: dict[str, int]) -> bool:
-    """A dilation that only repeats the outermost axis's says nothing new."""
+    """Whether the axis has a size of its own. Repeating the outermost dilation does not count."""
     keys = [key for key, unset in UNSET.items() if given.get(key + axis, unset) != unset]
     outermost = next((each for each in "dhw" if given.get(f"i{each}")), axis)
     if keys == ["d"] and axis != outermost:

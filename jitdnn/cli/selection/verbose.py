@@ -3,16 +3,16 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jitdnn
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.drivers.combining import Combining
 from jitdnn.cli.drivers.product import Product
 from jitdnn.cli.errors import BadInputError, blaming
+from jitdnn.cli.problems.notation import ANY_TYPE, INTEGERS
 from jitdnn.cli.problems.options import IGNORED, OPTIONS, SPELLINGS, Settings
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.cli.problems.types import ANY_TYPE, INTEGERS
 
 _MARK = re.compile("(?:one|mkl)dnn_verbose,|dnnl_verbose,")
 # The other events explain oneDNN's choices, or belong to a primitive that has a line of its own.
@@ -248,8 +248,3 @@ class _Refused(Problem):
     def __init__(self, line: str, reason: str) -> None:
         self.text, self.name, self.settings, self.skip_reason = line, "", Settings(), reason
         self.inputs, self.outputs = {}, {}
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise jitdnn.UnimplementedError(self.skip_reason)
-
-    parse = primitive = describe = reference = onednn = torch = _refuse

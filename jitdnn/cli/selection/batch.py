@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.errors import BadInputError, blaming
-from jitdnn.cli.problems import verbose
 from jitdnn.cli.problems.options import IGNORED, OPTIONS, SPELLINGS, Settings
 from jitdnn.cli.problems.problem import Problem
+from jitdnn.cli.selection import verbose
 
 MAX_NESTING = 32
 MAX_WORD = 65_536

@@ -10,10 +10,10 @@ import click
 import jitdnn
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.errors import BadInputError, blaming
-from jitdnn.cli.problems.batch import Reader
 from jitdnn.cli.problems.notation import parse_count, parse_list
 from jitdnn.cli.problems.options import IGNORED, OPTIONS, SPELLINGS
 from jitdnn.cli.problems.problem import Problem
+from jitdnn.cli.selection.batch import Reader
 
 Command = Callable[..., Any]
 
