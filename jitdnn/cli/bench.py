@@ -13,7 +13,7 @@ import jitdnn
 from jitdnn.cli.errors import BadInputError, PeerError, PlanError, blaming
 from jitdnn.cli.measure import plot, tables
 from jitdnn.cli.measure.results import Report, Result
-from jitdnn.cli.measure.run import measure, side_name
+from jitdnn.cli.measure.run import Benchmark, side_name
 from jitdnn.cli.measure.yardsticks import OwnF32
 from jitdnn.cli.peers.array_libraries import NumPy, import_package
 from jitdnn.cli.peers.checkout import PREFIX, Checkout
@@ -24,7 +24,6 @@ from jitdnn.cli.problems.plans import TUNED_PLAN, PlanRequest, takes_plans
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.selection.arguments import Selection, comma_list, selects_problems
 from jitdnn.cli.terminal import console
-from jitdnn.core.system import memory_bytes
 
 
 def _load_torch() -> Peer:
@@ -103,7 +102,8 @@ def bench(
     if as_json:
         jitdnn.set_verbose(0)  # Its lines would go into the same stream.
 
-    peers = _load_peers(vs)  # First, since a restart could not read a pipe again.
+    # Loading oneDNN may restart the command, so it comes before reading a batch from a pipe.
+    peers = _load_peers(vs)
     problems = selection.read()
     if OwnF32.name in vs:
         peers.append(OwnF32(uses_tuned=TUNED_PLAN in plans))
@@ -112,7 +112,8 @@ def bench(
             checkout = Checkout(name, uses_tuned=TUNED_PLAN in plans)
             children.callback(checkout.close)
             peers.append(checkout)
-        results, skipped = _measure_all(problems, selection, plans, peers, seconds, check)
+        benchmark = Benchmark(selection.threads, plans, peers, seconds, check)
+        results, skipped = _measure_all(benchmark, problems, is_batch=bool(selection.files))
     other_plans = dict.fromkeys(map(side_name, plans[1:]), jitdnn.__version__)
     report = Report(other_plans | {peer.name: peer.version for peer in peers}, results, skipped)
     if as_json:
@@ -125,33 +126,18 @@ def bench(
 
 
 def _load_peers(names: tuple[str, ...]) -> list[Peer]:
-    peers = []
-    for name in filter(names.__contains__, PEERS):
+    peers: list[Peer] = []
+    for name, load in PEERS.items():
         try:
-            peers.append(PEERS[name]())
+            if name in names:
+                peers.append(load())
         except PeerError as error:
             click.echo(f"jitdnn: going on without {name}: {error}", err=True)
     return peers
 
 
-def _require_runnable(problem: Problem, check: bool) -> None:
-    """Running out of memory would end the whole batch. The reference is all in float64."""
-    if problem.skip_reason:
-        raise jitdnn.UnimplementedError(problem.skip_reason)
-    elements = sum(math.prod(tensor.dims) for tensor in problem.tensors.values())
-    if (limit := memory_bytes()) and problem.nbytes + (8 * elements if check else 0) > limit:
-        raise jitdnn.UnimplementedError(
-            f"it needs more than this machine's {limit / 2**30:.0f} GB of memory"
-        )
-
-
 def _measure_all(
-    problems: list[Problem],
-    selection: Selection,
-    plans: list[PlanRequest],
-    peers: list[Peer],
-    seconds: float,
-    check: bool,
+    benchmark: Benchmark, problems: list[Problem], is_batch: bool
 ) -> tuple[list[Result], list[tuple[Problem, str]]]:
     """The results, and each problem that was skipped, with the reason."""
     stderr = console(stderr=True)
@@ -176,11 +162,10 @@ def _measure_all(
                 stderr.print(f"{done + 1}/{len(problems)} {problem}")
             with blaming(problem):
                 try:
-                    _require_runnable(problem, check)
-                    results += measure(problem, selection.threads, plans, peers, seconds, check)
+                    results += benchmark.measure(problem)
                 except (PlanError, jitdnn.UnimplementedError) as refusal:
-                    # A file may well be all about what jitdnn lacks.
-                    is_excused = selection.files and not isinstance(refusal, PlanError)
+                    # It is bad input if nothing ran, but a batch file may need only what we lack.
+                    is_excused = is_batch and not isinstance(refusal, PlanError)
                     if problem is problems[-1] and not results and not is_excused:
                         raise
                     skipped.append((problem, str(refusal)))

@@ -22,7 +22,7 @@ JSON_VERSION = 1
 """Fields may be added under one version, but never removed or changed."""
 
 Results = list[tuple[Problem, TuningResult, float]]
-"""Each with the share of the CPUs that others took meanwhile."""
+"""The last item is the share of the CPUs that other processes took during the tuning."""
 
 
 @click.command()

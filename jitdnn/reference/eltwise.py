@@ -17,6 +17,10 @@ def _logistic(x: Any) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
+def _within(x: Any, low: float, high: float) -> Any:
+    return np.where((x > low) & (x <= high), 1, 0)
+
+
 def _gelu_gate(x: Any) -> Any:
     return _logistic(2 * _ROOT * (x + 0.044715 * x**3))
 
@@ -25,10 +29,11 @@ def _mish_gate(x: Any) -> Any:
     return np.tanh(np.logaddexp(x, 0))
 
 
+# Each function of x, alpha and beta, and then its derivative.
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "relu": (
         lambda x, a, b: np.where(x > 0, x, a * x),
-        lambda x, a, b: np.where(x > 0, 1, a) if a else ~(x <= 0),
+        lambda x, a, b: np.where(x > 0, 1, a) if a else np.where(x <= 0, 0, 1),
     ),
     "elu": (
         lambda x, a, b: np.where(x > 0, x, a * np.expm1(x)),
@@ -43,8 +48,8 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "sqrt": (lambda x, a, b: np.sqrt(x), lambda x, a, b: 0.5 / np.sqrt(x)),
     "log": (lambda x, a, b: np.log(x), lambda x, a, b: 1 / x),
     "soft_relu": (lambda x, a, b: np.logaddexp(a * x, 0) / a, lambda x, a, b: _logistic(a * x)),
-    "bounded_relu": (lambda x, a, b: np.clip(x, 0, a), lambda x, a, b: (x > 0) & (x <= a)),
-    "clip": (lambda x, a, b: np.clip(x, a, b), lambda x, a, b: (x > a) & (x <= b)),
+    "bounded_relu": (lambda x, a, b: np.clip(x, 0, a), lambda x, a, b: _within(x, 0, a)),
+    "clip": (lambda x, a, b: np.clip(x, a, b), lambda x, a, b: _within(x, a, b)),
     "gelu": (
         lambda x, a, b: x * _gelu_gate(x),
         lambda x, a, b: (

@@ -30,8 +30,9 @@ def backward(
 
 
 def _window_mean(values: Values, algorithm: str, size: int) -> Values:
-    """The divisor is the whole window, even at the edges and when an even size leaves one out."""
-    for axis in [1] if algorithm == "lrn_across_channels" else range(2, values.ndim):
+    """The divisor is always `size`, even for a window at an edge or of an even size."""
+    axes = [1] if algorithm == "lrn_across_channels" else range(2, values.ndim)
+    for axis in axes:
         positions = np.arange(values.shape[axis])
         near = np.abs(positions[:, None] - positions) <= (size - 1) // 2
         values = np.moveaxis(np.moveaxis(values, axis, -1) @ near, -1, axis) / size

@@ -1,7 +1,5 @@
 """Max and average pooling, a tap at a time. Dilations count from 0."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,21 +8,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from jitdnn.reference.values import Values, widen
 
-def forward(src: ArrayLike, *, algorithm: str, **geometry: Sequence[int]) -> NDArray[np.float64]:
+
+def forward(src: ArrayLike, *, algorithm: str, **geometry: Sequence[int]) -> Values:
     """`geometry` is dst_dims, kernel, strides, dilates and padding_l."""
-    src = np.asarray(src, np.float64)
+    src = widen(src)
     places = _places(src.shape, **geometry)
     if algorithm == "pooling_max":
-        return np.asarray(_windows(src, places, -np.inf).max(axis=2))
-    return np.asarray(_windows(src, places, 0).sum(axis=2) / _divisor(algorithm, places))
+        return widen(_windows(src, places, -np.inf).max(axis=2))
+    return widen(_windows(src, places, 0).sum(axis=2) / _divisor(algorithm, places))
 
 
 def backward(
     src: ArrayLike, diff_dst: ArrayLike, *, algorithm: str, **geometry: Sequence[int]
-) -> NDArray[np.float64]:
+) -> Values:
     """The winner of a window is its last NaN, or else its first maximum; never the padding."""
-    src, diff_dst = np.asarray(src, np.float64), np.asarray(diff_dst, np.float64)
+    src, diff_dst = widen(src), widen(diff_dst)
     places = _places(src.shape, **geometry)
     if algorithm == "pooling_max":
         windows = _windows(src, places, -np.inf)
@@ -37,7 +37,7 @@ def backward(
         shares = (diff_dst / _divisor(algorithm, places))[:, :, None].repeat(len(places), axis=2)
     flat = np.zeros((*src.shape[:2], math.prod(src.shape[2:]) + 1))
     for tap, place in enumerate(places):
-        flat[:, :, place] += shares[:, :, tap]  # Only the padding's place occurs twice.
+        flat[:, :, place] += shares[:, :, tap]  # Only the padding, which is dropped, repeats.
     return flat[:, :, :-1].reshape(src.shape)
 
 
@@ -60,7 +60,7 @@ def _places(
     return np.array(places)
 
 
-def _windows(src: NDArray[Any], places: NDArray[np.int64], padding: float) -> NDArray[Any]:
+def _windows(src: Values, places: NDArray[np.int64], padding: float) -> Values:
     flat = src.reshape(*src.shape[:2], math.prod(src.shape[2:]))
     return np.pad(flat, [(0, 0), (0, 0), (0, 1)], constant_values=padding)[:, :, places]
 

@@ -31,7 +31,7 @@ class _Stack(NamedTuple):
     samples: NDArray[np.intp]
     times: list[int]
     channels: slice
-    """Its share of dst_layer."""
+    """The channels of dst_layer that this direction writes."""
 
 
 def forward(setup: Setup, **tensors: ArrayLike) -> Tensors:
@@ -47,7 +47,7 @@ def forward(setup: Setup, **tensors: ArrayLike) -> Tensors:
                 dst[f"dst_{name}"][layer, d, samples] = final
         for t, (_, step) in zip(times, steps, strict=True):
             dst["dst_layer"][t, samples, channels] += step.h
-    return _own(setup, dst)
+    return _for_cell(setup, dst)
 
 
 def backward(setup: Setup, **tensors: ArrayLike) -> Tensors:
@@ -56,20 +56,20 @@ def backward(setup: Setup, **tensors: ArrayLike) -> Tensors:
     diff = {name: np.zeros_like(given[name]) for name in ARGUMENTS}
     for stack in _stacks(setup, given):
         d, samples, times, channels = stack
-        flowing = [given["diff_dst_layer"][t, samples, channels] for t in times]
+        d_outputs = [given["diff_dst_layer"][t, samples, channels] for t in times]
         for layer, steps in reversed(list(enumerate(_run(setup, given, stack)))):
             w = given["weights_layer"][layer, d].swapaxes(0, 1)
             dh, dc = (given[f"diff_dst_{name}"][layer, d, samples] for name in ("iter", "iter_c"))
             for i, (x, step) in reversed(list(enumerate(steps))):
-                d_gates, dh, dc, du, db = step.pullback(dh + flowing[i], dc)
-                flowing[i] = through_weights(d_gates, w)
+                d_gates, dh, dc, du, db = step.pullback(dh + d_outputs[i], dc)
+                d_outputs[i] = through_weights(d_gates, w)
                 diff["weights_layer"][layer, d] += (x.T @ d_gates).swapaxes(0, 1)
                 diff["weights_iter"][layer, d] += du.swapaxes(0, 1)
                 diff["bias"][layer, d] += db
             diff["src_iter"][layer, d, samples], diff["src_iter_c"][layer, d, samples] = dh, dc
-        for t, dx in zip(times, flowing, strict=True):
+        for t, dx in zip(times, d_outputs, strict=True):
             diff["src_layer"][t, samples] += dx
-    return _own(setup, {f"diff_{name}": values for name, values in diff.items()})
+    return _for_cell(setup, {f"diff_{name}": values for name, values in diff.items()})
 
 
 def _run(setup: Setup, given: Tensors, stack: _Stack) -> Iterator[list[tuple[Values, Step]]]:
@@ -91,7 +91,7 @@ def _run(setup: Setup, given: Tensors, stack: _Stack) -> Iterator[list[tuple[Val
 
 
 def _stacks(setup: Setup, given: Tensors) -> Iterator[_Stack]:
-    """Grouping the samples by length leaves whatever lies past a length unread."""
+    """Samples are grouped by length, so that nothing past the end of a sequence is read."""
     _, directions, _, units = given["bias"].shape
     lengths = given["seq_lengths"]
     for d, length in itertools.product(range(directions), np.unique(lengths)):
@@ -104,11 +104,13 @@ def _with_zeros(setup: Setup, tensors: dict[str, Any]) -> Tensors:
     """Every tensor that the two passes read. An absent one is zero, and absent lengths are full."""
     steps, batch, _ = np.shape(tensors["src_layer"])
     layers, directions, state_units, gates, units = np.shape(tensors["weights_iter"])
+    bias_rows = gates + 1 if setup.cell == "lbr_gru" else gates
+    channels = 2 * units if setup.direction == "concat" else units
     states = np.zeros((layers, directions, batch, units))
     defaults = {
         "src_iter": np.zeros((layers, directions, batch, state_units)),
-        "bias": np.zeros((layers, directions, gates + (setup.cell == "lbr_gru"), units)),
-        "diff_dst_layer": np.zeros((steps, batch, units * (1 + (setup.direction == "concat")))),
+        "bias": np.zeros((layers, directions, bias_rows, units)),
+        "diff_dst_layer": np.zeros((steps, batch, channels)),
         "seq_lengths": np.full(batch, steps),
         **dict.fromkeys(("src_iter_c", "diff_dst_iter", "diff_dst_iter_c"), states),
     }
@@ -116,7 +118,7 @@ def _with_zeros(setup: Setup, tensors: dict[str, Any]) -> Tensors:
     return {name: widen(each) for name, each in (defaults | tensors).items() if name in read}
 
 
-def _own(setup: Setup, tensors: Tensors) -> Tensors:
+def _for_cell(setup: Setup, tensors: Tensors) -> Tensors:
     """Only an LSTM has a cell state."""
     has_c = setup.cell == "vanilla_lstm"
     return {name: each for name, each in tensors.items() if has_c or not name.endswith("_c")}

@@ -14,7 +14,7 @@ from jitdnn.reference.values import Values, widen
 
 class Gradients(NamedTuple):
     gates: Values
-    """By x w, which gives those of x and w."""
+    """The gradient of the product x @ w, from which those of x and w follow."""
     h: Values
     c: Values
     u: Values

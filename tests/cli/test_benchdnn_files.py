@@ -1,6 +1,5 @@
 """Files in benchdnn's dialect: a problem runs as benchdnn means it, or is skipped and counted."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -154,7 +153,7 @@ def test_other_commands_skip_too(cli, command):
 
 
 def test_a_problem_that_outgrows_the_memory_is_skipped(checked, monkeypatch):
-    monkeypatch.setattr(sys.modules["jitdnn.cli.bench"], "memory_bytes", lambda: 1 << 30)
+    monkeypatch.setattr("jitdnn.cli.measure.run.memory_bytes", lambda: 1 << 30)
     report = checked("reorder", "50000000 8").json
     assert [result["problem"] for result in report["results"]] == ["8"]
     assert "1 GB of memory" in report["skipped"][0]["reason"]

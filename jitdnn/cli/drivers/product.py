@@ -50,7 +50,7 @@ class Product(Problem):
             "weights": Tensor(weights, weights_type, settings.wtag or layout, channel_axis),
         }
         self.outputs = {"dst": Tensor(dst, dst_type, settings.dtag or layout)}
-        # benchdnn's directions with a B always have a bias. Ours have one unless it is `undef`.
+        # FWD_B and BWD_WB always have a bias. fwd and bwd_w have one unless it is `undef`.
         by_default = settings.dir in ("fwd", "bwd_w") and not settings.bia_dt
         if settings.bia_dt not in ("", "undef"):
             self.inputs["bias"] = Tensor(bias, settings.bia_dt, "plain")

@@ -136,20 +136,20 @@ class Suite:
         """A short name that tells the result from the others in the suite, and marks a busy run."""
         problem = result.problem
         words = [problem.name or problem.text]
-        for name, value in vars(problem.settings).items():
+        for name, value in problem.settings.with_values().items():
             varies = any(getattr(each.problem.settings, name) != value for each in self.results)
             if name == "dir" and name in problem.options:
                 words.append(value)
-            elif name == "mb" and value and problem.name:
+            elif name == "mb" and problem.name:
                 words.append(f"mb{value}")
-            elif name != "mb" and varies and (value or name == "axis"):
+            elif name != "mb" and varies:
                 words.append(f"{name}={value}")
         return " ".join(words) + ("*" if result.disturbed else "")
 
     def figures(self) -> dict[str, Figure]:
         figures = {}
         names = dict.fromkeys(name for result in self.results for name in result.ratios)
-        for name in sorted(names, key=FASTEST.__eq__):
+        for name in sorted(names, key=lambda name: name == FASTEST):
             compared = [result for result in self.results if name in result.ratios]
             ratios = [result.ratios[name] for result in compared]
             worst = compared[ratios.index(min(ratios))]
@@ -189,7 +189,7 @@ class Report:
         return [Suite(*key[1:], results) for key, results in groups.items()]
 
     def skipped_by_reason(self) -> dict[str, list[Problem]]:
-        """The commonest reason first. A refusal counts as one, whatever it says that it got."""
+        """The commonest reason first. Refusals that differ only in what they got are merged."""
         groups: dict[str, list[Problem]] = {}
         for problem, reason in self.skipped:
             groups.setdefault(re.sub("got .*?, but ", "", reason), []).append(problem)
@@ -212,16 +212,13 @@ class Report:
 
 
 def problem_json(problem: Problem) -> dict[str, Any]:
+    stated = problem.settings.with_values()
     return {
         "driver": problem.driver,
         "problem": problem.text,
         "name": problem.name,
         "arguments": str(problem),
-        "options": {
-            k: v
-            for k, v in vars(problem.settings).items()
-            if k in problem.options and (v or k == "axis")
-        },
+        "options": {name: value for name, value in stated.items() if name in problem.options},
     }
 
 

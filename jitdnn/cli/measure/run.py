@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import jitdnn
 from jitdnn.cli.errors import PeerError
@@ -18,59 +18,74 @@ from jitdnn.cli.problems.plans import PlanRequest
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays
 from jitdnn.core.data_types import as_data_type
+from jitdnn.core.system import memory_bytes
 from jitdnn.runtime.peak import fma_loop
 
 
-def measure(
-    problem: Problem,
-    threads: Sequence[int],
-    plans: Sequence[PlanRequest],
-    peers: Sequence[Peer],
-    seconds: float,
-    check: bool,
-) -> Iterator[Result]:
-    """One result for each thread count. The first plan is jitdnn's; the others are like peers."""
-    jitdnn.set_num_threads(threads[0])
-    # First, to refuse a bad problem before allocating.
-    primitive, creation = create(problem, plans[0])
-    others = {side_name(plan): create(problem, plan)[0] for plan in plans[1:]}
-    inputs = random_inputs(problem)
-    expected = problem.reference(inputs) if check else None
-    for count in threads:
-        jitdnn.set_num_threads(count)
-        if count != threads[0]:
-            primitive, creation = create(problem, plans[0])
-        result = Result(problem, count, creation)
-        sides = [own_side(problem, primitive, inputs)]
-        for name, other in others.items():
-            sides.append(replace(own_side(problem, other, inputs), library=name))
-        for peer in peers:
-            try:
-                sides += peer.sides(problem, inputs, count)
-            except PeerError as error:
-                result.skipped[peer.name] = str(error)
+@dataclass(frozen=True)
+class Benchmark:
+    """What `bench` does with each problem."""
 
-        outcomes = {
-            side: Outcome(side.implementation, plan=side.plan, plan_origin=side.plan_origin)
-            for side in sides
-        }
-        for side, outcome in outcomes.items():
-            if expected is not None and side.is_checked:
-                outcome.error, outcome.tolerance = judge(
-                    problem, side.implementation, side.outputs(), expected
-                )
-                outcome.passed = outcome.error <= outcome.tolerance
-        if seconds and all(outcome.passed is not False for outcome in outcomes.values()):
-            _time(result, outcomes, inputs, plans[0], seconds)
-        # A library is shown by its fastest side, unless another one is wrong.
-        for library in dict.fromkeys(side.library for side in sides):
-            own = (outcome for side, outcome in outcomes.items() if side.library == library)
-            result.outcomes[library] = min(own, key=_precedence)
-        yield result
+    threads: Sequence[int]
+    plans: Sequence[PlanRequest]
+    """The first is jitdnn's own. The others are timed like peers."""
+    peers: Sequence[Peer]
+    seconds: float
+    check: bool
+
+    def measure(self, problem: Problem) -> Iterator[Result]:
+        """One result for each thread count."""
+        self._require_runnable(problem)
+        inputs, expected = None, None
+        for count in self.threads:
+            jitdnn.set_num_threads(count)
+            primitive, creation = create(problem, self.plans[0])
+            others = {side_name(plan): create(problem, plan)[0] for plan in self.plans[1:]}
+            if inputs is None:  # Only now, so that a bad problem is refused before any allocation.
+                inputs = random_inputs(problem)
+                expected = problem.reference(inputs) if self.check else None
+            result = Result(problem, count, creation)
+            sides = [own_side(problem, primitive, inputs)]
+            for name, other in others.items():
+                sides.append(replace(own_side(problem, other, inputs), library=name))
+            for peer in self.peers:
+                try:
+                    sides += peer.sides(problem, inputs, count)
+                except PeerError as error:
+                    result.skipped[peer.name] = str(error)
+
+            outcomes = {side: _check(problem, side, expected) for side in sides}
+            if self.seconds and all(outcome.passed is not False for outcome in outcomes.values()):
+                _time(result, outcomes, inputs, self.plans[0], self.seconds)
+            # A library is shown by its fastest side, unless another one is wrong.
+            for side, outcome in outcomes.items():
+                shown = result.outcomes.get(side.library, outcome)
+                result.outcomes[side.library] = min(shown, outcome, key=_precedence)
+            yield result
+
+    def _require_runnable(self, problem: Problem) -> None:
+        """Running out of memory would end the whole batch."""
+        if problem.skip_reason:
+            raise jitdnn.UnimplementedError(problem.skip_reason)
+        needed = problem.nbytes
+        if self.check:  # The reference holds every tensor again, in float64.
+            needed += 8 * sum(math.prod(tensor.dims) for tensor in problem.tensors.values())
+        if (limit := memory_bytes()) and needed > limit:
+            raise jitdnn.UnimplementedError(
+                f"it needs more than this machine's {limit / 2**30:.0f} GB of memory"
+            )
 
 
 def side_name(plan: PlanRequest) -> str:
     return f"jitdnn:{plan}"
+
+
+def _check(problem: Problem, side: Side, expected: Arrays | None) -> Outcome:
+    outcome = Outcome(side.implementation, plan=side.plan, plan_origin=side.plan_origin)
+    if expected is not None and side.is_checked:
+        error, limit = judge(problem, side.implementation, side.outputs(), expected)
+        outcome.error, outcome.tolerance, outcome.passed = error, limit, error <= limit
+    return outcome
 
 
 def _precedence(outcome: Outcome) -> tuple[bool, float]:

@@ -21,11 +21,11 @@ def show(report: Report) -> None:
         rows = [_row(result, suite, list(report.peers)) for result in suite.results]
         unlimited = out.options.update_width(UNLIMITED_WIDTH)
         is_too_wide = out.measure(table_of(rows), options=unlimited).maximum > out.width
-        plans = {}
+        plans = []
         if is_too_wide and "plan" in rows[0]:  # Then the plans follow the table.
-            plans = {row["problem"]: row.pop("plan") for row in rows}
+            plans = [(row["problem"], row.pop("plan")) for row in rows]
         out.print(table_of(rows))
-        for label, plan in plans.items():
+        for label, plan in plans:
             out.print(f"plan of {label}:", plan, soft_wrap=True)
         for line in _figures(suite, sum(map(is_rival, report.peers))):
             out.print(line)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.problems import notation
@@ -12,7 +12,7 @@ from jitdnn.cli.problems.post_ops import BINARY, ELTWISE, parse_chain, parse_qua
 
 T = TypeVar("T")
 
-# Case matters only where a name is in both rows: benchdnn's BWD_W has no diff_bias, and ours has.
+# Ours are in lower case and benchdnn's in capitals. They differ: only bwd_w has a diff_bias.
 DIRECTIONS = (
     *("fwd", "bwd", "bwd_d", "bwd_w"),
     *("FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB", "BWD_DW"),
@@ -81,8 +81,9 @@ def _activation(text: str) -> str:
 
 
 def _direction(text: str) -> str:
-    is_benchdnns = text not in DIRECTIONS and text.upper() in DIRECTIONS
-    return one_of(*DIRECTIONS)(text.upper() if is_benchdnns else text)
+    if text not in DIRECTIONS and text.upper() in DIRECTIONS:
+        return text.upper()
+    return one_of(*DIRECTIONS)(text)
 
 
 def _algorithm(text: str) -> str:
@@ -138,22 +139,21 @@ def _post_ops(text: str) -> str:
     return text if text != "none" and parse_chain(text) else ""
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     default: Any
     parse: Callable[[str], Any]
     help: str
     aliases: tuple[str, ...]
-    lacking: str = ""
+    lacking: str
     """What jitdnn would need for any value but the default."""
 
-    def parse_list(self, text: str) -> tuple[Any, ...]:
+    def parse_value(self, text: str) -> Any:
         """As in benchdnn, an empty value is the default."""
-        return notation.parse_list(text, lambda each: self.parse(each) if each else self.default)
+        return self.parse(text) if text else self.default
 
 
 def _option(default: T, parse: Callable[[str], T], help: str, *aliases: str) -> T:
-    return field(default=default, metadata={"option": Option(default, parse, help, aliases)})
+    return field(default=default, metadata={"option": Option(default, parse, help, aliases, "")})
 
 
 def _lacking(what: str, parse: Callable[[str], str], *aliases: str) -> str:
@@ -251,6 +251,10 @@ class Settings:
     with_peephole: str = _lacking("LSTM peepholes", _switch("false"))
     with_projection: str = _lacking("LSTM projections", _switch("false"))
 
+    def with_values(self) -> dict[str, Any]:
+        """The fields that are not empty or 0. An axis of 0 is a real value, so it is kept."""
+        return {name: value for name, value in vars(self).items() if value or name == "axis"}
+
     def changed(self) -> dict[str, Any]:
         """The values that are not the defaults."""
         return {
@@ -264,6 +268,14 @@ SPELLINGS = {
     for name, option in OPTIONS.items()
     for spelling in (name.replace("_", "-"), name, *option.aliases)
 }
+
+
+def parse_option(spelling: str, text: str) -> dict[str, tuple[Any, ...]]:
+    """The values that `--spelling=text` lists, by field. An ignored option gives none."""
+    if spelling in IGNORED:
+        return {}
+    name = SPELLINGS[spelling]
+    return {name: notation.parse_list(text, OPTIONS[name].parse_value)}
 
 
 def flag_of(name: str) -> str:

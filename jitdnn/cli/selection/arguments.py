@@ -33,27 +33,22 @@ class Selection:
             reader.add_problem(token)
         for file in self.files:
             reader.add_file(file)
-        if self.match and not reader.problems:
+        if reader.problems:
+            return reader.problems
+        if self.match:
             raise BadInputError(f"no problem matches {self.match!r}")
-        if not reader.problems:
-            if self.files:
-                kind = f" for {self.driver.driver}" if self.driver else ""
-                raise BadInputError(f"no problems{kind} in {', '.join(self.files)}")
-            raise BadInputError("no problems: write one, or name a file of them with --batch")
-        return reader.problems
+        if self.files:
+            kind = f" for {self.driver.driver}" if self.driver else ""
+            raise BadInputError(f"no problems{kind} in {', '.join(self.files)}")
+        raise BadInputError("no problems: write one, or name a file of them with --batch")
 
 
 def comma_list(*flags: str, parse: Callable[[str], Any], help: str) -> Callable[[Command], Command]:
-    """An option that takes `a,b`. Given twice, it takes both lists."""
-    return _list_option(*flags, read=lambda text: parse_list(text, parse), help=help)
+    """An option that takes `a,b`. Given twice, it takes both lists. Without help, it is hidden."""
 
-
-def _list_option(
-    *flags: str, read: Callable[[str], Any], help: str
-) -> Callable[[Command], Command]:
     def split(context: click.Context, parameter: click.Parameter, lists: tuple[str, ...]) -> Any:
         with blaming(flags[0]):
-            return read(",".join(lists)) if lists else ()
+            return parse_list(",".join(lists), parse) if lists else ()
 
     return click.option(
         *flags, multiple=True, callback=split, metavar="LIST", help=help, hidden=not help
@@ -97,7 +92,7 @@ def selects_problems(command: Command) -> Command:
         ),
         click.option("--match", default="", metavar="REGEX", help="Keep only matching problems."),
         *(
-            _list_option(*_flags_of(name), name, read=each.parse_list, help=each.help)
+            comma_list(*_flags_of(name), name, parse=each.parse_value, help=each.help)
             for name, each in OPTIONS.items()
         ),
         *(click.option(f"--{name}", hidden=True, expose_value=False) for name in IGNORED),

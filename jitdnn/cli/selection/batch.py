@@ -1,6 +1,7 @@
 """benchdnn's batch files: problems among options that hold until they are changed."""
 
 import codecs
+import functools
 import itertools
 import math
 import os
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.errors import BadInputError, blaming
-from jitdnn.cli.problems.options import IGNORED, OPTIONS, SPELLINGS, Settings
+from jitdnn.cli.problems.options import IGNORED, SPELLINGS, Settings, parse_option
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.selection import verbose
 
@@ -25,11 +26,9 @@ MAX_MATCHED = 4 * MAX_PROBLEMS
 """How many problems `--match` may choose from."""
 
 
-class _Request(NamedTuple):
-    """A problem as it was written, and the options then in force."""
+class _State(NamedTuple):
+    """What is in force at one point of a file."""
 
-    place: str
-    token: str | verbose.Layer
     options: dict[str, tuple[Any, ...]]
     pattern: re.Pattern[str]
 
@@ -37,52 +36,40 @@ class _Request(NamedTuple):
 class Reader:
     """Collects problems, each with every combination of the option values then in force.
 
-    A driver keeps only its own lines of a log. Without one, only such lines can be read.
+    With a driver, it keeps only that driver's lines of a log. Without one, it reads only logs.
     """
 
     def __init__(
         self, driver: type[Problem] | None, options: dict[str, tuple[Any, ...]], match: str = ""
     ) -> None:
         self._driver = driver
-        self._initial_options = options
-        self._options = options  # Requests share it, so it is replaced and never changed.
-        self._pattern = self._initial_pattern = _compiled(match)
+        self._state = self._initial_state = _State(options, _compiled(match))
         self._open_files: list[Path] = []
         self._places: list[str] = []
-        self._requests: list[_Request] = []
-        self._problems: list[Problem] = []
-        self._layers: set[tuple[str, str, Settings]] = set()
+        self._requests: list[tuple[str, str | verbose.Layer, _State]] = []
         self._bytes = self._files = self._wanted = self._matched = 0
 
-    @property
+    @functools.cached_property
     def problems(self) -> list[Problem]:
         """Made only now, so that too many are refused before any time goes into them."""
-        requests, self._requests = self._requests, []
-        for place, token, options, pattern in requests:
+        problems: dict[object, Problem] = {}
+        for place, token, (options, pattern) in self._requests:
             with blaming(place):
                 for values in itertools.product(*options.values()):
-                    problem = self._made(token, dict(zip(options, values, strict=True)))
-                    spellings = problem.spellings(str(token))
-                    is_wanted = not pattern.pattern or any(map(pattern.search, spellings))
-                    if is_wanted and (isinstance(token, str) or self._is_new_layer(problem)):
-                        self._problems.append(problem)
-                        _refuse_over(MAX_PROBLEMS, len(self._problems))
-        return self._problems
+                    key, problem = self._make(token, dict(zip(options, values, strict=True)))
+                    if any(map(pattern.search, problem.spellings(str(token)))):
+                        problems.setdefault(key, problem)
+                        _refuse_over(MAX_PROBLEMS, len(problems))
+        return list(problems.values())
 
-    def _made(self, token: str | verbose.Layer, given: dict[str, Any]) -> Problem:
+    def _make(self, token: str | verbose.Layer, given: dict[str, Any]) -> tuple[object, Problem]:
+        """The problem, and a key that only repeated layers of a log share."""
         if isinstance(token, str):
             assert self._driver
-            return self._driver(token, Settings(**given))
+            return object(), self._driver(token, Settings(**given))
         problem = token.problem(given)
         problem.names_driver = not self._driver
-        return problem
-
-    def _is_new_layer(self, problem: Problem) -> bool:
-        """Lines may differ in nothing that a problem keeps, such as oneDNN's choice of layout."""
-        layer = problem.driver, problem.text, problem.settings
-        is_new = layer not in self._layers
-        self._layers.add(layer)
-        return is_new
+        return (problem.driver, problem.text, problem.settings), problem
 
     def add_problem(self, token: str) -> None:
         if verbose.is_log(token):
@@ -106,15 +93,15 @@ class Reader:
         return layers
 
     def _request(self, token: str | verbose.Layer) -> None:
-        count = math.prod(map(len, self._options.values()))
-        if self._pattern.pattern:
+        count = math.prod(map(len, self._state.options.values()))
+        if self._state.pattern.pattern:
             self._matched += count
         else:
             self._wanted += count
         _refuse_over(MAX_PROBLEMS, self._wanted)
         _refuse_over(MAX_MATCHED, self._matched)
         place = ": ".join([*self._places, f"problem {str(token)!r}"])
-        self._requests.append(_Request(place, token, self._options, self._pattern))
+        self._requests.append((place, token, self._state))
 
     def add_file(self, name: str) -> None:
         path = self._find(name)
@@ -133,7 +120,7 @@ class Reader:
             self._places.append(f"{path}:{line}")
             with blaming(self._places[-1]):
                 if token == "--reset":
-                    self._options, self._pattern = self._initial_options, self._initial_pattern
+                    self._state = self._initial_state
                 elif not token.startswith("-"):
                     self.add_problem(token)
                 elif token != own_flag and not re.fullmatch("-v[0-9]+", token):
@@ -167,13 +154,13 @@ class Reader:
         if not value and (name == "batch" or not equals):
             raise BadInputError(f"{flag} needs a value")
         if name == "match":
-            self._pattern = _compiled(value)
+            self._state = self._state._replace(pattern=_compiled(value))
         elif name == "batch":
             self.add_file(value)
-        elif name in SPELLINGS:
+        else:
             with blaming(flag):
-                values = OPTIONS[SPELLINGS[name]].parse_list(value)
-            self._options = self._options | {SPELLINGS[name]: values}
+                options = self._state.options | parse_option(name, value)
+            self._state = self._state._replace(options=options)
 
     def _find(self, name: str) -> Path:
         for folder in [Path(), *(file.parent for file in reversed(self._open_files))]:
@@ -198,9 +185,10 @@ def _refuse_over(limit: int, count: int) -> None:
 
 
 def _decoded(data: bytes) -> str:
-    encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    # A stray byte is harmless in a comment, and unprintable, so refused, in a problem.
-    return data.decode(encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace")
+    if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return data.decode("utf-16", "replace")
+    # A stray byte becomes an unprintable character, which a comment allows and a problem does not.
+    return data.decode("utf-8-sig", "surrogateescape")
 
 
 def _tokens(text: str, path: Path) -> Iterator[tuple[int, str]]:

@@ -11,35 +11,46 @@ from jitdnn.cli.drivers.combining import Combining
 from jitdnn.cli.drivers.product import Product
 from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.problems.notation import ANY_TYPE, INTEGERS
-from jitdnn.cli.problems.options import IGNORED, OPTIONS, SPELLINGS, Settings
+from jitdnn.cli.problems.options import IGNORED, SPELLINGS, Settings, parse_option
 from jitdnn.cli.problems.problem import Problem
 
 _MARK = re.compile("(?:one|mkl)dnn_verbose,|dnnl_verbose,")
-# The other events explain oneDNN's choices, or belong to a primitive that has a line of its own.
+# Only `exec` and `create` lines are read. The others explain oneDNN's choices or repeat these.
 _EVENT = re.compile(
     r"(?:v[0-9]+,)?(?:[0-9.]+,)?(?:primitive,|ukernel,)?(?:exec|create(?::\w*cache\w*)?),(.*)"
 )
-# Without the time after them, the sizes might be only the start of themselves.
+# The time must follow the sizes, because a line that was cut short might have lost digits.
 _FIELDS = re.compile(r"([^,]*),(\w+),[^,]*,(\w*),([^,]*),([^,]*),([^,]*),([^,]+),[0-9]")
+# A tensor is NAME:TYPE:MARKS:KIND:TAG:STRIDES:fFLAGS, such as `src:f32:a:blocked:acb::f0`.
 _TENSOR = re.compile(
     rf"(\w+?)[_:]({ANY_TYPE}|undef):(\w*):(\w*):([\w*]*):?([0-9x]*):+(?:f([0-9a-f]+))?\S*"
 )
 
-_KINDS = {
-    **{"convolution": "conv", "deconvolution": "deconv", "inner_product": "ip"},
-    **{"batch_normalization": "bnorm", "layer_normalization": "lnorm", "gemm_api": "matmul"},
-    **{"pooling": "pool", "pooling_v2": "pool", "softmax_v2": "softmax", "logsoftmax": "softmax"},
-}
+_DRIVERS_BY_KIND = {
+    "gemm_api": "matmul",
+    "pooling_v2": "pool",
+    "softmax_v2": "softmax",
+    "logsoftmax": "softmax",
+} | {getattr(driver, "kind", name): name for name, driver in DRIVERS.items()}
 _DIRECTIONS = {
-    **{"forward_training": "FWD_D", "forward_inference": "FWD_I", "backward": "BWD_DW"},
-    **{"backward_data": "BWD_D", "backward_weights": "BWD_W"},
+    "forward_training": "FWD_D",
+    "forward_inference": "FWD_I",
+    "backward": "BWD_DW",
+    "backward_data": "BWD_D",
+    "backward_weights": "BWD_W",
 }
 _ROLES = {
-    **{"data": "src", "diff": "src", "wei": "weights", "bia": "bias", "stats": "mean"},
-    **{"wei_layer": "weights_layer", "wei_iter": "weights_iter"},
-    **{"scale": "scale_shift", "shift": "scale_shift"},
+    "data": "src",
+    "diff": "src",
+    "wei": "weights",
+    "wei_layer": "weights_layer",
+    "wei_iter": "weights_iter",
+    "bia": "bias",
+    "stats": "mean",
+    "scale": "scale_shift",
+    "shift": "scale_shift",
 }
-# From the attributes and settings of any version to benchdnn's spelling, in this order.
+# These substitutions, in order, give any version's attributes and settings benchdnn's spelling.
 _RESPELLINGS = (
     (r"post_ops:'(.*?);?'", lambda match: f"attr-post-ops:{match[1].replace(';', '+')}"),
     (r";|scratchpad_mode:\w+|\bnum:[0-9]+", " "),
@@ -50,7 +61,7 @@ _RESPELLINGS = (
     ("group_size", "group"),
     (r"attr-dropout\S*", "attr-dropout:1"),
 )
-# An option that the user gives also replaces these, which would override it.
+# When the user gives --layout or --dtype, the line's more specific options must give way too.
 _OVERRIDDEN = {
     "layout": ("tag", "stag", "wtag", "dtag", "stat_tag", "strides"),
     "dtype": ("sdt", "ddt"),
@@ -81,7 +92,7 @@ class Layer(NamedTuple):
 
     @property
     def driver(self) -> str:
-        return _KINDS.get(self.kind, self.kind)
+        return _DRIVERS_BY_KIND.get(self.kind, self.kind)
 
     def problem(self, given: dict[str, Any]) -> Problem:
         """`given` is the user's options, which replace the line's."""
@@ -111,7 +122,7 @@ class Layer(NamedTuple):
             if dtype == "undef" or name == "ws":
                 continue
             name = name.removeprefix("diff_")
-            # Packed or with sums appended, weights are in a form that oneDNN chose for itself.
+            # oneDNN may pack weights, or append sums to them, in a form that no tag describes.
             is_private = kind in ("wino", "rnn_packed", "opaque") or extras != "0"
             if "a" in marks or kind == "any" or (is_private and name.startswith("wei")):
                 tag, strides = "any", ""
@@ -123,7 +134,10 @@ class Layer(NamedTuple):
         words = f"{self.attributes} {self.auxiliary}"
         for pattern, replacement in _RESPELLINGS:
             words = re.sub(pattern, replacement, words)
-        options = dict(word.partition(":")[::2] for word in words.split())
+        options = {}
+        for word in words.split():
+            name, _, value = word.partition(":")
+            options[name] = value
         is_product = issubclass(DRIVERS[self.driver], Product)
         if scales := options.pop("attr-oscale", "") or options.pop("oscale", ""):
             is_per_channel = is_product and not scales.startswith(("0", "common"))
@@ -133,9 +147,8 @@ class Layer(NamedTuple):
         if self.engine in ("cpu2gpu", "gpu2cpu"):
             options["cross-engine"] = self.engine
         if self.prop not in ("", "undef"):
-            options["prop" if self.driver == "rnn" else "dir"] = _DIRECTIONS.get(
-                self.prop, self.prop
-            )
+            name = "prop" if self.driver == "rnn" else "dir"
+            options[name] = _DIRECTIONS.get(self.prop, self.prop)
         if mask := re.search("_mask([0-9]+)", self.tensors):
             options["bia_mask"] = mask[1]
         try:
@@ -191,7 +204,7 @@ def _tensor_options(driver: str, tensors: list[_Tensor]) -> dict[str, str]:
         if any(each.dtype != dst.dtype for each in sources):
             options["sdt"] = ":".join(each.dtype for each in sources)
         if driver == "sum":
-            options["scales"] = ":".join("1" * len(sources))
+            options["scales"] = ":".join(["1"] * len(sources))
     else:
         sources = [src]
         options = {
@@ -203,13 +216,12 @@ def _tensor_options(driver: str, tensors: list[_Tensor]) -> dict[str, str]:
 
 
 def _parsed(options: dict[str, str]) -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in options.items():
         if name not in (*SPELLINGS, *IGNORED):
             raise BadInputError(f"jitdnn lacks the setting {name!r}")
-        if name in SPELLINGS:
-            with blaming(name):
-                [settings[SPELLINGS[name]]] = OPTIONS[SPELLINGS[name]].parse_list(value)
+        with blaming(name):
+            settings |= {field: values[0] for field, values in parse_option(name, value).items()}
     return settings
 
 
