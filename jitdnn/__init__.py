@@ -34,7 +34,6 @@ from jitdnn.primitives.convolution.classes import (
     deconvolution_forward,
 )
 from jitdnn.primitives.eltwise import eltwise_backward, eltwise_forward
-from jitdnn.primitives.export import export
 from jitdnn.primitives.inner_product import (
     inner_product_backward_data,
     inner_product_backward_weights,
@@ -71,6 +70,7 @@ from jitdnn.primitives.softmax import (
 )
 from jitdnn.runtime import thread_limits as _thread_limits  # noqa: F401 (it registers itself)
 from jitdnn.runtime.cache import cache_clear, cache_info, set_primitive_cache_capacity
+from jitdnn.runtime.export import export
 from jitdnn.runtime.settings import get_num_threads, set_num_threads, set_verbose
 from jitdnn.tuning.tuner import TuningResult, tune
 

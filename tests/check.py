@@ -16,7 +16,7 @@ from jitdnn.core.keys import key_name
 from jitdnn.core.layout import reach
 from jitdnn.reference import convolution, deconvolution, inner_product, matmul
 from jitdnn.reference.compare import TOLERANCE, relative_error
-from jitdnn.runtime import host, launch
+from jitdnn.runtime import host, launch, lowered
 
 # "wide" plans for AVX-512's registers but compiles for this CPU, so those tiles run anywhere.
 _BASE_ISAS = [isa for isa in host.runnable_isas() if "_" not in isa]
@@ -50,7 +50,7 @@ def threads(count):
     before = jitdnn.get_num_threads()
     jitdnn.set_num_threads(count)
     try:
-        with mock.patch.object(launch.Plan, "most_workers", count):
+        with mock.patch.object(lowered.Lowered, "most_workers", count):
             yield
     finally:
         jitdnn.set_num_threads(before)

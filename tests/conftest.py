@@ -5,8 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jitdnn.codegen.kernel import generate
-from jitdnn.primitives import primitive_desc
-from jitdnn.runtime import code
+from jitdnn.runtime import code, lowered
 from tests.targets import CPUS, planning_for
 
 settings.register_profile(
@@ -64,6 +63,6 @@ def write_each_kernel_once():
         return listings[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in primitive_desc, code:
+        for module in lowered, code:
             patch.setattr(module, "generate", remembered, raising=False)
         yield

@@ -14,7 +14,7 @@ from jitdnn.cli.measure.timing import BUSY_NOTE, MOST_INTERFERENCE, Interference
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.selection.arguments import Selection, selects_problems
 from jitdnn.cli.terminal import console, table_of
-from jitdnn.primitives.planned import spelled
+from jitdnn.core.choices import spelled
 from jitdnn.runtime.settings import cache_directory
 from jitdnn.tuning.tuner import DEFAULT_SECONDS, TuningResult
 

@@ -6,14 +6,15 @@ from functools import partial
 from typing import cast
 
 from jitdnn.codegen import functions
+from jitdnn.codegen.conversion import narrow, widen
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.value import Value, Variable
-from jitdnn.core.tracing import CONDITIONS, Formula, Number
+from jitdnn.core.data_types import data_type
+from jitdnn.core.tracing import CONDITIONS, LEAVES, Cast, Formula, Number, Operation
 
 # LLVM's time grows faster than the length of a block, so a formula of more instructions than this
 # is cut into pieces of so many steps. An elementary function has about 30 instructions.
 _MOST_INLINE, _PIECE, _ELEMENTARY_SIZE = 200, 64, 30
-_LEAVES = "input", "constant"
 
 # Emits the code that gives an input, in whichever function is being written.
 Loader = Callable[[], Value]
@@ -22,6 +23,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
+    "multiply_add": lambda a, b, addend: addend.add_product(a, b),
     "divide": operator.truediv,
     "negate": operator.neg,
     "abs": abs,
@@ -42,14 +44,14 @@ def traced(function: Callable[..., Number], arity: int) -> Callable[..., Value]:
 
 def is_long(formula: Formula) -> bool:
     """Whether it has an elementary function, and so a long chain of dependent instructions."""
-    return any(_is_elementary(step[0]) for step in formula.steps)
+    return any(is_elementary(step[0]) for step in formula.steps)
 
 
 def compute(formula: Formula, first: Value, *others: Value | Loader) -> Value:
     inputs = [each for each in (first, *others) if isinstance(each, Value)]
     if len(inputs) <= len(others):
         return _compute_in_pieces(formula, first, *others)
-    size = sum(_ELEMENTARY_SIZE if _is_elementary(step[0]) else 1 for step in formula.steps)
+    size = sum(_ELEMENTARY_SIZE if is_elementary(step[0]) else 1 for step in formula.steps)
     # Passing an input to a function takes as much code as a few steps do.
     if size > _MOST_INLINE + 3 * len(inputs):
         return first.k.outlined(formula, partial(_compute_in_pieces, formula), *inputs)
@@ -60,14 +62,14 @@ def compute(formula: Formula, first: Value, *others: Value | Loader) -> Value:
         elif operation == "constant":
             values.append(first.like(float.fromhex(operands[0])))
         else:
-            values.append(_function(operation)(*(values[number] for number in operands)))
+            values.append(function_of(operation)(*(values[number] for number in operands)))
     return values[-1]
 
 
 def _compute_in_pieces(formula: Formula, first: Value, *others: Value | Loader) -> Value:
     """Each piece is a function, and leaves on the stack the values that later ones use."""
     k, type, steps = cast(KernelBuilder, first.k), first.type, formula.steps
-    computed = [number for number, step in enumerate(steps) if step[0] not in _LEAVES]
+    computed = [number for number, step in enumerate(steps) if step[0] not in LEAVES]
     pieces = [computed[start : start + _PIECE] for start in range(0, len(computed), _PIECE)]
     last_use = {operand: number for number in computed for operand in steps[number][1:]}
     last_use[len(steps) - 1] = len(steps)
@@ -97,8 +99,8 @@ def _compute_in_pieces(formula: Formula, first: Value, *others: Value | Loader) 
             for number in piece:
                 operation, *operands = steps[number]
                 values |= {each: fetch(each) for each in operands if each not in values}
-                function = _function(operation)
-                if _is_elementary(operation):
+                function = function_of(operation)
+                if is_elementary(operation):
                     function = partial(k.outlined, operation, function)
                 values[number] = value = function(*(values[each] for each in operands))
                 if number in slots:
@@ -107,9 +109,18 @@ def _compute_in_pieces(formula: Formula, first: Value, *others: Value | Loader) 
     return fetch(len(steps) - 1)
 
 
-def _is_elementary(operation: str) -> bool:
-    return operation not in _OPERATIONS and operation not in _LEAVES
+def is_elementary(operation: Operation) -> bool:
+    """Whether it is one of `functions.py`, which take many instructions."""
+    return isinstance(operation, str) and operation not in (*_OPERATIONS, *LEAVES)
 
 
-def _function(operation: str) -> Callable[..., Value]:
+def function_of(operation: str | Cast) -> Callable[..., Value]:
+    """What emits the instructions of one step."""
+    if isinstance(operation, Cast):
+        return partial(_rounded, operation.dtype)
     return _OPERATIONS.get(operation) or getattr(functions, operation)
+
+
+def _rounded(dtype: data_type, value: Value) -> Value:
+    own = data_type.f32 if value.type.bits == 32 else data_type.f64
+    return widen(narrow(value, dtype), dtype, own)

@@ -10,14 +10,13 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
 from jitdnn.codegen import access
 from jitdnn.codegen.conversion import compute_type
-from jitdnn.codegen.elements import Element
-from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.target import CACHE_LINE
@@ -43,17 +42,21 @@ _LONGEST_PREFETCH = 2048
 class Reduction:
     """Named tensors, and the axes `over` which to reduce them. The first tensor guides the loops.
 
-    With a `part_length`, each such stretch of the one reduced axis is a group of its own.
+    Every value in a group has the type `dtype`, however the tensors are stored. With a
+    `part_length`, each such stretch of the one reduced axis is a group of its own.
     """
 
     tensors: Mapping[str, View]
     kept: tuple[str, ...]
     over: tuple[str, ...]
     lanes: str
+    dtype: data_type
     part_length: int = 0
 
     @staticmethod
-    def of(tensors: Mapping[str, View], over: Sequence[str]) -> Reduction:
+    def of(
+        tensors: Mapping[str, View], over: Collection[str], dtype: data_type | None = None
+    ) -> Reduction:
         """Drops axes of size 1, and joins neighbours that all tensors lay out as one."""
         first = next(iter(tensors))
         single = {name: 0 for name, size in tensors[first].sizes.items() if size == 1}
@@ -71,33 +74,26 @@ class Reduction:
         order = [name for name in views[first].axes if name not in varying] + varying
         kept = tuple(name for name in order if name not in over) or ("line",)
         reduced = tuple(name for name in order if name in over) or ("element",)
-        return Reduction(views, kept, reduced, (order or reduced)[-1])
+        dtype = dtype or compute_type(tensors[first].dtype)
+        return Reduction(views, kept, reduced, (order or reduced)[-1], dtype)
 
     @property
     def guide(self) -> View:
         return next(iter(self.tensors.values()))
-
-    @property
-    def dtype(self) -> data_type:
-        """The type of every value in a group, however the tensors are stored."""
-        return compute_type(self.guide.dtype)
-
-    def holds_exactly(self, name: str) -> bool:
-        """Whether this tensor can keep values from one pass for the next."""
-        return self.tensors[name].dtype is self.dtype
 
     def in_parts(self, *names: str) -> tuple[Reduction, dict[str, View]]:
         """Cut into parts that are compact in memory, with scratch for each part's results."""
         guide, (*outer, inner) = self.guide, self.over
         step = guide[inner].step
         length = max(_RUN, _TASK_ELEMENTS // max(1, abs(step)) if isinstance(step, int) else 0)
-        length -= length % (64 if inner == self.lanes and length > 64 else 1)
+        if inner == self.lanes and length > 64:
+            length -= length % 64  # Whole vectors.
         sizes = {name: guide[name].size for name in outer}
         sizes["part"] = ceil_div(guide[inner].size, length)
         sizes |= {name: guide[name].size for name in self.kept}
         partials = {name: scratch(f"partial_{name}", self.dtype, sizes) for name in names}
-        tensors = {**self.tensors, **partials}
-        return Reduction(tensors, (*outer, *self.kept), (inner,), self.lanes, length), partials
+        tensors, kept = {**self.tensors, **partials}, (*outer, *self.kept)
+        return Reduction(tensors, kept, (inner,), self.lanes, self.dtype, length), partials
 
     def groups(self, k: KernelBuilder, phase: str) -> Iterator[Group]:
         """A parallel phase. What is done with the group that it yields is done with each."""
@@ -154,9 +150,6 @@ class Group:
         self._is_one_line = plan.lanes in plan.over
         self._upcoming = upcoming
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._plan.tensors
-
     def __getitem__(self, name: str) -> Value:
         """A tensor that has one element for the whole group."""
         return self._load(self._plan.tensors[name], self._lines)
@@ -168,9 +161,16 @@ class Group:
         else:
             self._shape(self._lines).split(value).store(view)
 
-    @property
-    def stored_type(self) -> Element:
-        return self._plan.guide.dtype
+    def constant(self, number: float) -> Value:
+        return self._k.constant(self._type, number)
+
+    @contextmanager
+    def rarely(self, condition: Value) -> Iterator[None]:
+        """For passes that run only if the condition holds for some line. They prefetch nothing."""
+        upcoming, self._upcoming = self._upcoming, ()
+        with self._k.when(condition.any()):
+            yield
+        self._upcoming = upcoming
 
     @property
     def count(self) -> Value:
@@ -178,12 +178,12 @@ class Group:
         count = self._k.integer(product(self._plan.guide[name].size for name in self._plan.over))
         return count.cast("sitofp", self._type.element).broadcast(self._breadth)
 
-    def maximum(self, name: str) -> Value:
+    def maximum(self, element: Callable[[Position], Value]) -> Value:
         """Ignores NaN."""
-        top = self._k.variable(self._k.constant(self._type, -math.inf), "top")
+        top = self._k.variable(self.constant(-math.inf), "top")
         for run in self._runs():
             for at in run:
-                top.set(_larger(at.masked(at(name), -math.inf), top.get()))
+                top.set(_larger(at.masked(element(at), -math.inf), top.get()))
         return self._across_lanes(top.get(), _larger)
 
     def sums(self, terms: Callable[[Position], Sequence[Value]], count: int) -> list[Value]:
@@ -270,11 +270,6 @@ class Position:
     def store(self, name: str, value: Value) -> None:
         self._group._shape(self._size).split(value).store(self._view(name))
 
-    def finish(self, name: str, value: Value, then: Epilogue) -> None:
-        """Stores a result after an epilogue, whose tensors `operands_of` has named."""
-        operands = map(self, operands_of(then))
-        self.store(name, then.function(value, *operands) if then.function else value)
-
     def masked(self, value: Value, neutral: float) -> Value:
         """With `neutral` in the lanes that lie past the end of the line."""
         group = self._group
@@ -287,10 +282,6 @@ class Position:
 
     def _load(self, name: str) -> Value:
         return self._group._load(self._view(name), self._size)
-
-
-def operands_of(epilogue: Epilogue) -> dict[str, View]:
-    return {f"operand{number}": view for number, view in enumerate(epilogue.operands)}
 
 
 def _larger(a: Value, b: Value) -> Value:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 from jitdnn.codegen import access
 from jitdnn.codegen.conversion import element_type, widen
@@ -13,7 +14,7 @@ from jitdnn.codegen.elements import Element
 from jitdnn.codegen.index import Index, minimum, product, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.value import Type, Value
-from jitdnn.codegen.view import View
+from jitdnn.codegen.view import INDICES, View
 
 Position = tuple[int, ...]
 # Arithmetic has a latency of about 4 cycles, so 4 independent registers keep a unit busy.
@@ -89,12 +90,20 @@ class TileShape:
         start = where.pop(self.lanes)
         inside = {name: _clamped(at, self.sizes[name]) for name, at in where.items()}
         row, count = view.at(**inside), self.sizes[self.lanes] - start
+        if view.buffer is INDICES:
+            return self._indices(row, start)
         if view[self.lanes].is_constant and not zero_tail:
             return access.load_broadcast(self.k, row, self.width, self.dtype)
         has_slack = view.buffer.length is not None and view[self.lanes].step == 1
         if has_slack and not zero_tail and view[self.lanes].run(0) >= start + self.width:
             count = self.width  # Scratch is padded, so a whole vector can be loaded with no mask.
         return access.load(self.k, row, self.lanes, start, count, self.width, self.dtype)
+
+    def _indices(self, row: View, start: int) -> Value:
+        element, stride = Type(self.vector_type.element), cast(int, row[self.lanes].stride)
+        first = self.k.integer(row.offset).cast("sitofp", element.element).broadcast(self.width)
+        steps = (self.k.constant(element, (start + lane) * stride) for lane in range(self.width))
+        return first + Value(self.k, self.vector_type, f"<{', '.join(map(str, steps))}>")
 
 
 @dataclass(frozen=True)

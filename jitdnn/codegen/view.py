@@ -12,6 +12,7 @@ from jitdnn.codegen.elements import Element, Word
 from jitdnn.codegen.index import Index, alignment, ceil_div, constant_part, magnitude
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Span
+from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import SIZE_LIMIT
 from jitdnn.core.errors import OutOfMemoryError
 
@@ -156,6 +157,13 @@ class View:
         others = {other: axis for other, axis in self.axes.items() if other not in parts}
         return replace(self, axes={**others, name: whole})
 
+    def split(self, name: str, halves: Mapping[str, Index]) -> View:
+        """With an axis that has no blocks as two, the outer first. This undoes `merged`."""
+        (outer, count), (inner, size) = halves.items()
+        stride = self[name].stride
+        axes = {outer: Axis(count, stride * size), inner: Axis(size, stride)}
+        return self.at(**{name: 0}).with_axes(**axes)
+
     def renamed(self, **names: str) -> View:
         return replace(self, axes={names.get(name, name): a for name, a in self.axes.items()})
 
@@ -182,6 +190,18 @@ class View:
 
 
 _CONSTANT = Axis(1, 0)
+# This buffer is not in memory. Its element at each offset is that offset, as a number.
+INDICES = Buffer("index", data_type.f32, length=0)
+
+
+def coordinate(axis: str, size: Index) -> View:
+    """Each position along an axis as a number: 0, 1, 2 and so on."""
+    return View(INDICES, {axis: Axis(size, 1)})
+
+
+def scalar(value: Index) -> View:
+    """An integer, such as a run-time size, as a number that broadcasts."""
+    return View(INDICES, {}, value)
 
 
 def odd_lines(length: Index, dtype: Element) -> Index:

@@ -1,9 +1,9 @@
-"""The checks between a caller's argument map and generated code, which trusts its pointers."""
+"""The checks between a caller's arguments and generated code, which trusts its pointers."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from jitdnn.core.buffers import address_of, as_array
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.keys import key_name
 from jitdnn.core.layout import Ints, flat_factors, reach
 from jitdnn.core.memory import memory
 from jitdnn.core.overlap import may_overlap, may_overlap_itself
@@ -19,32 +18,18 @@ from jitdnn.core.overlap import may_overlap, may_overlap_itself
 
 @dataclass(frozen=True)
 class Parameter:
-    """A tensor that a primitive reads or writes."""
+    """A tensor that a kernel reads or writes."""
 
-    key: int
     name: str
     desc: MemoryDesc
     is_output: bool
 
 
-class _Unaligned(NamedTuple):
-    array: NDArray[Any]
-
-
-def at_any_address(value: object) -> object:
-    """Lets an input pass `Signature.bind` even if it is not aligned to its type.
-
-    Kernels can read it, though more slowly. This is for PyTorch's weights, which may be mapped
-    from a file at any offset and are too large to copy in each call.
-    """
-    return _Unaligned(value) if type(value) is np.ndarray and not value.flags.aligned else value
-
-
-def check_writable_layout(operation: str, name: str, desc: MemoryDesc) -> None:
+def check_writable_layout(name: str, desc: MemoryDesc) -> None:
     """Refuse a layout for an output unless each element has an address of its own."""
     if not desc.strides or 0 in desc.dims:
         return
-    subject = f"{operation}: {name} has dims {desc.dims} and strides {desc.strides}"
+    subject = f"{name} has dims {desc.dims} and strides {desc.strides}"
     if any(size > 1 and stride <= 0 for size, stride in flat_factors(desc)):
         raise InvalidArgumentsError(f"{subject}, but zero and negative strides are for inputs only")
     if may_overlap_itself(desc):
@@ -52,7 +37,7 @@ def check_writable_layout(operation: str, name: str, desc: MemoryDesc) -> None:
 
 
 class Signature:
-    """The parameters of one primitive, prepared for checking call after call."""
+    """The parameters of one kernel, prepared for checking call after call."""
 
     def __init__(
         self,
@@ -72,32 +57,26 @@ class Signature:
             if (a.is_output or b.is_output) and not (a.is_empty or b.is_empty)
         ]
 
-    def bind(self, args: Mapping[int, object]) -> tuple[list[int], list[object]]:
-        """The address of each parameter's element 0, and the objects that keep them valid."""
-        if type(args) is not dict and not isinstance(args, Mapping):
-            raise InvalidArgumentsError(
-                f"{self.operation}: expected a dict of arguments with the keys {self._keys()}, "
-                f"but got {type(args).__name__}"
-            )
+    def bind(
+        self, values: Sequence[object], aligned_inputs: bool = True
+    ) -> tuple[list[int], list[object]]:
+        """The address of each parameter's element 0, and the objects that keep them valid.
+
+        Kernels can read inputs that are not aligned to their type, though more slowly. That is
+        for weights, which may be mapped from a file at any offset and are too large to copy.
+        """
         addresses: list[int] = []
         owners: list[object] = []
-        for slot in self.slots:
-            value = args.get(slot.key)
-            if type(value) is np.ndarray:
-                address = slot.bind_array(value)
-            elif isinstance(value, memory):
+        for slot, value in zip(self.slots, values, strict=True):
+            if isinstance(value, memory):
                 address, value = slot.bind_memory(value)
-            elif type(value) is _Unaligned:
-                address = slot.bind_array(value.array, needs_alignment=slot.is_output)
-            elif value is None:
-                raise slot.refusal(f"is missing; a call needs the keys {self._keys()}")
             else:
-                value = as_array(value, slot.subject)
-                address = slot.bind_array(value)
+                array = value = (
+                    value if type(value) is np.ndarray else as_array(value, slot.subject)
+                )
+                address = slot.bind_array(array, aligned_inputs or slot.is_output)
             addresses.append(address)
             owners.append(value)
-        if len(args) != len(addresses):
-            self._check_other_keys(args)
         for i, j, low, high in self.hazards:
             if low < addresses[i] - addresses[j] < high:
                 self._check_disjoint(i, j, addresses)
@@ -107,19 +86,6 @@ class Signature:
         """Whether one tensor may be given for both of these parameters."""
         a, b = self.parameters[i], self.parameters[j]
         return a.desc == b.desc and (a.name, b.name) in self._in_place
-
-    def _keys(self) -> str:
-        return ", ".join(key_name(parameter.key) for parameter in self.parameters)
-
-    def _check_other_keys(self, args: Mapping[int, object]) -> None:
-        for key in args.keys() - {parameter.key for parameter in self.parameters}:
-            value = args[key]
-            desc = value.get_desc() if isinstance(value, memory) else value
-            if not (value is None or (isinstance(desc, MemoryDesc) and desc.is_zero())):
-                raise InvalidArgumentsError(
-                    f"{self.operation}: the argument {key_name(key)} is not used; "
-                    f"this primitive was created to take {self._keys()}"
-                )
 
     def _check_disjoint(self, i: int, j: int, addresses: list[int]) -> None:
         a, b = self.parameters[i], self.parameters[j]
@@ -138,10 +104,8 @@ class _Slot:
 
     def __init__(self, operation: str, parameter: Parameter) -> None:
         desc = self.desc = parameter.desc
-        if parameter.is_output:
-            check_writable_layout(operation, parameter.name, desc)
         self.subject = f"{operation}: {parameter.name}"
-        self.key, self.is_output = parameter.key, parameter.is_output
+        self.is_output = parameter.is_output
         self.dtype, self.itemsize = desc.data_type.numpy_dtype, desc.data_type.itemsize
         self.is_empty = 0 in desc.dims
         self.first, self.end = (offset * self.itemsize for offset in reach(desc))
@@ -151,7 +115,7 @@ class _Slot:
     def refusal(self, complaint: str) -> InvalidArgumentsError:
         return InvalidArgumentsError(f"{self.subject} {complaint}")
 
-    def bind_array(self, array: NDArray[Any], needs_alignment: bool = True) -> int:
+    def bind_array(self, array: NDArray[Any], needs_alignment: bool) -> int:
         if array.dtype != self.dtype:
             raise self._wrong_dtype(array.dtype)
         if array.shape != self.desc.dims:

@@ -1,6 +1,7 @@
 """The exceptions that jitdnn raises."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from numbers import Real
 from typing import Any
 
@@ -51,6 +52,15 @@ class OutOfMemoryError(error, MemoryError):
 
     def __init__(self, message: str) -> None:
         super().__init__(status.out_of_memory, message)
+
+
+@contextmanager
+def speaking_of(subject: str) -> Iterator[None]:
+    """Starts the message of any error with the name that the caller knows, such as a function's."""
+    try:
+        yield
+    except (InvalidArgumentsError, UnimplementedError) as failure:
+        raise type(failure)(f"{subject}: {failure.message}") from None
 
 
 def checked_number(subject: str, value: object) -> float:

@@ -94,3 +94,10 @@ def key_name(key: object) -> str:
     """The first name that `key` has above, for messages."""
     names = (name for name, value in globals().items() if name in __all__ and value == key)
     return next(names, repr(key))
+
+
+def key_of(name: str) -> int:
+    """The key of a tensor that is named as above in lower case, or like `multiple_src_0`."""
+    if name.startswith("multiple_src_"):
+        return MULTIPLE_SRC + int(name.rpartition("_")[2])
+    return int(globals()[name.upper()])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jitdnn.core.activations import ACTIVATIONS, BINARY, check_activation
+from jitdnn.core.activations import ALGORITHMS, BINARY, check_activation
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm, primitive_kind
 from jitdnn.core.errors import InvalidArgumentsError, checked_number
@@ -50,7 +50,7 @@ class post_ops:
         given = {"scale": scale, "alpha": alpha, "beta": beta}
         scale, alpha, beta = (checked_number(f"append_eltwise: {n}", v) for n, v in given.items())
         check_activation("append_eltwise", algorithm, alpha, beta)
-        function = ACTIVATIONS[algorithm].function
+        function = ALGORITHMS[algorithm].function
         formula = Formula.of(lambda value: _scaled(function(value, alpha, beta), scale), 1)
         self._append(PostOp(primitive_kind.eltwise, (scale, algorithm, alpha, beta), formula))
 
@@ -118,6 +118,10 @@ class post_ops:
                 f"post_ops: a chain has at most {MOST_CHAINED_OPERATIONS} operations in all"
             )
         self._chain += (entry,)
+
+
+def entries_of(chain: post_ops) -> tuple[PostOp, ...]:
+    return chain._chain
 
 
 def name_of(entry: PostOp) -> str:

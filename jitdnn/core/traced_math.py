@@ -1,6 +1,7 @@
-"""The functions that `jitdnn.math` offers. NaN passes through all of them."""
+"""Functions of traced values, most of which `jitdnn.math` offers. NaN passes through them."""
 
-from jitdnn.core.tracing import Number, Traced, apply
+from jitdnn.core.data_types import data_type
+from jitdnn.core.tracing import Cast, Number, Traced, apply
 
 
 def where(condition: Number, a: Number, b: Number) -> Traced:
@@ -23,6 +24,11 @@ def _choose(a: Number, b: Number, takes_b: Traced) -> Traced:
     return where(takes_b | ~apply("equal", b, b) if may_be_nan else takes_b, b, a)
 
 
+def cast(x: Number, dtype: data_type) -> Traced:
+    """The nearest value that the type has. Integers saturate, and NaN becomes 0."""
+    return apply(Cast(dtype), x)
+
+
 def relu(x: Number) -> Traced:
     """The larger of x and 0."""
     return maximum(x, 0)
@@ -36,6 +42,11 @@ def sqrt(x: Number) -> Traced:
 def exp(x: Number) -> Traced:
     """e**x."""
     return apply("exp", x)
+
+
+def exp_of_nonpositive(x: Number) -> Traced:
+    """e**x for x up to 0, which takes fewer instructions."""
+    return apply("exp_of_nonpositive", x)
 
 
 def expm1(x: Number) -> Traced:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
+from jitdnn.core.data_types import data_type
 from jitdnn.core.errors import InvalidArgumentsError
 
 Number: TypeAlias = "Traced | float"
@@ -17,6 +18,27 @@ MOST_OPERATIONS = 2000
 # These give conditions, and the last three take conditions too.
 _LOGIC = ("and", "or", "not")
 CONDITIONS = ("less", "at_most", "equal", *_LOGIC)
+LEAVES = ("input", "constant")
+
+
+class Cast(NamedTuple):
+    """The operation that rounds to a type, as storing and loading again would."""
+
+    dtype: data_type
+
+
+class Reduce(NamedTuple):
+    """An operation on all the elements along some named axes. See `traced_reductions.py`."""
+
+    kind: str
+    axes: frozenset[str]
+
+    def __repr__(self) -> str:
+        # A kernel's repr is its cache key, and a set's order differs between processes.
+        return f"{self.kind}({', '.join(sorted(self.axes))})"
+
+
+Operation: TypeAlias = str | Cast | Reduce
 
 
 class Traced:
@@ -30,7 +52,7 @@ class Traced:
     # Makes a NumPy scalar on the left defer to the operators here.
     __array_priority__ = 1000
 
-    def __init__(self, operation: str, *operands: Any) -> None:
+    def __init__(self, operation: Operation, *operands: Any) -> None:
         self._operation, self._operands = operation, operands
 
     def __add__(self, other: Number) -> Traced:
@@ -59,10 +81,12 @@ class Traced:
             return 1 / self**-exponent
         if exponent % 1:
             return apply("sqrt", self) ** (2 * exponent)
-        power = None
-        for bit in f"{int(exponent):b}" if exponent else "":
-            power = self if power is None else power * power * self if bit == "1" else power * power
-        return apply("add", 0, 1) if power is None else power
+        if exponent == 0:
+            return apply("add", 0, 1)
+        power = self
+        for bit in f"{int(exponent):b}"[1:]:
+            power = power * power * self if bit == "1" else power * power
+        return power
 
     def __rpow__(self, base: float) -> Traced:
         return apply("exp", self * apply("log", base))
@@ -121,29 +145,44 @@ class Traced:
         self.__float__()
 
 
-def apply(operation: str, *operands: Number) -> Traced:
-    conditions = len(operands) if operation in _LOGIC else int(operation == "where")
-    traced = [_as_condition(each) for each in operands[:conditions]]
-    return Traced(operation, *traced, *map(_as_number, operands[conditions:]))
+def apply(operation: Operation, *operands: Number) -> Traced:
+    """Conditions and numbers are converted to each other as the operation needs."""
+    traced = []
+    for position, operand in enumerate(operands):
+        is_condition = (
+            operation in _LOGIC
+            or (operation == "where" and position == 0)
+            or (isinstance(operation, Reduce) and position == 1)
+        )
+        traced.append(_as_condition(operand) if is_condition else _as_number(operand))
+    return Traced(operation, *traced)
 
 
 @dataclass(frozen=True)
 class Formula:
-    """Each step is an operation with the numbers of earlier steps; the last is the result.
+    """Each step is an operation with the numbers of earlier steps.
 
     An input has its position instead, and a constant its value in hex, so that NaN equals NaN.
+    `results` has the number of each result's step. If it is empty, the last step is the result.
     """
 
     steps: tuple[tuple[Any, ...], ...]
+    results: tuple[int, ...] = ()
 
     @staticmethod
     def of(function: Callable[..., Number], arity: int) -> Formula:
         """Calls the function once, on `arity` traced values."""
+        return Formula(Formula.of_several(lambda *inputs: [function(*inputs)], arity).steps)
+
+    @staticmethod
+    def of_several(function: Callable[..., Sequence[Number]], arity: int) -> Formula:
+        """The same for a function that gives a list of results."""
         inputs = [Traced("input", position) for position in range(arity)]
+        results = [_as_number(result) for result in function(*inputs)]
         steps: dict[tuple[Any, ...], int] = {}
         numbers: dict[int, int] = {}
-        pending = [result := _as_number(function(*inputs))]
-        while id(result) not in numbers:
+        pending = results[::-1]
+        while pending:
             node = pending[-1]
             parts = [part for part in node._operands if isinstance(part, Traced)]
             if unseen := [part for part in parts if id(part) not in numbers]:
@@ -153,7 +192,7 @@ class Formula:
                 raise InvalidArgumentsError("the function uses a traced value from another call")
             operands = [numbers[id(part)] for part in parts] or node._operands
             numbers[id(pending.pop())] = steps.setdefault((node._operation, *operands), len(steps))
-        return Formula(tuple(steps))
+        return Formula(tuple(steps), tuple(numbers[id(result)] for result in results))
 
     def __call__(self, *inputs: Number) -> Traced:
         """Traces it again, as part of a larger function."""
@@ -164,7 +203,7 @@ class Formula:
         values = self._replay(inputs)
         slopes: list[Number | None] = []
         for (operation, *operands), result in zip(self.steps, values, strict=True):
-            if operation in ("input", "constant", *CONDITIONS):
+            if operation in (*LEAVES, *CONDITIONS):
                 slopes.append(1.0 if (operation, *operands) == ("input", 0) else None)
             elif all(slopes[number] is None for number in operands):
                 slopes.append(None)
@@ -192,8 +231,9 @@ def trace_users(subject: str, function: object, arity: int) -> Formula:
     try:
         formula = Formula.of(function, arity)
     except (TypeError, AttributeError, InvalidArgumentsError) as failure:
+        values = "1 value" if arity == 1 else f"{arity} values"
         raise InvalidArgumentsError(
-            f"{subject}: cannot trace the function on {arity} value{'s' * (arity != 1)}: {failure}"
+            f"{subject}: cannot trace the function on {values}: {failure}"
         ) from failure
     if len(formula.steps) > MOST_OPERATIONS:
         raise InvalidArgumentsError(
@@ -224,7 +264,9 @@ _PARTIALS: dict[str, Callable[..., Sequence[Number]]] = {
 }
 
 
-def _chain_rule(operation: str, result: Traced, operands: list[Any], slopes: list[Any]) -> Number:
+def _chain_rule(operation: Any, result: Traced, operands: list[Any], slopes: list[Any]) -> Any:
+    if isinstance(operation, Cast):
+        return slopes[0]
     if operation == "where":
         # Choosing, and not multiplying by 0, keeps a NaN in the other branch out.
         return apply("where", operands[0], *(0 if slope is None else slope for slope in slopes[1:]))
@@ -234,11 +276,14 @@ def _chain_rule(operation: str, result: Traced, operands: list[Any], slopes: lis
 
 
 def _times(a: Number, b: Number) -> Number:
-    is_one = [isinstance(factor, float) and factor == 1 for factor in (a, b)]
     if isinstance(a, Traced) and isinstance(b, Traced):
         # A factor of 0 ends the chain, even if the other is infinite, as for sqrt(relu(x)).
         return apply("where", (a == 0) | (b == 0), 0, a * b)
-    return b if is_one[0] else a if is_one[1] else a * b
+    if isinstance(a, float) and a == 1:
+        return b
+    if isinstance(b, float) and b == 1:
+        return a
+    return a * b
 
 
 def _constant(value: object) -> float:

@@ -1,152 +1,72 @@
-"""The activations' signatures. Their formulas are in `primitives/routines/elementwise.py`."""
+"""A function for each entry of `core/activations.py`."""
 
 import inspect
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any
 
-from numpy.typing import ArrayLike
-
-from jitdnn.ops._arguments import Array
-from jitdnn.ops._elementwise import activate, activation_formula
-from jitdnn.ops._gradients import gradient_of
-from jitdnn.ops._routines import NO_GRADIENTS
-
-Op = TypeVar("Op", bound=Callable[..., Array])
-
-BY_NAME: dict[str, tuple[Any, ...]] = {"gelu_tanh": ("gelu_tanh",)}
-"""The formula of each activation with its default parameters, for epilogues."""
+from jitdnn.core.activations import ACTIVATIONS
+from jitdnn.core.errors import checked_number, speaking_of
+from jitdnn.core.tracing import Traced
+from jitdnn.operators.elementwise import Elementwise
+from jitdnn.ops._arguments import Array, floats, refusal
+from jitdnn.ops._elementwise import apply_elementwise, inplace_or_out
+from jitdnn.ops._gradients import bound, differentiable
+from jitdnn.ops._tape import Tracked
 
 
-def _activation(op: Op) -> Op:
-    """Makes it known to `vjp` and to `epilogue=`."""
-    name, parameters = op.__name__, inspect.signature(op).parameters.values()
-    defaults = {p.name: p.default for p in parameters if p.name not in ("input", "inplace", "out")}
-    BY_NAME[name] = activation_formula(name, defaults)
-    gradient_of(op)(partial(activate, name))
-    return op
+def defaults_of(name: str) -> dict[str, Any]:
+    """An activation's parameters after its input."""
+    _, *parameters = inspect.signature(ACTIVATIONS[name].function).parameters.values()
+    return {parameter.name: parameter.default for parameter in parameters}
 
 
-@_activation
-def relu(input: ArrayLike, inplace: bool = False, *, out: Array | None = None) -> Array:
-    """max(input, 0)."""
-    return activate("relu", NO_GRADIENTS, input, out, inplace)[0]
+def function_for(name: str) -> Callable[..., Array]:
+    activation, defaults = ACTIVATIONS[name], defaults_of(name)
+    usual = Elementwise(name, tuple(defaults.values()))
 
+    def op(*args: Any, **kwargs: Any) -> Any:
+        operator, out, inplace = usual, None, None
+        if len(args) == 1 and not kwargs:
+            (input,) = args
+        else:
+            given = bound(op, args, kwargs)
+            input, out, inplace = given["input"], given["out"], given.get("inplace")
+            values = (_checked(name, each, given[each], defaults[each]) for each in defaults)
+            operator = _operator(name, *values)
+        if isinstance(input, Traced):  # It is part of an epilogue, a post-op or an eltwise.
+            return operator.formula(input)
+        if inplace and type(input) is Tracked:
+            raise refusal(name, "inplace would overwrite input, which vjp needs for the gradient")
+        (x,) = floats(name, input=input)
+        return apply_elementwise(name, operator, x, out=inplace_or_out(name, input, inplace, out))
 
-@_activation
-def leaky_relu(
-    input: ArrayLike,
-    negative_slope: float = 0.01,
-    inplace: bool = False,
-    *,
-    out: Array | None = None,
-) -> Array:
-    """input where it is positive, and elsewhere negative_slope * input."""
-    return activate("leaky_relu", NO_GRADIENTS, input, out, inplace, negative_slope=negative_slope)[
-        0
+    Parameter = inspect.Parameter
+    optional = defaults | ({"inplace": False} if activation.inplace else {})
+    parameters = [
+        Parameter("input", Parameter.POSITIONAL_OR_KEYWORD),
+        *(Parameter(n, Parameter.POSITIONAL_OR_KEYWORD, default=v) for n, v in optional.items()),
+        Parameter("out", Parameter.KEYWORD_ONLY, default=None),
     ]
+    vars(op)["__signature__"] = inspect.Signature(parameters)
+    op.__name__, op.__qualname__, op.__doc__ = name, name, activation.function.__doc__
+    return differentiable("input")(op)
 
 
-@_activation
-def relu6(input: ArrayLike, inplace: bool = False, *, out: Array | None = None) -> Array:
-    """input, clipped to between 0 and 6."""
-    return activate("relu6", NO_GRADIENTS, input, out, inplace)[0]
+def _checked(op: str, name: str, value: object, default: object) -> float | str:
+    if not isinstance(default, str):
+        return checked_number(f"{op}: {name}", value)
+    # The activation knows which words it takes.
+    return value if isinstance(value, str) else repr(value)
 
 
-@_activation
-def hardtanh(
-    input: ArrayLike,
-    min_val: float = -1.0,
-    max_val: float = 1.0,
-    inplace: bool = False,
-    *,
-    out: Array | None = None,
-) -> Array:
-    """input, clipped to between `min_val` and `max_val`."""
-    return activate(
-        "hardtanh", NO_GRADIENTS, input, out, inplace, min_val=min_val, max_val=max_val
-    )[0]
+@lru_cache(maxsize=256)
+def _operator(name: str, *parameters: float | str) -> Elementwise:
+    operator = Elementwise(name, parameters)
+    with speaking_of(name):
+        operator.formula  # noqa: B018 (tracing it checks the parameters)
+    return operator
 
 
-@_activation
-def elu(
-    input: ArrayLike, alpha: float = 1.0, inplace: bool = False, *, out: Array | None = None
-) -> Array:
-    """input where it is positive, and elsewhere alpha * (exp(input) - 1)."""
-    return activate("elu", NO_GRADIENTS, input, out, inplace, alpha=alpha)[0]
-
-
-@_activation
-def celu(
-    input: ArrayLike, alpha: float = 1.0, inplace: bool = False, *, out: Array | None = None
-) -> Array:
-    """input where it is positive, and elsewhere alpha * (exp(input / alpha) - 1)."""
-    return activate("celu", NO_GRADIENTS, input, out, inplace, alpha=alpha)[0]
-
-
-@_activation
-def selu(input: ArrayLike, inplace: bool = False, *, out: Array | None = None) -> Array:
-    """1.0507 * elu(input, 1.6733), which keeps activations normalized."""
-    return activate("selu", NO_GRADIENTS, input, out, inplace)[0]
-
-
-@_activation
-def gelu(input: ArrayLike, approximate: str = "none", *, out: Array | None = None) -> Array:
-    """input * the normal distribution function of input; `approximate="tanh"` estimates that."""
-    return activate("gelu", NO_GRADIENTS, input, out, approximate=approximate)[0]
-
-
-@_activation
-def silu(input: ArrayLike, inplace: bool = False, *, out: Array | None = None) -> Array:
-    """input * sigmoid(input)."""
-    return activate("silu", NO_GRADIENTS, input, out, inplace)[0]
-
-
-@_activation
-def mish(input: ArrayLike, inplace: bool = False, *, out: Array | None = None) -> Array:
-    """input * tanh(softplus(input))."""
-    return activate("mish", NO_GRADIENTS, input, out, inplace)[0]
-
-
-@_activation
-def hardswish(input: ArrayLike, inplace: bool = False, *, out: Array | None = None) -> Array:
-    """input * hardsigmoid(input)."""
-    return activate("hardswish", NO_GRADIENTS, input, out, inplace)[0]
-
-
-@_activation
-def hardsigmoid(input: ArrayLike, inplace: bool = False, *, out: Array | None = None) -> Array:
-    """relu6(input + 3) / 6."""
-    return activate("hardsigmoid", NO_GRADIENTS, input, out, inplace)[0]
-
-
-@_activation
-def sigmoid(input: ArrayLike, *, out: Array | None = None) -> Array:
-    """1 / (1 + exp(-input))."""
-    return activate("sigmoid", NO_GRADIENTS, input, out)[0]
-
-
-@_activation
-def logsigmoid(input: ArrayLike, *, out: Array | None = None) -> Array:
-    """log(sigmoid(input)), without overflow."""
-    return activate("logsigmoid", NO_GRADIENTS, input, out)[0]
-
-
-@_activation
-def tanh(input: ArrayLike, *, out: Array | None = None) -> Array:
-    """The hyperbolic tangent."""
-    return activate("tanh", NO_GRADIENTS, input, out)[0]
-
-
-@_activation
-def softplus(
-    input: ArrayLike, beta: float = 1.0, threshold: float = 20.0, *, out: Array | None = None
-) -> Array:
-    """log(1 + exp(beta * input)) / beta, or input where beta * input is above `threshold`."""
-    return activate("softplus", NO_GRADIENTS, input, out, beta=beta, threshold=threshold)[0]
-
-
-@_activation
-def softsign(input: ArrayLike, *, out: Array | None = None) -> Array:
-    """input / (1 + abs(input))."""
-    return activate("softsign", NO_GRADIENTS, input, out)[0]
+FUNCTIONS = {name: function_for(name) for name in ACTIVATIONS}
+globals().update(FUNCTIONS)  # Pickles find a function by its name here.

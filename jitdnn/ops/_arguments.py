@@ -2,9 +2,9 @@
 
 import array as array_module
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,10 @@ from numpy.typing import NDArray
 from jitdnn.core import buffers
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
+from jitdnn.core.tags import MAX_RANK
+from jitdnn.operators.eager import Constant
+from jitdnn.operators.losses import IGNORED
+from jitdnn.ops._tape import Tracked, plain
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -36,7 +40,7 @@ def wide_type(dtype: DType) -> DType:
 
 
 def floats(
-    op: str, optional: Collection[str] = (), may_be_wide: Collection[str] = (), /, **named: object
+    op: str, optional: Collection[str] = (), may_be_wide: Collection[str] = (), /, **named: Any
 ) -> list[Any]:
     """The values as aligned, native arrays of one floating-point type. The optional may be None.
 
@@ -45,7 +49,9 @@ def floats(
     """
     dtype = None
     for name, value in named.items():
-        if type(value) is np.ndarray and value.flags.aligned:
+        if type(value) is Tracked:
+            value = value.value
+        if type(value) in (np.ndarray, Constant) and value.flags.aligned:
             if dtype is None:
                 dtype = value.dtype
             if value.dtype is dtype and is_float(dtype):
@@ -57,8 +63,9 @@ def floats(
 
 
 def _converted(
-    op: str, optional: Collection[str], may_be_wide: Collection[str], named: dict[str, object]
+    op: str, optional: Collection[str], may_be_wide: Collection[str], given: dict[str, object]
 ) -> list[Any]:
+    named = {name: plain(value) for name, value in given.items()}
     arrays = {n: as_array(op, n, v) for n, v in named.items() if v is not None or n not in optional}
     typed = [name for name, array in arrays.items() if _has_type(named[name])]
     dtype = arrays[typed[0]].dtype if typed else np.dtype(np.float64)
@@ -73,7 +80,10 @@ def _converted(
     arrays |= {
         name: array.astype(dtype, copy=False) for name, array in arrays.items() if name not in typed
     }
-    return [arrays.get(name) for name in named]
+    return [
+        value.derived(arrays[name], lambda dy: dy) if type(value) is Tracked else arrays.get(name)
+        for name, value in given.items()
+    ]
 
 
 def _has_type(value: object) -> bool:
@@ -82,6 +92,8 @@ def _has_type(value: object) -> bool:
 
 def as_array(op: str, name: str, value: object) -> Array:
     """An aligned array of real numbers in native byte order. It is a copy only if it has to be."""
+    if type(value) is Constant:
+        return value
     if hasattr(value, "__dlpack__") and not buffers.is_torch_tensor(value):
         array = buffers.as_array(value, f"{op}: {name}")
     else:
@@ -102,7 +114,7 @@ def integer(op: str, name: str, value: Any, least: int = 1) -> int:
     raise refusal(op, f"{name} is {_brief(value)}, but must be an integer {bounds}")
 
 
-def is_sequence(value: object) -> bool:
+def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
 
 
@@ -137,13 +149,27 @@ def checked_out(op: str, out: object, shape: Ints, dtype: DType) -> Array:
     return out
 
 
-def kernel_may_write(out: Array, inputs: Iterable[object]) -> bool:
-    """Whether a kernel that reads `inputs` can store straight to `out`, if the layout suits."""
-    return (
-        out.flags.aligned
-        and out.dtype.isnative
-        and not any(isinstance(a, np.ndarray) and np.may_share_memory(a, out) for a in inputs)
-    )
+def check_rank(op: str, x: Array, least: int, most: int = MAX_RANK) -> None:
+    if not least <= x.ndim <= most:
+        raise refusal(op, f"input has shape {x.shape}, but must have {least} to {most} axes")
+
+
+def checked_indices(
+    op: str, name: str, value: object, count: int, things: str, ignored: int | None = None
+) -> Array:
+    """An int32 copy, which no other thread can change, with `IGNORED` for each `ignored`."""
+    copy = as_array(op, name, value).copy()
+    if copy.size and copy.dtype.kind not in "iu":
+        raise refusal(
+            op, f"{name} has type {copy.dtype}, but must hold integer indices of {things}"
+        )
+    indices, used = copy.astype(np.int32), copy
+    if ignored is not None and (skips := copy == ignored).any():
+        indices[skips], used = IGNORED, copy[~skips]
+    for extreme in (used.min(), used.max()) if used.size else ():
+        if not 0 <= int(extreme) < count:
+            raise refusal(op, f"{name} has the value {extreme}, but there are {count} {things}")
+    return indices
 
 
 def _brief(value: object) -> str:

@@ -1,44 +1,30 @@
 """`conv` and `conv_transpose`, in one to three dimensions."""
 
-from collections.abc import Sequence, Set
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
 from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from jitdnn.core.descriptor import MemoryDesc
-from jitdnn.core.engine import Engine
-from jitdnn.core.enums import algorithm as Algorithm
-from jitdnn.core.enums import prop_kind
+from jitdnn.core.descriptor import SIZE_LIMIT
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.core.layout import Ints
-from jitdnn.ops._arguments import Array, DType, floats, refusal
-from jitdnn.ops._calls import Call, per_shape
-from jitdnn.ops._epilogue import (
-    NO_EPILOGUE,
-    Epilogue,
-    EpilogueLike,
-    Function,
-    attributes,
-    checked_epilogue,
-    differentiated,
-)
-from jitdnn.ops._geometry import Geometry, geometry, result_shape
-from jitdnn.ops._gradients import Pullback, gradient_of
-from jitdnn.ops._layouts import allocator, dense, dense_like, describe
-from jitdnn.ops._packing import PackedWeight, Weight, describe_weight, unpacked
-from jitdnn.primitives.convolution import classes
+from jitdnn.operators.convolution import Convolution, same_padding
+from jitdnn.operators.layouts import spatial_axes
+from jitdnn.ops._arguments import Array, floats, integer, per_axis, refusal
+from jitdnn.ops._epilogue import EpilogueLike, apply_product
+from jitdnn.ops._gradients import differentiable
+from jitdnn.ops._packing import Weight, snapshot
+from jitdnn.runtime.settings import convolution_algorithm
 
 Sizes = int | Sequence[int]
 Method = Literal["auto", "direct", "winograd"]
 
-# For each direction, the primitive of a convolution and that of a transposed one.
-_FORWARD = classes.convolution_forward, classes.deconvolution_forward
-_BACKWARD_DATA = classes.convolution_backward_data, classes.deconvolution_backward_data
-_BACKWARD_WEIGHTS = classes.convolution_backward_weights, classes.deconvolution_backward_weights
+_ALGORITHMS = ("auto", "direct", "winograd")
 
 
+@differentiable("input", "weight", "bias")
 def conv(
     input: ArrayLike,
     weight: Weight,
@@ -60,12 +46,12 @@ def conv(
     nearby outputs whose windows do not hold it. `algorithm="direct"` rules that out, and
     `JITDNN_CONV_ALGORITHM=direct` does so for the whole process.
     """
-    values, packed = unpacked(weight)
-    x, w, b = floats("conv", ("bias",), input=input, weight=values, bias=bias)
-    g = geometry(w.shape, stride, padding, dilation, groups, algorithm)
-    return forward(x, w, b, g, checked_epilogue("conv", epilogue, x), out, packed=packed)
+    x, w, b = floats("conv", ("bias",), input=input, weight=snapshot(weight), bias=bias)
+    operator = _operator("conv", w.shape, stride, padding, dilation, algorithm)
+    return _convolve("conv", operator, x, w, b, groups, epilogue, out)
 
 
+@differentiable("input", "weight", "bias")
 def conv_transpose(
     input: ArrayLike,
     weight: Weight,
@@ -85,145 +71,113 @@ def conv_transpose(
     The input is ([batch,] in, space...), weight (in, out / groups, kernel...) and bias (out,).
     As in `conv`, `algorithm="auto"` may choose Winograd.
     """
-    values, packed = unpacked(weight)
-    x, w, b = floats("conv_transpose", ("bias",), input=input, weight=values, bias=bias)
-    settings = stride, padding, dilation, groups, algorithm
-    g = geometry(w.shape, *settings, transposed=True, output_padding=output_padding)
-    return forward(x, w, b, g, checked_epilogue(g.op, epilogue, x), out, packed=packed)
+    op = "conv_transpose"
+    x, w, b = floats(op, ("bias",), input=input, weight=snapshot(weight), bias=bias)
+    operator = _operator(op, w.shape, stride, padding, dilation, algorithm, output_padding)
+    return _convolve(op, operator, x, w, b, groups, epilogue, out)
 
 
-def _vjp(
+def _convolve(
     op: str,
-    wanted: Set[str],
-    input: object,
-    weight: object,
-    bias: object,
+    operator: Convolution,
+    x: Any,
+    w: Any,
+    b: Any,
+    groups: Any,
     epilogue: object,
     out: object,
-    **settings: Any,
-) -> tuple[Array, Pullback]:
-    values, packed = unpacked(weight)
-    x, w, b = floats(op, ("bias",), input=input, weight=values, bias=bias)
-    g = geometry(w.shape, transposed=op == "conv_transpose", **settings)
-
-    def pullback(dy: Array) -> dict[str, Array | None]:
-        dx = backward_data(dy, x, w, g) if "input" in wanted else None
-        if wanted.isdisjoint(("weight", "bias")):
-            return {"input": dx}
-        dw, db = backward_weights(dy, x, w, g, "bias" in wanted)
-        return {"input": dx, "weight": dw, "bias": db}
-
-    run = partial(forward, x, w, b, g, packed=packed)
-    return differentiated(op, run, pullback, checked_epilogue(op, epilogue, x), out, x.dtype)
-
-
-gradient_of(conv)(partial(_vjp, "conv"))
-gradient_of(conv_transpose)(partial(_vjp, "conv_transpose"))
-
-
-def forward(
-    x: Array,
-    w: Array,
-    b: Array | None,
-    g: Geometry,
-    epilogue: Epilogue = NO_EPILOGUE,
-    out: object = None,
-    *,
-    packed: PackedWeight | None = None,
-    dtype: DType | None = None,
 ) -> Array:
-    missing_axes = w.ndim - x.ndim
-    x, operands = _batched(x, w, g), []
-    if epilogue.operands:
-        dims = _result_shape(x, w, b, g)
-        operands = epilogue.viewed(g.op, dims[missing_axes:], dims)
-    settings = g, x.dtype if dtype is None else dtype, packed is not None, epilogue.function
-    call, dims, layout = _plan_forward(x, w, b, *settings, *operands)
-    weights = _grouped(w, g) if packed is None else packed._laid_out(_grouped(w, g), layout)
-    return call.result(g.op, dims[missing_axes:], out, x, weights, b, *operands)
-
-
-def backward_data(dy: Array, x: Array, w: Array, g: Geometry) -> Array:
-    """The gradient of the input. Only the shape and layout of `x` matter."""
-    dy = _batched(dy, w, g)
-    call = _plan_backward_data(dy, _batched(x, w, g), w, g)
-    return call.result(g.op, x.shape, None, dy, _grouped(w, g))
-
-
-def backward_weights(
-    dy: Array, x: Array, w: Array, g: Geometry, has_bias: bool
-) -> tuple[Array, Array | None]:
-    """The gradients of the weights and the bias. Only the shape and layout of `w` matter."""
-    dy, x = _batched(dy, w, g), _batched(x, w, g)
-    call, allocate = _plan_backward_weights(dy, x, w, g, has_bias)
-    dw, db = allocate(), [np.empty(dy.shape[1], w.dtype)] if has_bias else []
-    call.run(x, dy, _grouped(dw, g), *db)
-    return dw, db[0] if db else None
-
-
-def _batched(data: Array, w: Array, g: Geometry) -> Array:
-    if data.ndim == w.ndim:
-        return data
-    if data.ndim == w.ndim - 1:
-        return data[None]
-    raise refusal(
-        g.op,
-        f"input has shape {data.shape}, but weight {w.shape} needs {w.ndim} axes, "
-        f"or {w.ndim - 1} without a batch",
-    )
-
-
-def _grouped(w: Array, g: Geometry) -> Array:
-    """A view of PyTorch's weights as DNNL's: ([groups,] out, in, kernel...)."""
-    if g.groups == 1:
-        return w.swapaxes(0, 1) if g.transposed else w
-    w = w.reshape(g.groups, -1, *w.shape[1:])
-    return w.swapaxes(1, 2) if g.transposed else w
-
-
-_result_shape = per_shape(result_shape)
-
-
-@per_shape
-def _plan_forward(
-    x: Array,
-    w: Array,
-    b: Array | None,
-    g: Geometry,
-    dtype: DType,
-    is_packed: bool,
-    function: Function,
-    *operands: Array,
-) -> tuple[Call, Ints, MemoryDesc]:
-    y = dense_like(x, result_shape(x, w, b, g), dtype)
-    tensors = describe(x), describe_weight(_grouped(w, g), is_packed), describe(b), y
-    call = _plan(_FORWARD, g, tensors, attributes(function, operands))
-    return call, y.dims, call.pd.weights_desc()
-
-
-@per_shape
-def _plan_backward_data(dy: Array, x: Array, w: Array, g: Geometry) -> Call:
-    return _plan(_BACKWARD_DATA, g, (dense_like(x), describe(_grouped(w, g)), describe(dy)))
-
-
-@per_shape
-def _plan_backward_weights(
-    dy: Array, x: Array, w: Array, g: Geometry, has_bias: bool
-) -> tuple[Call, Any]:
-    allocate, db = allocator(dense_like(w)), dense(dy.shape[1:2], w.dtype) if has_bias else None
-    tensors = describe(x), describe(_grouped(allocate(), g)), db, describe(dy)
-    return _plan(_BACKWARD_WEIGHTS, g, tensors), allocate
-
-
-def _plan(kinds: Any, g: Geometry, tensors: Sequence[object], attr: object = None) -> Call:
-    kind = kinds[g.transposed]
-    family = "deconvolution" if g.transposed and g.algorithm != "auto" else "convolution"
-    leading: list[object] = [prop_kind.forward] if kinds is _FORWARD else []
-    leading.append(Algorithm[f"{family}_{g.algorithm}"])
-    gaps = [step - 1 for step in g.dilation]
-    desc = kind.desc(*leading, *tensors, g.stride, gaps, g.before, g.after)
+    if type(groups) is not int or groups < 1:
+        groups = integer(op, "groups", groups)
+    shape = _result_shape(op, operator, x.shape, w.shape, None if b is None else b.shape, groups)
+    if x.ndim < w.ndim:
+        x = x.reshape(1, *x.shape)
+    tensors = {"src": x, "weights": operator.from_pytorch(w, groups), "bias": b}
     try:
-        return Call(kind, kind.primitive_desc(desc, attr, Engine()))
+        return apply_product(op, operator, tensors, epilogue, out, shape)
     except UnimplementedError as failure:
         obstacle = failure.message.partition(": ")[2]
-        raise UnimplementedError(f"{g.op}: with algorithm={g.algorithm!r}, {obstacle}") from None
+        raise UnimplementedError(
+            f"{op}: with algorithm={operator.algorithm!r}, {obstacle}"
+        ) from None
+
+
+def _operator(
+    op: str, weight: Ints, stride: Any, padding: Any, dilation: Any, algorithm: Any, extra: Any = 0
+) -> Convolution:
+    """`extra` is the `output_padding` of a transposed convolution."""
+    transposed, axes = op == "conv_transpose", len(weight) - 2
+    if not 1 <= axes <= 3 or 0 in weight:
+        channels = "in, out / groups" if transposed else "out, in / groups"
+        raise refusal(
+            op,
+            f"weight has shape {weight}, but must be ({channels}, kernel...), "
+            "with 1 to 3 kernel axes, and not empty",
+        )
+    if not isinstance(algorithm, str) or algorithm not in _ALGORITHMS:
+        raise refusal(op, f"algorithm is {algorithm!r}, but must be one of {_ALGORITHMS}")
+    stride = per_axis(op, "stride", stride, axes)
+    dilation = per_axis(op, "dilation", dilation, axes)
+    if not isinstance(padding, str):
+        before = after = per_axis(op, "padding", padding, axes, 0)
+    elif padding == "valid":
+        before = after = (0,) * axes
+    elif padding != "same":
+        raise refusal(op, f"padding is {padding!r}, but must be 'same', 'valid' or integers")
+    elif max(stride) > 1:
+        raise refusal(op, f"padding='same' needs a stride of 1, but stride is {stride}")
+    else:
+        before, after = same_padding(weight[2:], dilation)
+    if transposed:
+        extra = per_axis(op, "output_padding", extra, axes, 0)
+        if any(e >= max(s, d) for e, s, d in zip(extra, stride, dilation, strict=True)):
+            raise refusal(
+                op,
+                f"output_padding is {extra}, but must be smaller than "
+                f"stride {stride} or dilation {dilation}",
+            )
+        after = tuple(a - e for a, e in zip(after, extra, strict=True))
+    algorithm = convolution_algorithm() if algorithm == "auto" else algorithm
+    return Convolution(stride, dilation, before, after, transposed, algorithm)
+
+
+@lru_cache(maxsize=1024)
+def _result_shape(
+    op: str, operator: Convolution, x: Ints, w: Ints, b: Ints | None, groups: int
+) -> Ints:
+    """It also checks that the tensors fit together."""
+    if len(w) - len(x) not in (0, 1):
+        raise refusal(
+            op,
+            f"input has shape {x}, but weight {w} needs {len(w)} axes, "
+            f"or {len(w) - 1} without a batch",
+        )
+    if w[0] % groups:
+        raise refusal(op, f"groups is {groups}, which does not divide axis 0 of weight {w}")
+    batch, (channels, *sizes) = x[: 1 - len(w)], x[1 - len(w) :]
+    inputs, outputs = (w[0], w[1] * groups) if operator.transposed else (w[1] * groups, w[0])
+    if channels != inputs:
+        complaint = (
+            f"input has {channels} channels, but weight {w} with groups={groups} needs {inputs}"
+        )
+        if x[-1] == inputs:
+            complaint += "; channels come before the spatial axes, so pass a transposed view"
+        raise refusal(op, complaint)
+    if b is not None and b != (outputs,):
+        raise refusal(op, f"bias has shape {b}, but weight {w} needs {(outputs,)}")
+    results = operator.result_sizes(sizes, w[2:])
+    for i, axis in enumerate(spatial_axes(len(w))):
+        if not sizes[i]:
+            raise refusal(op, f"input has {axis} 0, but only its batch may be empty")
+        if results[i] >= 1:
+            continue
+        padded = sizes[i] + operator.before[i] + operator.after[i]
+        span = (w[2 + i] - 1) * operator.dilation[i] + 1
+        complaint = f"or {padded} with padding, but the kernel of weight spans {span}"
+        if operator.transposed:
+            complaint = f"and padding {operator.before[i]} leaves nothing of the result"
+        raise refusal(op, f"input has {axis} {sizes[i]}, {complaint}")
+    shape = *batch, outputs, *results
+    if 8 * prod(filter(None, shape)) >= SIZE_LIMIT or max(operator.after) >= 2**31:
+        raise refusal(op, f"stride, padding or dilation is too large, for a result of {shape}")
+    return shape

@@ -1,22 +1,19 @@
 """Embedding."""
 
-from typing import Any
-
-import numpy as np
 from numpy.typing import ArrayLike
 
 from jitdnn.core.errors import UnimplementedError
-from jitdnn.ops._arguments import Array, floats, integer, refusal
-from jitdnn.ops._gradients import Pullback, gradient_of
-from jitdnn.ops._indices import checked_indices
-from jitdnn.ops._routines import NO_GRADIENTS, Wanted, delivered, destination, empty_like, run
-from jitdnn.primitives.routines import rows
+from jitdnn.operators.embedding import Embedding
+from jitdnn.ops._apply import apply
+from jitdnn.ops._arguments import Array, checked_indices, floats, integer, refusal
+from jitdnn.ops._gradients import differentiable
 
 _OP = "embedding"
 # The kernels read 32-bit indices.
 _LIMIT = 2**31
 
 
+@differentiable("weight")
 def embedding(
     input: ArrayLike,
     weight: ArrayLike,
@@ -32,41 +29,6 @@ def embedding(
 
     `max_norm` and `sparse` are not offered.
     """
-    settings = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
-    return _embedding(NO_GRADIENTS, input, weight, *settings, out)[0]
-
-
-def embedding_forward(indices: Array, weight: Array, y: Array) -> None:
-    """Fills a row of y for each int32 index."""
-    run(rows.pick, (), {"table": weight, "indices": indices}, {"result": y})
-
-
-def embedding_backward(
-    dy: Array, indices: Array, dweight: Array, padding: int | None, is_mean: bool
-) -> None:
-    """Each row sums its terms in the order of the indices, whatever the number of threads."""
-    count = len(dweight)
-    keys = indices if padding is None else np.where(indices == padding, count, indices)
-    # NumPy sorts 16-bit keys by radix, several times faster.
-    order = np.argsort(keys.astype(np.min_scalar_type(count)), kind="stable").astype(np.int32)
-    edges = np.zeros(count + 1, np.int32)
-    np.cumsum(np.bincount(keys, minlength=count)[:count], out=edges[1:])
-    inputs = {"terms": dy, "order": order, "edges": edges}
-    run(rows.collect, (is_mean,), inputs, {"result": dweight})
-
-
-@gradient_of(embedding)
-def _embedding(
-    wanted: Wanted,
-    input: Any,
-    weight: Any,
-    padding_idx: Any,
-    max_norm: Any,
-    norm_type: Any,
-    scale_grad_by_freq: Any,
-    sparse: Any,
-    out: Any,
-) -> tuple[Array, Pullback]:
     if max_norm is not None or sparse:
         raise UnimplementedError(f"{_OP}: {'sparse' if sparse else 'max_norm'} is not offered")
     (w,) = floats(_OP, weight=weight)
@@ -81,12 +43,6 @@ def _embedding(
         if not -count <= padding_idx < count:
             raise refusal(_OP, f"padding_idx is {padding_idx}, but weight has {count} rows")
         padding_idx %= count
-    flat, y = indices.reshape(-1), destination(_OP, out, (*indices.shape, width), w)
-    embedding_forward(flat, w, y.reshape(flat.size, width))
-
-    def pullback(dy: Array) -> dict[str, Array]:
-        terms, dw = dy.reshape(flat.size, width), empty_like(w)
-        embedding_backward(terms, flat, dw, padding_idx, bool(scale_grad_by_freq))
-        return {"weight": dw}
-
-    return delivered(_OP, y, out), pullback
+    operator = Embedding(padding_idx, bool(scale_grad_by_freq))
+    tensors = {"weights": w, "indices": indices.reshape(-1)}
+    return apply(_OP, operator, tensors, out, (*indices.shape, width))[0]

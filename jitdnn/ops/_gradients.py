@@ -1,4 +1,4 @@
-"""`vjp`, and the table of the ops' gradients."""
+"""`vjp`."""
 
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -7,26 +7,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jitdnn.ops._arguments import Array, floats, is_float, refusal
+from jitdnn.ops._arguments import Array, floats, refusal
+from jitdnn.ops._tape import Tape, Tracked, plain
 
-Pullback = Callable[[Any], Mapping[str, Any]]
-"""From checked gradients, nested like the result, to gradients by the name of their parameter."""
+Op = TypeVar("Op", bound=Callable[..., Any])
 
-Rule = TypeVar("Rule", bound=Callable[..., tuple[Any, Pullback]])
-
-_rules: dict[object, Callable[..., tuple[Any, Pullback]]] = {}
+_differentiable: dict[object, tuple[str, ...]] = {}
 
 
-def gradient_of(op: Callable[..., Any]) -> Callable[[Rule], Rule]:
-    """Registers `rule(wanted, **arguments)`, which returns the op's result and a `Pullback`.
+def differentiable(*parameters: str) -> Callable[[Op], Op]:
+    """Lets `vjp` track these parameters of an op. Its operator knows their gradients.
 
-    It gets every parameter of the op by name, with the defaults filled in. `wanted` is the set of
-    the names whose gradients will be used; the pullback may leave out the others.
+    A name that starts with a star is a tuple of arrays. Any other sequence is one array.
     """
 
-    def register(rule: Rule) -> Rule:
-        _rules[op] = rule
-        return rule
+    def register(op: Op) -> Op:
+        _differentiable[op] = parameters
+        return op
 
     return register
 
@@ -44,33 +41,65 @@ def vjp(
     among the positions in `wrt`. It can be called again. It holds the arguments and the result by
     reference, so they must not change before its last call.
     """
-    if not isinstance(op, Hashable) or op not in _rules:
+    if not isinstance(op, Hashable) or op not in _differentiable:
         raise refusal("vjp", f"expected a differentiable function of jitdnn.ops, but got {op!r}")
-    name = op.__name__
-    names, defaults = _binding(op, len(args), *kwargs)
-    arguments = defaults | dict(zip(names, args, strict=True)) | kwargs
-    wanted = frozenset(names[i] for i in _positions(wrt, len(args)) if args[i] is not None)
+    name, tape, arguments = op.__name__, Tape(), bound(op, args, kwargs)
     if arguments.get("out") is not None:
         _check_keeps_inputs(name, arguments)
-    result, backward = _rules[op](wanted, **arguments)
+    names, tracked = _binding(op, len(args), *kwargs)[0], list(args)
+    for position in set(_positions(wrt, len(args))):
+        if names[position] in _differentiable[op]:
+            tracked[position] = _tracked(tape, args[position])
+        elif f"*{names[position]}" in _differentiable[op]:
+            parts = args[position]
+            if isinstance(parts, tuple | list):
+                tracked[position] = tuple(_tracked(tape, each) for each in parts)
+    output = op(*tracked, **kwargs)
 
     def pullback(gradient: Any) -> tuple[Any, ...]:
-        checked = _like(f"{name}'s pullback", "gradient", gradient, result)
-        found = backward(checked) if wanted else {}
-        return tuple(found.get(each) if each in wanted else None for each in names)
+        given = _paired(f"{name}'s pullback", "gradient", gradient, output)
+        found = tape.gradients({value.number: dy for value, dy in given if type(value) is Tracked})
 
-    return result, pullback
+        def gradient_of(value: Any) -> Any:
+            return found.get(value.number) if type(value) is Tracked else None
+
+        pairs = zip(tracked, args, strict=True)
+        return tuple(None if own is arg else _mapped(gradient_of, own) for own, arg in pairs)
+
+    return _mapped(plain, output), pullback
+
+
+def bound(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
+    """Every parameter's value, by name."""
+    names, defaults = _binding(op, len(args), *kwargs)
+    return {**defaults, **dict(zip(names, args, strict=True)), **kwargs}
+
+
+def _tracked(tape: Tape, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _tracked(tape, each) for key, each in value.items()}
+    return None if value is None else tape.track(value)
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: function(each) for key, each in value.items()}
+    return (
+        tuple(_mapped(function, each) for each in value)
+        if type(value) is tuple
+        else function(value)
+    )
 
 
 @lru_cache(maxsize=256)
 def _binding(op: Any, count: int, *keywords: str) -> tuple[list[str], dict[str, Any]]:
     """The names of `count` positional arguments, and every parameter's default."""
     try:
-        bound = inspect.signature(op).bind(*[None] * count, **dict.fromkeys(keywords))
+        binding = inspect.signature(op).bind(*[None] * count, **dict.fromkeys(keywords))
     except TypeError as failure:
         raise TypeError(f"{op.__name__}: {failure}") from None
-    bound.apply_defaults()
-    return list(bound.arguments)[:count], bound.arguments
+    binding.apply_defaults()
+    return list(binding.arguments)[:count], binding.arguments
 
 
 def _positions(wrt: Sequence[int] | None, count: int) -> Sequence[int]:
@@ -100,19 +129,20 @@ def _arrays_in(value: object) -> Iterator[Array]:
             yield from _arrays_in(each)
 
 
-def _like(op: str, name: str, gradient: Any, result: Any) -> Any:
-    """The gradient as arrays of the result's shapes and types, with zeros for None."""
-    if isinstance(result, tuple):
-        parts = [None] * len(result) if gradient is None else gradient
-        if not isinstance(parts, tuple | list) or len(parts) != len(result):
-            raise refusal(op, f"{name} must be a tuple of {len(result)}, as the result is")
-        pairs = enumerate(zip(parts, result, strict=True))
-        return tuple(_like(op, f"{name}[{i}]", part, each) for i, (part, each) in pairs)
-    if result is None or not is_float(dtype := result.dtype.newbyteorder("=")):
-        return None
+def _paired(op: str, name: str, gradient: Any, output: Any) -> Iterator[tuple[Any, Array]]:
+    """Each result with its gradient, which has its shape and type. None gives zeros."""
+    if isinstance(output, tuple):
+        parts = [None] * len(output) if gradient is None else gradient
+        if not isinstance(parts, tuple | list) or len(parts) != len(output):
+            raise refusal(op, f"{name} must be a tuple of {len(output)}, as the result is")
+        for number, (part, each) in enumerate(zip(parts, output, strict=True)):
+            yield from _paired(op, f"{name}[{number}]", part, each)
+        return
+    result = plain(output)
     if gradient is None:
-        return np.zeros_like(result, dtype, subok=False)
+        yield output, np.zeros_like(result, result.dtype.newbyteorder("="), subok=False)
+        return
     _, array = floats(op, **{"the result": result, name: gradient})
     if array.shape != result.shape:
         raise refusal(op, f"{name} has shape {array.shape}, but the result has {result.shape}")
-    return array
+    yield output, array

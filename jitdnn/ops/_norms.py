@@ -1,7 +1,7 @@
 """The normalizations."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,24 +10,25 @@ from numpy.typing import ArrayLike
 from jitdnn.core.errors import checked_number
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
-from jitdnn.ops import _norm_passes as passes
-from jitdnn.ops._arguments import Array, floats, integer, is_sequence, refusal, wide_type
-from jitdnn.ops._gradients import Pullback, gradient_of
-from jitdnn.ops._routines import (
-    NO_GRADIENTS,
-    Wanted,
+from jitdnn.operators import eager
+from jitdnn.operators.local_response import LocalResponse
+from jitdnn.operators.normalization import STATISTICS, Normalization, RunningStatistics
+from jitdnn.ops._apply import apply
+from jitdnn.ops._arguments import (
+    Array,
     check_rank,
-    delivered,
-    destination,
-    empty_like,
-    laid_out_like,
+    floats,
+    integer,
+    is_sequence,
+    refusal,
 )
-from jitdnn.primitives.routines.norms import Axes
+from jitdnn.ops._gradients import differentiable
 
 # Each may be absent, or be f32 beside narrower data.
 _PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 
 
+@differentiable("input", "weight", "bias")
 def batch_norm(
     input: ArrayLike,
     running_mean: ArrayLike | None,
@@ -45,9 +46,10 @@ def batch_norm(
     In training it uses the batch's own, and updates the running ones, if any, in place.
     """
     tensors = input, running_mean, running_var, weight, bias
-    return _channel_norm("batch_norm", NO_GRADIENTS, *tensors, momentum, eps, out, training)[0]
+    return _channel_norm("batch_norm", (1,), *tensors, training, momentum, eps, out)
 
 
+@differentiable("input", "weight", "bias")
 def instance_norm(
     input: ArrayLike,
     running_mean: ArrayLike | None = None,
@@ -65,10 +67,10 @@ def instance_norm(
     Without `use_input_stats`, it normalizes by the running statistics.
     """
     tensors = input, running_mean, running_var, weight, bias
-    settings = momentum, eps, out, use_input_stats
-    return _channel_norm("instance_norm", NO_GRADIENTS, *tensors, *settings)[0]
+    return _channel_norm("instance_norm", (0, 1), *tensors, use_input_stats, momentum, eps, out)
 
 
+@differentiable("input", "weight", "bias")
 def layer_norm(
     input: ArrayLike,
     normalized_shape: int | Sequence[int],
@@ -79,9 +81,25 @@ def layer_norm(
     out: Array | None = None,
 ) -> Array:
     """Normalizes over the last axes, which have `normalized_shape`, as `weight` and `bias` do."""
-    return _layer_norm(NO_GRADIENTS, input, normalized_shape, weight, bias, eps, out)[0]
+    op = "layer_norm"
+    x, w, b = floats(op, _PARAMETERS, _PARAMETERS, input=input, weight=weight, bias=bias)
+    check_rank(op, x, 1, MAX_RANK - 1)
+    sizes = normalized_shape if is_sequence(normalized_shape) else [normalized_shape]
+    shape = tuple([integer(op, "normalized_shape", size, 0) for size in sizes])
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise refusal(op, f"normalized_shape is {shape}, but must be the end of input's {x.shape}")
+    _check_shapes(op, shape, weight=w, bias=b)
+    whole, lead = x.shape, x.ndim - len(shape)
+    if x.flags.c_contiguous:  # As one axis, any number of rows shares a kernel.
+        x, lead = x.reshape(math.prod(whole[:lead]), *shape), 1
+    elif not lead:
+        x, lead = x.reshape(1, *shape), 1
+    dims = tuple(range(x.ndim))
+    operator = Normalization(dims[:lead], dims[lead:], _epsilon(op, eps), kind=op)
+    return apply(op, operator, {"src": x, "weights": w, "bias": b}, out, whole)[0]
 
 
+@differentiable("input", "weight", "bias")
 def group_norm(
     input: ArrayLike,
     num_groups: int,
@@ -92,9 +110,18 @@ def group_norm(
     out: Array | None = None,
 ) -> Array:
     """Normalizes each group of channels of each sample. `weight` and `bias` are per channel."""
-    return _group_norm(NO_GRADIENTS, input, num_groups, weight, bias, eps, out)[0]
+    op = "group_norm"
+    x, w, b = floats(op, _PARAMETERS, _PARAMETERS, input=input, weight=weight, bias=bias)
+    check_rank(op, x, 2, MAX_RANK - 1)
+    groups, channels = integer(op, "num_groups", num_groups), x.shape[1]
+    if channels % groups:
+        raise refusal(op, f"num_groups is {groups}, which does not divide {channels} channels")
+    _check_shapes(op, (channels,), weight=w, bias=b)
+    operator = Normalization((0, 1), (1,), _epsilon(op, eps), groups=groups, kind=op)
+    return apply(op, operator, {"src": x, "weights": w, "bias": b}, out)[0]
 
 
+@differentiable("input")
 def local_response_norm(
     input: ArrayLike,
     size: int,
@@ -105,22 +132,29 @@ def local_response_norm(
     out: Array | None = None,
 ) -> Array:
     """input * (k + alpha * the mean of input**2 over `size` neighbouring channels) ** -beta."""
-    return _local_response_norm(NO_GRADIENTS, input, size, alpha, beta, k, out)[0]
+    op = "local_response_norm"
+    (x,) = floats(op, input=input)
+    check_rank(op, x, 2)
+    size, named = integer(op, "size", size), {"alpha": alpha, "beta": beta, "k": k}
+    alpha, beta, k = [checked_number(f"{op}: {name}", value) for name, value in named.items()]
+    # Unlike DNNL's, a window of even size is whole, with its extra channel before the centre.
+    operator = LocalResponse(size, (size // 2, (size - 1) // 2), alpha, beta, k)
+    return apply(op, operator, {"src": x}, out)[0]
 
 
 def _channel_norm(
     op: str,
-    wanted: Wanted,
+    statistics_dims: Ints,
     input: Any,
     running_mean: Any,
     running_var: Any,
     weight: Any,
     bias: Any,
+    measures: Any,
     momentum: Any,
     eps: Any,
     out: Any,
-    measures: Any,
-) -> tuple[Array, Pullback]:
+) -> Array:
     """If it `measures`, it uses the statistics of the input and not the running ones."""
     running = {"running_mean": running_mean, "running_var": running_var}
     x, w, b, mean, variance = floats(
@@ -131,138 +165,43 @@ def _channel_norm(
     if (mean is None) != (variance is None) or (mean is None and not measures):
         flag = "training" if op == "batch_norm" else "use_input_stats"
         raise refusal(op, f"needs running_mean and running_var; with {flag}=True both may be None")
-    axes = passes.batch_axes(x.ndim)
-    # Copies, as a later call may update the caller's before this one's pullback runs.
-    copies = () if mean is None else (mean.copy(), variance.copy())
+    tensors, eps = {"src": x, "weights": w, "bias": b}, _epsilon(op, eps)
     if not measures:
-        return _normalize(op, wanted, x, w, b, eps, out, x.shape, axes, copies)[:2]
+        # Copies, as a later call may update the caller's before this one's pullback runs.
+        tensors |= {"mean": mean.copy(), "variance": variance.copy()}
+        return apply(op, Normalization((1,), (1,), eps, is_given=True, kind=op), tensors, out)[0]
 
-    if op == "instance_norm":
-        axes = axes._replace(statistics=(0, 1))
-    count = math.prod(size for dim, size in enumerate(x.shape) if dim not in axes.statistics)
+    count = math.prod(size for dim, size in enumerate(x.shape) if dim not in statistics_dims)
     if count == 1:
         raise refusal(op, f"input has shape {x.shape}, but a variance needs more than one value")
-    if copies:
-        momentum = checked_number(f"{op}: momentum", momentum)
-        for name, array in running.items():
-            if not isinstance(array, np.ndarray) or not array.flags.writeable:
-                raise refusal(op, f"{name} is updated in place, so must be a writable NumPy array")
-    y, pullback, measured = _normalize(op, wanted, x, w, b, eps, out, x.shape, axes)
-    if copies and x.size:
-        passes.update_running(copies[0], copies[1], measured[0], measured[1], momentum, count)
-        running_mean[...], running_var[...] = copies
-    return y, pullback
+    operator = Normalization(statistics_dims, (1,), eps, kind=op)
+    if mean is None:
+        return apply(op, operator, tensors, out)[0]
+    momentum = checked_number(f"{op}: momentum", momentum)
+    for name, array in running.items():
+        if not isinstance(array, np.ndarray) or not array.flags.writeable:
+            raise refusal(op, f"{name} is updated in place, so must be a writable NumPy array")
+    y, *measured = apply(op, operator, tensors, out, results=("dst", *STATISTICS))
+    if x.size:
+        running_mean[...], running_var[...] = _moved(mean, variance, measured, momentum, count)
+    return y
 
 
-@gradient_of(batch_norm)
-def _batch_norm_vjp(wanted: Wanted, training: Any, **arguments: Any) -> tuple[Array, Pullback]:
-    return _channel_norm("batch_norm", wanted, measures=training, **arguments)
+def _moved(
+    mean: Array, variance: Array, measured: Sequence[Array], momentum: float, count: int
+) -> Iterable[Array]:
+    """The running statistics, with some blended in that were over `count` values each."""
+    rows = [each.reshape(-1, len(mean)) for each in measured]
+    enters, operator = momentum / len(rows[0]), RunningStatistics()
+    shares = np.array([1 - momentum, enters, enters * count / (count - 1)])
+    tensors = dict(zip(operator.inputs, (mean, variance, *rows, shares), strict=True))
+    return eager.apply(operator, tensors, operator.results).values()
 
 
-@gradient_of(instance_norm)
-def _instance_norm_vjp(
-    wanted: Wanted, use_input_stats: Any, **arguments: Any
-) -> tuple[Array, Pullback]:
-    return _channel_norm("instance_norm", wanted, measures=use_input_stats, **arguments)
-
-
-@gradient_of(layer_norm)
-def _layer_norm(
-    wanted: Wanted, input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: Any, out: Any
-) -> tuple[Array, Pullback]:
-    op = "layer_norm"
-    x, w, b = floats(op, _PARAMETERS, _PARAMETERS, input=input, weight=weight, bias=bias)
-    check_rank(op, x, 1, MAX_RANK - 1)
-    sizes = normalized_shape if is_sequence(normalized_shape) else [normalized_shape]
-    shape = tuple([integer(op, "normalized_shape", size, 0) for size in sizes])
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise refusal(op, f"normalized_shape is {shape}, but must be the end of input's {x.shape}")
-    _check_shapes(op, shape, weight=w, bias=b)
-    lines, length = x.shape[: -len(shape)] or (1,), math.prod(shape)
-    # The kernel normalizes one axis, and only C order is sure to make one of several.
-    data = np.ascontiguousarray(x) if shape[1:] else x
-    # As one axis, any number of lines shares a kernel.
-    dims = (math.prod(lines), length) if data.flags.c_contiguous else (*lines, length)
-    axes = Axes(len(dims), tuple(range(len(dims) - 1)), (len(dims) - 1,))
-    y, backward, _ = _normalize(op, wanted, data, w, b, eps, out, dims, axes)
-    if data is x:
-        return y, backward
-
-    def pullback(dy: Array) -> dict[str, Array]:
-        gradients = backward(dy)
-        return {**gradients, "input": laid_out_like(gradients["input"], x)}
-
-    return laid_out_like(y, x) if out is None else y, pullback
-
-
-@gradient_of(group_norm)
-def _group_norm(
-    wanted: Wanted, input: Any, num_groups: Any, weight: Any, bias: Any, eps: Any, out: Any
-) -> tuple[Array, Pullback]:
-    op = "group_norm"
-    x, w, b = floats(op, _PARAMETERS, _PARAMETERS, input=input, weight=weight, bias=bias)
-    check_rank(op, x, 2, MAX_RANK - 1)
-    groups, (batch, channels, *space) = integer(op, "num_groups", num_groups), x.shape
-    if channels % groups:
-        raise refusal(op, f"num_groups is {groups}, which does not divide {channels} channels")
-    _check_shapes(op, (channels,), weight=w, bias=b)
-    dims = batch, groups, channels // groups, *space
-    return _normalize(op, wanted, x, w, b, eps, out, dims, Axes(len(dims), (0, 1), (1, 2)))[:2]
-
-
-@gradient_of(local_response_norm)
-def _local_response_norm(
-    wanted: Wanted, input: Any, size: Any, alpha: Any, beta: Any, k: Any, out: Any
-) -> tuple[Array, Pullback]:
-    op = "local_response_norm"
-    (x,) = floats(op, input=input)
-    check_rank(op, x, 2)
-    size, named = integer(op, "size", size), {"alpha": alpha, "beta": beta, "k": k}
-    numbers = [checked_number(f"{op}: {name}", value) for name, value in named.items()]
-
-    def pullback(dy: Array) -> dict[str, Array]:
-        passes.local_response_pass(x, dy, dx := empty_like(x), size, *numbers)
-        return {"input": dx}
-
-    passes.local_response_pass(x, None, y := destination(op, out, x.shape, x), size, *numbers)
-    return delivered(op, y, out), pullback
-
-
-def _normalize(
-    op: str,
-    wanted: Wanted,
-    x: Array,
-    w: Array | None,
-    b: Array | None,
-    eps: Any,
-    out: object,
-    dims: Ints,
-    axes: Axes,
-    given: Sequence[Array] = (),
-) -> tuple[Array, Pullback, Sequence[Array]]:
-    """The result, its pullback and the statistics, with x viewed as `dims`."""
-    if (eps := checked_number(f"{op}: eps", eps)) < 0:
-        raise refusal(op, f"eps is {eps}, but must be 0 or more")
-    y, data = destination(op, out, x.shape, x, w, b), x.reshape(dims)
-    kept, weighted = ([dims[dim] for dim in own] for own in (axes.statistics, axes.weight))
-    scale, shift = (None if each is None else each.reshape(weighted) for each in (w, b))
-    mean, variance = given or [np.empty(kept, wide_type(x.dtype)) for _ in range(2)]
-    settings = axes, eps, bool(given)
-    passes.normalize_forward(data, scale, shift, y.reshape(dims), mean, variance, *settings)
-
-    def pullback(dy: Array) -> dict[str, Array]:
-        dx, learns = empty_like(x), "weight" in wanted or "bias" in wanted
-        types = [(x if each is None else each).dtype for each in (w, b)]
-        dw, db = (np.empty(weighted, dtype) if learns else None for dtype in types)
-        tensors = dy.reshape(dims), data, scale, mean, variance, dx.reshape(dims), dw, db
-        passes.normalize_backward(*tensors, *settings)
-        gradients = {"input": dx}
-        for name, found, own in ("weight", dw, w), ("bias", db, b):
-            if found is not None and own is not None:
-                gradients[name] = found.reshape(own.shape)
-        return gradients
-
-    return delivered(op, y, out), pullback, (mean, variance)
+def _epsilon(op: str, eps: object) -> float:
+    if (number := checked_number(f"{op}: eps", eps)) < 0:
+        raise refusal(op, f"eps is {number}, but must be 0 or more")
+    return number
 
 
 def _check_shapes(op: str, shape: Ints, **arrays: Array | None) -> None:

@@ -1,8 +1,7 @@
 """Pooling and interpolation."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +9,11 @@ from numpy.typing import ArrayLike
 
 from jitdnn.core.errors import UnimplementedError, checked_number
 from jitdnn.core.layout import Ints
-from jitdnn.ops import _image_passes as passes
-from jitdnn.ops._arguments import Array, floats, integer, is_sequence, per_axis, refusal
-from jitdnn.ops._gradients import Pullback, gradient_of
-from jitdnn.ops._routines import (
-    NO_GRADIENTS,
-    Wanted,
-    check_rank,
-    delivered,
-    destination,
-    empty_like,
-)
+from jitdnn.operators.pooling import AveragePooling, MaxPooling, Resizing, Windows
+from jitdnn.operators.resampling import Resampling
+from jitdnn.ops._apply import apply
+from jitdnn.ops._arguments import Array, check_rank, floats, integer, is_sequence, per_axis, refusal
+from jitdnn.ops._gradients import differentiable
 
 Size = int | Sequence[int]
 
@@ -29,6 +22,7 @@ _LINEAR_MODES = ("linear", "bilinear", "trilinear")
 _MODES = ("nearest", "nearest-exact", "area", *_LINEAR_MODES)
 
 
+@differentiable("input")
 def max_pool(
     input: ArrayLike,
     kernel_size: Size,
@@ -44,10 +38,15 @@ def max_pool(
 
     The batch axis may be left out if `kernel_size` is a tuple. `return_indices` is not offered.
     """
-    settings = kernel_size, stride, padding, dilation, ceil_mode, return_indices
-    return _max_pool(NO_GRADIENTS, input, *settings, out)[0]
+    op = "max_pool"
+    if return_indices:
+        raise UnimplementedError(f"{op}: return_indices is not offered; vjp gives the gradient")
+    x, sizes = _image(op, input, "kernel_size", kernel_size)
+    windows, counts = _windows(op, sizes, kernel_size, stride, padding, dilation, ceil_mode)
+    return _resize(op, MaxPooling(counts, windows), x, out)
 
 
+@differentiable("input")
 def avg_pool(
     input: ArrayLike,
     kernel_size: Size,
@@ -63,10 +62,16 @@ def avg_pool(
 
     The batch axis may be left out if `kernel_size` is a tuple.
     """
-    settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return _avg_pool(NO_GRADIENTS, input, *settings, out)[0]
+    op = "avg_pool"
+    x, sizes = _image(op, input, "kernel_size", kernel_size)
+    windows, counts = _windows(op, sizes, kernel_size, stride, padding, 1, ceil_mode)
+    if divisor_override is not None:
+        divisor_override = integer(op, "divisor_override", divisor_override)
+    operator = AveragePooling(counts, windows, bool(count_include_pad), divisor_override)
+    return _resize(op, operator, x, out)
 
 
+@differentiable("input")
 def adaptive_avg_pool(
     input: ArrayLike, output_size: int | Sequence[int | None], *, out: Array | None = None
 ) -> Array:
@@ -74,9 +79,16 @@ def adaptive_avg_pool(
 
     The batch axis may be left out if `output_size` is a tuple.
     """
-    return _adaptive_avg_pool(NO_GRADIENTS, input, output_size, out)[0]
+    op = "adaptive_avg_pool"
+    x, sizes = _image(op, input, "output_size", output_size)
+    if is_sequence(output_size):
+        pairs = zip(sizes, output_size, strict=True)
+        output_size = [old if new is None else new for old, new in pairs]
+    counts = per_axis(op, "output_size", output_size, len(sizes))
+    return _resize(op, AveragePooling(counts), x, out)
 
 
+@differentiable("input")
 def interpolate(
     input: ArrayLike,
     size: Size | None = None,
@@ -93,80 +105,6 @@ def interpolate(
     `mode` is "nearest", "nearest-exact", "area", "linear", "bilinear" or "trilinear".
     `antialias` is not offered.
     """
-    settings = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
-    return _interpolate(NO_GRADIENTS, input, *settings, out)[0]
-
-
-@gradient_of(max_pool)
-def _max_pool(
-    wanted: Wanted,
-    input: Any,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: Any,
-    return_indices: Any,
-    out: Any,
-) -> tuple[Array, Pullback]:
-    op = "max_pool"
-    if return_indices:
-        raise UnimplementedError(f"{op}: return_indices is not offered; vjp gives the gradient")
-    x, sizes = _image(op, input, "kernel_size", kernel_size)
-    windows, counts = _windows(op, sizes, kernel_size, stride, padding, dilation, ceil_mode)
-    planes = (1, *x.shape[: -len(sizes)])[-2:]
-    winners = passes.empty_winners(planes + counts, windows.kernel) if wanted else None
-    return _apply(
-        op, x, counts, out, partial(passes.max_pool_pass, winners=winners, windows=windows)
-    )
-
-
-@gradient_of(avg_pool)
-def _avg_pool(
-    wanted: Wanted,
-    input: Any,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    ceil_mode: Any,
-    count_include_pad: Any,
-    divisor_override: Any,
-    out: Any,
-) -> tuple[Array, Pullback]:
-    op = "avg_pool"
-    x, sizes = _image(op, input, "kernel_size", kernel_size)
-    windows, counts = _windows(op, sizes, kernel_size, stride, padding, 1, ceil_mode)
-    if divisor_override is not None:
-        divisor_override = integer(op, "divisor_override", divisor_override)
-    settings = {"counts_padding": bool(count_include_pad), "divisor": divisor_override}
-    return _apply(op, x, counts, out, partial(passes.avg_pool_pass, windows=windows, **settings))
-
-
-@gradient_of(adaptive_avg_pool)
-def _adaptive_avg_pool(
-    wanted: Wanted, input: Any, output_size: Any, out: Any
-) -> tuple[Array, Pullback]:
-    op = "adaptive_avg_pool"
-    x, sizes = _image(op, input, "output_size", output_size)
-    if is_sequence(output_size):
-        pairs = zip(sizes, output_size, strict=True)
-        output_size = [old if new is None else new for old, new in pairs]
-    counts = per_axis(op, "output_size", output_size, len(sizes))
-    return _apply(op, x, counts, out, passes.adaptive_avg_pool_pass)
-
-
-@gradient_of(interpolate)
-def _interpolate(
-    wanted: Wanted,
-    input: Any,
-    size: Any,
-    scale_factor: Any,
-    mode: Any,
-    align_corners: Any,
-    recompute_scale_factor: Any,
-    antialias: Any,
-    out: Any,
-) -> tuple[Array, Pullback]:
     op = "interpolate"
     x, sizes = _image(op, input, "size", None)
     _check_mode(mode, len(sizes), align_corners, antialias)
@@ -177,36 +115,21 @@ def _interpolate(
         size = [math.floor(old * factor) for old, factor in zip(sizes, factors, strict=True)]
     counts = per_axis(op, "size", size, len(sizes))
     if mode == "area":
-        return _apply(op, x, counts, out, passes.adaptive_avg_pool_pass)
+        return _resize(op, AveragePooling(counts), x, out)
     if factors and not recompute_scale_factor:
         steps = tuple(1 / factor for factor in factors)
     else:
         steps = tuple(old / new for old, new in zip(sizes, counts, strict=True))
-    settings = {"mode": mode, "steps": steps, "aligns_corners": bool(align_corners)}
-    return _apply(op, x, counts, out, partial(passes.interpolate_pass, **settings))
+    mode = "linear" if mode in _LINEAR_MODES else mode
+    return _resize(op, Resampling(counts, mode, steps, bool(align_corners)), x, out)
 
 
-def _apply(
-    op: str, x: Array, counts: Ints, out: object, compute: Callable[..., None]
-) -> tuple[Array, Pullback]:
-    """Runs a pass forward, with a batch axis if x has none. The pullback runs it backward."""
-    is_batched = x.ndim == len(counts) + 2
-
-    def batched(array: Array) -> Array:
-        return array if is_batched else array[None]
-
-    def new(sizes: Ints) -> Array:
-        array = empty_like(batched(x), batched(x).shape[:2] + sizes)
-        return array if is_batched else array[0]
-
-    def pullback(dy: Array) -> dict[str, Array]:
-        dx = new(x.shape[-len(counts) :])
-        compute(batched(dy), batched(dx), is_backward=True)
-        return {"input": dx}
-
-    y = new(counts) if out is None else destination(op, out, x.shape[: -len(counts)] + counts, x)
-    compute(batched(x), batched(y))
-    return delivered(op, y, out), pullback
+def _resize(op: str, operator: Resizing, x: Any, out: object) -> Array:
+    """The operator needs a batch axis."""
+    shape = x.shape[: -len(operator.sizes)] + operator.sizes
+    if x.ndim < len(operator.sizes) + 2:
+        x = x.reshape(1, *x.shape)
+    return apply(op, operator, {"src": x}, out, shape)[0]
 
 
 def _image(op: str, input: object, name: str, size: Any) -> tuple[Array, Ints]:
@@ -229,13 +152,13 @@ def _image(op: str, input: object, name: str, size: Any) -> tuple[Array, Ints]:
 
 def _windows(
     op: str, sizes: Ints, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
-) -> tuple[passes.Windows, Ints]:
+) -> tuple[Windows, Ints]:
     rank = len(sizes)
     kernel = per_axis(op, "kernel_size", kernel, rank)
     is_default = stride is None or (is_sequence(stride) and not len(stride))
     stride = kernel if is_default else per_axis(op, "stride", stride, rank)
     padding = per_axis(op, "padding", padding, rank, 0)
-    windows = passes.Windows(kernel, stride, padding, per_axis(op, "dilation", dilation, rank))
+    windows = Windows(kernel, stride, padding, per_axis(op, "dilation", dilation, rank))
     if math.prod(kernel) >= _LIMIT:
         raise refusal(op, f"kernel_size is {kernel}, but its volume must be below 2**31")
     if any(2 * pad > taps for pad, taps in zip(padding, kernel, strict=True)):

@@ -1,52 +1,29 @@
-"""The arguments of `lstm`, `gru` and `rnn`, checked and laid out with time first."""
+"""The arguments of `lstm`, `gru` and `rnn`, checked."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitdnn.operators.recurrent import CELLS, PARAMETERS, RecurrentLayer, in_layer
 from jitdnn.ops._arguments import Array, as_array, floats, refusal
-from jitdnn.ops._recurrent_layer import CELLS, PARAMETERS
 
-_NAME = re.compile(rf"(?:{'|'.join(PARAMETERS)})_l(0|[1-9][0-9]{{0,8}})(_reverse)?")
+_KINDS = PARAMETERS[:4]
+_NAME = re.compile(rf"(?:{'|'.join(_KINDS)})_l(0|[1-9][0-9]{{0,8}})(_reverse)?")
 
 
-@dataclass(frozen=True)
-class Stack:
-    """A whole call. The input is (steps, samples, features), whatever the caller's order."""
+class Stack(NamedTuple):
+    """A whole call. The input and the states always have an axis of samples."""
 
-    cell: str
-    x: Array
-    weights: Mapping[str, Array]
-    # h and c, each (layers x directions, samples, units).
-    states: tuple[Array | None, Array | None]
-    lengths: Array | None
+    operator: RecurrentLayer
     layers: int
-    directions: int
+    x: Any
+    weights: Mapping[str, Any]
+    # h, and for an LSTM c. Each is None or (layers x directions, samples, units).
+    states: list[Any]
+    lengths: Array | None
     is_batched: bool
-    batch_first: bool
-
-    @property
-    def units(self) -> int:
-        return int(self.weights["weight_hh_l0"].shape[1])
-
-    def parameters(self, layer: int) -> list[Array | None]:
-        return [self.weights.get(name) for name in parameter_names(layer)]
-
-    def inside(self, sequence: Array) -> Array:
-        """A view of one of the caller's sequences, with the axes of `x`."""
-        return _time_first(sequence, self.batch_first)
-
-    def outside(self, sequence: Array) -> Array:
-        if not self.is_batched:
-            return sequence[:, 0]
-        return sequence.swapaxes(0, 1) if self.batch_first else sequence
-
-
-def parameter_names(layer: int) -> list[str]:
-    return [f"{name}_l{layer}{suffix}" for suffix in ("", "_reverse") for name in PARAMETERS]
 
 
 def checked_stack(
@@ -66,21 +43,18 @@ def checked_stack(
         )
     is_batched, states = x.ndim == 3, [named.pop(name) for name in given]
     _check_weights(op, named, x.shape, CELLS[cell].equations.gates, directions)
-    x = _time_first(x, bool(batch_first))
-    shape = layers * directions, *x.shape[1 : 1 + is_batched], named["weight_hh_l0"].shape[1]
+    batch_first = is_batched and bool(batch_first)
+    x = x if is_batched else x.reshape(x.shape[0], 1, x.shape[1])
+    steps, batch = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
+    dims = layers * directions, batch, named["weight_hh_l0"].shape[1]
+    shape = dims if is_batched else dims[::2]
+    axes = "layers x directions, batch, hidden" if is_batched else "layers x directions, hidden"
     for name, state in zip(given, states, strict=True):
         if state is not None and state.shape != shape:
-            axes = "layers x directions, " + "batch, " * is_batched + "hidden"
             raise refusal(op, f"{name} has shape {state.shape}, but must be ({axes}) = {shape}")
-    h, c = (s if s is None or is_batched else s[:, None] for s in [*states, None][:2])
-    counts = None if lengths is None else _lengths(op, lengths, len(x), x.shape[1], is_batched)
-    return Stack(cell, x, named, (h, c), counts, layers, directions, is_batched, bool(batch_first))
-
-
-def _time_first(sequence: Array, batch_first: bool) -> Array:
-    if sequence.ndim == 2:
-        return sequence[:, None]
-    return sequence.swapaxes(0, 1) if batch_first else sequence
+    states = [each if each is None or is_batched else each.reshape(dims) for each in states]
+    counts = None if lengths is None else _lengths(op, lengths, steps, batch, is_batched)
+    return Stack(RecurrentLayer(cell, batch_first), layers, x, named, states, counts, is_batched)
 
 
 def _structure(op: str, weights: object) -> tuple[int, int]:
@@ -91,21 +65,26 @@ def _structure(op: str, weights: object) -> tuple[int, int]:
             f"weights is of type {type(weights).__name__}, "
             "but must map PyTorch's parameter names, such as 'weight_ih_l0', to arrays",
         )
-    layers, directions, kinds = 1, 1, 2
+    layers, directions, has_bias = 1, 1, False
     for name in weights:
         if not (found := isinstance(name, str) and _NAME.fullmatch(name)):
-            advice = "; projections (proj_size) are not supported" * ("weight_hr" in str(name))
+            advice = (
+                "; projections (proj_size) are not supported" if "weight_hr" in str(name) else ""
+            )
             raise refusal(
                 op,
-                f"weights has {name!r}, but its names must be one of {PARAMETERS}, "
+                f"weights has {name!r}, but its names must be one of {_KINDS}, "
                 f"then a layer such as '_l0', then perhaps '_reverse'{advice}",
             )
         layers, directions = max(layers, int(found[1]) + 1), 2 if found[2] else directions
-        kinds = 4 if name.startswith("bias") else kinds
+        has_bias = has_bias or name.startswith("bias")
+    needed = [name for name in PARAMETERS[: 4 * directions] if has_bias or "weight" in name]
     for layer in range(layers):
-        for number, name in enumerate(parameter_names(layer)[: 4 * directions]):
-            if number % 4 < kinds and name not in weights:
-                raise refusal(op, f"weights lacks {name!r}, which its other names imply")
+        for name in needed:
+            if in_layer(name, layer) not in weights:
+                raise refusal(
+                    op, f"weights lacks {in_layer(name, layer)!r}, which its other names imply"
+                )
     return layers, directions
 
 

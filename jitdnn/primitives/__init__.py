@@ -1,1 +1,1 @@
-"""Each kind of primitive: its descriptors, its planner and the steps that it emits."""
+"""DNNL's descriptors and primitives. Each checks DNNL's parameters, and names an operator."""

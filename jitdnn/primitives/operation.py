@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from enum import IntFlag
 from functools import cache
 from numbers import Integral
-from typing import Any, ClassVar, NoReturn, TypeVar, cast
+from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
 
+from jitdnn.core.choices import Forced
 from jitdnn.core.descriptor import SIZE_LIMIT, MemoryDesc
 from jitdnn.core.enums import algorithm, prop_kind
-from jitdnn.core.errors import InvalidArgumentsError, checked_number
+from jitdnn.core.errors import InvalidArgumentsError, checked_number, speaking_of
+from jitdnn.operators.lowering import shapes_of
+from jitdnn.operators.operator import Backward, Operator
 
 ABSENT = MemoryDesc()
 _SETTINGS = "algorithm", "activation", "direction", "axis", "group_size", "flags", "alpha", "beta"
@@ -43,6 +45,7 @@ class OperationDesc:
         for name in names:
             value = values.get(name)
             fields[name] = self._tensor(name, value) if name.endswith("_desc") else value
+        self._check_direction()
 
     def _tensor(self, name: str, value: object) -> MemoryDesc:
         desc = ABSENT if value is None else value
@@ -51,6 +54,37 @@ class OperationDesc:
         if desc.is_zero() and name not in self._optional:
             self._refuse(f"{name} is required, but got {value!r}")
         return desc
+
+    def _forward(self) -> Operator:
+        """The operator that it describes, or whose gradient it describes."""
+        raise NotImplementedError
+
+    def _operator(self) -> Operator:
+        """What computes it."""
+        forward, name = self._forward(), operation_name(type(self))
+        if "_backward" not in name:
+            return forward
+        return Backward(forward, forward.passes[-1 if name.endswith("_weights") else 0])
+
+    def _settled(self, forced: Forced | None) -> Self:
+        """With what the environment decides, before any cache or tuning record is asked."""
+        return self
+
+    def _tensors(self) -> dict[str, MemoryDesc]:
+        """Those of the operator that are present, inputs first, before any layout is chosen."""
+        operator = self._operator()
+        found = {
+            name: self._get(name) for name in operator.inputs + operator.results + operator.saved
+        }
+        return {name: tensor for name, tensor in found.items() if not tensor.is_zero()}
+
+    def _check_shapes(self) -> None:
+        with speaking_of(operation_name(type(self))):
+            self._operator().shapes(shapes_of(self._tensors()))
+
+    def _notation(self) -> str:
+        """The problem as benchdnn writes it."""
+        return self._operator().notation(shapes_of(self._tensors()))
 
     def _refuse(self, message: str) -> NoReturn:
         raise InvalidArgumentsError(f"{operation_name(type(self))}: {message}")
@@ -68,10 +102,14 @@ class OperationDesc:
         for name, value in vars(self).items():
             if name.endswith("_desc"):
                 vars(self)[name] = self._tensor(name, value)
+        self._check_direction()
 
     def _get(self, name: str) -> MemoryDesc:
-        """The tensor of this name, before any layout is chosen."""
-        return cast(MemoryDesc, vars(self).get(f"{name}_desc", ABSENT))
+        """The tensor that the operator calls so. One field may describe several."""
+        fields = vars(self)
+        if "data_desc" in fields and name.removeprefix("diff_") in ("src", "dst"):
+            name = "diff_data" if name.startswith("diff_") else "data"
+        return cast(MemoryDesc, fields.get(f"{name}_desc", ABSENT))
 
     def _require_algorithm(self, name: str, known: Sequence[algorithm]) -> None:
         if not any(vars(self)[name] is each for each in known):
@@ -103,12 +141,16 @@ class OperationDesc:
             self._refuse(f"{name} must be a combination of {kind.__name__}, but got {value!r}")
         return kind(value)
 
-    def _require_diff_like_data(self) -> None:
-        diff, data = vars(self)["diff_data_desc"], vars(self)["data_desc"]
-        if diff.dims != data.dims:
-            self._refuse(f"diff_data has dims {diff.dims}, but data has {data.dims}")
-
-    def _require_forward(self, kind: object) -> None:
+    def _check_direction(self) -> None:
+        """A forward descriptor's `prop_kind`, or the dims of a backward one's `diff_data`."""
+        fields = vars(self)
+        if "diff_data_desc" in fields:
+            diff = fields["diff_data_desc"].dims
+            if diff != (dims := fields.get("data_desc", fields["diff_data_desc"]).dims):
+                self._refuse(f"diff_data has dims {diff}, but data has {dims}")
+        if "_backward" in operation_name(type(self)) or "prop_kind" not in fields:
+            return
+        kind = fields["prop_kind"]
         if kind is not prop_kind.forward_training and kind is not prop_kind.forward_inference:
             self._refuse(f"prop_kind must be forward_training or forward_inference, not {kind!r}")
 
@@ -116,25 +158,6 @@ class OperationDesc:
 def operation_name(nested_class: type) -> str:
     """The name of the primitive that a `desc` or `primitive_desc` class belongs to."""
     return nested_class.__qualname__.partition(".")[0]
-
-
-def spelled_dims(*tensors: MemoryDesc) -> str:
-    """In benchdnn's notation, such as "2x3:3x4"."""
-    return ":".join("x".join(map(str, tensor.dims)) for tensor in tensors)
-
-
-def identity(value: object) -> object:
-    """Plain data that is equal exactly when two descriptors are, in any process."""
-    if isinstance(value, MemoryDesc):
-        return value.identity()
-    if isinstance(value, tuple):
-        return tuple(map(identity, value))
-    if dataclasses.is_dataclass(value):
-        # Fields at their defaults are left out, so that a release can add some.
-        given = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        parts = ((field.name, identity(part)) for field, part in given if part != field.default)
-        return type(value).__qualname__, *parts
-    return value
 
 
 def _spelled(value: object) -> str:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from time import perf_counter
+from operator import itemgetter
 from typing import Any, ClassVar, Self
 
-from jitdnn.core.arguments import Signature
+from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import stream as Stream
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.errors import InvalidArgumentsError, error
+from jitdnn.core.keys import SEQ_LENGTHS, key_name
+from jitdnn.core.memory import memory
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
-from jitdnn.runtime import cache, code, settings, verbose
-from jitdnn.runtime.launch import Executable
-from jitdnn.runtime.shortcut import Shortcut
+from jitdnn.runtime.compiled import Compiled, compiled
 
 
 class primitive:
@@ -25,8 +25,9 @@ class primitive:
 
     kind: ClassVar[Any] = primitive_kind
     primitive_desc: ClassVar[type[PrimitiveDesc]] = PrimitiveDesc
-    _is_compiled = False
-    _shortcut: Shortcut | None = None
+    _compiled: Compiled | None = None
+    # A dict of this many arguments needs no look in Python. No dict has the default.
+    _usual_count = -1
 
     def __init__(self, pd: PrimitiveDesc) -> None:
         """Compile the descriptor's kernel, or find it in a cache."""
@@ -40,38 +41,51 @@ class primitive:
         self._pd = pd
         self._compile()
 
-    def _compile(self) -> None:
-        pd = self._pd
-        started, lowered, outcome = perf_counter(), pd._lowered, "cache_hit"
-
-        def create() -> tuple[Signature, Executable, Shortcut | None]:
-            nonlocal outcome
-            outcome = "cache_miss"
-            signature = Signature(pd._name(), lowered.parameters, pd._in_place)
-            executable = Executable(lowered.plan)
-            checks_values = pd._value_checked.intersection(pd.inputs)
-            return signature, executable, None if checks_values else Shortcut(signature, executable)
-
-        parts = cache.primitives.get_or_create(pd._key, create)
-        self._signature, self._executable, self._shortcut = parts
-        self._is_compiled = True
-        if settings.verbose_level() > 1:
-            self._report(f"create:{outcome}", started)
-        code.dump(lowered.plan.kernel)
+    def _compile(self) -> Compiled:
+        self._compiled = compiled(self._pd.__lowered__)
+        keys = self._pd._keys
+        self._in_order = itemgetter(*keys)
+        if SEQ_LENGTHS not in keys:
+            self._usual_count = len(keys)
+        return self._compiled
 
     def __call__(self, args: Mapping[int, Any]) -> None:
         """Run on `args`, a map from keys such as `SRC` to memories, arrays or DLPack tensors."""
-        is_verbose = settings.verbose_level()
-        if not is_verbose and self._shortcut is not None and self._shortcut.run(args):
+        code = self._compiled or self._compile()
+        if type(args) is not dict or len(args) != self._usual_count:
+            self._check_keys(args)
+            values = self._in_order(args)
+            if SEQ_LENGTHS in self._pd._keys:
+                code.signature.bind(values)
+                self._pd._check_values(args)
+            code(values)
             return
-        if not self._is_compiled:
-            self._compile()
-        started = perf_counter()
-        addresses, _keep_alive = self._signature.bind(args)
-        self._pd._check_values(args)
-        self._executable(addresses)
-        if is_verbose:
-            self._report("exec", started)
+        try:
+            # The tuple keeps the values alive, whatever another thread does to the dict.
+            code(self._in_order(args))
+        except (KeyError, InvalidArgumentsError):
+            self._check_keys(args)
+            raise
+
+    def _check_keys(self, args: object) -> None:
+        parameters = self._pd._parameters
+        needed = ", ".join(map(key_name, parameters))
+        if not isinstance(args, Mapping):
+            raise self._pd._refusal(
+                f"expected a dict of arguments with the keys {needed}, "
+                f"but got {type(args).__name__}"
+            )
+        for key, parameter in parameters.items():
+            if args.get(key) is None:
+                message = f"{parameter.name} is missing; a call needs the keys {needed}"
+                raise self._pd._refusal(message) from None
+        for key in args.keys() - parameters.keys():
+            desc = args[key].get_desc() if isinstance(args[key], memory) else args[key]
+            if not (desc is None or (isinstance(desc, MemoryDesc) and desc.is_zero())):
+                raise self._pd._refusal(
+                    f"the argument {key_name(key)} is not used; "
+                    f"this primitive was created to take {needed}"
+                )
 
     def execute(self, stream: Stream, args: Mapping[int, Any]) -> None:
         """The same as calling the primitive: it returns when the work is done."""
@@ -104,18 +118,4 @@ class primitive:
         return self
 
     def __repr__(self) -> str:
-        return f"<{self._pd._name()} {self._pd._problem()}>"
-
-    def _report(self, event: str, started: float) -> None:
-        elapsed, pd = perf_counter() - started, self._pd
-        verbose.report(
-            event,
-            self.kind.name,
-            pd.impl_info_str(),
-            getattr(pd._desc, "prop_kind", pd._direction).name,
-            " ".join(verbose.describe(p.name, p.desc) for p in pd._lowered.parameters),
-            str(pd._attributes),
-            pd._desc._settings(),
-            pd._problem(),
-            seconds=elapsed,
-        )
+        return f"<{self._pd._name()} {self._pd._desc._notation()}>"

@@ -6,32 +6,46 @@ import warnings
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
+from functools import lru_cache
 from numbers import Integral
-from types import MappingProxyType, NoneType
-from typing import Any
+from types import NoneType
+from typing import Any, ClassVar
 
-from jitdnn.codegen.hot_loops import HotLoop, hot_loops
-from jitdnn.codegen.index import evaluate
-from jitdnn.codegen.kernel import Listing, generate
+from jitdnn.codegen.hot_loops import HotLoop
 from jitdnn.codegen.target import Target
 from jitdnn.core import keys
+from jitdnn.core.arguments import Parameter
 from jitdnn.core.attributes import Attributes, primitive_attr
+from jitdnn.core.choices import Fields, Forced, checked_plan
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine, checked_engine
 from jitdnn.core.enums import query, scratchpad_mode
-from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, error
-from jitdnn.primitives.definition import Definition, problem_hash
-from jitdnn.primitives.explain import explain
-from jitdnn.primitives.layouts import like
-from jitdnn.primitives.lowering import Lowered
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, error, speaking_of
+from jitdnn.operators.attributes import check_quantization
+from jitdnn.operators.cache_keys import descriptor_key
+from jitdnn.operators.layouts import like
+from jitdnn.operators.lowering import Problem
 from jitdnn.primitives.operation import ABSENT, OperationDesc, operation_name
-from jitdnn.primitives.planned import Fields, checked_plan, fields_of
-from jitdnn.runtime import host, llvm, tuning_records
+from jitdnn.runtime import host, tuning_records
+from jitdnn.runtime.lowered import Label, Lowered
 
 _NO_ATTRIBUTES = Attributes()
 
 
-class PrimitiveDesc(Definition):
+# The argument that each query means at index 0, 1...
+QUERIES: Mapping[query, tuple[int, ...]] = {
+    query.src_md: (keys.SRC,),
+    query.diff_src_md: (keys.DIFF_SRC,),
+    query.weights_md: (keys.WEIGHTS, keys.BIAS),
+    query.diff_weights_md: (keys.DIFF_WEIGHTS, keys.DIFF_BIAS),
+    query.dst_md: (keys.DST,),
+    query.diff_dst_md: (keys.DIFF_DST,),
+    query.workspace_md: (keys.WORKSPACE,),
+    query.scratchpad_md: (keys.SCRATCHPAD,),
+}
+
+
+class PrimitiveDesc:
     """An operation with its layouts chosen and its work planned. Creating one compiles nothing.
 
         K.primitive_desc(desc, [attr,] engine, [hint_fwd_pd], allow_empty=False, plan=None)
@@ -41,6 +55,16 @@ class PrimitiveDesc(Definition):
     and not an `UnimplementedError`. `plan` forces some or all of the fields that `pd.plan` shows.
     Without it, a plan that `jitdnn.tune` kept is used if there is one; `plan={}` ignores that.
     """
+
+    # The class of the forward primitive descriptors that it takes as hints.
+    _forward: ClassVar[type[Any] | None] = None
+    # The tensor whose `any` means the layout of the hint's dst, if there is one.
+    _follows_hint: ClassVar[str] = ""
+    _queries: ClassVar[Mapping[query, tuple[int, ...]]] = QUERIES
+    # The tensors that may have zero points, and scales of their own.
+    _takes_zero_points: ClassVar[tuple[str, ...]] = ()
+    _takes_scales: ClassVar[tuple[str, ...]] = ()
+    _takes_post_ops: ClassVar[bool] = False
 
     # What came from a pickle of version 1 keeps that release's default instruction set, and so
     # the layouts that `any` gave the weights which were stored with it.
@@ -95,16 +119,48 @@ class PrimitiveDesc(Definition):
             target = host.version_1_target()
         self._result = self._failure = None
         try:
-            planned = self._lower(self._desc, attributes, target, forced, tuning_records.revision)
+            desc, revision = self._desc._settled(forced), tuning_records.revision
+            self._result, self._keys = self._lower(desc, attributes, target, forced, revision)
         except UnimplementedError:
             if allow_empty:
                 return
             raise
-        self._planned, self._result = planned, planned.lowered
         if attributes.scratchpad_mode is scratchpad_mode.user:
             self._result = self._result.with_scratchpad()
-        # Equal exactly when two descriptors may share a primitive.
-        self._key = planned.key, self._result.plan.scratchpad_workers
+            if self._result.scratchpad_workers:
+                self._keys += (keys.SCRATCHPAD,)
+
+    @classmethod
+    @lru_cache(maxsize=256)
+    def _lower(
+        cls,
+        desc: OperationDesc,
+        attributes: Attributes,
+        target: Target,
+        forced: Forced | None,
+        records_revision: int,
+    ) -> tuple[Lowered, tuple[int, ...]]:
+        """The kernel and the key of each parameter, remembered until a tuning record changes."""
+        name, operator, tensors = cls._name(), desc._operator(), desc._tensors()
+        with speaking_of(name):
+            if not cls._takes_post_ops and (attributes.post_ops or attributes.has_scales):
+                raise UnimplementedError("it takes no post-ops or output scales")
+            check_quantization(attributes, tensors, cls._takes_zero_points, cls._takes_scales)
+        direction = desc.prop_kind.name if hasattr(desc, "prop_kind") else operator.direction
+        label = Label(
+            name, operator.kind, direction, str(attributes), desc._settings(), desc._notation()
+        )
+        problem = Problem(
+            operator, tensors, attributes, target, label, descriptor_key(desc, attributes)
+        )
+        own = list(map(keys.key_of, tensors))
+        for position, entry in enumerate(attributes.post_ops):
+            numbers = range(len(entry.operands))
+            own += [keys.ATTR_MULTIPLE_POST_OP(position) | entry.key_of(n) for n in numbers]
+        return problem.lower(None if forced is None else dict(forced)), tuple(own)
+
+    def _check_values(self, args: Mapping[int, Any]) -> None:
+        """Refuses a call whose `SEQ_LENGTHS` have the right form, but make no sense."""
 
     def _options(self, positional: list[Any], keywords: tuple[Any, ...]) -> list[Any]:
         """Attr, engine, hint and allow_empty, told apart by type where they come by position."""
@@ -156,27 +212,27 @@ class PrimitiveDesc(Definition):
         return self._result is not None
 
     def __repr__(self) -> str:
-        return f"<{type(self).__qualname__} {self._problem() if self else 'empty'}>"
+        return f"<{type(self).__qualname__} {self._desc._notation() if self else 'empty'}>"
 
     @property
     def inputs(self) -> tuple[int, ...]:
         """The keys of the arguments that a call reads."""
-        return tuple(p.key for p in self._lowered.parameters if not p.is_output)
+        return tuple(key for key, each in self._parameters.items() if not each.is_output)
 
     @property
     def outputs(self) -> tuple[int, ...]:
         """The keys of the arguments that a call writes."""
-        return tuple(p.key for p in self._lowered.parameters if p.is_output)
+        return tuple(key for key, each in self._parameters.items() if each.is_output)
 
     @property
     def cache_key(self) -> str:
         """The descriptor hash, in hex: equal for equal problems, in any process, under any plan."""
-        return self._planned.cache_key if self else problem_hash(self._desc, self._attributes)
+        return self.__lowered__.cache_key if self else descriptor_key(self._desc, self._attributes)
 
     @property
     def plan(self) -> Mapping[str, int | str]:
         """The value of each of the plan's fields. As `plan=`, it gives this kernel again."""
-        return MappingProxyType(fields_of(self._lowered))
+        return self.__lowered__.plan
 
     def get_engine(self) -> Engine:
         """The engine that it was made for."""
@@ -193,12 +249,12 @@ class PrimitiveDesc(Definition):
         if not isinstance(idx, Integral):
             raise self._refusal(f"the index of a query must be an integer, but got {idx!r}")
         key = idx if what is query.exec_arg_md else dict(enumerate(self._queries[what])).get(idx)
-        return next((p.desc for p in self._lowered.parameters if p.key == key), ABSENT)
+        return next((each.desc for own, each in self._parameters.items() if own == key), ABSENT)
 
     def query_s64(self, what: query) -> int:
         """The number of inputs or outputs, or the bytes of scratch at today's thread count."""
         if what is query.memory_consumption_s64:
-            return evaluate(self._listing.scratch_bytes, self._lowered.plan.launch_sizes())
+            return self.__lowered__.scratch_bytes()
         if what is not query.num_of_inputs_s32 and what is not query.num_of_outputs_s32:
             raise self._refusal(f"query_s64 needs a query for a number, but got {what!r}")
         return len(self.inputs if what is query.num_of_inputs_s32 else self.outputs)
@@ -253,40 +309,39 @@ class PrimitiveDesc(Definition):
 
     def impl_info_str(self) -> str:
         """The name of the implementation, such as "jit:avx2" or "jit_winograd:avx2"."""
-        method, isa = self.plan.get("method", "direct"), self._target.isa
-        return f"jit:{isa}" if method == "direct" else f"jit_{method}:{isa}"
+        return self.__lowered__.implementation
 
     def explain(self) -> str:
         """The plan in words: layouts, tiles, work split, scratch, and why."""
-        title = f"{self._name()} {self._problem()}, {self.impl_info_str()}"
-        return explain(title, self._lowered, self._planned.origin, self._listing)
+        return self.__lowered__.explain()
 
     def llvm_ir(self, optimized: bool = False) -> str:
         """The kernel's LLVM IR, as it was written or as it goes to code generation."""
-        ir = self._listing.llvm_ir
-        return llvm.optimized_ir(ir, self._target) if optimized else ir
+        return self.__lowered__.llvm_ir(optimized)
 
     def assembly(self) -> str:
         """The kernel's machine code, as text."""
-        return llvm.assembly(self._listing.llvm_ir, self._target)
+        return self.__lowered__.assembly()
 
     def hot_loops(self) -> tuple[HotLoop, ...]:
         """The FMAs, loads, stores and spills in each innermost loop that multiplies."""
-        return hot_loops(self.assembly(), self._target.family)
+        return self.__lowered__.hot_loops()
 
     @property
-    def _lowered(self) -> Lowered:
+    def __lowered__(self) -> Lowered:
+        """For `lowered_of`, through which the tuner, `export` and the commands see it."""
         if self._result is None:
             raise copy(self._failure) or self._refusal("the primitive descriptor is empty")
         return self._result
 
     @property
-    def _target(self) -> Target:
-        return self._lowered.plan.kernel.target
+    def _parameters(self) -> dict[int, Parameter]:
+        parameters = self.__lowered__.parameters
+        return dict(zip(self._keys, parameters, strict=True))
 
-    @property
-    def _listing(self) -> Listing:
-        return generate(self._lowered.plan.kernel)
+    @classmethod
+    def _name(cls) -> str:
+        return operation_name(cls)
 
     def _refusal(self, message: str) -> InvalidArgumentsError:
         return InvalidArgumentsError(f"{self._name()}: {message}")

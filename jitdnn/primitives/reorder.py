@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast, overload
 
-from jitdnn.codegen.target import Target
 from jitdnn.core.attributes import primitive_attr
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine, checked_engine
@@ -15,9 +14,8 @@ from jitdnn.core.enums import primitive_kind
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.keys import DST, SRC
 from jitdnn.core.memory import memory
-from jitdnn.primitives.layouts import any_axes
-from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.operation import OperationDesc, spelled_dims
+from jitdnn.operators.copies import Reorder
+from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 
@@ -46,6 +44,9 @@ class reorder(primitive):
                 name = "src" if self.src_desc.is_any else "dst"
                 self._refuse(f"{name} has the layout any; take a real one from a primitive_desc")
 
+        def _forward(self) -> Reorder:
+            return Reorder()
+
     class primitive_desc(PrimitiveDesc):
         """A planned reorder.
 
@@ -53,9 +54,7 @@ class reorder(primitive):
         primitive_desc(src_memory, dst_memory, [attr])
         """
 
-        _inputs, _outputs = ("src",), ("dst",)
-        _may_flush_subnormals, _takes_post_ops = False, True
-        _takes_zero_points = ("src", "dst")
+        _takes_post_ops, _takes_zero_points = True, ("src", "dst")
 
         @overload
         def __init__(
@@ -109,27 +108,6 @@ class reorder(primitive):
         def get_dst_engine(self) -> Engine:
             """The engine of the destination."""
             return self._engine
-
-        @classmethod
-        def _choose_layouts(
-            cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
-        ) -> Mapping[str, MemoryDesc]:
-            return tensors
-
-        @classmethod
-        def _plan(cls, desc: Any, lowering: Lowering) -> None:
-            axes = any_axes(desc.src_desc.ndims)
-            src, dst = (lowering.view(name, axes, ["batch"]) for name in ("src", "dst"))
-            then = lowering.epilogue(dst, ["batch"])
-            if zero_points := lowering.zero_points(src, ["batch"]):
-                lowering.apply(lambda value, zero: value - zero, dst, src, zero_points, then=then)
-            elif then:
-                lowering.apply(lambda value: value, dst, src, then=then)
-            else:
-                lowering.copy(src, dst)
-
-        def _problem(self) -> str:
-            return spelled_dims(self.src_desc())
 
     def __init__(
         self,

@@ -13,18 +13,17 @@ from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.errors import checked_number
-from jitdnn.kernels.stencil.planner import Reads, adjoint, plan
-from jitdnn.kernels.stencil.step import Combine
-from jitdnn.primitives.lowering import Lowering
+from jitdnn.operators.layouts import spatial_axes
+from jitdnn.operators.resampling import Resampling
 from jitdnn.primitives.operation import operation_name
 from jitdnn.primitives.primitive import primitive
-from jitdnn.primitives.stencil.descriptors import LIMIT, StencilDesc, StencilPrimitiveDesc, image
-from jitdnn.primitives.weighted import spatial_axes
+from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.primitives.resizing import LIMIT, ResizingDesc
 
 _ALGORITHMS = Algorithm.resampling_nearest, Algorithm.resampling_linear
 
 
-class _Desc(StencilDesc):
+class _Desc(ResizingDesc):
     algorithm: Algorithm
     factors: Sequence[float] | None
 
@@ -57,37 +56,15 @@ class _Desc(StencilDesc):
             )
         return tuple(map(int, np.array(sizes, np.float32) * np.array(factors, np.float32)))
 
-    def _sizes(self) -> list[tuple[int, int]]:
-        src, dst = self._images
-        return list(zip(src.dims[2:], dst.dims[2:], strict=True))
+    def _forward(self) -> Resampling:
+        mode = "nearest-exact" if self.algorithm is Algorithm.resampling_nearest else "linear"
+        return Resampling(self._images[1].dims[2:], mode)
 
-    def _reads(self) -> list[Reads]:
-        along = _nearest if self.algorithm is Algorithm.resampling_nearest else _linear
-        return [along(*sizes) for sizes in self._sizes()]
-
-
-def _nearest(inputs: int, outputs: int) -> Reads:
-    numbers = np.arange(outputs)
-    return Reads((2 * numbers + 1) * inputs // (2 * outputs), np.ones_like(numbers), numbers)
-
-
-def _linear(inputs: int, outputs: int) -> Reads:
-    """An input of weight 0 is not read, so that its infinity makes no NaN."""
-    numbers, unit = np.arange(outputs), 2 * outputs
-    first, rest = np.divmod(
-        np.clip((2 * numbers + 1) * inputs - outputs, 0, (inputs - 1) * unit), unit
-    )
-    weights = np.stack([unit - rest, rest], axis=1).ravel() / unit
-    return Reads(first, 1 + (rest > 0), 2 * numbers, weights=weights)
-
-
-class _PrimitiveDesc(StencilPrimitiveDesc):
-    def _problem(self) -> str:
-        desc: Any = self._desc
-        dims = desc._images[0].dims
-        axes = zip(spatial_axes(len(dims)), desc._sizes(), strict=True)
-        sizes = (f"i{name[0]}{inputs}o{name[0]}{outputs}" for name, (inputs, outputs) in axes)
-        return "_".join([f"mb{dims[0]}ic{dims[1]}", *sizes])
+    def _notation(self) -> str:
+        src, dst = (image.dims for image in self._images)
+        axes = zip(spatial_axes(len(src)), src[2:], dst[2:], strict=True)
+        sizes = (f"i{name[0]}{inputs}o{name[0]}{outputs}" for name, inputs, outputs in axes)
+        return "_".join([f"mb{src[0]}ic{src[1]}", *sizes])
 
 
 class resampling_forward(primitive):
@@ -128,19 +105,10 @@ class resampling_forward(primitive):
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self._bind(args, kwargs)
-            self._require_forward(self.prop_kind)
             self._check()
 
-    class primitive_desc(_PrimitiveDesc):
-        _inputs, _outputs = ("src",), ("dst",)
+    class primitive_desc(PrimitiveDesc):
         _takes_post_ops = True
-
-        @classmethod
-        def _plan(cls, desc: Any, lowering: Lowering) -> None:
-            src, dst = (image(lowering, name, desc.src_desc.ndims) for name in desc._names)
-            then = lowering.epilogue(dst, ["batch"])
-            if lowering.elements(dst):
-                plan(lowering, Combine.SUM, src, dst, desc._reads(), then=then)
 
 
 class resampling_backward(primitive):
@@ -177,16 +145,5 @@ class resampling_backward(primitive):
             self._bind(args, kwargs)
             self._check()
 
-    class primitive_desc(_PrimitiveDesc):
-        _inputs, _outputs = ("diff_dst",), ("diff_src",)
-        _direction, _forward = PropKind.backward_data, resampling_forward.primitive_desc
-
-        @classmethod
-        def _plan(cls, desc: Any, lowering: Lowering) -> None:
-            dims = desc.diff_src_desc.dims
-            diff_src, diff_dst = (image(lowering, name, len(dims)) for name in desc._names)
-            if not lowering.elements(diff_dst):
-                lowering.copy(None, diff_src)
-                return
-            reads = list(map(adjoint, desc._reads(), dims[2:]))
-            plan(lowering, Combine.SUM, diff_dst, diff_src, reads)
+    class primitive_desc(PrimitiveDesc):
+        _forward = resampling_forward.primitive_desc

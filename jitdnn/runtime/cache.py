@@ -1,4 +1,4 @@
-"""The in-memory caches: primitives by descriptor, and the machine code that they share."""
+"""The in-memory caches: whatever can be called, and the machine code that they share."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from jitdnn.core.system import after_fork
 from jitdnn.runtime.settings import checked_integer
 
 DEFAULT_CAPACITY = 1024
+_MISSING = object()
 
 T = TypeVar("T")
 
@@ -44,10 +45,10 @@ class LruCache:
     def get_or_create(self, key: Hashable, create: Callable[[], T]) -> T:
         """The value for `key`, from `create()` if it is missing. Other keys do not wait for it."""
         with self._lock:
-            if key in self._entries:
+            if (value := self._entries.get(key, _MISSING)) is not _MISSING:
                 self._entries.move_to_end(key)
                 self.counts["hits"] += 1
-                return cast(T, self._entries[key])
+                return cast(T, value)
             creation = self._creations.setdefault(key, _Creation())
         try:
             with creation.turn:

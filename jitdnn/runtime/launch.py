@@ -1,65 +1,20 @@
-"""A plan, and running it: one native call with the plan's sizes, scratch and threads."""
+"""Runs a kernel: one native call with its run-time sizes, its scratch and its threads."""
 
 from __future__ import annotations
 
 import ctypes
 import struct
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from jitdnn.codegen.entry import SCRATCH_WORD
-from jitdnn.codegen.index import evaluate
-from jitdnn.codegen.kernel import HEADER, Kernel, generate
+from jitdnn.codegen.kernel import HEADER, Kernel
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.core.buffers import address_of, allocate
-from jitdnn.runtime import code, openmp, settings
-
-# Below a few microseconds of work each, a second thread costs more than it saves.
-_CYCLES_PER_WORKER = 15_000
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A kernel and the run-time sizes that fit it to one problem. Many plans share a kernel."""
-
-    kernel: Kernel
-    sizes: Mapping[str, int]
-    estimated_cycles: int
-    # The kernel's last tensors, which no call gives.
-    constants: tuple[NDArray[Any], ...] = ()
-    # If a call's last argument is its scratch, the workers that has room for; otherwise 0.
-    scratchpad_workers: int = 0
-
-    @property
-    def useful_workers(self) -> int:
-        return max(1, self.estimated_cycles // _CYCLES_PER_WORKER)
-
-    @property
-    def most_workers(self) -> int:
-        return self.scratchpad_workers or self.useful_workers
-
-    def with_callers_scratch(self) -> tuple[Plan, int]:
-        """The plan and its bytes of scratch, for up to today's thread count and any alignment."""
-        workers, known = self.launch_sizes()["workers"], self._callers_scratch
-        if workers not in known:
-            needed = generate(self.kernel).scratch_bytes
-            size = max(evaluate(needed, {**self.sizes, "workers": n + 1}) for n in range(workers))
-            known[workers] = replace(self, scratchpad_workers=workers), size and size + CACHE_LINE
-        return known[workers]
-
-    def launch_sizes(self) -> dict[str, int]:
-        """The value of every run-time symbol, at today's thread count."""
-        return {"workers": min(settings.get_num_threads(), self.most_workers), **self.sizes}
-
-    @cached_property
-    def _callers_scratch(self) -> dict[int, tuple[Plan, int]]:
-        """Kept for each count of workers, because finding it means writing the kernel's IR."""
-        return {}
+from jitdnn.runtime import code, openmp
 
 
 class _Scratch(threading.local):
@@ -82,25 +37,33 @@ Header = tuple[int, int, int, int, object]
 
 
 class Executable:
-    """A plan with its machine code. It trusts the addresses that it gets."""
+    """A kernel's machine code. It trusts the addresses that it gets.
 
-    def __init__(self, plan: Plan) -> None:
-        kernel = plan.kernel
-        self._plan, self._code = plan, code.kernel_code(kernel)
-        self._most_workers = plan.most_workers
+    `tables` are the kernel's last tensors. If it `takes_scratch`, that is a call's last address.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        sizes: Mapping[str, int],
+        most_workers: int,
+        tables: Sequence[NDArray[Any]] = (),
+        takes_scratch: bool = False,
+    ) -> None:
+        self._code, self._tables = code.kernel_code(kernel), tables
+        self._most_workers, self._takes_scratch = most_workers, takes_scratch
         self._scratch_bytes: dict[int, int] = {}
         self._pack = struct.Struct(f"{len(HEADER)}P{len(kernel.sizes)}q{len(kernel.tensors)}P").pack
         self.address = ctypes.cast(self._code.run, ctypes.c_void_p).value or 0
 
-        sizes = [plan.sizes[name] for name in kernel.sizes]
-        first, given = len(HEADER) + len(sizes), len(kernel.tensors) - len(plan.constants)
+        values = [sizes[name] for name in kernel.sizes]
+        first, given = len(HEADER) + len(values), len(kernel.tensors) - len(tables)
         # The kernel's table, with zeros for what a call brings.
-        self.table = (*[0] * len(HEADER), *sizes, *[0] * given, *map(address_of, plan.constants))
+        self.table = (*[0] * len(HEADER), *values, *[0] * given, *map(address_of, tables))
         # The word of the table that takes each address of a call.
-        self.places = [
-            *range(first, first + given),
-            *[SCRATCH_WORD] * (plan.scratchpad_workers > 0),
-        ]
+        self.places = list(range(first, first + given))
+        if takes_scratch:
+            self.places.append(SCRATCH_WORD)
 
     def __call__(self, addresses: list[int]) -> None:
         header = self.header()
@@ -125,7 +88,7 @@ class Executable:
         return parallel, pool, scratch, workers, owner
 
     def _own_scratch_bytes(self, workers: int) -> int:
-        if self._plan.scratchpad_workers:
+        if self._takes_scratch:
             return 0
         return int(
             self._code.scratch_bytes(self._pack(0, 0, 0, workers, *self.table[len(HEADER) :]))

@@ -11,7 +11,7 @@ from jitdnn.codegen.tile import TileShape, TileVariable
 from jitdnn.codegen.view import Axis, Buffer, View
 from jitdnn.core.data_types import data_type
 from jitdnn.runtime import host, settings
-from jitdnn.runtime.launch import Executable, Plan
+from jitdnn.runtime.launch import Executable
 
 _CHAINS, _STEPS, _TASKS_PER_WORKER = 12, 1 << 14, 32
 
@@ -40,7 +40,7 @@ def fma_loop(dtype: data_type) -> tuple[Callable[[], None], int]:
     """A call of about a millisecond on all threads, and how many operations it performs."""
     target = host.host_target()
     kernel = Kernel("peak", target, True, ("steps",), ("zeros",), (_MultiplyAdds(dtype),))
-    run = Executable(Plan(kernel, {"steps": _STEPS}, estimated_cycles=1 << 62))
+    run = Executable(kernel, {"steps": _STEPS}, settings.MAX_THREADS)
     per_worker = _TASKS_PER_WORKER * _CHAINS * target.lanes(dtype)
     zeros = np.zeros(settings.MAX_THREADS * per_worker, dtype.numpy_dtype)
     return lambda: run([zeros.ctypes.data]), 2 * _STEPS * per_worker * settings.get_num_threads()

@@ -8,7 +8,6 @@ import struct
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache
-from operator import itemgetter
 
 import numpy as np
 
@@ -41,28 +40,16 @@ _OBJECTS = {"ndarray": np.ndarray, "memory": memory, "_storage": sys.intern("_st
 
 
 class Shortcut:
-    """Runs a primitive on plain arrays and memories that have exactly its layouts."""
+    """Runs a kernel on plain arrays and memories that have exactly its layouts."""
 
     def __init__(self, signature: Signature, executable: Executable) -> None:
         # The table points into both.
         self._signature, self._executable = signature, executable
         self._count = len(signature.slots)
-        self._in_order = itemgetter(*(slot.key for slot in signature.slots))
         self._prepared: tuple[_Enter, bytes] | None = None
 
-    def run(self, args: object) -> bool:
-        """Runs on a map of arguments, or does nothing and returns False."""
-        if type(args) is not dict or len(args) != self._count:
-            return False
-        try:
-            # The tuple keeps the values alive, whatever another thread does to the dict.
-            values = self._in_order(args)
-        except KeyError:
-            return False
-        return self.run_in_order(values)
-
-    def run_in_order(self, values: tuple[object, ...]) -> bool:
-        """The same for a tuple of values, in the order of the signature's parameters."""
+    def run(self, values: tuple[object, ...]) -> bool:
+        """Runs on a value for each parameter, or does nothing and returns False."""
         try:
             header = self._executable.header()
         except OutOfMemoryError:  # a wrong argument is the better thing to report

@@ -5,16 +5,22 @@ from functools import cache
 from jitdnn.core import system
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.runtime import host, settings
+from jitdnn.runtime.lowered import Lowered
 
 
-def describe(role: str, desc: MemoryDesc) -> str:
-    marks = "p" * (desc.padded_dims != desc.dims) + "0" * (desc.offset0 != 0)
-    return f"{role}_{desc.data_type.name}:{marks}:blocked:{desc.tag}:f0"
-
-
-def report(event: str, *fields: str, seconds: float) -> None:
+def report(event: str, lowered: Lowered, seconds: float) -> None:
     _introduce()
-    _print(event, "cpu", *fields, f"{1000 * seconds:g}")
+    _, kind, direction, *rest = lowered.label
+    tensors = " ".join(_described(each.name, each.desc) for each in lowered.parameters)
+    _print(
+        event, "cpu", kind, lowered.implementation, direction, tensors, *rest, f"{1000 * seconds:g}"
+    )
+
+
+def _described(role: str, desc: MemoryDesc) -> str:
+    padded = "p" if desc.padded_dims != desc.dims else ""
+    offset = "0" if desc.offset0 else ""
+    return f"{role}_{desc.data_type.name}:{padded}{offset}:blocked:{desc.tag}:f0"
 
 
 @cache

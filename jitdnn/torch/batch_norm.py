@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from jitdnn.ops import _norm_passes as passes
+from jitdnn.operators.normalization import Normalization
 from jitdnn.torch.layer import TOO_SMALL, UNSUITED, Layer, is_large
-from jitdnn.torch.library import Gradients, Operator
+from jitdnn.torch.library import Gradients, TorchOperator, fill, fill_gradients
 from jitdnn.torch.tensors import (
     as_arrays,
     empty,
@@ -96,19 +96,21 @@ def _with_channels(
     return _like(x), x.new_empty(channels, dtype=dtype), x.new_empty(channels, dtype=dtype)
 
 
+def _operator(eps: float, is_frozen: bool) -> Normalization:
+    return Normalization((1,), (1,), eps, is_given=is_frozen, kind="batch_norm")
+
+
 def _normalize(tensors: Sequence[Tensor | None], eps: float, is_frozen: bool) -> None:
-    x, weight, bias, y, mean, variance = as_arrays(tensors)
-    axes = passes.batch_axes(x.ndim)
-    passes.normalize_forward(x, weight, bias, y, mean, variance, axes, eps, is_frozen)
+    names = "src", "weights", "bias", "dst", "mean", "variance"
+    fill(_operator(eps, is_frozen), as_arrays(names, tensors))
 
 
 def _gradients(
     results: Sequence[Tensor], learns: bool, is_frozen: bool, eps: float, *tensors: Tensor
 ) -> None:
-    dy, x, weight, mean, variance = as_arrays(tensors)
-    dx, dw, db = as_arrays(results if learns else (results[0], None, None))
-    axes = passes.batch_axes(x.ndim)
-    passes.normalize_backward(dy, x, weight, mean, variance, dx, dw, db, axes, eps, is_frozen)
+    arrays = as_arrays(("diff_dst", "src", "weights", "mean", "variance"), tensors)
+    arrays |= as_arrays(("diff_src", "diff_weights", "diff_bias"), results)
+    fill_gradients(_operator(eps, is_frozen), arrays)
 
 
 def _measured_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:
@@ -121,18 +123,18 @@ def _frozen_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradien
     return *_backward(any(needed[1:]), True, eps, dy, x, weight, mean, variance), None, None
 
 
-_measured = Operator(
+_measured = TorchOperator(
     "batch_norm(Tensor input, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
     lambda x, *_: _with_channels(x),
     lambda results, x, w, b, eps: _normalize((x, w, b, *results), eps, False),
 )
-_frozen = Operator(
+_frozen = TorchOperator(
     "frozen_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, "
     "float eps) -> Tensor",
     _like,
     lambda y, x, w, b, mean, variance, eps: _normalize((x, w, b, y, mean, variance), eps, True),
 )
-_backward = Operator(
+_backward = TorchOperator(
     "batch_norm_backward(bool learns, bool is_frozen, float eps, Tensor gradient, Tensor input, "
     "Tensor? weight, Tensor mean, Tensor variance) -> (Tensor, Tensor, Tensor)",
     lambda learns, is_frozen, eps, dy, x, weight, *_: _with_channels(x, weight, learns),

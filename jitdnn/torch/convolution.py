@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
-from jitdnn.ops import _convolution as passes
-from jitdnn.ops._geometry import Geometry, result_size, same_padding, settled
+from jitdnn.operators import convolution
+from jitdnn.runtime.settings import convolution_algorithm
 from jitdnn.torch.autocast import autocast
 from jitdnn.torch.layer import UNSUITED, Layer, per_axis, product_objection
-from jitdnn.torch.library import PRODUCT_READS, Gradients, Operator
-from jitdnn.torch.tensors import adopt, as_array, empty, is_channels_last, objection
+from jitdnn.torch.library import PRODUCT_READS, Gradients, TorchOperator, fill, fill_gradients
+from jitdnn.torch.tensors import as_arrays, empty, is_channels_last, objection
 
 
 class Convolution(Layer):
@@ -65,7 +65,7 @@ class _Conv(Convolution, _ConvNd):
             return x, per_axis(self.padding, len(kernel))
         if self.padding == "valid":
             return x, nothing
-        before, after = same_padding(kernel, dilation)
+        before, after = convolution.same_padding(kernel, dilation)
         odd = [
             pad for axis in reversed(range(len(kernel))) for pad in (0, after[axis] - before[axis])
         ]
@@ -124,14 +124,16 @@ class _Settings(NamedTuple):
     groups: int
     algorithm: str = "auto"
 
+    def operator(self) -> convolution.Convolution:
+        stride, padding, dilation, transposed, extra, _, algorithm = self
+        after = tuple([pad - more for pad, more in zip(padding, extra, strict=True)])
+        sizes = tuple(stride), tuple(dilation), tuple(padding), after
+        return convolution.Convolution(*sizes, transposed, algorithm)
+
     def result_shape(self, x: Tensor, weight: Tensor) -> list[int]:
-        stride, padding, dilation, transposed, extra, groups, _ = self
         (batch, _, *sizes), (first, second, *kernel) = x.shape, weight.shape
-        shape = [batch, second * groups if transposed else first]
-        for axis, size in enumerate(sizes):
-            span, pads = dilation[axis] * (kernel[axis] - 1) + 1, 2 * padding[axis] - extra[axis]
-            shape.append(result_size(size, span, stride[axis], pads, transposed))
-        return shape
+        channels = second * self.groups if self.transposed else first
+        return [batch, channels, *self.operator().result_sizes(sizes, kernel)]
 
     def fits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         stride, padding, dilation, transposed, extra, groups, _ = self
@@ -153,18 +155,16 @@ class _Settings(NamedTuple):
         )
 
 
-def _geometry(*settings: Any) -> Geometry:
-    stride, padding, dilation, transposed, extra, groups, algorithm = _Settings(*settings)
-    after = tuple([pad - more for pad, more in zip(padding, extra, strict=True)])
-    return Geometry(
-        transposed,
-        tuple(stride),
-        tuple(dilation),
-        tuple(padding),
-        after,
-        groups,
-        settled(algorithm),
-    )
+def _prepared(
+    names: Sequence[str], tensors: Sequence[Tensor | None], *given: Any
+) -> tuple[convolution.Convolution, dict[str, Any]]:
+    """The operator and its arrays, of which the first is the weights or their gradient."""
+    settings = _Settings(*given)
+    if settings.algorithm == "auto":
+        settings = settings._replace(algorithm=convolution_algorithm())
+    operator, arrays = settings.operator(), as_arrays(names, tensors)
+    arrays[names[0]] = operator.from_pytorch(arrays[names[0]], settings.groups)
+    return operator, arrays
 
 
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
@@ -185,13 +185,11 @@ def _gives_channels_last(x: Tensor, weight: Tensor, settings: _Settings) -> bool
 
 
 def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> None:
-    arrays = as_array(x), as_array(weight), as_array(bias)
-    passes.forward(*arrays, _geometry(*settings), out=as_array(y))
+    fill(*_prepared(("weights", "src", "bias", "dst"), (weight, x, bias, y), *settings))
 
 
 def _data_gradient(dx: Tensor, dy: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> None:
-    arrays = as_array(dy), as_array(x), as_array(weight)
-    adopt(dx, passes.backward_data(*arrays, _geometry(*settings)))
+    fill_gradients(*_prepared(("weights", "diff_dst", "diff_src"), (weight, dy, dx), *settings))
 
 
 def _allocate_weight_gradients(
@@ -203,10 +201,8 @@ def _allocate_weight_gradients(
 def _weight_gradients(
     results: Sequence[Tensor], dy: Tensor, x: Tensor, weight: Tensor, has_bias: bool, *settings: Any
 ) -> None:
-    arrays = as_array(dy), as_array(x), as_array(weight)
-    gradients = passes.backward_weights(*arrays, _geometry(*settings), has_bias)
-    for result, array in zip(results, gradients, strict=True):
-        adopt(result, array)
+    names = "diff_weights", "diff_bias", "diff_dst", "src"
+    fill_gradients(*_prepared(names, (*results, dy, x), *settings))
 
 
 def _backward(
@@ -231,18 +227,18 @@ _SETTINGS = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, SymInt[] output_padding, "
     'int groups, str algorithm="auto"'  # Graphs that were saved without it still load.
 )
-_convolution = Operator(
+_convolution = TorchOperator(
     f"convolution(Tensor input, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor",
     _allocate,
     _forward,
 )
-_backward_data = Operator(
+_backward_data = TorchOperator(
     f"convolution_backward_data(Tensor gradient, Tensor input, Tensor weight, {_SETTINGS})"
     " -> Tensor",
     lambda dy, x, *_: torch.empty_like(x),
     _data_gradient,
 )
-_backward_weights = Operator(
+_backward_weights = TorchOperator(
     "convolution_backward_weights(Tensor gradient, Tensor input, Tensor weight, bool has_bias, "
     f"{_SETTINGS}) -> (Tensor, Tensor)",
     _allocate_weight_gradients,

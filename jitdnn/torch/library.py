@@ -4,13 +4,15 @@
 because each trip through the dispatcher and back to Python costs as much as a small kernel.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from jitdnn.operators import eager
+from jitdnn.operators.operator import Operator
 from jitdnn.runtime.openmp import borrowed
 from jitdnn.torch.tensors import accepts, check_storages
 
@@ -34,7 +36,7 @@ class _Unsaved(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
 
 
-class Operator:
+class TorchOperator:
     """`torch.ops.jitdnn.<name>`, for tensors that `accepts` has passed.
 
     `allocate(*arguments)` makes the results, a tensor or a tuple of them, and
@@ -129,6 +131,18 @@ class Operator:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(pull_back)}
         function: Any = type(f"jitdnn_{self._name}", (torch.autograd.Function,), methods)
         self._recorded = function.apply
+
+
+def fill(operator: Operator, arrays: Mapping[str, Any]) -> None:
+    """Computes those of the operator's results that are among the arrays."""
+    eager.apply(
+        operator, arrays, tuple(n for n in operator.results + operator.saved if n in arrays)
+    )
+
+
+def fill_gradients(operator: Operator, arrays: Mapping[str, Any]) -> None:
+    """The same for the gradients of its inputs."""
+    operator.gradient(eager.apply, arrays, arrays)
 
 
 def is_traced(tensor: Tensor) -> bool:

@@ -1,16 +1,19 @@
 """`Linear`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jitdnn.ops import _linear as passes
+from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.torch.autocast import autocast
 from jitdnn.torch.layer import UNSUITED, Layer, product_objection
-from jitdnn.torch.library import PRODUCT_READS, Gradients, Operator
-from jitdnn.torch.tensors import adopt, as_array
+from jitdnn.torch.library import PRODUCT_READS, Gradients, TorchOperator, fill, fill_gradients
+from jitdnn.torch.tensors import as_arrays
+
+_OPERATOR = InnerProduct()
 
 
 class Linear(Layer, nn.Linear):
@@ -35,19 +38,25 @@ def _misfit(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
 
 
 def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    passes.forward(as_array(x), as_array(weight), as_array(bias), out=as_array(y))
+    fill(_OPERATOR, _as_rows(("dst", "src", "weights", "bias"), (y, x, weight, bias)))
 
 
 def _data_gradient(dx: Tensor, dy: Tensor, weight: Tensor) -> None:
-    adopt(dx, passes.backward_data(as_array(dy), as_array(weight)))
+    fill_gradients(_OPERATOR, _as_rows(("diff_src", "diff_dst", "weights"), (dx, dy, weight)))
 
 
-def _weight_gradients(
-    results: Sequence[Tensor], dy: Tensor, x: Tensor, weight: Tensor, has_bias: bool
-) -> None:
-    arrays = passes.backward_weights(as_array(dy), as_array(x), as_array(weight), has_bias)
-    for result, array in zip(results, arrays, strict=True):
-        adopt(result, array)
+def _weight_gradients(results: Sequence[Tensor], dy: Tensor, x: Tensor, *_: object) -> None:
+    names = "diff_dst", "src", "diff_weights", "diff_bias"
+    fill_gradients(_OPERATOR, _as_rows(names, (dy, x, *results)))
+
+
+def _as_rows(names: Sequence[str], tensors: Sequence[Tensor | None]) -> dict[str, Any]:
+    """The first two are data, with any number of leading axes."""
+    arrays = as_arrays(names, tensors)
+    for name in names[:2]:
+        if arrays[name].ndim != 2:
+            arrays[name] = arrays[name].reshape(-1, arrays[name].shape[-1])
+    return arrays
 
 
 def _backward(
@@ -61,17 +70,17 @@ def _backward(
     return dx, *_backward_weights(dy, x, weight, needed[2])
 
 
-_linear = Operator(
+_linear = TorchOperator(
     "linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor",
     lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
     _forward,
 )
-_backward_data = Operator(
+_backward_data = TorchOperator(
     "linear_backward_data(Tensor gradient, Tensor weight) -> Tensor",
     lambda dy, weight: dy.new_empty((*dy.shape[:-1], weight.shape[1])),
     _data_gradient,
 )
-_backward_weights = Operator(
+_backward_weights = TorchOperator(
     "linear_backward_weights(Tensor gradient, Tensor input, Tensor weight, bool has_bias)"
     " -> (Tensor, Tensor)",
     lambda dy, x, w, has_bias: (torch.empty_like(w), w.new_empty(w.shape[0] if has_bias else 0)),

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jitdnn.ops import _image_passes as passes
-from jitdnn.ops._image_passes import Windows
+from jitdnn.operators.pooling import AveragePooling, MaxPooling, Windows
 from jitdnn.torch.layer import TOO_SMALL, UNSUITED, Layer, is_large, per_axis
-from jitdnn.torch.library import Gradients, Operator
+from jitdnn.torch.library import Gradients, TorchOperator, fill, fill_gradients
 from jitdnn.torch.tensors import (
-    as_array,
+    as_arrays,
     empty,
     is_channels_last,
     is_dense_channels_last,
@@ -153,16 +152,15 @@ def _allocate_gradient(dy: Tensor, shape: Sequence[int], channels_last: bool, *_
     return empty(dy, shape, channels_last)
 
 
-def _maximum(
-    results: Sequence[Tensor], x: Tensor, is_training: bool, _: bool, *window: Any
-) -> None:
-    winners = as_array(results[1]) if is_training else None
-    passes.max_pool_pass(as_array(x), as_array(results[0]), winners, _windows(window))
+def _maximum(results: Sequence[Tensor], x: Tensor, *settings: Any) -> None:
+    operator = MaxPooling(tuple(results[0].shape[2:]), _windows(settings[2:]))
+    fill(operator, as_arrays(("src", "dst", "workspace"), (x, *results)))
 
 
 def _maximum_gradient(dx: Tensor, dy: Tensor, *arguments: Any) -> None:
     _, _, winners, *window = arguments
-    passes.max_pool_pass(as_array(dy), as_array(dx), as_array(winners), _windows(window), True)
+    operator = MaxPooling(tuple(dy.shape[2:]), _windows(window))
+    fill_gradients(operator, as_arrays(("diff_src", "diff_dst", "workspace"), (dx, dy, winners)))
 
 
 def _maximum_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:
@@ -177,12 +175,14 @@ def _stock_maximum(x: Tensor, _: bool, ceil_mode: bool, *window: Any) -> Any:
 
 
 def _average(y: Tensor, x: Tensor, counts_padding: bool, _: bool, *window: Any) -> None:
-    passes.avg_pool_pass(as_array(x), as_array(y), _windows(window), counts_padding, None)
+    operator = AveragePooling(tuple(y.shape[2:]), _windows(window), counts_padding)
+    fill(operator, as_arrays(("src", "dst"), (x, y)))
 
 
 def _average_gradient(dx: Tensor, dy: Tensor, *arguments: Any) -> None:
     _, _, counts_padding, *window = arguments
-    passes.avg_pool_pass(as_array(dy), as_array(dx), _windows(window), counts_padding, None, True)
+    operator = AveragePooling(tuple(dy.shape[2:]), _windows(window), counts_padding)
+    fill_gradients(operator, as_arrays(("diff_src", "diff_dst"), (dx, dy)))
 
 
 def _average_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:
@@ -196,22 +196,22 @@ def _stock_average(x: Tensor, counts_padding: bool, ceil_mode: bool, *window: An
 
 _WINDOW = "int[] kernel, int[] stride, int[] padding, int[] dilation"
 _GRADIENT = "Tensor gradient, SymInt[] input_shape, bool channels_last"
-_max_pool = Operator(
+_max_pool = TorchOperator(
     f"max_pool(Tensor input, bool is_training, bool ceil_mode, {_WINDOW}) -> (Tensor, Tensor)",
     _allocate_with_winners,
     _maximum,
 )
-_max_pool_backward = Operator(
+_max_pool_backward = TorchOperator(
     f"max_pool_backward({_GRADIENT}, Tensor winners, {_WINDOW}) -> Tensor",
     _allocate_gradient,
     _maximum_gradient,
 )
-_avg_pool = Operator(
+_avg_pool = TorchOperator(
     f"avg_pool(Tensor input, bool counts_padding, bool ceil_mode, {_WINDOW}) -> Tensor",
     _allocate_average,
     _average,
 )
-_avg_pool_backward = Operator(
+_avg_pool_backward = TorchOperator(
     f"avg_pool_backward({_GRADIENT}, bool counts_padding, {_WINDOW}) -> Tensor",
     _allocate_gradient,
     _average_gradient,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from jitdnn.ops._recurrent_layer import CELLS, PARAMETERS
+from jitdnn.operators.recurrent import CELLS, PARAMETERS, in_layer
 from jitdnn.torch.layer import UNSUITED, Layer, product_objection
 from jitdnn.torch.recurrent_operators import recurrent_layer
 
@@ -38,11 +38,11 @@ class _Recurrent(Layer, nn.RNNBase):
 
     def _layer_parameters(self, layer: int) -> list[Any]:
         """Read by name in each call, since pruning and parametrizations replace them."""
+        present = PARAMETERS if self.bidirectional else PARAMETERS[:4]
         return [
-            getattr(self, f"{name}_l{layer}{suffix}")
-            if (self.bidirectional or not suffix) and (self.bias or name.startswith("weight"))
+            getattr(self, in_layer(name, layer))
+            if name in present and (self.bias or name.startswith("weight"))
             else None
-            for suffix in ("", "_reverse")
             for name in PARAMETERS
         ]
 
@@ -131,7 +131,7 @@ def _with_copies(tensors: Sequence[Any]) -> list[Any]:
     Those are the biases and, in a frozen layer, the input and the initial states.
     """
     is_frozen = not any(each is not None and each.requires_grad for each in tensors[3:])
-    copied = [is_frozen] * 3 + [name.startswith("bias") for name in PARAMETERS] * 2
+    copied = [is_frozen] * 3 + [name.startswith("bias") for name in PARAMETERS]
     pairs = zip(tensors, copied, strict=True)
     return [each.clone() if copies and each is not None else each for each, copies in pairs]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 import torch
@@ -88,14 +88,8 @@ def _check_storage(tensor: Tensor) -> None:
         )
 
 
-@overload
-def as_array(tensor: Tensor) -> NDArray[Any]: ...
-@overload
-def as_array(tensor: Tensor | None) -> NDArray[Any] | None: ...
-def as_array(tensor: Tensor | None) -> NDArray[Any] | None:
+def as_array(tensor: Tensor) -> NDArray[Any]:
     """An array on the tensor's memory, which keeps it alive. A lazy negation is copied out."""
-    if tensor is None:
-        return None
     _check_storage(tensor)  # Backward passes and compiled graphs come here unchecked.
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
@@ -112,8 +106,10 @@ def as_array(tensor: Tensor | None) -> NDArray[Any] | None:
     return array.view(data_type.bf16.numpy_dtype) if tensor.dtype == torch.bfloat16 else array
 
 
-def as_arrays(tensors: Sequence[Tensor | None]) -> list[Any]:
-    return [as_array(each) for each in tensors]
+def as_arrays(names: Sequence[str], tensors: Sequence[Tensor | None]) -> dict[str, Any]:
+    """By an operator's names for them. An empty tensor stands for one that is absent."""
+    pairs = zip(names, tensors, strict=True)
+    return {name: as_array(each) for name, each in pairs if each is not None and each.shape != (0,)}
 
 
 # The array interface has no bf16, so its bits cross as integers.
@@ -121,22 +117,6 @@ _TYPE_STRINGS = {torch.bfloat16: "=i2"} | {
     getattr(torch, name): np.dtype(name).str
     for name in ("float16", "float32", "float64", "uint8", "int32", "int64")
 }
-
-
-def adopt(result: Tensor, array: NDArray[Any] | None) -> None:
-    """Give a new tensor the values of a new array, by taking its memory if they lie alike."""
-    if array is None:
-        return
-    if array.dtype.kind == "f":
-        source = torch.from_numpy(array)
-    else:
-        source = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    shape, strides = result.shape, result.stride()
-    axes = zip(shape, strides, source.stride(), strict=True)
-    if all(size == 1 or ours == theirs for size, ours, theirs in axes):
-        result.data = source.as_strided(shape, strides)
-    else:
-        result.copy_(source)
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from jitdnn.core.choices import Fields, spelled
 from jitdnn.core.errors import InvalidArgumentsError, OutOfMemoryError, UnimplementedError
-from jitdnn.primitives.planned import Fields, spelled
-from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.runtime.lowered import Lowered
 from jitdnn.tuning.timing import Turn, alternate, turn_of
 from jitdnn.tuning.trial import Trial
 
@@ -20,7 +20,7 @@ CONFIRMING_ROUNDS = 12
 
 @dataclass(frozen=True)
 class Candidate:
-    pd: PrimitiveDesc
+    lowered: Lowered
     # What was changed. The planner proposes the other fields to suit these.
     forced: Fields
 
@@ -46,13 +46,13 @@ class Duel:
 class Search:
     """Holds the best plan so far, which is the default until another beats it."""
 
-    def __init__(self, pd: PrimitiveDesc, report: Callable[[str], object]) -> None:
-        self.default = self.best = Candidate(type(pd)(pd, plan={}), {})
+    def __init__(self, lowered: Lowered, report: Callable[[str], object]) -> None:
+        self.default = self.best = Candidate(lowered.replan({}), {})
         self.tried = 0
         self.rejected: list[Fields] = []
-        self._report, self._trial = report, Trial(self.default.pd)
-        self._default_turn = self._best_turn = turn_of(self._trial.call(self.default.pd))
-        self._seen = {_work(self.default.pd)}
+        self._report, self._trial = report, Trial(self.default.lowered)
+        self._default_turn = self._best_turn = turn_of(self._trial.call(self.default.lowered))
+        self._seen = {_work(self.default.lowered)}
 
     def neighbours(self) -> Iterator[Candidate]:
         """Untried plans one field away from whichever is the best at the time."""
@@ -68,15 +68,17 @@ class Search:
         """Times a plan, which becomes the best if it is clearly faster, and right."""
         if not self._is_new(candidate):
             return
-        self._seen.add(_work(candidate.pd))
+        self._seen.add(_work(candidate.lowered))
         self.tried += 1
         try:
             verdict = self._challenge(candidate)
         except OutOfMemoryError:
             verdict = "needs too much memory"
-        usual = self.default.pd.plan
+        usual = self.default.lowered.plan
         changes = {
-            name: value for name, value in candidate.pd.plan.items() if value != usual.get(name)
+            name: value
+            for name, value in candidate.lowered.plan.items()
+            if value != usual.get(name)
         }
         self._report(f"{spelled(changes)}: {verdict}")
 
@@ -91,25 +93,25 @@ class Search:
         return Duel(seconds, seconds, 1.0, 1.0)
 
     def _challenge(self, candidate: Candidate) -> str:
-        turn = turn_of(self._trial.call(candidate.pd))
+        turn = turn_of(self._trial.call(candidate.lowered))
         duel = Duel.between(self._best_turn, turn, SCREENING_ROUNDS)
         if duel.speedup > MARGIN:
             duel = Duel.between(self._best_turn, turn, CONFIRMING_ROUNDS)
         speed = f"{duel.speedup:.2f} times the best so far"
         if duel.speedup <= MARGIN or duel.sure_speedup <= 1:
             return speed
-        if not self._trial.agrees(candidate.pd):
-            self.rejected.append(candidate.pd.plan)
+        if not self._trial.agrees(candidate.lowered):
+            self.rejected.append(candidate.lowered.plan)
             return "rejected, because its outputs differ from the default plan's"
         self.best, self._best_turn = candidate, turn
         return f"{speed}, kept"
 
     def _is_new(self, candidate: Candidate) -> bool:
-        return _work(candidate.pd) not in self._seen
+        return _work(candidate.lowered) not in self._seen
 
     def _changes(self) -> Iterator[Candidate]:
         """Each field's first alternative, then each one's second: a short search visits all."""
-        choices = self.best.pd._lowered.choices
+        choices = self.best.lowered.choices
         for values in itertools.zip_longest(*(each.alternatives for each in choices.values())):
             for field, value in zip(choices, values, strict=True):
                 if value is not None and (candidate := self._changed(field, value)):
@@ -117,16 +119,15 @@ class Search:
 
     def _changed(self, field: str, value: int | str) -> Candidate | None:
         """Fields depend on earlier ones, so the later changes are dropped if they no longer fit."""
-        pd, forced = self.best.pd, self.best.forced
-        earlier = itertools.takewhile(field.__ne__, pd.plan)
+        lowered, forced = self.best.lowered, self.best.forced
+        earlier = itertools.takewhile(field.__ne__, lowered.plan)
         for kept in forced, {name: forced[name] for name in earlier if name in forced}:
             with suppress(InvalidArgumentsError, UnimplementedError):
                 fields = {**kept, field: value}
-                return Candidate(type(pd)(pd, plan=fields), fields)
+                return Candidate(lowered.replan(fields), fields)
         return None
 
 
-def _work(pd: PrimitiveDesc) -> Hashable:
+def _work(lowered: Lowered) -> Hashable:
     """Equal for plans that differ in name alone."""
-    plan = pd._lowered.plan
-    return repr(plan.kernel), tuple(sorted(plan.sizes.items()))
+    return repr(lowered.kernel), tuple(sorted(lowered.sizes.items()))

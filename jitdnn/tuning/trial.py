@@ -1,7 +1,6 @@
 """Made-up arguments on which a problem's plans run, to be timed and compared."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitdnn.core import keys
 from jitdnn.core.arguments import Parameter
+from jitdnn.core.engine import Engine
 from jitdnn.core.memory import memory
-from jitdnn.primitives.primitive_desc import PrimitiveDesc
-from jitdnn.primitives.rnn.descriptors import RnnPrimitiveDesc
 from jitdnn.reference.compare import STEPS, TOLERANCE, WINOGRAD_TOLERANCE, error_of
+from jitdnn.runtime.compiled import compiled
+from jitdnn.runtime.lowered import Lowered
 
 # The sizes to try for integer inputs, until the results no longer just saturate.
 INTEGER_SIZES = (100, 10, 1)
@@ -37,11 +36,11 @@ def _is_saturated(values: NDArray[Any]) -> bool:
 class Trial:
     """Every plan gets the same buffers, so that none has better luck with the caches."""
 
-    def __init__(self, default: PrimitiveDesc) -> None:
+    def __init__(self, default: Lowered) -> None:
         self._default, rng = default, np.random.default_rng(0)
-        parameters = [p for p in default._lowered.parameters if p.key != keys.SCRATCHPAD]
-        self._arguments = {p.key: memory(p.desc, default.get_engine()) for p in parameters}
-        self._results = [p.key for p in parameters if p.is_output and p.key != keys.WORKSPACE]
+        parameters = default.parameters
+        self._arguments = {p.name: memory(p.desc, Engine()) for p in parameters}
+        self._results = [p.name for p in parameters if p.is_output and p.name != "workspace"]
         for size in INTEGER_SIZES:
             for parameter in parameters:
                 if not parameter.is_output:
@@ -50,53 +49,51 @@ class Trial:
             if not any(map(_is_saturated, self._expected.values())):
                 break
 
-    def call(self, pd: PrimitiveDesc) -> Callable[[], object]:
+    def call(self, lowered: Lowered) -> Callable[[], object]:
         """Compiles the plan, and binds it to the arguments."""
-        arguments = dict(self._arguments)
-        if not (scratchpad := pd.scratchpad_desc()).is_zero():
-            arguments[keys.SCRATCHPAD] = memory(scratchpad, pd.get_engine())
-        kind = getattr(inspect.getmodule(type(pd)), pd._name())
-        return functools.partial(kind(pd), arguments)
+        return functools.partial(compiled(lowered), tuple(self._arguments.values()))
 
-    def agrees(self, pd: PrimitiveDesc) -> bool:
+    def agrees(self, lowered: Lowered) -> bool:
         """Whether the outputs are the default plan's, within the errors that the two may have."""
-        for key, actual in self._outputs(pd).items():
-            dtype = self._arguments[key].get_desc().data_type.name
+        for name, actual in self._outputs(lowered).items():
+            dtype = self._arguments[name].get_desc().data_type.name
             limit = sum(
-                allowance(each.impl_info_str(), dtype, TOLERANCE.get(dtype, 0))
-                for each in (pd, self._default)
+                allowance(each.implementation, dtype, TOLERANCE.get(dtype, 0))
+                for each in (lowered, self._default)
             )
-            if error_of(actual, self._expected[key]) > STEPS.get(dtype, limit):
+            if error_of(actual, self._expected[name]) > STEPS.get(dtype, limit):
                 return False
         return True
 
-    def _outputs(self, pd: PrimitiveDesc) -> dict[int, NDArray[Any]]:
-        for key in self._results:  # Some primitives add to what is there.
-            self._arguments[key].get_data_handle().fill(0)
-        self.call(pd)()
-        return {key: self._arguments[key].numpy().copy() for key in self._results}
+    def _outputs(self, lowered: Lowered) -> dict[str, NDArray[Any]]:
+        for name in self._results:  # Some kernels add to what is there.
+            self._arguments[name].get_data_handle().fill(0)
+        self.call(lowered)()
+        return {name: self._arguments[name].numpy().copy() for name in self._results}
 
     def _fill(self, parameter: Parameter, rng: np.random.Generator, integer_size: int) -> None:
-        desc, tensor = parameter.desc, self._arguments[parameter.key]
-        if parameter.key == keys.SEQ_LENGTHS:
-            tensor.write(np.full(desc.dims, self._default.src_desc().dims[0], np.int32))
+        name, desc, tensor = parameter.name, parameter.desc, self._arguments[parameter.name]
+        source, dtype = self._default.parameters[0].desc, desc.data_type.numpy_dtype
+        if name == "seq_lengths":
+            tensor.write(np.full(desc.dims, source.dims[0], np.int32))
             return
-        dtype = desc.data_type.numpy_dtype
-        if parameter.key == keys.WORKSPACE and np.issubdtype(dtype, np.integer):
-            if not isinstance(self._default, RnnPrimitiveDesc):
+        if name == "workspace" and np.issubdtype(dtype, np.integer):
+            if self._default.label.kind != "rnn":
                 return  # It holds positions, and 0 is always one.
-            dtype = self._default.src_desc().data_type.numpy_dtype  # Its bytes hold gates.
+            dtype = source.data_type.numpy_dtype  # Its bytes hold gates.
         # Elements of an input may share an address, so a strided one is filled as it lies.
         storage = tensor.get_data_handle().view(dtype)
         values = rng.random(desc.dims if desc.inner_blocks else storage.shape, np.float32)
         if np.issubdtype(dtype, np.integer):
             low = max(-integer_size, np.iinfo(dtype).min)
             values = np.floor(low + values * (integer_size + 1 - low))
-        elif parameter.key != keys.VARIANCE:
+        elif name != "variance":
             values -= 0.5
-        if parameter.name in ("weights_layer", "weights_iter"):
-            # Larger weights make a recurrence chaotic, and then no two plans agree.
+        # Larger weights make a recurrence chaotic, and then no two plans agree.
+        if name in ("weights_layer", "weights_iter"):
             values /= math.sqrt(max(1, desc.dims[2]))
+        elif name.startswith(("weight_ih", "weight_hh")):
+            values /= math.sqrt(desc.dims[1])
         if desc.inner_blocks:
             tensor.write(values.astype(dtype))
         else:

@@ -8,8 +8,8 @@ from numbers import Real
 from pathlib import Path
 
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.primitives.primitive_desc import PrimitiveDesc
 from jitdnn.runtime import host, settings, tuning_records
+from jitdnn.runtime.lowered import lowered_of
 from jitdnn.tuning.search import Candidate, Search
 
 DEFAULT_SECONDS = 10.0
@@ -41,7 +41,7 @@ class TuningResult:
 
 
 def tune(
-    pd: PrimitiveDesc,
+    pd: object,
     seconds: float = DEFAULT_SECONDS,
     progress: Callable[[str], object] | None = None,
 ) -> TuningResult:
@@ -51,29 +51,30 @@ def tune(
     that start later. `pd` itself does not change.
 
     Args:
-        pd: The problem. Its own plan, and one that was tuned before, are always tried.
+        pd: The problem, as a primitive descriptor or one of `ops.kernels`. Its own plan, and one
+            that was tuned before, are always tried.
         seconds: No further plan is begun after this long, compiles included.
         progress: Gets a line of text for each plan that is tried. `print` will do.
     """
-    _check(pd, seconds, progress)
+    lowered = lowered_of("tune", pd)
+    _check(seconds, progress)
+    host.check_runnable(lowered.kernel.target)
     deadline = time.perf_counter() + seconds
     keeps_record = settings.cache_directory() is not None
     if keeps_record:
         tuning_records.writable_folder()  # To complain before the search, not after it.
 
-    search = Search(pd, progress or (lambda line: None))
+    search = Search(lowered, progress or (lambda line: None))
     tuning_records.forget_lookups()  # Another process may have tuned it meanwhile.
-    recorded = type(pd)(pd)
-    recorded._make_plan(None, allow_empty=False)
-    for known in recorded, pd:
+    for known in lowered.replan(None), lowered.replan(lowered.plan):
         search.consider(Candidate(known, known.plan))
     for candidate in search.neighbours():
         if time.perf_counter() >= deadline:
             break
         search.consider(candidate)
 
-    duel, plan, path = search.conclude(), dict(search.best.pd.plan), None
-    default_plan = dict(search.default.pd.plan)
+    duel, plan, path = search.conclude(), dict(search.best.lowered.plan), None
+    default_plan = dict(search.default.lowered.plan)
     if keeps_record and search.tried:
         measured = {
             "threads": settings.get_num_threads(),
@@ -81,9 +82,9 @@ def tune(
             "default_seconds": duel.old_seconds,
             "default_plan": default_plan,
         }
-        problem = f"{pd._name()} {pd._problem()}"
+        problem = f"{lowered.label.name} {lowered.label.problem}"
         path = tuning_records.store(
-            pd.cache_key, pd._target, plan, problem=problem, measured=measured
+            lowered.cache_key, lowered.kernel.target, plan, problem=problem, measured=measured
         )
     return TuningResult(
         plan=plan,
@@ -97,13 +98,10 @@ def tune(
     )
 
 
-def _check(pd: object, seconds: object, progress: object) -> None:
-    if not isinstance(pd, PrimitiveDesc):
-        raise InvalidArgumentsError(f"tune: expected a primitive_desc, but got {type(pd).__name__}")
+def _check(seconds: object, progress: object) -> None:
     if not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
         raise InvalidArgumentsError(f"tune: seconds must be a positive number, but got {seconds!r}")
     if progress is not None and not callable(progress):
         raise InvalidArgumentsError(
             f"tune: progress must be a function such as print, but got {progress!r}"
         )
-    host.check_runnable(pd._target)

@@ -32,7 +32,7 @@ def pd():
 @pytest.fixture
 def other(pd):
     """A field, and a value that is not its default."""
-    return next((f, c.alternatives[0]) for f, c in pd._lowered.choices.items() if c.alternatives)
+    return next((f, c.alternatives[0]) for f, c in pd.__lowered__.choices.items() if c.alternatives)
 
 
 def libraries(run):
@@ -81,7 +81,7 @@ def test_another_checkout_runs_its_own_code(cli, pd, other):
     shutil.copytree(Path(jitdnn.__file__).parent, "old/jitdnn")
     with open("old/jitdnn/__init__.py", "a") as file:
         file.write("__version__ = 'old'\nprint('noise')\n")
-    tuning_records.store(pd.cache_key, pd._target, dict([other]))
+    tuning_records.store(pd.cache_key, pd.__lowered__.kernel.target, dict([other]))
     run = cli(f"bench {PROBLEM} --vs jitdnn=old --no-tuned --check --time=0.01 --json")
     old = libraries(run)["jitdnn=old"]
     assert run.json["libraries"]["jitdnn=old"] == "old"

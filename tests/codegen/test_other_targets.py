@@ -47,7 +47,7 @@ def layer_for(target):
 @pytest.mark.parametrize(("system", "magic"), [(MACOS, b"\xcf\xfa\xed\xfe"), (WINDOWS, b"\x7fELF")])
 def test_objects_for_other_systems_load_and_export_their_functions(isa, system, magic):
     target = replace(TARGETS[isa], system=system)
-    code = llvm.object_code(generate(layer_for(target)[1]._lowered.plan.kernel).llvm_ir, target)
+    code = llvm.object_code(generate(layer_for(target)[1].__lowered__.kernel).llvm_ir, target)
     assert code.startswith(magic)
     loaded = llvm.LoadedObject(code, target)
     assert loaded.address("run")

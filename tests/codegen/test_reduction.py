@@ -43,7 +43,7 @@ def test_two_passes_subtract_each_rows_maximum(shape, order):
 
     def emit(k):
         for group in Reduction.of(tensors, over=["column"]).groups(k, "shift"):
-            top = group.maximum("x")
+            top = group.maximum(lambda at: at("x"))
             for at in group.positions():
                 at.store("y", at("x") - top)
 

@@ -10,7 +10,6 @@ from numpy.testing import assert_array_equal
 
 import jitdnn
 from jitdnn import InvalidArgumentsError, ops
-from jitdnn.ops import _calls, _linear
 from jitdnn.runtime import tuning_records
 
 # Small integers, so that every product is exact.
@@ -123,7 +122,7 @@ def test_weights_changed_in_place_are_read_afresh():
 
 def test_a_shape_is_planned_once_until_a_tuning_record_changes():
     def plan():
-        return _linear._plan_forward(X.copy(), W.copy(), B.copy(), X.dtype, False, None)
+        return ops.kernels(ops.linear, X.copy(), W.copy(), B.copy())[0]
 
     first = plan()
     assert plan() is first
@@ -149,7 +148,7 @@ def test_the_capacity_bounds_what_ops_remember(capacity):
     try:
         for rows in range(4):
             assert_array_equal(ops.linear(X[:rows], W, B), Y[:rows])
-        assert len(_calls._plans) == jitdnn.cache_info().size == capacity
+        assert jitdnn.cache_info().size == capacity
     finally:
         jitdnn.set_primitive_cache_capacity(before)
 

@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jitdnn
 from jitdnn import ops
-from jitdnn.ops._embedding import embedding_forward
+from jitdnn.operators import eager
+from jitdnn.operators.embedding import Embedding
 from jitdnn.reference import normalization, pooling, softmax
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -77,7 +78,8 @@ def test_embedding_keeps_its_own_indices():
 
 def test_the_embedding_kernel_stays_inside_its_table():
     weight, y = normal(5, 3), np.empty((3, 3), np.float32)
-    embedding_forward(np.array([-7, 2, 2**31 - 1], np.int32), weight, y)
+    indices = np.array([-7, 2, 2**31 - 1], np.int32)
+    eager.apply(Embedding(), {"weights": weight, "indices": indices, "dst": y})
     assert_array_equal(y, weight[[0, 2, 4]])
 
 

@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jitdnn import InvalidArgumentsError, UnimplementedError, algorithm, ops
 from jitdnn.math import relu, tanh
-from jitdnn.ops._activations import BY_NAME
-from jitdnn.ops._epilogue import attributes
+from jitdnn.ops._epilogue import BY_NAME
 from jitdnn.reference import convolution
 
 
@@ -185,7 +184,12 @@ def test_named_epilogues_are_the_post_ops_that_plans_are_tuned_with():
         ("gelu", algorithm.eltwise_gelu_erf, 0),
         ("silu", algorithm.eltwise_swish, 1),
     ):
-        assert attributes(name, ()).get_post_ops().get_params_eltwise(0) == (1, kind, alpha, 0)
+        assert BY_NAME[name].as_post_op(()).thawed().get_post_ops().get_params_eltwise(0) == (
+            1,
+            kind,
+            alpha,
+            0,
+        )
 
 
 def test_a_residual_may_be_the_output_too():
@@ -220,7 +224,7 @@ def test_packed_weights_are_a_snapshot(op, reference, x, w, options):
     w[...] = np.nan
     assert_close(op(x, packed, **options), expected)
     assert_close(op(x[:2], packed, **options), expected[:2])
-    assert len(packed._copies) == 1
+    assert len(packed._values.copies) == 1
     assert_close(op(x, pickle.loads(pickle.dumps(packed)), **options), expected)
 
 

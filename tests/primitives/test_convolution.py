@@ -225,7 +225,7 @@ def test_batch_sizes_share_few_kernels_and_one_weights_layout(
             direction, (batch, *problem[0]), *problem[1:], groups=groups, tags=tags
         )
         pd = describe(kind, desc)
-        kernels.add(repr(pd._lowered.plan.kernel))
+        kernels.add(repr(pd.__lowered__.kernel))
         weights.add((pd.weights_desc(), pd.diff_weights_desc()))
     assert len(kernels) <= 20
     assert len(weights) == 1

@@ -92,7 +92,7 @@ def test_batch_sizes_share_few_kernels_and_one_weights_layout(
     for batch in batch_sizes:
         kind, desc = inner_product_desc(direction, (batch, inputs), outputs, tags)
         pd = kind.primitive_desc(desc, jitdnn.engine())
-        kernels.add(repr(pd._lowered.plan.kernel))
+        kernels.add(repr(pd.__lowered__.kernel))
         weights.add((pd.weights_desc(), pd.diff_weights_desc()))
     assert len(kernels) <= 20
     assert len(weights) == 1

@@ -234,7 +234,7 @@ def test_lengths_and_batch_sizes_share_few_kernels(cell, prop, axis, kernels, ba
     for n in batch_sizes:
         sizes = {"steps": (n, 8), "batch": (10, n), "steps of one sample": (n, 1)}[axis]
         pd = describe(*rnn_desc(prop, cell, "left2right", 1, *sizes, 40, 128))
-        kernels.add(repr(pd._lowered.plan.kernel))
+        kernels.add(repr(pd.__lowered__.kernel))
         weights.add((pd.weights_layer_desc(), pd.weights_iter_desc(), pd.diff_weights_iter_desc()))
     assert len(kernels) <= 20
     assert len(weights) == 1

@@ -65,7 +65,7 @@ def test_damaged_code_is_rebuilt(tmp_path):
 def test_eviction_frees_code_once_no_primitive_uses_it():
     jitdnn.set_primitive_cache_capacity(1)
     first = layer()
-    loaded = weakref.ref(code.kernel_code(first.get_primitive_desc()._lowered.plan.kernel)._loaded)
+    loaded = weakref.ref(code.kernel_code(first.get_primitive_desc().__lowered__.kernel)._loaded)
     engine = loaded()._engine
     layer(outputs=6)
     assert works(first)

@@ -43,7 +43,7 @@ def test_every_function_is_listed_under_the_name_of_its_dump(map_file, tmp_path,
     starts = {name: start for start, _, name in entries(map_file)}
     defined = re.findall(r"define .*?@([\w.]+)", pd.llvm_ir())
     assert starts.keys() == {f"jitdnn:{function} [{label}]" for function in defined}
-    loaded = code.kernel_code(pd._lowered.plan.kernel)
+    loaded = code.kernel_code(pd.__lowered__.kernel)
     for name in "run", "scratch_bytes":
         address = ctypes.cast(getattr(loaded, name), ctypes.c_void_p).value
         assert starts[f"jitdnn:{name} [{label}]"] == address

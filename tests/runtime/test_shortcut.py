@@ -38,7 +38,7 @@ def read_only(array):
 
 def takes_shortcut(primitive, args):
     """Makes the call, and says whether the checks in Python were spared."""
-    signature = primitive._signature
+    signature = primitive._compiled.signature
     with mock.patch.object(signature, "bind", wraps=signature.bind) as bind:
         primitive(args)
     return not bind.called
@@ -122,18 +122,18 @@ def test_in_place_means_the_very_same_tensor():
     assert np.array_equal(data, numbers(2, 3))
 
 
-def test_unusual_arguments_go_the_long_way():
+def test_unusual_arguments_work_too():
     subclass = numbers(2, 3).view(np.recarray)
     for extra in {SRC: subclass}, {SRC: numbers(2, 3), BIAS: None}:
         dst = zeros(2, 3)
-        assert not takes_shortcut(copier(), {DST: dst, **extra})
+        assert takes_shortcut(copier(), {DST: dst, **extra}) == (BIAS in extra)
         assert np.array_equal(dst, numbers(2, 3))
 
 
 def test_values_can_be_given_in_order():
-    quick, dst = copier()._shortcut, zeros(2, 3)
-    assert not quick.run_in_order((numbers(2, 3),))
-    assert quick.run_in_order((numbers(2, 3), dst))
+    quick, dst = copier()._compiled._shortcut, zeros(2, 3)
+    assert not quick.run((numbers(2, 3),))
+    assert quick.run((numbers(2, 3), dst))
     assert np.array_equal(dst, numbers(2, 3))
 
 
@@ -153,7 +153,7 @@ def test_no_reference_is_kept_or_lost():
     src, primitive = memory(PLAIN, CPU), copier()
     before = sys.getrefcount(src._storage)
     for dst in zeros(2, 3), zeros(3, 2):
-        primitive._shortcut.run({SRC: src, DST: dst})
+        primitive._compiled._shortcut.run((src, dst))
     after = sys.getrefcount(src._storage)
     assert after == before
 
@@ -176,8 +176,10 @@ def test_buffers_outlive_their_replacement_while_other_threads_run():
 
     primitive = copier()
     address = ctypes.cast(kernel, ctypes.c_void_p).value
-    with mock.patch.object(primitive._executable, "address", address):
-        assert shortcut.Shortcut(primitive._signature, primitive._executable).run(args)
+    with mock.patch.object(primitive._compiled._executable, "address", address):
+        assert shortcut.Shortcut(
+            primitive._compiled.signature, primitive._compiled._executable
+        ).run(tuple(args.values()))
     assert seen == [True, True]
     assert [buffer() for buffer in watched] == [None, None]
 
@@ -188,7 +190,9 @@ def test_objects_of_another_layout_turn_the_shortcut_off(monkeypatch, field):
     monkeypatch.setattr(shortcut, "_LAYOUT", layout._replace(**{field: getattr(layout, field) + 8}))
     monkeypatch.setattr(shortcut, "_entry_point", shortcut._entry_point.__wrapped__)
     primitive, dst = copier(), zeros(2, 3)
-    primitive._shortcut = shortcut.Shortcut(primitive._signature, primitive._executable)
+    primitive._compiled._shortcut = shortcut.Shortcut(
+        primitive._compiled.signature, primitive._compiled._executable
+    )
     assert not takes_shortcut(primitive, {SRC: numbers(2, 3), DST: dst})
     assert np.array_equal(dst, numbers(2, 3))
 

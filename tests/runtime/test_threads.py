@@ -82,7 +82,7 @@ def test_a_forked_child_starts_threads_of_its_own(expected):
 @every_target
 def test_small_problems_stay_on_one_thread(kernels):
     kind, desc = inner_product_desc("forward", (4, 32), 16)
-    assert kind.primitive_desc(desc, jitdnn.engine())._lowered.plan.most_workers == 1
+    assert kind.primitive_desc(desc, jitdnn.engine()).__lowered__.most_workers == 1
 
 
 def test_the_interpreter_exits_while_workers_spin():

@@ -62,7 +62,7 @@ def with_random_plan(case, rng):
     with case.opened() as (problem, plan):
         pd = plan.primitive_desc(problem, jitdnn.engine())
         for _ in range(rng.randint(0, 4)):
-            offers = {field: _offers(field, each) for field, each in pd._lowered.choices.items()}
+            offers = {field: _offers(field, each) for field, each in pd.__lowered__.choices.items()}
             if fields := [field for field in offers if offers[field] and field not in plan.fields]:
                 [field] = rng.choices(fields, [len(offers[each]) for each in fields])
                 wish = PlanRequest(plan.fields | {field: rng.choice(offers[field])})

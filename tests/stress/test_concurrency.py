@@ -19,7 +19,7 @@ import pytest
 import jitdnn
 from jitdnn import DST, ops
 from jitdnn.runtime import threads
-from jitdnn.runtime.launch import Plan
+from jitdnn.runtime.lowered import Lowered
 from tests.stress.service import Product, check_copy, needs_linux, run
 
 pytestmark = needs_linux
@@ -113,7 +113,7 @@ def test_fork_during_a_call_or_a_compile(stress):
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="cached properties have no locks")
 def test_fork_while_another_thread_computes_a_cached_property():
-    cached = Plan._callers_scratch
+    cached = Lowered._with_scratchpad
 
     def in_child():
         assert cached.lock.acquire(blocking=False)

@@ -14,7 +14,7 @@ from torch.testing import assert_close  # noqa: E402
 
 import jitdnn.torch.layer  # noqa: E402
 from jitdnn.torch import Report, convert, report  # noqa: E402
-from jitdnn.torch.library import Operator  # noqa: E402
+from jitdnn.torch.library import TorchOperator  # noqa: E402
 
 IMAGE = 2, 3, 6, 6
 LAYERS = {
@@ -71,7 +71,7 @@ def test_results_have_pytorchs_memory_format_for_any_strides(kind, axes, monkeyp
             f"jitdnn::{operator._name}"
         ).fake_impl.kernel(*arguments)
 
-    monkeypatch.setattr(Operator, "__call__", allocate)
+    monkeypatch.setattr(TorchOperator, "__call__", allocate)
     for leading in (2, 3), (1, 3), (2, 1), (3,):
         channels = leading[-1]
         sizes = {"BatchNorm": [channels], "MaxPool": [2], "AvgPool": [2]}.get(
@@ -232,8 +232,10 @@ def test_a_saved_graph_that_names_no_algorithm_still_runs():
 
 def test_autocast_casts_a_weight_once_in_a_region(monkeypatch):
     _, ours, x = twins("linear")
-    weights, call = [], Operator.__call__
-    monkeypatch.setattr(Operator, "__call__", lambda *each: weights.append(each[2]) or call(*each))
+    weights, call = [], TorchOperator.__call__
+    monkeypatch.setattr(
+        TorchOperator, "__call__", lambda *each: weights.append(each[2]) or call(*each)
+    )
     with torch.no_grad(), torch.autocast("cpu"):
         ours(x), ours(x)
         assert weights[0] is weights[1]

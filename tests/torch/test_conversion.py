@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, parametrize  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 from jitdnn.torch import convert, report  # noqa: E402
-from jitdnn.torch.library import Operator  # noqa: E402
+from jitdnn.torch.library import TorchOperator  # noqa: E402
 
 
 def network():
@@ -40,9 +40,9 @@ def x():
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the operators that have been called."""
-    names, call = [], Operator.__call__
+    names, call = [], TorchOperator.__call__
     monkeypatch.setattr(
-        Operator, "__call__", lambda *each: names.append(each[0]._name) or call(*each)
+        TorchOperator, "__call__", lambda *each: names.append(each[0]._name) or call(*each)
     )
     return names
 

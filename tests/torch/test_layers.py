@@ -146,11 +146,11 @@ def test_first_and_second_derivatives_in_f64(name):
     "name", ["linear", "conv2d", "batch norm", "batch norm, frozen", "max pool", "average pool"]
 )
 def test_every_operator_passes_opcheck(name, monkeypatch):
-    from jitdnn.torch.library import Operator
+    from jitdnn.torch.library import TorchOperator
 
-    calls, call = [], Operator.__call__
+    calls, call = [], TorchOperator.__call__
     with monkeypatch.context() as patch:
-        patch.setattr(Operator, "__call__", lambda *each: calls.append(each) or call(*each))
+        patch.setattr(TorchOperator, "__call__", lambda *each: calls.append(each) or call(*each))
         _, ours, x = twins(name)
         run(ours, x.to(memory_format=torch.channels_last) if x.dim() == 4 else x)
 

@@ -9,8 +9,8 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 from torch import nn  # noqa: E402
 
 from jitdnn.torch import convert  # noqa: E402
-from jitdnn.torch.library import Operator  # noqa: E402
-from jitdnn.torch.tensors import adopt, as_array  # noqa: E402
+from jitdnn.torch.library import TorchOperator  # noqa: E402
+from jitdnn.torch.tensors import as_array  # noqa: E402
 
 IMAGE = 2, 4, 5, 6
 LAYERS = {
@@ -26,8 +26,8 @@ LAYERS = {
 @pytest.fixture
 def calls(monkeypatch):
     """Each call of an operator, with its arguments."""
-    seen, call = [], Operator.__call__
-    monkeypatch.setattr(Operator, "__call__", lambda *each: seen.append(each) or call(*each))
+    seen, call = [], TorchOperator.__call__
+    monkeypatch.setattr(TorchOperator, "__call__", lambda *each: seen.append(each) or call(*each))
     return seen
 
 
@@ -80,10 +80,9 @@ def test_opcheck(name, calls):
 
 def test_bf16_crosses_without_a_copy():
     tensor = torch.arange(6.0).bfloat16().view(2, 3).T
-    array, result = as_array(tensor), torch.empty_like(tensor)
+    array = as_array(tensor)
     assert array.astype(float).tolist() == tensor.tolist()
-    adopt(result, array)
-    assert (result.data_ptr(), result.dtype) == (tensor.data_ptr(), torch.bfloat16)
+    assert array.ctypes.data == tensor.data_ptr()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 import jitdnn
+from jitdnn.operators.copies import Reorder
 from jitdnn.runtime import tuning_records
 from jitdnn.tuning import timing, tuner
 from jitdnn.tuning.trial import Trial
@@ -24,19 +25,19 @@ def toy(monkeypatch):
     `unroll` exists only under `method=b`, `label` changes nothing, and `method=wrong` doubles.
     """
 
-    def plan(desc, lowering):
-        choose = lowering.choose
+    def plan(operator, schedule, tensors):
+        choose = schedule.choose
         method = choose.among("method", ["direct", "b", "wrong"], "there are no others")
         number = choose.number("block", 8, range(1, 33), "it must fit")
         if method == "b":
             number += 100 * int(choose.among("unroll", ["1", "2"], "registers"))
         choose.among("label", ["x", "y"], "there are no others")
-        lowering.run_time_size("number", number)
-        src, dst = (lowering.view(name, ["i"]) for name in ("src", "dst"))
-        lowering.apply((lambda x: x + x) if method == "wrong" else (lambda x: x), dst, src)
+        schedule.run_time_size("number", number)
+        src, dst = (tensors.view(name, ["i"]) for name in ("src", "dst"))
+        schedule.map((lambda x: x + x) if method == "wrong" else (lambda x: x), dst, src)
 
     kind, md, engine = jitdnn.reorder.primitive_desc, jitdnn.memory.desc, jitdnn.engine()
-    monkeypatch.setattr(kind, "_plan", staticmethod(plan))
+    monkeypatch.setattr(Reorder, "plan", plan)
     data = md((37,), "f32", "x")
     yield lambda **options: kind(engine, data, engine, data, **options)
     jitdnn.cache_clear()

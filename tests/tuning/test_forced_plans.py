@@ -31,7 +31,10 @@ def pd(request, kernels):
 @every_float_target
 def test_a_plan_passed_back_gives_the_same_kernel(pd):
     again = type(pd)(pd, plan=pd.plan)
-    assert (again._lowered.plan.kernel, again._key) == (pd._lowered.plan.kernel, pd._key)
+    assert (again.__lowered__.kernel, again.__lowered__.key) == (
+        pd.__lowered__.kernel,
+        pd.__lowered__.key,
+    )
 
 
 @every_float_target
@@ -41,11 +44,15 @@ def test_alternatives_are_legal_and_change_neither_layouts_nor_the_hash(pd):
         return pd.cache_key, {key: pd.query_md(query.exec_arg_md, key) for key in keys}
 
     assert "plan (default)" in pd.explain()
-    for field, choice in pd._lowered.choices.items():
+    for field, choice in pd.__lowered__.choices.items():
         for value in choice.alternatives[:2]:
             other = type(pd)(pd, plan={field: value})
             assert (other.plan[field], described(other)) == (value, described(pd))
-            assert type(pd)(pd, plan=other.plan)._key == other._key != pd._key
+            assert (
+                type(pd)(pd, plan=other.plan).__lowered__.key
+                == other.__lowered__.key
+                != pd.__lowered__.key
+            )
 
 
 def test_each_plan_gets_its_own_primitive(toy):

@@ -17,7 +17,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs mode bits")
 
 @pytest.fixture
 def record(toy):
-    return tuning_records.store(toy().cache_key, toy()._target, {"block": 4})
+    return tuning_records.store(toy().cache_key, toy().__lowered__.kernel.target, {"block": 4})
 
 
 def test_a_version_1_record_is_still_found_and_used(folder, monkeypatch):
@@ -74,7 +74,7 @@ def test_a_useless_record_is_passed_over_and_kept(toy, record, change):
 
 def test_tuning_again_sets_an_unreadable_record_aside(toy, record):
     record.write_text('{"version": 2}')
-    tuning_records.store(toy().cache_key, toy()._target, {"block": 2})
+    tuning_records.store(toy().cache_key, toy().__lowered__.kernel.target, {"block": 2})
     assert toy().plan["block"] == 2
     assert record.with_suffix(".unreadable").read_text() == '{"version": 2}'
 
@@ -92,5 +92,5 @@ def test_a_failed_write_leaves_the_old_record(toy, record, folder, monkeypatch):
 
     monkeypatch.setattr(disk_cache.os, "replace", fail)
     with pytest.raises(OSError, match="disk full"):
-        tuning_records.store(toy().cache_key, toy()._target, {"block": 2})
+        tuning_records.store(toy().cache_key, toy().__lowered__.kernel.target, {"block": 2})
     assert (list(folder.iterdir()), toy().plan["block"]) == ([record], 4)

@@ -100,9 +100,9 @@ def test_bad_arguments_are_refused(toy, bad):
 )
 def test_trials_give_finite_outputs_that_repeat(driver, problem, settings):
     pd = DRIVERS[driver](problem, Settings(**settings)).primitive_desc(jitdnn.engine())
-    trial = Trial(pd)
-    trial.call(pd)()
-    assert trial.agrees(pd)
+    trial = Trial(pd.__lowered__)
+    trial.call(pd.__lowered__)()
+    assert trial.agrees(pd.__lowered__)
     assert all(0 < abs(values).max() < math.inf for values in trial._expected.values())
 
 

@@ -11,8 +11,8 @@ from typing import Any, Self
 import jitdnn
 from jitdnn.cli.measure.timing import MOST_INTERFERENCE
 from jitdnn.cli.problems.problem import Problem
+from jitdnn.core.choices import Fields
 from jitdnn.core.system import cpu_model
-from jitdnn.primitives.planned import Fields
 from jitdnn.runtime.host import host_target
 
 JSON_VERSION = 1

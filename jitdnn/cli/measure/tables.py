@@ -8,7 +8,7 @@ from rich.text import Text
 from jitdnn.cli.measure.results import FASTEST, Outcome, Report, Result, Suite, is_rival
 from jitdnn.cli.measure.timing import BUSY_NOTE
 from jitdnn.cli.terminal import UNLIMITED_WIDTH, console, table_of
-from jitdnn.primitives.planned import spelled
+from jitdnn.core.choices import spelled
 
 CREATIONS = {"compiled": "jit", "disk": "disk", "memory": "mem"}
 

@@ -35,8 +35,10 @@ class Server:
         problem = DRIVERS[driver](text, Settings(**settings))
         pd, plan, origin = problem.primitive_desc(jitdnn.engine()), None, None
         if hasattr(pd, "plan"):
+            from jitdnn.cli.problems.plans import origin_of
+
             pd = pd if uses_tuned else type(pd)(pd, plan={})
-            plan, origin = dict(pd.plan), pd._planned.origin
+            plan, origin = dict(pd.plan), origin_of(pd)
         inputs = {
             name: tensor.array(values[name])
             for reader in filter(None, (problem.forward_pass, problem))

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Arrays
-from jitdnn.primitives.planned import Fields
+from jitdnn.core.choices import Fields
 from jitdnn.tuning.timing import Turn
 
 Call = Callable[[], object]

@@ -11,7 +11,8 @@ import click
 import jitdnn
 from jitdnn.cli.errors import BadInputError, PlanError
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.primitives.planned import Fields, spelled
+from jitdnn.core.choices import Fields, spelled
+from jitdnn.runtime.lowered import lowered_of
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ DEFAULT_PLAN = PlanRequest({})
 
 def origin_of(pd: Any) -> str:
     """`default`, `tuned` or `forced`."""
-    return str(pd._planned.origin)
+    return lowered_of("--plan", pd).origin
 
 
 def parse_plan(text: str) -> PlanRequest:

@@ -27,6 +27,11 @@ class Network:
         return 2 if self.direction.name.startswith("bi") else 1
 
     @property
+    def bias_rows(self) -> int:
+        equations = self.cell.equations
+        return equations.gates + 1 if equations.second_bias else equations.gates
+
+    @property
     def record_length(self) -> int:
         return (len(self.cell.equations.slots) - 1) * self.units + max(self.units, self.state_units)
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jitdnn.kernels.stencil.planner import Reads
 
@@ -47,8 +49,7 @@ class Window:
         label_step = -self.stride // common * self.place_value
         return Reads(first * (count > 0), count, label * (count > 0), step, label_step)
 
-    def shares(self, counts_padding: bool) -> Reads:
-        """As `backward`, with each output weighted as in an average."""
-        reads = self.backward()
-        sizes = np.full(self.outputs, self.taps) if counts_padding else self.forward().count
-        return Reads(reads.first, reads.count, reads.first, reads.step, reads.step, 1 / sizes)
+    def padded_counts(self) -> NDArray[Any]:
+        """The taps of each output that lie inside the padded input, if there is no dilation."""
+        starts = np.arange(self.outputs) * self.stride
+        return np.minimum(self.taps, self.inputs + 2 * self.padding - starts)

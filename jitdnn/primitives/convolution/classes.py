@@ -10,9 +10,10 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
-from jitdnn.primitives.convolution.descriptors import ConvolutionDesc, ConvolutionPrimitiveDesc
+from jitdnn.operators.weighted import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
+from jitdnn.primitives.convolution.descriptors import ConvolutionDesc
 from jitdnn.primitives.primitive import primitive
-from jitdnn.primitives.weighted import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
+from jitdnn.primitives.primitive_desc import PrimitiveDesc
 
 Sizes = Sequence[int]
 
@@ -148,8 +149,8 @@ class convolution_forward(primitive):
         each spatial dim, and dilation counts from 0.
         """
 
-    class primitive_desc(ConvolutionPrimitiveDesc):
-        _roles = FORWARD
+    class primitive_desc(PrimitiveDesc):
+        _takes_post_ops, _takes_zero_points = True, ("src", "weights", "dst")
 
 
 class convolution_backward_data(primitive):
@@ -166,8 +167,8 @@ class convolution_backward_data(primitive):
         each spatial dim, and dilation counts from 0.
         """
 
-    class primitive_desc(ConvolutionPrimitiveDesc):
-        _roles, _forward = BACKWARD_DATA, convolution_forward.primitive_desc
+    class primitive_desc(PrimitiveDesc):
+        _forward = convolution_forward.primitive_desc
 
 
 class convolution_backward_weights(primitive):
@@ -184,8 +185,8 @@ class convolution_backward_weights(primitive):
         each spatial dim, and dilation counts from 0.
         """
 
-    class primitive_desc(ConvolutionPrimitiveDesc):
-        _roles, _forward = BACKWARD_WEIGHTS, convolution_forward.primitive_desc
+    class primitive_desc(PrimitiveDesc):
+        _forward = convolution_forward.primitive_desc
 
 
 class deconvolution_forward(primitive):
@@ -207,8 +208,8 @@ class deconvolution_forward(primitive):
 
         _is_deconvolution = True
 
-    class primitive_desc(ConvolutionPrimitiveDesc):
-        _roles = FORWARD
+    class primitive_desc(PrimitiveDesc):
+        _takes_post_ops, _takes_zero_points = True, ("src", "weights", "dst")
 
 
 class deconvolution_backward_data(primitive):
@@ -227,8 +228,8 @@ class deconvolution_backward_data(primitive):
 
         _is_deconvolution = True
 
-    class primitive_desc(ConvolutionPrimitiveDesc):
-        _roles, _forward = BACKWARD_DATA, deconvolution_forward.primitive_desc
+    class primitive_desc(PrimitiveDesc):
+        _forward = deconvolution_forward.primitive_desc
 
 
 class deconvolution_backward_weights(primitive):
@@ -247,5 +248,5 @@ class deconvolution_backward_weights(primitive):
 
         _is_deconvolution = True
 
-    class primitive_desc(ConvolutionPrimitiveDesc):
-        _roles, _forward = BACKWARD_WEIGHTS, deconvolution_forward.primitive_desc
+    class primitive_desc(PrimitiveDesc):
+        _forward = deconvolution_forward.primitive_desc

@@ -1,23 +1,18 @@
-"""What the descriptors of all six primitives check, and what their primitive descriptors share."""
+"""What the descriptors of all six primitives check."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
-from jitdnn.codegen.target import Target
-from jitdnn.core.attributes import Attributes
-from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.choices import Forced
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.kernels.convolution.window import Window
-from jitdnn.primitives.convolution import planner
-from jitdnn.primitives.lowering import Lowering
+from jitdnn.operators.convolution import Convolution
+from jitdnn.operators.layouts import spatial_axes
+from jitdnn.operators.weighted import Roles
 from jitdnn.primitives.operation import OperationDesc
-from jitdnn.primitives.planned import Forced, Planned
-from jitdnn.primitives.types import check_product_types
-from jitdnn.primitives.weighted import FORWARD, Roles, WeightedPrimitiveDesc, spatial_axes
 from jitdnn.runtime import settings
 
 _LIMIT = 2**31
@@ -35,13 +30,33 @@ class ConvolutionDesc(OperationDesc):
 
     def _bind(self, args: Any, kwargs: Any) -> None:
         super()._bind(args, kwargs)
-        if self._roles is FORWARD:
-            self._require_forward(vars(self)["prop_kind"])
         known = [self._named("direct"), Algorithm.convolution_auto, self._named("winograd")]
         self._require_algorithm("algorithm", known)
         self._check_channels()
         self._check_geometry()
         self._check_sizes()
+
+    def _forward(self) -> Convolution:
+        # DNNL allows several sizes for one padding_r, so the exact padding follows from the sizes.
+        after = tuple(
+            (w.outputs - 1) * w.stride + (w.taps - 1) * w.dilation + 1 - w.inputs - w.padding
+            for w in self._windows()
+        )
+        dilation, method = (
+            tuple(gaps + 1 for gaps in self.dilates),
+            self.algorithm.name.partition("_")[2],
+        )
+        return Convolution(
+            self.strides, dilation, self.padding_l, after, self._is_deconvolution, method
+        )
+
+    def _settled(self, forced: Forced | None) -> Self:
+        is_open = self.algorithm is Algorithm.convolution_auto and ("method", "winograd") not in (
+            forced or ()
+        )
+        if is_open and settings.convolution_algorithm() == "direct":
+            return replace(self, algorithm=self._named("direct"))
+        return self
 
     def _named(self, method: str) -> Algorithm:
         family = "deconvolution" if self._is_deconvolution else "convolution"
@@ -49,12 +64,12 @@ class ConvolutionDesc(OperationDesc):
 
     @property
     def _groups(self) -> int | None:
-        src, weights, _, _ = self._roles.descs(self)
+        src, weights, _, _ = map(self._get, self._roles)
         return weights.dims[0] if weights.ndims > src.ndims else None
 
     def _windows(self) -> list[Window]:
         """Those of this convolution, or of the one that this deconvolution reverses."""
-        src, weights, _, dst = self._roles.descs(self)
+        src, weights, _, dst = map(self._get, self._roles)
         large, small = (dst, src) if self._is_deconvolution else (src, dst)
         sizes = large.dims[2:], small.dims[2:], weights.dims[2 - src.ndims :]
         dilations = [gaps + 1 for gaps in self.dilates]
@@ -65,7 +80,7 @@ class ConvolutionDesc(OperationDesc):
 
     def _check_channels(self) -> None:
         roles = self._roles
-        src, weights, bias, dst = roles.descs(self)
+        src, weights, bias, dst = map(self._get, roles)
         if not 3 <= src.ndims <= 5:
             self._refuse(f"{roles.src} has dims {src.dims}, but its rank must be 3 to 5")
         if dst.ndims != src.ndims or dst.dims[0] != src.dims[0]:
@@ -88,7 +103,7 @@ class ConvolutionDesc(OperationDesc):
         if (got := weights.dims[-src.ndims :][:2]) != (outputs, inputs):
             self._refuse(
                 f"{roles.weights} has {got[0]} output and {got[1]} input channels"
-                f"{' in each group' * (groups > 1)}, but {roles.dst} and {roles.src} give "
+                f"{' in each group' if groups > 1 else ''}, but {roles.dst} and {roles.src} give "
                 f"{outputs} and {inputs}{self._channel_hint(got, outputs, inputs)}"
             )
         if not bias.is_zero() and bias.dims != dst.dims[1:2]:
@@ -104,13 +119,13 @@ class ConvolutionDesc(OperationDesc):
             return fits + f"order (in, out), so swap the two dims and use a tag such as {tag}"
         whole, part = (inputs, outputs) if self._is_deconvolution else (outputs, inputs)
         groups, rest = divmod(part, got[1])
-        order = ", followed by (out, in)" * self._is_deconvolution
+        order = ", followed by (out, in)" if self._is_deconvolution else ""
         if not self._groups and got[0] == whole and groups and not rest and whole % groups == 0:
             return fits + f"weights for {groups} groups, which here are a leading dim" + order
         return ""
 
     def _check_geometry(self) -> None:
-        axes = spatial_axes(self._roles.descs(self)[0].ndims)
+        axes = spatial_axes(self._get(self._roles.src).ndims)
         lowest = {"strides": 1, "dilates": 0, "padding_l": 0, "padding_r": -_LIMIT}
         for name, low in lowest.items():
             given = getattr(self, name)
@@ -148,9 +163,10 @@ class ConvolutionDesc(OperationDesc):
             least = (w.outputs - 1) * w.stride + (w.taps - 1) * w.dilation + 1 - w.padding - right
             given, sizes = w.outputs, w.inputs
             expected = f"{least} to {least + w.stride - 1}" if w.stride > 1 else str(least)
+        dilation = f", dilation {w.dilation - 1}" if w.dilation > 1 else ""
         message = (
             f"{self._roles.dst} has {w.name} {sizes}, but {w.name} {given} with kernel {w.taps}, "
-            f"stride {w.stride}{f', dilation {w.dilation - 1}' * (w.dilation > 1)} "
+            f"stride {w.stride}{dilation} "
             f"and padding ({w.padding}, {right}) gives {expected}"
         )
         if _outputs(w, w.dilation, right) <= 0 and not self._is_deconvolution:
@@ -165,43 +181,3 @@ def _outputs(window: Window, dilation: int, right: int) -> int:
     slack = window.inputs + window.padding + right - (window.taps - 1) * dilation - 1
     # DNNL divides as C does, towards zero.
     return (abs(slack) // window.stride) * (1 if slack >= 0 else -1) + 1
-
-
-class ConvolutionPrimitiveDesc(WeightedPrimitiveDesc):
-    @classmethod
-    def _lower(  # type: ignore[override]
-        cls, desc: Any, attributes: Attributes, target: Target, forced: Forced | None, revision: int
-    ) -> Planned:
-        """Settles `auto` before any cache or tuning record is asked, so that their keys show it."""
-        is_open = ("method", "winograd") not in (forced or ())
-        is_open = is_open and desc.algorithm is Algorithm.convolution_auto
-        if is_open and settings.convolution_algorithm() == "direct":
-            desc = replace(desc, algorithm=desc._named("direct"))
-        return super()._lower(desc, attributes, target, forced, revision)
-
-    @classmethod
-    def _choose_layouts(
-        cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
-    ) -> Mapping[str, MemoryDesc]:
-        dtype = check_product_types(cls._name(), tensors)
-        return planner.choose_layouts(cls._roles, tensors, dtype, target)
-
-    @classmethod
-    def _plan(cls, desc: Any, lowering: Lowering) -> None:
-        algorithm = desc.algorithm.name.partition("_")[2]
-        layer = desc._windows(), desc._groups, desc._is_deconvolution
-        planner.plan(lowering, cls._roles, *layer, algorithm)
-
-    def _problem(self) -> str:
-        desc: Any = self._desc
-        src, _, _, dst = self._roles.descs(desc)
-        parts = [
-            f"mb{src.dims[0]}",
-            f"{f'g{desc._groups}' * bool(desc._groups)}ic{src.dims[1]}oc{dst.dims[1]}",
-        ]
-        for w, inputs, outputs in zip(desc._windows(), src.dims[2:], dst.dims[2:], strict=True):
-            sizes = inputs, outputs, w.taps, w.stride, w.dilation - 1, w.padding
-            parts.append(
-                "".join(f"{key}{w.name[0]}{n}" for key, n in zip("ioksdp", sizes, strict=True))
-            )
-        return "_".join(parts)

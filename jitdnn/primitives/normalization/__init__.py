@@ -1,1 +1,1 @@
-"""Batch and layer normalization, which differ only in the axes of their tensors."""
+"""Batch and layer normalization."""

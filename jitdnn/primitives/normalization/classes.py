@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jitdnn.codegen.conversion import compute_type
-from jitdnn.codegen.target import Target
 from jitdnn.core import keys
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import normalization_flags as Flags
 from jitdnn.core.enums import primitive_kind, query
 from jitdnn.core.enums import prop_kind as PropKind
-from jitdnn.core.layout import factors
-from jitdnn.primitives.layouts import laid_out, like, row_major
-from jitdnn.primitives.lowering import Lowering
-from jitdnn.primitives.normalization.plan import Planner
-from jitdnn.primitives.operation import ABSENT, OperationDesc, spelled_dims
+from jitdnn.operators.layouts import channels_last, laid_out, spelled_image
+from jitdnn.operators.normalization import STATISTICS, Normalization
+from jitdnn.primitives.operation import ABSENT, OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
-from jitdnn.primitives.types import common_float_type
-
-_STATISTICS = ("mean", "variance")
 
 
 class _Desc(OperationDesc):
@@ -38,15 +30,12 @@ class _Desc(OperationDesc):
         self._bind(args, kwargs)
         self._make_floats("epsilon")
         vars(self)["flags"] = self._flags("flags", Flags)
-        dims, diff, stat = self.data_desc.dims, super()._get("diff_data"), super()._get("stat")
-        if diff.is_zero():
-            self._require_forward(self.prop_kind)
-        elif (
-            self.prop_kind is not PropKind.backward and self.prop_kind is not PropKind.backward_data
-        ):
+        dims, stat = self.data_desc.dims, super()._get("stat")
+        is_backward = (
+            self.prop_kind is PropKind.backward or self.prop_kind is PropKind.backward_data
+        )
+        if "diff_data_desc" in vars(self) and not is_backward:
             self._refuse(f"prop_kind must be backward or backward_data, not {self.prop_kind!r}")
-        else:
-            self._require_diff_like_data()
         if not 2 <= len(dims) <= 5:
             self._refuse(f"data must have 2 to 5 dims, but has {dims}")
         if not stat.is_zero() and stat.dims != dims[:-1]:
@@ -56,48 +45,41 @@ class _Desc(OperationDesc):
         if self._is_layer and Flags.fuse_norm_relu in self.flags:
             self._refuse("fuse_norm_relu is for batch normalization; use an eltwise post-op")
 
-    def _get(self, name: str) -> MemoryDesc:
-        dims, dtype = self.data_desc.dims, compute_type(self.data_desc.data_type)
-        channels = dims[-1 if self._is_layer else 1]
-        if name.endswith("scale_shift"):
-            return MemoryDesc((2, channels), dtype)
-        if name == "workspace":
-            # One layout for all data, so that any backward pass takes it.
-            return laid_out(MemoryDesc(dims, data_type.u8, "any"), [0, *range(2, len(dims)), 1])
-        if name not in _STATISTICS:
-            return super()._get("diff_data" if name.startswith("diff_") else "data")
-        if not (stat := super()._get("stat")).is_zero():
-            return stat
-        return MemoryDesc(dims[:-1] if self._is_layer else (channels,), dtype, "any")
+    def _forward(self) -> Normalization:
+        last = self.data_desc.ndims - 1
+        return Normalization(
+            statistics_dims=tuple(range(last)) if self._is_layer else (1,),
+            weights_dims=(last,) if self._is_layer else (1,),
+            epsilon=self.epsilon,
+            is_given=Flags.use_global_stats in self.flags,
+            relu=Flags.fuse_norm_relu in self.flags,
+            kind="layer_normalization" if self._is_layer else "batch_normalization",
+        )
 
-    def _if(self, flag: Flags, *names: str) -> tuple[str, ...]:
-        return names if flag in self.flags else ()
+    def _get(self, name: str) -> MemoryDesc:
+        """The flags and the direction say which tensors there are beside the data."""
+        dims, is_inference = self.data_desc.dims, self.prop_kind is PropKind.forward_inference
+        if name.endswith("scale_shift") and Flags.use_scale_shift in self.flags:
+            is_there = name == "scale_shift" or self.prop_kind is PropKind.backward
+            return self._derived("scale_shift", ()) if is_there else ABSENT
+        if name == "workspace" and Flags.fuse_norm_relu in self.flags and not is_inference:
+            # One layout for all data, so that any backward pass takes it.
+            return laid_out(MemoryDesc(dims, data_type.u8, "any"), channels_last(len(dims)))
+        if name in STATISTICS and (Flags.use_global_stats in self.flags or not is_inference):
+            stat = super()._get("stat")
+            return self._derived(name, "any") if stat.is_zero() else stat
+        return super()._get(name)
+
+    def _derived(self, name: str, layout: str | tuple[()]) -> MemoryDesc:
+        dims = self._forward().shapes({"src": self.data_desc.dims})[name]
+        return MemoryDesc(dims, compute_type(self.data_desc.data_type), layout)
+
+    def _notation(self) -> str:
+        return super()._notation() if self._is_layer else spelled_image(self.data_desc.dims)
 
 
 class _PrimitiveDesc(PrimitiveDesc):
-    _desc: Any
-    _may_flush_subnormals = False
-
-    @classmethod
-    def _choose_layouts(
-        cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
-    ) -> Mapping[str, MemoryDesc]:
-        common_float_type(cls._name(), {n: md for n, md in tensors.items() if n != "workspace"})
-        data = row_major(tensors["src"])
-        strides = [abs(digits[0][1]) for digits in factors(data)]
-        kept = range(data.ndims - 1 if desc._is_layer else 1)
-        order = sorted(kept, key=lambda dim: -strides[dim])
-        return {
-            name: laid_out(md, order) if name in _STATISTICS else like(md, data)
-            for name, md in tensors.items()
-        }
-
-    @staticmethod
-    @contextmanager
-    def _planner(desc: Any, lowering: Lowering) -> Iterator[Planner]:
-        planner = Planner(lowering, desc.data_desc.ndims, desc._is_layer, desc.epsilon)
-        with planner.workspace_like_data():
-            yield planner
+    _desc: _Desc
 
     def mean_desc(self) -> MemoryDesc:
         """The mean; the zero descriptor if a call neither reads nor writes it."""
@@ -111,60 +93,12 @@ class _PrimitiveDesc(PrimitiveDesc):
         """As for any primitive. The statistics are sources or destinations 1 and 2."""
         found = super().query_md(what, idx)
         if what is query.weights_md and idx == 0:
-            scale_shift: MemoryDesc = self._desc._get("scale_shift")
-            return scale_shift
+            return self._desc._derived("scale_shift", ())
         if (what is query.src_md or what is query.dst_md) and idx in (1, 2):
             if (what is query.src_md) == (keys.MEAN in self.inputs):
                 return self.mean_desc() if idx == 1 else self.variance_desc()
             return ABSENT
         return found
-
-    def _problem(self) -> str:
-        if self._desc._is_layer:
-            return spelled_dims(self.src_desc())
-        dims = self.src_desc().dims
-        names = ["mb", "ic", *["id", "ih", "iw"][5 - len(dims) :]]
-        return "".join(f"{name}{size}" for name, size in zip(names, dims, strict=True))
-
-
-class _Forward(_PrimitiveDesc):
-    _in_place = (("src", "dst"),)
-    _takes_post_ops = True
-
-    @classmethod
-    def _arguments(cls, desc: Any) -> tuple[Sequence[str], Sequence[str]]:
-        given = desc._if(Flags.use_global_stats, *_STATISTICS)
-        inputs = "src", *given, *desc._if(Flags.use_scale_shift, "scale_shift")
-        if desc.prop_kind is PropKind.forward_inference:
-            return inputs, ["dst"]
-        found = () if given else _STATISTICS
-        return inputs, ["dst", *found, *desc._if(Flags.fuse_norm_relu, "workspace")]
-
-    @classmethod
-    def _plan(cls, desc: Any, lowering: Lowering) -> None:
-        with cls._planner(desc, lowering) as planner:
-            planner.forward(
-                is_training=desc.prop_kind is PropKind.forward_training,
-                global_stats=Flags.use_global_stats in desc.flags,
-                relu=Flags.fuse_norm_relu in desc.flags,
-            )
-
-
-class _Backward(_PrimitiveDesc):
-    _in_place = (("diff_dst", "diff_src"),)
-    _direction = PropKind.backward
-
-    @classmethod
-    def _arguments(cls, desc: Any) -> tuple[Sequence[str], Sequence[str]]:
-        weights = desc._if(Flags.use_scale_shift, "scale_shift")
-        workspace = desc._if(Flags.fuse_norm_relu, "workspace")
-        learnt = ["diff_scale_shift"] if weights and desc.prop_kind is PropKind.backward else []
-        return ["src", *_STATISTICS, "diff_dst", *weights, *workspace], ["diff_src", *learnt]
-
-    @classmethod
-    def _plan(cls, desc: Any, lowering: Lowering) -> None:
-        with cls._planner(desc, lowering) as planner:
-            planner.backward(Flags.use_global_stats in desc.flags)
 
 
 class batch_normalization_forward(primitive):
@@ -184,8 +118,8 @@ class batch_normalization_forward(primitive):
         epsilon: float
         flags: Flags
 
-    class primitive_desc(_Forward):
-        pass
+    class primitive_desc(_PrimitiveDesc):
+        _takes_post_ops = True
 
 
 class batch_normalization_backward(primitive):
@@ -203,7 +137,7 @@ class batch_normalization_backward(primitive):
         epsilon: float
         flags: Flags
 
-    class primitive_desc(_Backward):
+    class primitive_desc(_PrimitiveDesc):
         _forward = batch_normalization_forward.primitive_desc
 
 
@@ -226,8 +160,8 @@ class layer_normalization_forward(primitive):
         epsilon: float
         flags: Flags
 
-    class primitive_desc(_Forward):
-        pass
+    class primitive_desc(_PrimitiveDesc):
+        _takes_post_ops = True
 
 
 class layer_normalization_backward(primitive):
@@ -247,5 +181,5 @@ class layer_normalization_backward(primitive):
         epsilon: float
         flags: Flags
 
-    class primitive_desc(_Backward):
+    class primitive_desc(_PrimitiveDesc):
         _forward = layer_normalization_forward.primitive_desc

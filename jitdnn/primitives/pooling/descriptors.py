@@ -1,19 +1,18 @@
-"""What the two directions of pooling check and share."""
+"""What the two directions of pooling check."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import prop_kind
-from jitdnn.core.tags import spell_tag
 from jitdnn.kernels.stencil.window import Window
-from jitdnn.primitives.stencil.descriptors import LIMIT, StencilDesc, StencilPrimitiveDesc
-from jitdnn.primitives.weighted import spatial_axes
+from jitdnn.operators.layouts import channels_last, laid_out
+from jitdnn.operators.pooling import AveragePooling, MaxPooling, Windows
+from jitdnn.primitives.resizing import LIMIT, ResizingDesc
 
 _ALGORITHMS = (
     Algorithm.pooling_max,
@@ -23,7 +22,7 @@ _ALGORITHMS = (
 _LOWEST = {"strides": 1, "kernel": 1, "padding_l": 0, "padding_r": 1 - LIMIT, "dilates": 0}
 
 
-class PoolingDesc(StencilDesc):
+class PoolingDesc(ResizingDesc):
     algorithm: Algorithm
     strides: Sequence[int]
     kernel: Sequence[int]
@@ -39,7 +38,7 @@ class PoolingDesc(StencilDesc):
             vars(self)[name] = self._per_axis(name, lowest)
         if math.prod(self.kernel) >= LIMIT:
             self._refuse(f"kernel is {self.kernel}, but its volume must be below 2**31")
-        for window, right in zip(self._windows(), self.padding_r, strict=True):
+        for window, right in zip(self._along_axes(), self.padding_r, strict=True):
             self._check_window(window, right)
 
     def _per_axis(self, name: str, lowest: int) -> tuple[int, ...]:
@@ -58,7 +57,7 @@ class PoolingDesc(StencilDesc):
 
     def _check_window(self, w: Window, right: int) -> None:
         spare = w.inputs + w.padding + right - (w.taps - 1) * w.dilation - 1
-        dilation = f", dilates {w.dilation - 1}" * (w.dilation > 1)
+        dilation = f", dilates {w.dilation - 1}" if w.dilation > 1 else ""
         problem = (
             f"{w.name} {w.inputs} with kernel {w.taps}{dilation}, stride {w.stride} "
             f"and padding ({w.padding}, {right})"
@@ -75,31 +74,32 @@ class PoolingDesc(StencilDesc):
                 "so pooling_avg_exclude_padding has nothing to average"
             )
 
-    def _windows(self) -> list[Window]:
-        src, dst = self._images
-        dilations = [gaps + 1 for gaps in self.dilates]
-        places = [math.prod(self.kernel[axis + 1 :]) for axis in range(len(self.kernel))]
-        sizes = src.dims[2:], dst.dims[2:], self.kernel, self.strides, dilations, self.padding_l
-        return [Window(*axis) for axis in zip(spatial_axes(src.ndims), *sizes, places, strict=True)]
+    def _windows(self) -> Windows:
+        dilations = tuple(gaps + 1 for gaps in self.dilates)
+        return Windows(tuple(self.kernel), tuple(self.strides), tuple(self.padding_l), dilations)
 
-    @property
-    def _has_workspace(self) -> bool:
-        is_inference = vars(self).get("prop_kind") is prop_kind.forward_inference
-        return self.algorithm is Algorithm.pooling_max and not is_inference
+    def _along_axes(self) -> list[Window]:
+        src, dst = self._images
+        return self._windows().along_axes(src.dims[2:], dst.dims[2:])
+
+    def _forward(self) -> MaxPooling | AveragePooling:
+        sizes = self._images[1].dims[2:]
+        if self.algorithm is Algorithm.pooling_max:
+            return MaxPooling(sizes, self._windows())
+        counts_padding = self.algorithm is Algorithm.pooling_avg_include_padding
+        divisor = math.prod(self.kernel) if counts_padding else None
+        return AveragePooling(sizes, self._windows(), divisor=divisor)
 
     def _get(self, name: str) -> MemoryDesc:
-        if name != "workspace" or not self._has_workspace:
+        is_inference = vars(self).get("prop_kind") is prop_kind.forward_inference
+        if name != "workspace" or is_inference or self.algorithm is not Algorithm.pooling_max:
             return super()._get(name)
-        dims = self._images[1].dims
-        channels_last = spell_tag((0, *range(2, len(dims)), 1), ())
-        return MemoryDesc(dims, "u8" if math.prod(self.kernel) < 256 else "s32", channels_last)
+        dims, dtype = self._images[1].dims, self._forward().result_type(name, {})
+        return laid_out(MemoryDesc(dims, dtype, "any"), channels_last(len(dims)))
 
-
-class PoolingPrimitiveDesc(StencilPrimitiveDesc):
-    def _problem(self) -> str:
-        desc: Any = self._desc
-        parts = ["mb{}ic{}".format(*desc._images[0].dims)]
-        for w in desc._windows():
+    def _notation(self) -> str:
+        parts = ["mb{}ic{}".format(*self._images[0].dims)]
+        for w in self._along_axes():
             sizes = w.inputs, w.outputs, w.taps, w.stride, w.dilation - 1, w.padding
             pairs = zip("ioksdp", sizes, strict=True)
             parts.append("".join(f"{key}{w.name[0]}{n}" for key, n in pairs if n or key != "d"))

@@ -9,7 +9,7 @@ from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind, rnn_direction, rnn_flags
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.primitives.primitive import primitive
-from jitdnn.primitives.rnn.descriptors import RnnBackwardPrimitiveDesc, RnnDesc, RnnPrimitiveDesc
+from jitdnn.primitives.rnn.descriptors import RnnDesc, RnnPrimitiveDesc
 
 # A dataclass lists its bases' fields last base first, which puts these in DNNL's order.
 
@@ -112,7 +112,7 @@ class vanilla_rnn_backward(primitive):
 
         algorithm = Algorithm.vanilla_rnn
 
-    class primitive_desc(RnnBackwardPrimitiveDesc):
+    class primitive_desc(RnnPrimitiveDesc):
         _forward = vanilla_rnn_forward.primitive_desc
 
 
@@ -142,7 +142,7 @@ class lstm_backward(primitive):
 
         algorithm = Algorithm.vanilla_lstm
 
-    class primitive_desc(RnnBackwardPrimitiveDesc):
+    class primitive_desc(RnnPrimitiveDesc):
         _forward = lstm_forward.primitive_desc
 
 
@@ -172,7 +172,7 @@ class gru_backward(primitive):
 
         algorithm = Algorithm.vanilla_gru
 
-    class primitive_desc(RnnBackwardPrimitiveDesc):
+    class primitive_desc(RnnPrimitiveDesc):
         _forward = gru_forward.primitive_desc
 
 
@@ -202,5 +202,5 @@ class lbr_gru_backward(primitive):
 
         algorithm = Algorithm.lbr_gru
 
-    class primitive_desc(RnnBackwardPrimitiveDesc):
+    class primitive_desc(RnnPrimitiveDesc):
         _forward = lbr_gru_forward.primitive_desc

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jitdnn.codegen.conversion import compute_type
-from jitdnn.codegen.target import Target
 from jitdnn.core import keys
 from jitdnn.core.buffers import as_array
 from jitdnn.core.descriptor import MemoryDesc
@@ -18,24 +17,20 @@ from jitdnn.core.enums import query, rnn_direction, rnn_flags
 from jitdnn.core.memory import memory
 from jitdnn.kernels.recurrence.cells import Cell
 from jitdnn.kernels.recurrence.network import Network
-from jitdnn.primitives.definition import QUERIES
-from jitdnn.primitives.lowering import Lowering
+from jitdnn.operators.recurrent import RESULTS, SOURCES, WEIGHTS, RecurrentNetwork, gradients_of
 from jitdnn.primitives.operation import OperationDesc
-from jitdnn.primitives.primitive_desc import PrimitiveDesc
-from jitdnn.primitives.rnn.layouts import choose_layouts
-from jitdnn.primitives.rnn.planner import Planner
-from jitdnn.primitives.types import common_float_type
+from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc
 
-_SOURCES = ("src_layer", "src_iter", "src_iter_c")
-_WEIGHTS = ("weights_layer", "weights_iter", "bias")
-_RESULTS = ("dst_layer", "dst_iter", "dst_iter_c")
-_TENSORS = _SOURCES + _WEIGHTS + _RESULTS
+_TENSORS = SOURCES + WEIGHTS + RESULTS
 _OPTIONAL = ("src_iter", "src_iter_c", "bias", "dst_iter", "dst_iter_c")
+# For messages. The states have the default.
+_AXES = {
+    "weights_iter": "layers directions state-units gates units",
+    "weights_layer": "layers directions inputs gates units",
+    "bias": "layers directions gates units",
+    "dst_layer": "steps samples units",
+}
 _ACTIVATIONS = (Algorithm.eltwise_relu, Algorithm.eltwise_tanh, Algorithm.eltwise_logistic)
-
-
-def _gradients(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(f"diff_{name}" for name in names)
 
 
 class RnnDesc(OperationDesc):
@@ -44,7 +39,7 @@ class RnnDesc(OperationDesc):
     flags: rnn_flags
 
     algorithm: ClassVar[Algorithm]
-    _optional = tuple(f"{name}_desc" for name in _OPTIONAL + _gradients(_OPTIONAL))
+    _optional = tuple(f"{name}_desc" for name in _OPTIONAL + gradients_of(_OPTIONAL))
 
     def __post_init__(self) -> None:
         self._check_tensors()
@@ -70,10 +65,11 @@ class RnnDesc(OperationDesc):
         )
         return Network(cell, self.direction, layers, units, state_units)
 
+    def _forward(self) -> RecurrentNetwork:
+        return RecurrentNetwork(self._network, rnn_flags.diff_weights_overwrite not in self.flags)
+
     def _check_options(self) -> None:
-        if "diff_src_layer_desc" not in vars(self):
-            self._require_forward(self.prop_kind)
-        elif self.prop_kind is not PropKind.backward:
+        if "diff_src_layer_desc" in vars(self) and self.prop_kind is not PropKind.backward:
             self._refuse(f"prop_kind must be backward, not {self.prop_kind!r}")
         if not isinstance(self.direction, rnn_direction):
             self._refuse(f"direction must be an rnn_direction, but got {self.direction!r}")
@@ -86,30 +82,21 @@ class RnnDesc(OperationDesc):
         for name, rank in ("src_layer", 3), ("weights_layer", 5), ("weights_iter", 5):
             dims = self._get(name).dims
             if len(dims) != rank or (rank == 5 and 0 in dims):
-                self._refuse(
-                    f"{name} has dims {dims}, but needs rank {rank}" + " and no 0" * (rank == 5)
-                )
-        network, (steps, batch, inputs) = self._network, self._get("src_layer").dims
-        equations, units = network.cell.equations, network.units
-        stack = network.layers, network.directions
-        is_concat = self.direction is rnn_direction.bidirectional_concat
-        bias_rows = equations.gates + bool(equations.second_bias)
-        weights, states = "layers directions {} gates units", "layers directions samples units"
-        expected = {
-            "weights_iter": (
-                weights.format("state-units"),
-                (*stack, network.state_units, equations.gates, units),
-            ),
-            "weights_layer": (weights.format("inputs"), (*stack, inputs, equations.gates, units)),
-            "bias": ("layers directions gates units", (*stack, bias_rows, units)),
-            "src_iter": (states, (*stack, batch, network.state_units)),
-            "dst_layer": ("steps samples units", (steps, batch, units * (1 + is_concat))),
-        } | dict.fromkeys(
-            ("src_iter_c", "dst_iter", "dst_iter_c"), (states, (*stack, batch, units))
+                nonempty = " and no 0" if rank == 5 else ""
+                self._refuse(f"{name} has dims {dims}, but needs rank {rank}{nonempty}")
+        network, (steps, _, inputs) = self._network, self._get("src_layer").dims
+        units, expected = (
+            network.units,
+            self._forward().shapes({"src_layer": self._get("src_layer").dims}),
         )
-        for name, (axes, dims) in expected.items():
+        for name, dims in expected.items():
             if (got := self._get(name).dims) and got != dims:
-                pairs = zip(axes.split(), dims, got, strict=False)
+                pairs = zip(
+                    _AXES.get(name, "layers directions samples units").split(),
+                    dims,
+                    got,
+                    strict=False,
+                )
                 wrong = "".join([f", with {n} {axis}" for axis, n, m in pairs if n != m][:1])
                 setting = f"{self.algorithm.name} running {self.direction.name} with the units of "
                 setting += "weights_iter"
@@ -141,20 +128,13 @@ class RnnDesc(OperationDesc):
 
 
 class RnnPrimitiveDesc(PrimitiveDesc):
-    _inputs: ClassVar[tuple[str, ...]] = (*_SOURCES, *_WEIGHTS, "seq_lengths")
-    _outputs: ClassVar[tuple[str, ...]] = (*_RESULTS, "workspace")
-    # Each state is copied in before its successor is written, so a stream can keep one buffer.
-    _in_place: ClassVar[tuple[tuple[str, str], ...]] = (
-        ("src_iter", "dst_iter"),
-        ("src_iter_c", "dst_iter_c"),
-    )
     _queries: ClassVar[Mapping[query, tuple[int, ...]]] = {
         **QUERIES,
         **{
             query[f"{prefix}{role}_md"]: tuple(
                 getattr(keys, f"{prefix}{name}".upper()) for name in names
             )
-            for role, names in (("src", _SOURCES), ("weights", _WEIGHTS), ("dst", _RESULTS))
+            for role, names in (("src", SOURCES), ("weights", WEIGHTS), ("dst", RESULTS))
             for prefix in ("", "diff_")
         },
     }
@@ -223,26 +203,6 @@ class RnnPrimitiveDesc(PrimitiveDesc):
         """The gradient of the final cell state."""
         return self.query_md(query.exec_arg_md, keys.DIFF_DST_ITER_C)
 
-    @classmethod
-    def _choose_layouts(
-        cls, desc: Any, tensors: dict[str, MemoryDesc], target: Target
-    ) -> Mapping[str, MemoryDesc]:
-        numbers = {
-            name: md for name, md in tensors.items() if name not in ("workspace", "seq_lengths")
-        }
-        return choose_layouts(
-            desc._network, tensors, common_float_type(cls._name(), numbers), target
-        )
-
-    @classmethod
-    def _plan(cls, desc: Any, lowering: Lowering) -> None:
-        if desc.prop_kind is PropKind.backward:
-            Planner(lowering, desc._network).backward(
-                rnn_flags.diff_weights_overwrite in desc.flags
-            )
-        else:
-            Planner(lowering, desc._network).forward(desc.prop_kind is PropKind.forward_training)
-
     def _check_values(self, args: Mapping[int, Any]) -> None:
         given = args.get(keys.SEQ_LENGTHS)
         if given is None or keys.SEQ_LENGTHS not in self.inputs:
@@ -254,14 +214,3 @@ class RnnPrimitiveDesc(PrimitiveDesc):
                 f"seq_lengths has {lengths[sample]} for sample {sample}, "
                 f"but must lie in 0 to {steps}"
             )
-
-    def _problem(self) -> str:
-        steps, batch, inputs = self._desc._get("src_layer").dims
-        layers, _, state_units, _, units = self._desc._get("weights_iter").dims
-        return f"l{layers}t{steps}mb{batch}sic{state_units}slc{inputs}dhc{units}"
-
-
-class RnnBackwardPrimitiveDesc(RnnPrimitiveDesc):
-    _inputs = (*_TENSORS, *_gradients(_RESULTS), "workspace", "seq_lengths")
-    _outputs = _gradients(_SOURCES + _WEIGHTS)
-    _in_place = ()

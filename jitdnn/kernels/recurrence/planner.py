@@ -1,0 +1,267 @@
+"""Plans both passes of a recurrent layer, as matrix products and copies round the time loop."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import cast
+
+from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.index import Index
+from jitdnn.codegen.tiling import Span
+from jitdnn.codegen.view import Axis, Buffer, View, coordinate, scratch
+from jitdnn.core.enums import rnn_direction
+from jitdnn.core.traced_math import where
+from jitdnn.kernels import costs
+from jitdnn.kernels.product.planner import plan_product
+from jitdnn.kernels.recurrence.network import Network
+from jitdnn.kernels.recurrence.step import Backward
+from jitdnn.kernels.recurrence.step_planner import plan_recurrence
+from jitdnn.kernels.register_tiles import panel_width
+from jitdnn.kernels.schedule import Schedule
+from jitdnn.kernels.steps import Sum
+
+_ROWS = ("time", "batch")
+_STATE_NAMES = {"h": "iter", "c": "iter_c"}
+
+
+class Planner:
+    """`views` has DNNL's tensors by their names, such as `src_layer` and `diff_weights_iter`.
+
+    Sequences have the axes time, batch and unit; states have layer, direction, batch and unit; and
+    weights have layer, direction, term, gate and unit. A lone layer needs no axis of layers.
+    """
+
+    def __init__(self, schedule: Schedule, network: Network, views: Mapping[str, View]) -> None:
+        self.schedule, self.network, self.equations = schedule, network, network.cell.equations
+        self.views, self.src = views, views["src_layer"]
+        # That of all scratch and of the workspace, however narrow the tensors are.
+        self.dtype = compute_type(self.src.dtype)
+        self.steps, self.batch = self.src["time"].size, self.src["batch"].size
+        self.sizes = {"direction": network.directions, "time": self.steps, "batch": self.batch}
+        self.mask: View | None = None
+        if "seq_lengths" in views and schedule.elements(self.src):
+            # It is positive within each sample's length.
+            self.mask = scratch("mask", self.dtype, {"time": self.steps, "batch": self.batch})
+            times = coordinate("time", self.steps)
+            schedule.map(operator.sub, self.mask, views["seq_lengths"], times)
+
+    def forward(self, is_training: bool) -> None:
+        schedule, equations, network = self.schedule, self.equations, self.network
+        gates = Span(0, equations.gates)
+        with schedule.repeated("layer", network.layers) as layer:
+            records = self.records(layer, is_training)
+            inputs = self._layer_input(layer, self.records(layer - 1, is_training))
+            bias = self._optional("bias", layer)
+            sums = records.at(slot=gates).renamed(slot="gate")
+            weights = self.views["weights_layer"].at(layer=layer)
+            self._multiply(
+                inputs, weights, sums, bias and bias.at(gate=gates), ("row", "unit", "term")
+            )
+            for state in equations.states:
+                given = self._optional(f"src_{_STATE_NAMES[state]}", layer)
+                initial = self._slot(self._shifted(records, -1, self.steps), state).at(time=0)
+                size = network.state_units if state == "h" else network.units
+                schedule.copy(given, initial.resized({"unit": size}))
+            second_bias = bias.at(gate=gates.stop) if bias and equations.second_bias else None
+            weights = self.views["weights_iter"].at(layer=layer)
+            plan_recurrence(schedule, network, records, weights, self.mask, second_bias)
+            for state in equations.states:
+                if final := self._optional(f"dst_{_STATE_NAMES[state]}", layer):
+                    last = self._slot(self._shifted(records, self.steps - 1, 0), state)
+                    schedule.copy(last.at(time=0), final)
+
+        hidden = self._slot(self.records(network.layers - 1, is_training), "h")
+        dst = self.views["dst_layer"]
+        if network.direction is rnn_direction.bidirectional_sum:
+            self._masked_copy(dst, hidden.at(direction=0), hidden.at(direction=1))
+            return
+        for direction in range(network.directions):
+            self._masked_copy(self._half(dst, direction), hidden.at(direction=direction))
+
+    def backward(self, overwrites: bool) -> None:
+        schedule, equations, network = self.schedule, self.equations, self.network
+        above = self._sequence("diff_layer", network.units)
+        diff_src, diff_dst = self.views.get("diff_src_layer"), self.views.get("diff_dst_layer")
+        for direction in range(network.directions):
+            half = diff_dst and self._half(diff_dst, direction)
+            schedule.copy(half, above.at(direction=direction))
+        below = self._sequence("diff_layer", self.src["unit"].size)
+        slots = {"slot": len(equations.gradient_slots), "unit": network.units}
+        gradients = scratch("diff_gates", self.dtype, self.sizes | slots)
+        states = {"slot": len(equations.states), "unit": network.units}
+        carry = scratch(
+            "carry", self.dtype, {"direction": network.directions, "batch": self.batch} | states
+        )
+
+        with schedule.repeated("depth", network.layers) as depth:
+            layer = network.layers - 1 - depth
+            records = self.records(layer, True)
+            for slot, state in enumerate(equations.states):
+                schedule.copy(
+                    self._optional(f"diff_dst_{_STATE_NAMES[state]}", layer), carry.at(slot=slot)
+                )
+            weights = self.views["weights_iter"].at(layer=layer)
+            own = Backward(gradients, carry, above)
+            plan_recurrence(schedule, network, records, weights, self.mask, backward=own)
+            self._state_gradients(layer, gradients, carry)
+            if self.views.get("diff_weights_layer"):
+                self._weight_gradients(layer, records, gradients, overwrites)
+            if diff_src is None:  # Only a lone layer may leave it out.
+                return
+            weights = self.views["weights_layer"].at(layer=layer)
+            self._through(self._gates(gradients, 0, equations.gates), weights, below, None)
+
+        halves = [below.at(direction=direction) for direction in range(network.directions)]
+        self._masked_copy(diff_src, *halves)
+
+    def _state_gradients(self, layer: Index, gradients: View, carry: View) -> None:
+        if cell := self._optional("diff_src_iter_c", layer):
+            self.schedule.copy(carry.at(slot=1), cell)
+        if (hidden := self._optional("diff_src_iter", layer)) is None:
+            return
+        if self.steps == 0:
+            self.schedule.copy(carry.at(slot=0), hidden)
+            return
+        slot, gates, _ = self.equations.backward[0]
+        first = self._shifted(gradients, 0, self.steps - 1).at(time=0)
+        through = self._gates(first, self.equations.gradient_slots.index(slot), len(gates))
+        weights = self.views["weights_iter"].at(layer=layer, gate=Span(0, len(gates)))
+        direct = carry.at(slot=0) if self.network.state_units == self.network.units else None
+        self._through(through, weights, hidden, direct)
+
+    def _weight_gradients(
+        self, layer: Index, records: View, gradients: View, overwrites: bool
+    ) -> None:
+        equations, names = self.equations, self.equations.gradient_slots
+        inputs = self._layer_input(layer, self.records(layer - 1, True))
+        # Packed once, the gate gradients serve every product here.
+        sizes = {name: gradients[name].size for name in ("direction", "slot", "unit", *_ROWS)}
+        block = "unit", panel_width(self.schedule.target, self.dtype)
+        unpacked, gradients = gradients, scratch("gate_panels", self.dtype, sizes, block)
+        self.schedule.copy(unpacked, gradients)
+        products = [("layer", inputs, 0, range(equations.gates))]
+        for number, (stage, back) in enumerate(
+            zip(equations.forward, equations.backward, strict=True)
+        ):
+            operand = self._slot(records if number else self._shifted(records, -1, 1), stage.slot)
+            operand = operand.resized({"unit": self.network.state_units}).renamed(unit="term")
+            products.append(("iter", operand, names.index(back.slot), stage.gates))
+        for name, operand, slot, gates in products:
+            total = self.views[f"diff_weights_{name}"].at(
+                layer=layer, gate=Span(gates.start, len(gates))
+            )
+            terms = self._gates(gradients, slot, len(gates))
+            self._multiply(
+                operand, terms, total, None if overwrites else total, ("term", "unit", "row")
+            )
+
+        if (bias := self._optional("diff_bias", layer)) is None:
+            return
+        rows = [(0, 0, equations.gates)]
+        if equations.second_bias:
+            rows.append((equations.gates, names.index(equations.second_bias), 1))
+        for row, slot, count in rows:
+            total, terms = bias.at(gate=Span(row, count)), self._gates(gradients, slot, count)
+            if elements := self.schedule.elements(terms):
+                step = Sum(terms, total, Epilogue().after_adding(None if overwrites else total))
+                self.schedule.add(step, costs.sum_cycles(self.schedule.target, elements))
+            elif overwrites:
+                self.schedule.copy(None, total)
+
+    def _multiply(
+        self, a: View, b: View, result: View, bias: View | None, axes: tuple[str, str, str]
+    ) -> None:
+        """A product over all steps at once, and over all gates at once where they merge."""
+        views = [
+            v and (v.merged("row", _ROWS) if "time" in v.axes else v) for v in (a, b, result, bias)
+        ]
+        merged = [
+            v and (v.merged("unit", ["gate", "unit"]) if "gate" in v.axes else v) for v in views
+        ]
+        if merged.count(None) == views.count(None):
+            views = merged
+        left, right, out = cast(list[View], views[:3])
+        plan_product(self.schedule, left, right, out, Epilogue().after_adding(views[3]), axes=axes)
+
+    def _through(self, gradients: View, weights: View, result: View, addend: View | None) -> None:
+        """Takes gate gradients back through weights, to the units that those read."""
+        if not weights.merged("sum", ["gate", "unit"]):
+            sizes = {name: weights[name].size for name in ("direction", "term", "gate", "unit")}
+            scattered, weights = weights, scratch("dense_weights", self.dtype, sizes)
+            self.schedule.copy(scattered, weights)
+        a, b = (cast(View, v.merged("sum", ["gate", "unit"])) for v in (gradients, weights))
+        rows = "row" if "time" in a.axes else "batch"
+        self._multiply(a, b.renamed(term="unit"), result, addend, (rows, "unit", "sum"))
+
+    def _layer_input(self, layer: Index, previous: View) -> View:
+        inputs = self._sequence("layer_input", self.src["unit"].size)
+        with self.schedule.when(layer < 1):
+            self._masked_copy(inputs, self.src)
+        with self.schedule.when(layer > 0):
+            self.schedule.copy(self._slot(previous, "h"), inputs)
+        return inputs.renamed(unit="term")
+
+    def _masked_copy(self, destination: View, *terms: View) -> None:
+        """The sum of one or two views, and zero past each sample's end."""
+        if self.mask:
+            self.schedule.map(
+                lambda mask, first, *rest: where(mask > 0, sum(rest, first), 0),
+                destination,
+                self.mask,
+                *terms,
+            )
+        elif terms[1:]:
+            self.schedule.map(operator.add, destination, *terms)
+        else:
+            self.schedule.copy(terms[0], destination)
+
+    def records(self, layer: Index, is_training: bool) -> View:
+        """One layer's records. In inference every layer uses the same scratch."""
+        network = self.network
+        step = self.batch * network.record_length
+        sequence = (self.steps + 2) * step
+        axes = {
+            "direction": Axis(network.directions, sequence),
+            "time": Axis(self.steps, step),
+            "batch": Axis(self.batch, network.record_length),
+            "slot": Axis(len(self.equations.slots), network.units),
+            "unit": Axis(network.units, 1),
+        }
+        if is_training:
+            return View(
+                Buffer("workspace", self.dtype), axes, layer * network.directions * sequence + step
+            )
+        return View(Buffer("records", self.dtype, network.directions * sequence), axes, step)
+
+    def _shifted(self, view: View, left_to_right: Index, right_to_left: Index) -> View:
+        """Moved along time, by a distance for each way that a direction may run."""
+        stride, axis = view["time"].stride, view["direction"]
+        is_reversed = self.network.direction is rnn_direction.unidirectional_right2left
+        first = right_to_left if is_reversed else left_to_right
+        direction = Axis(axis.size, axis.stride + (right_to_left - first) * stride)
+        return replace(view, offset=view.offset + first * stride).with_axes(direction=direction)
+
+    def _half(self, layer: View, direction: int) -> View:
+        """One direction's units of the top layer's output, or of its gradient."""
+        units, is_split = (
+            self.network.units,
+            self.network.direction is rnn_direction.bidirectional_concat,
+        )
+        return layer.at(unit=Span(direction * units if is_split else 0, units))
+
+    def _slot(self, records: View, name: str) -> View:
+        return records.at(slot=self.equations.slots.index(name))
+
+    @staticmethod
+    def _gates(gradients: View, first: int, count: int) -> View:
+        return gradients.at(slot=Span(first, count)).renamed(slot="gate")
+
+    def _sequence(self, name: str, units: Index) -> View:
+        return scratch(name, self.dtype, self.sizes | {"unit": units})
+
+    def _optional(self, name: str, layer: Index) -> View | None:
+        view = self.views.get(name)
+        return view and view.at(layer=layer)

@@ -1,0 +1,1 @@
+"""Formulas with sums and maxima along axes: softmax, the normalizations and the losses."""

@@ -1,0 +1,353 @@
+"""Cuts a formula with sums and maxima into steps.
+
+If all of them lie along the same axes, one `Rows` step does it all, and reads each row from memory
+once. Otherwise some values are computed first, into scratch:
+
+- sums along other axes, such as the gradient of a layer norm's weight;
+- costly values with fewer axes, such as the reciprocal root of each channel's variance;
+- sums of rows that would make poor tasks, which are found in parts and then pooled.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.formula import is_elementary
+from jitdnn.codegen.index import Index, product
+from jitdnn.codegen.reduction import Reduction
+from jitdnn.codegen.view import Axis, View, scalar, scratch
+from jitdnn.core import traced_reductions as along
+from jitdnn.core.data_types import data_type
+from jitdnn.core.traced_math import maximum
+from jitdnn.core.tracing import Formula, Number, Reduce, Traced, apply
+from jitdnn.kernels import costs
+from jitdnn.kernels.rows.step import Rows, steps_behind
+from jitdnn.kernels.schedule import Schedule
+
+Axes = frozenset[str]
+
+# Rows that lie side by side in memory are cut into parts if they are longer than this.
+_LONGEST_STRIDED_ROW = 1024
+# So are long rows that are too few to share among threads.
+_FEW_ROWS, _LONG_ROW = 32, 1 << 15
+# In those tests a run-time size counts as this, so that one kernel serves all its values.
+_TYPICAL_BATCH = 8
+
+
+def plan_rows(
+    schedule: Schedule,
+    function: Callable[..., Mapping[str, Number]],
+    inputs: Mapping[str, View],
+    results: Mapping[str, View],
+    then: Epilogue | None = None,
+    dtype: data_type | None = None,
+) -> None:
+    """Adds the steps for `function`, which takes the inputs and gives the results by their names.
+
+    The first input guides the order of the loops and, by default, gives the type to compute in.
+    The first result goes through the epilogue, and may share its memory with an input.
+    """
+
+    def by_position(*values: Traced) -> list[Number]:
+        found = function(**dict(zip(inputs, values, strict=True)))
+        return [found[name] for name in results]
+
+    formula = Formula.of_several(by_position, len(inputs))
+    guide, *others = *inputs.values(), *results.values()
+    with ExitStack() as copies:
+        if schedule.elements(guide) and any(isinstance(s[0], Reduce) for s in formula.steps):
+            others = [copies.enter_context(schedule.staged(v, _like(guide, v))) for v in others]
+        views = [_squeezed(view) for view in (guide, *others)]
+        planner = _Planner(schedule, formula, views, dtype or compute_type(guide.dtype))
+        wanted = map(_Result, formula.results, views[len(inputs) :])
+        planner.compute([each for each in wanted if schedule.elements(each.view)], then)
+
+
+def _like(guide: View, view: View) -> View | None:
+    """Space in the guide's order, for a whole tensor that vectors would cross in strides."""
+    order, own_order = guide.by_stride(), view.by_stride()
+    if view.sizes != guide.sizes or len(own_order) < len(order) or own_order[-1:] == order[-1:]:
+        return None
+    sizes = {axis: size for axis, size in view.sizes.items() if axis not in order}
+    sizes |= {axis: view[axis].size for axis in order}
+    return scratch(f"dense_{view.buffer.name}", view.dtype, sizes)
+
+
+def _squeezed(view: View) -> View:
+    return view.at(**{axis: 0 for axis, size in view.sizes.items() if size == 1})
+
+
+class _Result(NamedTuple):
+    number: int
+    view: View
+
+
+class _Planner:
+    """Values go by the number of their step in the formula."""
+
+    def __init__(
+        self, schedule: Schedule, formula: Formula, views: Sequence[View], dtype: data_type
+    ) -> None:
+        self._schedule, self._dtype, self._guide = schedule, dtype, views[0]
+        self._sizes: dict[str, Index] = {}
+        for view in views:
+            self._sizes |= view.sizes
+        self._steps: list[tuple[Any, ...]] = []
+        # The axes along which each value varies.
+        self._axes: list[Axes] = []
+        # The values that are in memory by now: the inputs, and what earlier steps have stored.
+        self._stored: dict[int, View] = {}
+        for operation, *operands in formula.steps:
+            if operation == "input":
+                self._stored[len(self._steps)] = views[operands[0]]
+            elif isinstance(operation, Reduce):
+                operation = operation._replace(axes=operation.axes.intersection(self._sizes))
+                length = product(self._sizes[axis] for axis in operation.axes)
+                if operation.kind == "count" or length == 0:
+                    self._stored[len(self._steps)] = scalar(length)
+            self._append(operation, *operands)
+
+    def compute(self, results: Sequence[_Result], then: Epilogue | None = None) -> None:
+        """Adds steps for the results. The last of them writes the first result."""
+        results = [each for each in results if self._stored.get(each.number) != each.view]
+        if not results:
+            return None
+        over, axes = self._rows_of(results[0]), Axes(results[0].view.axes)
+        reductions = self._reductions([each.number for each in results], over)
+        if over is not None:
+            axes = axes.union(over, *(self._axes[self._steps[n][1]] for n in reductions))
+            if parts := self._needing_parts(reductions, over, axes):
+                self._reduce_in_parts(parts, over, axes)
+                return self.compute(results, then)
+
+        shapes = axes, axes - (over or Axes())
+        now = [r for r in results if self._rows_of(r) in (over, None) and {*r.view.axes} in shapes]
+        now = [results[0], *(each for each in now if each is not results[0])]
+        reductions = self._reductions([each.number for each in now], over)
+        earlier = [each for each in results if each not in now]
+        earlier += self._hoisted([each.number for each in now], reductions, axes, over)
+        if earlier:
+            self._store(earlier)
+            return self.compute(now, then)
+
+        if over is None and (len(now) == 1 or axes == {*self._guide.axes}):
+            for result in reversed(now):
+                self._add_map(result, then if result is now[0] else None)
+        else:
+            self._add_rows(now, over or Axes(), axes, then or Epilogue())
+        return None
+
+    # What the formula needs.
+
+    def _append(self, operation: Any, *operands: Any) -> int:
+        number = len(self._steps)
+        if number in self._stored:
+            axes = Axes(self._stored[number].axes)
+        elif operation == "constant":
+            axes = Axes()
+        else:
+            axes = Axes().union(*(self._axes[operand] for operand in operands))
+            axes -= operation.axes if isinstance(operation, Reduce) else Axes()
+        self._steps.append((operation, *operands))
+        self._axes.append(axes)
+        return number
+
+    def _pending(self, numbers: Collection[int]) -> list[int]:
+        """The steps that are still to run for these."""
+        return steps_behind(self._steps, numbers, {*self._stored})
+
+    def _reductions(self, numbers: Collection[int], over: Axes | None) -> list[int]:
+        pending = [n for n in self._pending(numbers) if isinstance(self._steps[n][0], Reduce)]
+        return [number for number in pending if self._steps[number][0].axes == over]
+
+    def _rows_of(self, result: _Result) -> Axes | None:
+        """The axes of the last reduction that a result waits for, if there is one.
+
+        A rare one does not make rows of the elements that it serves; it is hoisted.
+        """
+        for number in reversed(self._pending([result.number])):
+            operation = self._steps[number][0]
+            if not isinstance(operation, Reduce):
+                continue
+            if not self._is_rare(number) or operation.axes.isdisjoint(result.view.axes):
+                return operation.axes
+        return None
+
+    def _is_rare(self, reduction: int) -> bool:
+        """Whether it has the condition `only_if` beside its element."""
+        return len(self._steps[reduction]) == 3
+
+    def _hoisted(
+        self, numbers: Sequence[int], own: Collection[int], axes: Axes, over: Axes | None
+    ) -> list[_Result]:
+        """What to store before a step with loops over `axes`, which finds the reductions `own`."""
+        hoisted: list[int] = []
+        for number in reversed(self._pending(numbers)):
+            if number not in steps_behind(self._steps, numbers, {*self._stored, *hoisted}):
+                continue
+            if number not in own and self._is_hoisted(number, own, axes, over):
+                hoisted.append(number)
+        return [_Result(number, self._scratch(number)) for number in reversed(hoisted)]
+
+    def _is_hoisted(self, number: int, own: Collection[int], axes: Axes, over: Axes | None) -> bool:
+        behind, varying = self._pending([number]), self._axes[number]
+        operations = [self._steps[each][0] for each in behind]
+        if isinstance(operations[-1], Reduce):
+            return True
+        if any(each in own for each in behind):
+            return False
+        if reductions := [each for each in operations if isinstance(each, Reduce)]:
+            return all(varying.isdisjoint(each.axes) for each in reductions)
+        is_once_a_row = over is not None and varying.isdisjoint(over)
+        is_costly = any(each == "divide" or is_elementary(each) for each in operations)
+        return is_costly and varying < axes and not is_once_a_row
+
+    def _needing_parts(self, reductions: Sequence[int], over: Axes, axes: Axes) -> list[int]:
+        """If the rows would make poor tasks, the reductions of the first pass over them."""
+        usual = [number for number in reductions if not self._is_rare(number)]
+        kinds = [self._steps[number][0].kind for number in usual]
+        if not usual or not over or "max" in kinds:
+            return []
+        length, rows = self._typical_size(over), product(self._sizes[a] for a in axes - over)
+        innermost = [axis for axis in self._guide.by_stride() if axis in axes][-1:]
+        is_unbounded = not all(isinstance(self._sizes[axis], int) for axis in over)
+        is_strided = over.isdisjoint(innermost) and (is_unbounded or length > _LONGEST_STRIDED_ROW)
+        if not is_strided and not (
+            isinstance(rows, int) and rows < _FEW_ROWS and length >= _LONG_ROW
+        ):
+            return []
+        if kinds[0] != "sum":
+            return [n for n in usual if self._steps[n][1:] == self._steps[usual[0]][1:]]
+        sums = [number for number, kind in zip(usual, kinds, strict=True) if kind == "sum"]
+        return [n for n in sums if {*self._pending([n])}.intersection(usual) == {n}]
+
+    def _typical_size(self, axes: Axes) -> int:
+        sizes = (self._sizes[axis] for axis in axes)
+        return math.prod(size if isinstance(size, int) else _TYPICAL_BATCH for size in sizes)
+
+    # Steps.
+
+    def _store(self, results: Sequence[_Result]) -> None:
+        self.compute(results)
+        for number, view in results:
+            if view.buffer == self._scratch(number).buffer:
+                self._stored[number] = view
+
+    def _scratch(self, number: int) -> View:
+        order = dict.fromkeys([*self._guide.by_stride(), *self._sizes])
+        sizes = {axis: self._sizes[axis] for axis in order if axis in self._axes[number]}
+        return scratch(f"value{number}", self._dtype, sizes)
+
+    def _add_map(self, result: _Result, then: Epilogue | None) -> None:
+        function, inputs = self._function([result.number])
+        self._schedule.map(
+            lambda *each: function(*each)[0], result.view, *inputs.values(), then=then
+        )
+
+    def _add_rows(self, results: Sequence[_Result], over: Axes, axes: Axes, then: Epilogue) -> None:
+        function, inputs = self._function([each.number for each in results])
+        outputs = {f"result{index}": each.view for index, each in enumerate(results)}
+        operands = {f"operand{index}": view for index, view in enumerate(then.operands)}
+        reduction = self._reduction(inputs | outputs, operands, over, axes)
+        formula = Formula.of_several(function, len(inputs))
+        self._add(Rows(formula, reduction, (*inputs,), (*outputs,), then, (*operands,)))
+
+    def _reduce_in_parts(self, numbers: Sequence[int], over: Axes, axes: Axes) -> None:
+        """One step reduces each part, which is compact in memory, and a second pools the parts."""
+        first, element = self._steps[numbers[0]]
+        pool, extra = _pooled_sums, []
+        if first.kind != "sum":
+            kinds = {self._steps[number][0].kind: number for number in numbers}
+            numbers = [
+                kinds.get(kind) or self._append(Reduce(kind, over), element)
+                for kind in ("mean", "variance")
+            ]
+            pool, extra = _pooled_moments, [self._append(Reduce("count", over))]
+        own = [*numbers, *extra]
+        self._store(self._hoisted(own, own, axes, over))
+
+        function, inputs = self._function(own)
+        totals = {f"total{number}": self._scratch(number) for number in numbers}
+        whole = self._reduction(inputs, totals, over, axes)
+        parts, partials = whole.in_parts(*(f"value{number}" for number in own))
+        self._add(Rows(Formula.of_several(function, len(inputs)), parts, (*inputs,), (*partials,)))
+
+        across = [*whole.over, "part"]
+        pooling = Reduction.of(partials | {name: whole.tensors[name] for name in totals}, across)
+        formula = Formula.of_several(partial(pool, across), len(partials))
+        self._add(Rows(formula, pooling, (*partials,), (*totals,)))
+        self._stored.update(zip(numbers, totals.values(), strict=True))
+
+    def _reduction(
+        self, tensors: Mapping[str, View], others: Mapping[str, View], over: Axes, axes: Axes
+    ) -> Reduction:
+        """The tensor that varies along most axes guides the loops, so it is given them all."""
+        name = max(tensors, key=lambda name: len(tensors[name].by_stride()))
+        missing = sorted(axes - tensors[name].axes.keys())
+        guide = tensors[name].with_axes(**{axis: Axis(self._sizes[axis], 0) for axis in missing})
+        rest = {other: view for other, view in tensors.items() if other != name}
+        return Reduction.of({name: guide, **rest, **others}, over, self._dtype)
+
+    def _add(self, step: Rows) -> None:
+        schedule, elements = self._schedule, self._schedule.elements(step.reduction.guide)
+        operations = min(len(step.formula.steps), 12)  # The others are mostly once for a row.
+        schedule.add(step, costs.formula_cycles(schedule.target, elements, operations))
+
+    def _function(
+        self, numbers: Sequence[int]
+    ) -> tuple[Callable[..., list[Traced]], dict[str, View]]:
+        """These values as a function of those in memory, and the views of its arguments."""
+        pending = self._pending(numbers)
+        computed = [number for number in pending if self._steps[number][0] != "constant"]
+        uses = Counter([*numbers, *(each for n in computed for each in self._steps[n][1:])])
+        loaded = sorted(number for number in uses if number in self._stored)
+        products = {n for n in computed if self._steps[n][0] == "multiply" and uses[n] == 1}
+
+        def function(*arguments: Traced) -> list[Traced]:
+            values = dict(zip(loaded, arguments, strict=True))
+            for number in pending:
+                operation, *operands = self._steps[number]
+                if operation == "constant":
+                    values[number] = Traced(operation, *operands)
+                elif operation in ("add", "subtract") and products.intersection(operands):
+                    values[number] = self._multiply_add(number, products, values)
+                else:
+                    values[number] = apply(operation, *(values[each] for each in operands))
+            return [values[number] for number in numbers]
+
+        return function, {f"input{number}": self._stored[number] for number in loaded}
+
+    def _multiply_add(
+        self, number: int, products: set[int], values: Mapping[int, Traced]
+    ) -> Traced:
+        """A sum or difference, fused with a product that nothing else uses."""
+        operation, left, right = self._steps[number]
+        term, other = (left, right) if left in products else (right, left)
+        a, b = (values[each] for each in self._steps[term][1:])
+        if operation == "add":
+            return apply("multiply_add", a, b, values[other])
+        if term == left:
+            return apply("multiply_add", a, b, -values[other])
+        return apply("multiply_add", a, -b, values[other])
+
+
+def _pooled_sums(axes: Sequence[str], *partials: Traced) -> list[Traced]:
+    return [along.sum(each, axes) for each in partials]
+
+
+def _pooled_moments(axes: Sequence[str], *partials: Traced) -> list[Traced]:
+    """As in `Rows`, the distances from a rough mean then correct it."""
+    means, variances, counts = partials
+    count = along.sum(counts, axes)
+    rough_mean = along.sum(counts * means, axes) / count
+    gaps = means - rough_mean
+    error = along.sum(counts * gaps, axes) / count
+    mean_square = along.sum(counts * (variances + gaps * gaps), axes) / count
+    return [rough_mean + error, maximum(mean_square - error * error, 0)]

@@ -1,0 +1,210 @@
+"""The step that runs a formula whose sums and maxima all lie along the same axes.
+
+A row is the elements that share those sums. Each sum or maximum is a pass over the row, and sums
+that do not depend on each other share a pass. A last pass stores the results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.formula import function_of, is_elementary
+from jitdnn.codegen.functions import maximum
+from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.reduction import Group, Position, Reduction
+from jitdnn.codegen.value import Value
+from jitdnn.core.tracing import LEAVES, Formula, Reduce
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`inputs`, `results` and `operands` name tensors of the reduction.
+
+    The operands are those of the epilogue, which applies to the first result.
+    """
+
+    formula: Formula
+    reduction: Reduction
+    inputs: tuple[str, ...]
+    results: tuple[str, ...]
+    then: Epilogue = field(default_factory=Epilogue)
+    operands: tuple[str, ...] = ()
+
+    def emit(self, k: KernelBuilder) -> None:
+        for group in self.reduction.groups(k, "rows"):
+            _Row(k, self, group).emit()
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        kinds = [step[0].kind for step in self.formula.steps if isinstance(step[0], Reduce)]
+        names = ", ".join(self.reduction.tensors[name].buffer.name for name in self.results)
+        if not kinds:
+            return f"Compute {names}, element by element."
+        return f"Compute {names} from the {', '.join(dict.fromkeys(kinds))} {self.reduction}."
+
+
+class _Row:
+    """Writes the code for one row. Values go by the number of their step in the formula."""
+
+    def __init__(self, k: KernelBuilder, step: Rows, group: Group) -> None:
+        self._k, self._step, self._group = k, step, group
+        self._steps = step.formula.steps
+        # The values that are the same all along the row.
+        self._uniform: dict[int, Value] = {}
+        # An element that one pass leaves in the first result, so that the last need not repeat it.
+        self._kept: int | None = None
+
+    def emit(self) -> None:
+        step, group, reduction = self._step, self._group, self._step.reduction
+        results = dict(zip(step.results, step.formula.results, strict=True))
+        self._compute_uniform_values()
+        while ready := self._ready_reductions():
+            self._reduce(ready)
+            self._compute_uniform_values()
+
+        has_length = any(axis in reduction.guide.axes for axis in reduction.over)
+        for name in step.results:
+            if has_length and not self._varies(name):
+                group[name] = self._uniform[results.pop(name)]
+        if not results:
+            return
+        for at in group.positions():
+            values = self._elements(at, results.values())
+            if finish := step.then.function:
+                values[0] = finish(values[0], *map(at, step.operands))
+            for name, value in zip(results, values, strict=True):
+                at.store(name, value)
+
+    def _compute_uniform_values(self) -> None:
+        """All that the passes so far have made possible."""
+        uniform, group = self._uniform, self._group
+        for number, (operation, *operands) in enumerate(self._steps):
+            if number in uniform:
+                continue
+            if operation == "constant":
+                uniform[number] = group.constant(float.fromhex(operands[0]))
+            elif operation == "input":
+                if not self._varies(name := self._step.inputs[operands[0]]):
+                    uniform[number] = group[name]
+            elif isinstance(operation, Reduce):
+                if operation.kind == "count":
+                    uniform[number] = group.count
+            elif all(operand in uniform for operand in operands):
+                uniform[number] = function_of(operation)(*(uniform[each] for each in operands))
+
+    def _ready_reductions(self) -> list[int]:
+        """Those that the next pass finds: some sums, a maximum, or a mean and a variance."""
+        waiting = self._waiting_reductions()
+        ready = [n for n in waiting if waiting.isdisjoint(self._sources(self._steps[n][1:]))]
+        # Sums wait for the others, since more of them may then share a pass.
+        others = [number for number in ready if self._steps[number][0].kind != "sum"]
+        if not others:
+            return sorted(ready)
+        first, *operands = self._steps[min(others)]
+        kinds = ("max",) if first.kind == "max" else ("mean", "variance")
+        alike = (n for n in ready if list(self._steps[n][1:]) == operands)
+        return sorted(n for n in alike if self._steps[n][0].kind in kinds)
+
+    def _waiting_reductions(self) -> set[int]:
+        reductions = {n for n, step in enumerate(self._steps) if isinstance(step[0], Reduce)}
+        return reductions - self._uniform.keys()
+
+    def _reduce(self, numbers: Sequence[int]) -> None:
+        first, element, *only_if = self._steps[numbers[0]]
+        if first.kind == "sum":
+            found = self._sums(numbers)
+        elif first.kind == "max":
+            found = [self._group.maximum(lambda at: self._elements(at, [element])[0])]
+        else:
+            mean, variance = (
+                self._rare_moments(element, *only_if) if only_if else self._moments(element)
+            )
+            found = [mean if self._steps[n][0].kind == "mean" else variance for n in numbers]
+        self._uniform.update(zip(numbers, found, strict=True))
+
+    def _sums(self, numbers: Sequence[int]) -> list[Value]:
+        terms = [self._steps[number][1] for number in numbers]
+        kept = self._worth_keeping(terms) if self._waiting_reductions() == {*numbers} else None
+
+        def elements(at: Position) -> list[Value]:
+            if kept is None:
+                return self._elements(at, terms)
+            *values, value = self._elements(at, [*terms, kept])
+            at.store(self._step.results[0], value)
+            return values
+
+        sums = self._group.sums(elements, len(terms))
+        self._kept = kept
+        return sums
+
+    def _moments(self, element: int) -> list[Value]:
+        """Two passes, since the mean square less the squared mean would cancel."""
+        group = self._group
+        rough_mean = group.sum(lambda at: self._elements(at, [element])[0]) / group.count
+
+        def terms(at: Position) -> list[Value]:
+            gap = self._elements(at, [element])[0] - rough_mean
+            return [gap, gap * gap]
+
+        error, mean_square = (total / group.count for total in group.sums(terms, 2))
+        return [rough_mean + error, maximum(mean_square - error * error, 0)]
+
+    def _rare_moments(self, element: int, only_if: int) -> list[Value]:
+        results = [self._k.variable(self._group.constant(0)) for _ in range(2)]
+        with self._group.rarely(self._uniform[only_if]):
+            for result, value in zip(results, self._moments(element), strict=True):
+                result.set(value)
+        return [result.get() for result in results]
+
+    def _worth_keeping(self, terms: Sequence[int]) -> int | None:
+        """An exponential or the like that both the last sums and the results need."""
+        step, tensors = self._step, self._step.reduction.tensors
+        space = tensors[step.results[0]]
+        if not self._varies(step.results[0]) or space.dtype is not step.reduction.dtype:
+            return None
+        if step.then.reads(space):
+            return None
+        reductions = self._waiting_reductions()
+        shared = {*self._sources(terms)} & {*self._sources(step.formula.results, reductions)}
+        for number in sorted(shared):
+            if is_elementary(self._steps[number][0]):
+                # The result may be an input too, which keeping the value would overwrite.
+                later = self._sources(step.formula.results, {number, *reductions})
+                read = [self._steps[n][1] for n in later if self._steps[n][0] == "input"]
+                if all(tensors[step.inputs[each]].sizes != space.sizes for each in read):
+                    return number
+        return None
+
+    def _elements(self, at: Position, numbers: Iterable[int]) -> list[Value]:
+        """The values of these steps at one position of a pass."""
+        numbers, values = list(numbers), dict(self._uniform)
+        if self._kept is not None:
+            values[self._kept] = at(self._step.results[0])
+        for number in self._sources(numbers, values):
+            operation, *operands = self._steps[number]
+            if operation == "input":
+                values[number] = at(self._step.inputs[operands[0]])
+            else:
+                values[number] = function_of(operation)(*(values[each] for each in operands))
+        return [values[number] for number in numbers]
+
+    def _sources(self, numbers: Iterable[int], known: Iterable[int] = ()) -> list[int]:
+        return steps_behind(self._steps, numbers, {*self._uniform, *known})
+
+    def _varies(self, name: str) -> bool:
+        """Whether the tensor has different elements along the row."""
+        reduction = self._step.reduction
+        return any(axis in reduction.tensors[name].axes for axis in reduction.over)
+
+
+def steps_behind(
+    steps: Sequence[Sequence[object]], last: Iterable[int], known: set[int]
+) -> list[int]:
+    """The numbers of the steps to run for those in `last`, in order, if some are known already."""
+    needed = set(last) - known
+    for number in range(max(needed, default=-1), -1, -1):
+        operation, *operands = steps[number]
+        if number in needed and operation not in LEAVES:
+            needed |= {each for each in operands if isinstance(each, int)} - known
+    return sorted(needed)

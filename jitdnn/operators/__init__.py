@@ -1,0 +1,1 @@
+"""The one definition of each operation: its shapes, types, layouts, plan and gradient."""

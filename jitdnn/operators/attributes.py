@@ -1,0 +1,111 @@
+"""Checks scales, zero points and post-ops, and turns them into an epilogue."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.view import View
+from jitdnn.core.arguments import Parameter
+from jitdnn.core.attributes import Attributes, Masked
+from jitdnn.core.data_types import data_type
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.enums import primitive_kind
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
+from jitdnn.core.keys import key_name, key_of
+from jitdnn.core.layout import Ints
+from jitdnn.core.tracing import Formula, Traced
+from jitdnn.operators.layouts import row_major
+
+_ZERO_POINT_LIMITS = {data_type.u8: 255, data_type.s8: 255, data_type.s32: 2**31}
+
+
+def post_op_operands(attributes: Attributes, dst: MemoryDesc) -> Iterator[Parameter]:
+    for position, entry in enumerate(attributes.post_ops):
+        for number, desc in enumerate(entry.operands):
+            name = _operand_name(position, number)
+            check_broadcasts(name, desc.dims, dst.dims)
+            yield Parameter(name, row_major(desc), is_output=False)
+
+
+def check_broadcasts(name: str, dims: Ints, whole: Ints) -> None:
+    sizes = zip(dims, whole, strict=True)
+    if len(dims) != len(whole) or any(size not in (1, full) for size, full in sizes):
+        raise InvalidArgumentsError(f"{name} has dims {dims}, but needs {whole}, or 1 for any dim")
+
+
+def masked_array(kind: str, entry: Masked, name: str, whole: Ints) -> NDArray[Any]:
+    """The values, with dims that broadcast to the tensor's."""
+    _, mask, values = entry
+    dims = [size if mask >> dim & 1 else 1 for dim, size in enumerate(whole)]
+    if mask >> len(whole) or len(values) != math.prod(dims):
+        needs = "has no such dim" if mask >> len(whole) else f"needs {math.prod(dims)}"
+        raise InvalidArgumentsError(
+            f"got {len(values)} {kind} with the mask {mask}, but {name} with dims {whole} {needs}"
+        )
+    return np.reshape(values, dims)
+
+
+def check_quantization(
+    attributes: Attributes,
+    tensors: Mapping[str, MemoryDesc],
+    with_zero_points: Collection[str],
+    with_scales: Collection[str],
+) -> None:
+    """Refuses zero points and scales for any but the named tensors."""
+    names = {key_of(name): name for name in (*with_zero_points, *with_scales)}
+    for kind, entries, allowed in (
+        ("zero points", attributes.zero_points, with_zero_points),
+        ("scales", attributes.argument_scales, with_scales),
+    ):
+        for entry in entries:
+            if names.get(entry.argument) not in allowed:
+                raise UnimplementedError(
+                    f"got {kind} for {key_name(entry.argument)}, but it takes them "
+                    f"for {', '.join(allowed) or 'no argument'}"
+                )
+    for entry in attributes.zero_points:
+        name = names[entry.argument]
+        dtype = tensors[name].data_type
+        if dtype not in _ZERO_POINT_LIMITS:
+            raise UnimplementedError(f"{name} is {dtype.name}, but only integers have zero points")
+        if abs(largest := max(entry.values, key=abs, default=0)) > _ZERO_POINT_LIMITS[dtype]:
+            raise InvalidArgumentsError(
+                f"{name} is {dtype.name} and has the zero point {largest:.0f}, "
+                f"but its size can be at most {_ZERO_POINT_LIMITS[dtype]}"
+            )
+
+
+def epilogue_of(
+    attributes: Attributes,
+    dst: View,
+    scales: View | None,
+    zero_points: View | None,
+    operand: Callable[[str], View],
+) -> Epilogue:
+    chain: list[tuple[Callable[..., Traced], Sequence[View]]] = []
+    if scales:
+        chain.append((Traced.__mul__, [scales]))
+    for position, entry in enumerate(attributes.post_ops):
+        views = [operand(_operand_name(position, n)) for n in range(len(entry.operands))]
+        chain.append((entry.formula, [dst] if entry.kind is primitive_kind.sum else views))
+    if zero_points:
+        chain.append((Traced.__add__, [zero_points]))
+
+    def function(value: Traced, *elements: Traced) -> Traced:
+        remaining = iter(elements)
+        for formula, views in chain:
+            value = formula(value, *(next(remaining) for _ in views))
+        return value
+
+    operands = tuple(view for _, views in chain for view in views)
+    return Epilogue(Formula.of(function, 1 + len(operands)), operands) if chain else Epilogue()
+
+
+def _operand_name(position: int, number: int) -> str:
+    return f"post_op{position}_src{number + 1}"

@@ -1,0 +1,179 @@
+"""Convolution and transposed convolution, which DNNL calls deconvolution."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.view import Axis
+from jitdnn.core.enums import algorithm as Algorithm
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.layout import Ints
+from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
+from jitdnn.kernels.convolution.planner import plan_convolution
+from jitdnn.kernels.convolution.window import Window
+from jitdnn.kernels.register_tiles import panel_vectors
+from jitdnn.kernels.schedule import Schedule
+from jitdnn.kernels.words import less_zero_point, terms_per_word
+from jitdnn.operators.layouts import channels_last, image_axes, laid_out, row_major, spatial_axes
+from jitdnn.operators.operator import Descs, Shapes
+from jitdnn.operators.tensors import Tensors
+from jitdnn.operators.types import check_product_types
+from jitdnn.operators.weighted import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Weighted, roles_of
+
+# Channels that fill no more than this share of their vectors are not put in panels.
+_POOR_FILL = 0.7
+
+
+@dataclass(frozen=True)
+class Convolution(Weighted):
+    """Data is (batch, channels, space...), and the weights ([groups,] outputs, inputs, taps...).
+
+    The first four fields have a number for each spatial axis.
+    """
+
+    stride: Ints
+    # It counts from 1, as in PyTorch.
+    dilation: Ints
+    # The padding at each end. At the far end it may be negative.
+    before: Ints
+    after: Ints
+    transposed: bool = False
+    # "direct", "winograd", or "auto" for the one that is expected to be faster.
+    algorithm: str = "auto"
+
+    @property
+    def kind(self) -> str:
+        return "deconvolution" if self.transposed else "convolution"
+
+    def shapes(self, given: Shapes) -> Shapes:
+        batch, _, *sizes = given["src"]
+        *groups, outputs, inputs = given["weights"][: -len(sizes)]
+        if len(groups) > 1 or 0 in given["weights"] or min(*self.stride, *self.dilation) < 1:
+            raise InvalidArgumentsError(f"there is no {self} with weights {given['weights']}")
+        inputs, outputs = inputs * math.prod(groups), outputs * math.prod(groups)
+        return {
+            "src": (batch, inputs, *sizes),
+            "bias": (outputs,),
+            "dst": (batch, outputs, *self.result_sizes(sizes, given["weights"][-len(sizes) :])),
+        }
+
+    def result_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[int]:
+        results = []
+        for axis, (size, taps) in enumerate(zip(sizes, kernel, strict=True)):
+            span, stride = (taps - 1) * self.dilation[axis] + 1, self.stride[axis]
+            padding = self.before[axis] + self.after[axis]
+            if self.transposed:
+                results.append((size - 1) * stride + span - padding)
+            else:
+                results.append((size + padding - span) // stride + 1)
+        return results
+
+    def from_pytorch(self, weights: Any, groups: int) -> Any:
+        """A view of (out, in / groups, taps...) or, if transposed, (in, out / groups, taps...)."""
+        if groups == 1:
+            return weights.swapaxes(0, 1) if self.transposed else weights
+        weights = weights.reshape(groups, -1, *weights.shape[1:])
+        return weights.swapaxes(1, 2) if self.transposed else weights
+
+    def result_order(self, name: str, shape: Ints, strides: Ints) -> Sequence[int] | None:
+        if name == "diff_weights":  # They may be a view of weights with other axes.
+            return sorted(range(len(shape)), key=lambda dim: -abs(strides[dim]))
+        return super().result_order(name, shape, strides)
+
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        """Channels last and weights in panels if channels fill the vectors; else channels first."""
+        roles, lanes = roles_of(tensors), target.lanes(check_product_types(tensors))
+        weights, rank = tensors[roles.weights], tensors[roles.src].ndims
+        *group, outputs, inputs = range(weights.ndims - rank + 2)
+        if roles is BACKWARD_DATA:
+            outputs, inputs = inputs, outputs
+        is_square = bool(group) and weights.dims[0] > 1 and weights.dims[1] == weights.dims[2]
+        is_depthwise = is_square and weights.dims[1] == 1
+        along = group[0] if is_depthwise else outputs
+        vectors = -(-weights.dims[along] // lanes)
+        panel = lanes * min(vectors, GROUP_VECTORS if is_depthwise else panel_vectors(target))
+        order = [*group, outputs, *range(len(group) + 2, weights.ndims), inputs]
+
+        chosen = {name: row_major(desc) for name, desc in tensors.items()}
+        if weights.dims[along] <= _POOR_FILL * vectors * lanes:
+            return chosen | {roles.weights: laid_out(weights, order)}
+        blocks = [(along, panel)]
+        if roles is not BACKWARD_WEIGHTS:
+            data, run = tensors["src" if roles is FORWARD else "diff_dst"], weights.dims[inputs]
+            terms = run * math.prod(weights.dims[2 - rank :])
+            word = terms_per_word(target, data.data_type, weights.data_type, run, terms)
+            if word > 1 and run % word == 0:
+                blocks.append((inputs, word))
+        chosen[roles.weights] = laid_out(weights, order, tuple(blocks))
+        for name in roles.src, roles.dst:
+            if is_depthwise or (is_square and weights.dims[along] == panel):
+                # A tile needs few channels, so memory is read in order only if they form a block.
+                chosen[name] = laid_out(tensors[name], range(rank), ((1, panel),))
+            else:
+                chosen[name] = laid_out(tensors[name], channels_last(rank))
+        return chosen
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        """Each direction is a convolution, or the gradient of one's weights, on exchanged roles."""
+        roles, shapes = roles_of(tensors), {name: tensors.shape(name) for name in FORWARD[:2]}
+        rank, windows = len(shapes["src"]), self._windows(shapes | {"dst": tensors.shape("dst")})
+        src, dst = (tensors.view(name, image_axes(rank)) for name in (roles.src, roles.dst))
+        axes = ["group", "output", "input", *(window.tap for window in windows)]
+        weights = tensors.view(roles.weights, axes[-len(shapes["weights"]) :])
+        src = less_zero_point(schedule, src, tensors.zero_points(src), "channel")
+        weights = less_zero_point(schedule, weights, tensors.zero_points(weights), "input")
+        if "group" not in weights.axes:
+            weights = weights.with_axes(group=Axis(1, 0))
+        bias, then = tensors.optional(roles.bias, ["channel"]), Epilogue()
+
+        is_gradient = roles is BACKWARD_WEIGHTS
+        if roles is FORWARD:
+            then, bias = tensors.epilogue(dst).after_adding(bias), None
+        if is_gradient and self.transposed:
+            schedule.sum(dst, bias)
+            bias = None
+        if roles is BACKWARD_DATA or (is_gradient and self.transposed):
+            src, dst, weights = dst, src, weights.renamed(input="output", output="input")
+        if roles is (FORWARD if self.transposed else BACKWARD_DATA):
+            windows = [window.transpose() for window in windows]
+        layer = Layer(tuple(windows), src, weights, dst, bias, then)
+        plan_convolution(schedule, layer, self.algorithm, is_gradient)
+
+    def _windows(self, shapes: Shapes) -> list[Window]:
+        """Those of this convolution or, if it is transposed, of the one that it reverses."""
+        large, small = shapes["src"][2:], shapes["dst"][2:]
+        if self.transposed:
+            large, small = small, large
+        names, kernel = spatial_axes(2 + len(large)), shapes["weights"][-len(large) :]
+        axes = zip(
+            names, large, small, kernel, self.stride, self.dilation, self.before, strict=True
+        )
+        return [Window(*axis) for axis in axes]
+
+    @property
+    def dnnl_algorithm(self) -> Algorithm:
+        family = "convolution" if self.algorithm == "auto" else self.kind
+        return Algorithm[f"{family}_{self.algorithm}"]
+
+    @property
+    def settings(self) -> str:
+        return f"alg:{self.dnnl_algorithm.name}"
+
+    def notation(self, shapes: Shapes) -> str:
+        src, weights, dst = shapes["src"], shapes["weights"], shapes["dst"]
+        groups = f"g{weights[0]}" if len(weights) > len(src) else ""
+        parts = [f"mb{src[0]}", f"{groups}ic{src[1]}oc{dst[1]}"]
+        for w, inputs, outputs in zip(self._windows(shapes), src[2:], dst[2:], strict=True):
+            sizes = inputs, outputs, w.taps, w.stride, w.dilation - 1, w.padding
+            pairs = zip("ioksdp", sizes, strict=True)
+            parts.append("".join(f"{key}{w.name[0]}{size}" for key, size in pairs))
+        return "_".join(parts)
+
+
+def same_padding(kernel: Sequence[int], dilation: Sequence[int]) -> tuple[Ints, Ints]:
+    """The zeros before and after each axis that keep its size. An odd one goes after."""
+    totals = [(taps - 1) * step for taps, step in zip(kernel, dilation, strict=True)]
+    return tuple([total // 2 for total in totals]), tuple([total - total // 2 for total in totals])

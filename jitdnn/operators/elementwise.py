@@ -1,0 +1,214 @@
+"""Operators whose every result depends only on the inputs' elements at its own position."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial, reduce
+from itertools import product
+
+from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.view import View, scratch
+from jitdnn.core.activations import ACTIVATIONS, ALGORITHMS, BINARY, Activation
+from jitdnn.core.attributes import Attributes
+from jitdnn.core.data_types import data_type
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.enums import algorithm
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.post_ops import entries_of, post_ops
+from jitdnn.core.traced_math import where
+from jitdnn.core.tracing import Formula, Number, Traced
+from jitdnn.kernels.schedule import Schedule
+from jitdnn.operators.attributes import check_broadcasts
+from jitdnn.operators.layouts import any_axes, like, row_major
+from jitdnn.operators.operator import Descs, Names, Operator, Pass, Shapes, spelled_dims
+from jitdnn.operators.tensors import Tensors
+from jitdnn.operators.types import check_types, common_float_type
+
+# With more sources in one loop, compile time would grow faster than their number.
+_SOURCES_AT_A_TIME = 32
+
+
+def numbered_sources(count: int) -> Names:
+    return tuple(f"multiple_src_{number}" for number in range(count))
+
+
+@dataclass(frozen=True)
+class Elementwise(Operator):
+    """dst = f(src, operands...). The operands broadcast, and get no gradient."""
+
+    # The name of an activation, one of DNNL's algorithms, or a traced function.
+    function: str | algorithm | Formula
+    parameters: tuple[float | str, ...] = ()
+    operand_count: int = 0
+
+    kind = "eltwise"
+    in_place = (("src", "dst"),)
+
+    @property
+    def inputs(self) -> Names:
+        return "src", *numbered_sources(self.operand_count)
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return (Pass(("src", "diff_dst", *self.inputs[1:]), ("diff_src",)),)
+
+    @cached_property
+    def formula(self) -> Formula:
+        function = self._activation.function
+        return Formula.of(lambda *x: function(*x, *self.parameters), len(self.inputs))
+
+    def shapes(self, given: Shapes) -> Shapes:
+        for number, name in enumerate(self.inputs[1:]):
+            check_broadcasts(f"operand {number}", given[name], given["src"])
+        return super().shapes(given)
+
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        own = {name: md for name, md in tensors.items() if name not in self.inputs[1:]}
+        common_float_type(own)
+        chosen = {name: like(md, row_major(tensors["src"])) for name, md in own.items()}
+        return {name: row_major(md) for name, md in tensors.items()} | chosen
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        dst, *sources = self._views(tensors, "dst", "src")
+        schedule.map(self.formula, dst, *sources, then=tensors.epilogue(dst))
+
+    def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
+        stated = self._activation.slope
+
+        def gradient(dy: Traced, *x: Traced) -> Traced:
+            slope = stated(*x, *self.parameters) if stated else self.formula.derivative(*x)
+            return (
+                where(slope == 0, 0, dy * slope) if self._activation.stops_gradient else dy * slope
+            )
+
+        schedule.map(gradient, *self._views(tensors, "diff_src", "diff_dst", "src"))
+
+    def as_post_op(self, operands: Sequence[MemoryDesc]) -> Attributes:
+        """One of DNNL's algorithms if it has this formula, since tuned plans are filed under it."""
+        chain = post_ops()
+        if isinstance(self.function, str) and self.formula in _usual_algorithms():
+            chain.append_eltwise(1, *_usual_algorithms()[self.formula])
+        else:
+            chain.append_function(self.formula, *operands)
+        return Attributes(post_ops=entries_of(chain))
+
+    @property
+    def _activation(self) -> Activation:
+        if isinstance(self.function, Formula):
+            return Activation(self.function)
+        if isinstance(self.function, str):
+            return ACTIVATIONS[self.function]
+        return ALGORITHMS[self.function]
+
+    def _views(self, tensors: Tensors, *names: str) -> list[View]:
+        tensors.flatten()
+        axes = any_axes(len(tensors.shape("src")))
+        views = [tensors.view(name, axes) for name in names]
+        return views + [tensors.operand(name, axes) for name in self.inputs[1:]]
+
+
+@cache
+def _usual_algorithms() -> dict[Formula, tuple[algorithm, float]]:
+    """DNNL's algorithms by their formulas, at each alpha that an activation has by default."""
+    found: dict[Formula, tuple[algorithm, float]] = {}
+    for alpha, kind in product((0.0, 0.01, 1.0, 6.0), ALGORITHMS):
+        if kind is not algorithm.eltwise_clip:
+            found.setdefault(Elementwise(kind, (alpha, 0.0)).formula, (kind, alpha))
+    return found
+
+
+@dataclass(frozen=True)
+class Binary(Operator):
+    """Arithmetic on two tensors of one rank, which both broadcast. Each may have scales."""
+
+    algorithm: algorithm
+
+    kind, direction = "binary", "undef"
+    inputs = "src_0", "src_1"
+    in_place = ("src_0", "dst"), ("src_1", "dst")
+
+    def shapes(self, given: Shapes) -> Shapes:
+        a, b = given["src_0"], given["src_1"]
+        pairs, sources = list(zip(a, b, strict=False)), f"src0 has dims {a} and src1 {b}"
+        if len(a) != len(b) or any(x != y and 1 not in (x, y) for x, y in pairs):
+            raise InvalidArgumentsError(
+                f"{sources}, but they need one rank, and dims that are equal or 1"
+            )
+        dst = tuple(y if x == 1 else x for x, y in pairs)
+        if given.get("dst", dst) != dst:
+            raise InvalidArgumentsError(
+                f"{sources}, which give {dst}, but dst has dims {given['dst']}"
+            )
+        return {"dst": dst}
+
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        check_types(tensors, (data_type.s8, data_type.u8))
+        whole = [md for md in tensors.values() if md.dims == tensors["dst"].dims]
+        model = row_major(min(whole, key=lambda md: md.is_any))
+        return {n: like(md, model) if md in whole else row_major(md) for n, md in tensors.items()}
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        axes = any_axes(len(tensors.shape("dst")))
+        sources = [tensors.operand(name, axes) for name in self.inputs]
+        scales = [tensors.scales(tensors.view(name, axes)) for name in self.inputs]
+
+        def combined(a: Traced, b: Traced, *factors: Traced) -> Number:
+            a = a * factors[0] if scales[0] else a
+            b = b * factors[-1] if scales[1] else b
+            return BINARY[self.algorithm](a, b)
+
+        dst = tensors.view("dst", axes)
+        schedule.map(combined, dst, *sources, *filter(None, scales), then=tensors.epilogue(dst))
+
+    def notation(self, shapes: Shapes) -> str:
+        return spelled_dims(shapes["src_0"], shapes["src_1"])
+
+
+@dataclass(frozen=True)
+class WeightedSum(Operator):
+    """dst = the sum of scales[i] * source i. Other scales share the code."""
+
+    scales: tuple[float, ...]
+
+    kind, direction = "sum", "undef"
+    in_place = (("multiple_src_0", "dst"),)
+
+    @cached_property
+    def inputs(self) -> Names:
+        return numbered_sources(len(self.scales))
+
+    def shapes(self, given: Shapes) -> Shapes:
+        first = given[self.inputs[0]]
+        for number, name in enumerate(self.inputs):
+            if given[name] != first:
+                raise InvalidArgumentsError(
+                    f"source {number} has dims {given[name]}, but source 0 has {first}"
+                )
+        return {"dst": first}
+
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        model = min((tensors[name] for name in self.inputs), key=lambda md: not md.inner_blocks)
+        return {**tensors, "dst": like(tensors["dst"], model)}
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        axes = any_axes(len(tensors.shape("dst")))
+        dst, *sources = (tensors.view(name, axes) for name in ("dst", *self.inputs))
+        dtype = compute_type(*(view.dtype for view in (dst, *sources)))
+        scales = schedule.table("source_scales", self.scales, dtype, ["source"])
+        factors = [scales.at(source=number) for number in range(len(sources))]
+        order = [axis for axis in axes if axis not in dst.by_stride()] + dst.by_stride()
+        subtotal = scratch("subtotal", dtype, {axis: dst[axis].size for axis in order})
+        for start in range(0, len(sources), _SOURCES_AT_A_TIME):
+            end = start + _SOURCES_AT_A_TIME
+            views = *sources[start:end], *factors[start:end], *([subtotal] if start else [])
+            weighted = partial(_weighted_sum, len(sources[start:end]))
+            if end < len(sources):
+                schedule.map(weighted, subtotal, *views)
+            else:
+                schedule.map(weighted, dst, *views, then=tensors.epilogue(dst))
+
+
+def _weighted_sum(count: int, *values: Traced) -> Traced:
+    """Of `count` elements, then their scales, and then the subtotal so far if there is one."""
+    terms = map(Traced.__mul__, values[:count], values[count : 2 * count])
+    return reduce(Traced.__add__, [*values[2 * count :], *terms])

@@ -1,0 +1,116 @@
+"""Matrix multiplication, with batch dims that broadcast."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from math import prod
+from typing import Any, cast
+
+from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.view import View
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.layout import Ints
+from jitdnn.kernels.product.planner import plan_product
+from jitdnn.kernels.schedule import Schedule
+from jitdnn.kernels.words import less_zero_point
+from jitdnn.operators.layouts import row_major
+from jitdnn.operators.operator import Apply, Descs, Operator, Shapes, Values, spelled_dims
+from jitdnn.operators.tensors import Tensors
+from jitdnn.operators.types import check_product_types
+
+
+@dataclass(frozen=True)
+class MatMul(Operator):
+    """dst[..., m, n] = bias + the sum of src[..., m, k] * weights[..., k, n], all of one rank."""
+
+    kind = name = "matmul"
+    direction = "undef"
+    flushes_subnormals = True
+    inputs = "src", "weights", "bias"
+
+    def shapes(self, given: Shapes) -> Shapes:
+        src, weights = given["src"], given["weights"]
+        operands = f"src has dims {src} and weights {weights}"
+        if len(src) < 2 or len(src) != len(weights):
+            raise InvalidArgumentsError(f"{operands}, but they need the same rank, of 2 or more")
+        if src[-1] != weights[-2]:
+            raise InvalidArgumentsError(
+                f"{operands}, but K must agree: {src[-1]} is not {weights[-2]}"
+            )
+        batches = list(zip(src[:-2], weights[:-2], strict=True))
+        if any(a != b and 1 not in (a, b) for a, b in batches):
+            raise InvalidArgumentsError(f"{operands}, but batch dims must be equal or 1")
+        dst = *(b if a == 1 else a for a, b in batches), src[-2], weights[-1]
+        if given.get("dst", dst) != dst:
+            raise InvalidArgumentsError(
+                f"{operands}, which give {dst}, but dst has dims {given['dst']}"
+            )
+        bias = given.get("bias", dst)
+        if len(bias) != len(dst) or any(b not in (1, d) for b, d in zip(bias, dst, strict=True)):
+            raise InvalidArgumentsError(
+                f"bias has dims {bias}, but needs those of dst, {dst}, or 1 for any of them"
+            )
+        return {"dst": dst}
+
+    def result_order(self, name: str, shape: Ints, strides: Ints) -> None:
+        return None
+
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        check_product_types(tensors)
+        return {name: row_major(tensor) for name, tensor in tensors.items()}
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        batches = [f"batch{dim}" for dim in range(len(tensors.shape("dst")) - 2)]
+        tensors.run_time = [*batches, "m"]
+
+        def factor(name: str, *matrix: str) -> View:
+            whole = tensors.view(name, [*batches, *matrix])
+            whole = less_zero_point(schedule, whole, tensors.zero_points(whole), "k")
+            return whole.at(**{axis: 0 for axis in batches if whole[axis].size == 1})
+
+        src, weights = factor("src", "m", "k"), factor("weights", "k", "n")
+        dst = tensors.view("dst", [*batches, "m", "n"])
+        then = tensors.epilogue(dst)
+        if "bias" in tensors:
+            then = then.after_adding(tensors.operand("bias", list(dst.axes)))
+        # Batches that share their weights are just more rows, if all else lies that way.
+        for axis in reversed(batches):
+            views = [v.merged("m", [axis, "m"]) for v in (src, dst, *then.operands)]
+            is_split = any(
+                v[axis].size != dst[axis].size or v["m"].size != dst["m"].size
+                for v in (src, *then.operands)
+                if v[axis].size != 1 or v["m"].size != 1
+            )
+            if axis not in weights.axes and None not in views and not is_split:
+                src, dst, *operands = cast(list[View], views)
+                then = Epilogue(then.formula, tuple(operands))
+        plan_product(schedule, src, weights, dst, then, axes="mnk")
+
+    def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
+        a, b, dy, found = tensors["src"], tensors["weights"], tensors["diff_dst"], {}
+        if "diff_src" in wanted:
+            found["diff_src"] = _summed_product(apply, dy, b.mT, like=a)
+        if "diff_weights" in wanted:
+            found["diff_weights"] = _summed_product(apply, a.mT, dy, like=b)
+        return found
+
+    def notation(self, shapes: Shapes) -> str:
+        return spelled_dims(shapes["src"], shapes["weights"])
+
+
+def _summed_product(apply: Apply, left: Any, right: Any, like: Any) -> Any:
+    """`left @ right`, summed over the batch axes along which `like` was broadcast.
+
+    Those axes join the one that the product sums over anyway, so no larger result is ever made.
+    """
+    *batch, rows, columns = like.shape
+    summed = [axis for axis, size in enumerate(batch) if size == 1 and left.shape[axis] != 1]
+    kept = [axis for axis in range(len(batch)) if axis not in summed]
+    depth = prod(left.shape[axis] for axis in summed) * left.shape[-1]
+    left_shape = *(left.shape[axis] for axis in kept), rows, depth
+    right_shape = *(right.shape[axis] for axis in kept), depth, columns
+    factors = {
+        "src": left.transpose(*kept, -2, *summed, -1).reshape(left_shape),
+        "weights": right.transpose(*kept, *summed, -2, -1).reshape(right_shape),
+    }
+    return apply(MatMul(), factors, dtype=like.dtype)["dst"].reshape(like.shape)

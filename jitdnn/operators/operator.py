@@ -1,0 +1,199 @@
+"""What an operator defines.
+
+Tensors go by DNNL's names: `src`, `weights`, `dst` and so on. The gradient of `src` is `diff_src`,
+and has its shape. An absent tensor, such as a bias, is simply not among them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jitdnn.codegen.target import Target
+from jitdnn.core.data_types import data_type
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.layout import Ints
+from jitdnn.kernels.schedule import Schedule
+from jitdnn.operators.layouts import channels_last, is_channels_last, like, row_major
+from jitdnn.operators.tensors import Tensors
+from jitdnn.operators.types import common_float_type
+
+Names = tuple[str, ...]
+Shapes = Mapping[str, Ints]
+Descs = Mapping[str, MemoryDesc]
+# Arrays, or whatever stands for them.
+Values = Mapping[str, Any]
+# apply(operator, tensors, names) runs an operator, and gives the results of those names.
+Apply = Callable[..., dict[str, Any]]
+
+
+class Pass(NamedTuple):
+    """One kernel of an operator's gradient."""
+
+    reads: Names
+    writes: Names
+    # Further gradients that it gives if they are wanted.
+    may_write: Names = ()
+    direction: str = "backward_data"
+
+
+@dataclass(frozen=True)
+class Operator:
+    """An operation with all its settings, as frozen data."""
+
+    @property
+    def kind(self) -> str:
+        """DNNL's name for the kind of operation, if it has one."""
+        raise NotImplementedError
+
+    @property
+    def flushes_subnormals(self) -> bool:
+        """Whether subnormal numbers may count as zero, so that they cannot slow it down."""
+        return False
+
+    @property
+    def inputs(self) -> Names:
+        return ("src",)
+
+    @property
+    def results(self) -> Names:
+        return ("dst",)
+
+    @property
+    def saved(self) -> Names:
+        """Further results, which only its gradient needs."""
+        return ()
+
+    @property
+    def in_place(self) -> tuple[tuple[str, str], ...]:
+        """Each input and result that may be the same tensor."""
+        return ()
+
+    def shapes(self, given: Shapes) -> Shapes:
+        """The shapes that its tensors must have, worked out from those of the main inputs."""
+        return {"dst": given["src"]}
+
+    def result_type(self, name: str, types: Mapping[str, data_type]) -> data_type:
+        return types[self.inputs[0]]
+
+    def result_order(self, name: str, shape: Ints, strides: Ints) -> Sequence[int] | None:
+        """For a result that is an array, its axes from the outermost in memory; None for C order.
+
+        It may follow an array of this shape and these strides: the first input or, for a
+        gradient, the tensor that it belongs to.
+        """
+        return channels_last(len(shape)) if is_channels_last(shape, strides) else None
+
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        """Checks the types, and gives the tensors with the best layout in place of each `any`."""
+        common_float_type(tensors)
+        return alike(tensors)
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        """Adds the steps that compute the results."""
+        raise NotImplementedError
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return (Pass(("src", "diff_dst"), ("diff_src",)),)
+
+    def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
+        """Adds the steps of the pass whose tensors these are."""
+        raise NotImplementedError
+
+    def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
+        """The gradients of some inputs, from the inputs, the results and their gradients."""
+        found: dict[str, Any] = {}
+        for each in self.passes:
+            optional = tuple(name for name in each.may_write if name in wanted)
+            if optional or any(name in wanted for name in each.writes):
+                found |= apply(Backward(self, each), tensors, each.writes + optional)
+        return found
+
+    # For people: messages, verbose lines and the names of functions.
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_forward"
+
+    @property
+    def direction(self) -> str:
+        return "forward_training"
+
+    @property
+    def settings(self) -> str:
+        return ""
+
+    def notation(self, shapes: Shapes) -> str:
+        """The problem as benchdnn writes it."""
+        return spelled_dims(next(iter(shapes.values())))
+
+
+@dataclass(frozen=True)
+class Backward(Operator):
+    """A pass of another operator's gradient, as an operator of its own."""
+
+    forward: Operator
+    own: Pass
+
+    @property
+    def kind(self) -> str:
+        return self.forward.kind
+
+    @property
+    def flushes_subnormals(self) -> bool:
+        return self.forward.flushes_subnormals
+
+    @property
+    def inputs(self) -> Names:
+        return self.own.reads
+
+    @property
+    def results(self) -> Names:
+        return self.own.writes + self.own.may_write
+
+    @property
+    def in_place(self) -> tuple[tuple[str, str], ...]:
+        return (("diff_dst", "diff_src"),) if ("src", "dst") in self.forward.in_place else ()
+
+    def shapes(self, given: Shapes) -> Shapes:
+        return self.forward.shapes(given)
+
+    def result_type(self, name: str, types: Mapping[str, data_type]) -> data_type:
+        return self.forward.result_type(name, types)
+
+    def result_order(self, name: str, shape: Ints, strides: Ints) -> Sequence[int] | None:
+        return self.forward.result_order(name, shape, strides)
+
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        return self.forward.layouts(tensors, target)
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        self.forward.plan_backward(schedule, tensors)
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_{self.direction if self.forward.passes[1:] else 'backward'}"
+
+    @property
+    def direction(self) -> str:
+        return self.own.direction
+
+    @property
+    def settings(self) -> str:
+        return self.forward.settings
+
+    def notation(self, shapes: Shapes) -> str:
+        return self.forward.notation(shapes)
+
+
+def alike(tensors: Descs) -> dict[str, MemoryDesc]:
+    """Each `any` takes the layout of the first tensor that has one, or else is row-major."""
+    model = row_major(min(tensors.values(), key=lambda desc: desc.is_any))
+    return {name: like(desc, model) for name, desc in tensors.items()}
+
+
+def spelled_dims(*shapes: Ints) -> str:
+    """In benchdnn's notation, such as "2x3:3x4"."""
+    return ":".join("x".join(map(str, shape)) for shape in shapes)

@@ -1,0 +1,171 @@
+"""Max and average pooling. Each says which inputs an output reads; a stencil does the rest."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.view import View
+from jitdnn.core.data_types import data_type
+from jitdnn.core.layout import Ints
+from jitdnn.kernels.schedule import Schedule
+from jitdnn.kernels.stencil.planner import Reads, adjoint, plan
+from jitdnn.kernels.stencil.step import Combine
+from jitdnn.kernels.stencil.window import Window
+from jitdnn.operators.layouts import channels_last, image_axes, spatial_axes
+from jitdnn.operators.operator import Descs, Operator, Pass, Shapes, alike
+from jitdnn.operators.tensors import Tensors
+from jitdnn.operators.types import check_types
+
+_INTEGERS = data_type.s32, data_type.s8, data_type.u8
+
+
+class Windows(NamedTuple):
+    """A value of each for every spatial axis. Dilation counts from 1."""
+
+    kernel: Ints
+    stride: Ints
+    padding: Ints
+    dilation: Ints
+
+    def counts(self, sizes: Sequence[int], ceil_mode: bool) -> Ints:
+        """The output's spatial sizes, as in PyTorch. No window starts in the right padding."""
+        counts = []
+        for size, kernel, stride, padding, dilation in zip(sizes, *self, strict=True):
+            spare = size + 2 * padding - dilation * (kernel - 1) - 1
+            count = (spare + stride - 1 if ceil_mode else spare) // stride + 1
+            if ceil_mode and (count - 1) * stride >= size + padding:
+                count -= 1
+            counts.append(count)
+        return tuple(counts)
+
+    def along_axes(self, inputs: Ints, outputs: Ints) -> list[Window]:
+        places = [math.prod(self.kernel[axis + 1 :]) for axis in range(len(inputs))]
+        fields = inputs, outputs, self.kernel, self.stride, self.dilation, self.padding, places
+        return [Window(*axis) for axis in zip(spatial_axes(2 + len(inputs)), *fields, strict=True)]
+
+
+@dataclass(frozen=True)
+class Resizing(Operator):
+    """From (batch, channels, space...) to other spatial `sizes`, each channel by itself."""
+
+    sizes: Ints
+
+    passes = (Pass(("diff_dst", "workspace"), ("diff_src",)),)
+
+    def shapes(self, given: Shapes) -> Shapes:
+        return dict.fromkeys(("dst", "workspace"), given["src"][:2] + self.sizes)
+
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        images = {name: md for name, md in tensors.items() if name != "workspace"}
+        check_types(images, _INTEGERS if self.kind == "pooling" and "dst" in tensors else ())
+        return {**tensors, **alike(images)}
+
+    def _images(self, tensors: Tensors, *names: str) -> list[View]:
+        return [tensors.view(name, image_axes(2 + len(self.sizes))) for name in names]
+
+
+@dataclass(frozen=True)
+class MaxPooling(Resizing):
+    """The workspace has the number of each window's best tap."""
+
+    windows: Windows
+
+    kind = "pooling"
+    saved = ("workspace",)
+
+    def result_type(self, name: str, types: Mapping[str, data_type]) -> data_type:
+        if name != "workspace":
+            return types["src"]
+        return data_type.u8 if math.prod(self.windows.kernel) < 256 else data_type.s32
+
+    def result_order(self, name: str, shape: Ints, strides: Ints) -> Sequence[int] | None:
+        if name == "workspace":  # That is quickest, and lets any backward pass take it.
+            return channels_last(len(shape))
+        return super().result_order(name, shape, strides)
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        src, dst = self._images(tensors, "src", "dst")
+        then = tensors.epilogue(dst)
+        if schedule.elements(dst):
+            reads = [
+                w.forward() for w in self.windows.along_axes(tensors.shape("src")[2:], self.sizes)
+            ]
+            winners = tensors.optional("workspace", list(dst.axes))
+            plan(schedule, Combine.MAX, src, dst, reads, winners=winners, then=then)
+
+    def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
+        dx, dy, winners = self._images(tensors, "diff_src", "diff_dst", "workspace")
+        if schedule.elements(dx):
+            windows = self.windows.along_axes(tensors.shape("src")[2:], self.sizes)
+            plan(schedule, Combine.SUM, dy, dx, [w.backward() for w in windows], winners=winners)
+
+
+@dataclass(frozen=True)
+class AveragePooling(Resizing):
+    # With None it is adaptive: the windows share the input out as evenly as they can.
+    windows: Windows | None = None
+    # Whether padding counts towards the divisor. What a window overhangs beyond it never does.
+    counts_padding: bool = False
+    divisor: int | None = None
+
+    kind = "pooling"
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        src, dst = self._images(tensors, "src", "dst")
+        then = tensors.epilogue(dst)
+        if not schedule.elements(dst):
+            return
+        reads, divisors = self._boxes(tensors.shape("src")[2:])
+        pairs = list(zip(reads, divisors, strict=True))
+        if self.divisor is None and all(np.array_equal(each.count, own) for each, own in pairs):
+            plan(schedule, Combine.MEAN, src, dst, reads, then=then)
+        elif not any(map(np.ptp, divisors)):
+            divisor = math.prod(int(own[0]) for own in divisors)
+            plan(schedule, Combine.MEAN, src, dst, reads, divisor=divisor, then=then)
+        else:
+            weighted = [
+                replace(each, label=np.arange(len(own)), label_step=0, weights=1 / own)
+                for each, own in pairs
+            ]
+            plan(schedule, Combine.SUM, src, dst, weighted, then=then)
+
+    def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
+        dx, dy = self._images(tensors, "diff_src", "diff_dst")
+        if not schedule.elements(dx):
+            return
+        inputs = tensors.shape("src")[2:]
+        reads, divisors = self._boxes(inputs)
+        if self.windows:
+            readers = [w.backward() for w in self.windows.along_axes(inputs, self.sizes)]
+        else:
+            readers = list(map(adjoint, reads, inputs))
+        weighted = [
+            replace(each, label=each.first, label_step=each.step, weights=1 / own)
+            for each, own in zip(readers, divisors, strict=True)
+        ]
+        plan(schedule, Combine.SUM, dy, dx, weighted)
+
+    def _boxes(self, inputs: Ints) -> tuple[list[Reads], list[NDArray[Any]]]:
+        """Along each axis, the inputs that each output sums, and its factor of the divisor."""
+        if self.windows is None:
+            reads = list(map(_adaptive, inputs, self.sizes))
+            return reads, [each.count for each in reads]
+        windows = self.windows.along_axes(inputs, self.sizes)
+        reads = [window.forward() for window in windows]
+        if self.divisor is not None:
+            shares = [self.divisor, *[1] * (len(inputs) - 1)]
+            return reads, list(map(np.full, self.sizes, shares))
+        if self.counts_padding:
+            return reads, [window.padded_counts() for window in windows]
+        return reads, [each.count for each in reads]
+
+
+def _adaptive(inputs: int, outputs: int) -> Reads:
+    numbers = np.arange(outputs)
+    first = numbers * inputs // outputs
+    return Reads(first, -(-(numbers + 1) * inputs // outputs) - first, numbers)

@@ -1,0 +1,250 @@
+"""Recurrent layers, on DNNL's tensors and on PyTorch's."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.view import View
+from jitdnn.core.data_types import data_type
+from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.enums import algorithm, rnn_direction
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.layout import Ints
+from jitdnn.kernels.recurrence.cells import Cell
+from jitdnn.kernels.recurrence.layer import SUFFIXES, LayerPlanner
+from jitdnn.kernels.recurrence.network import Network, forward_panel
+from jitdnn.kernels.recurrence.planner import Planner
+from jitdnn.kernels.register_tiles import panel_width
+from jitdnn.kernels.schedule import Schedule
+from jitdnn.operators.layouts import laid_out, row_major
+from jitdnn.operators.operator import Apply, Descs, Names, Operator, Pass, Shapes, Values
+from jitdnn.operators.tensors import Tensors
+from jitdnn.operators.types import common_float_type
+
+SOURCES = ("src_layer", "src_iter", "src_iter_c")
+WEIGHTS = ("weights_layer", "weights_iter", "bias")
+RESULTS = ("dst_layer", "dst_iter", "dst_iter_c")
+# PyTorch's parameters of one layer, for each direction in turn.
+PARAMETERS = tuple(
+    name + suffix
+    for suffix in SUFFIXES
+    for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+)
+CELLS = {
+    "lstm": Cell(algorithm.vanilla_lstm),
+    "gru": Cell(algorithm.lbr_gru, is_reset_first=True),
+    "rnn_tanh": Cell(algorithm.vanilla_rnn, algorithm.eltwise_tanh),
+    "rnn_relu": Cell(algorithm.vanilla_rnn, algorithm.eltwise_relu),
+}
+
+
+def gradients_of(names: Names) -> Names:
+    return tuple(f"diff_{name}" for name in names)
+
+
+@dataclass(frozen=True)
+class _Recurrent(Operator):
+    """Past its entry in `seq_lengths`, a sample's input affects nothing and its output is zero."""
+
+    kind = "rnn"
+    flushes_subnormals = True
+    results = RESULTS
+    saved = ("workspace",)
+
+    def _float_type(self, tensors: Descs) -> data_type:
+        others = "workspace", "seq_lengths"
+        return common_float_type({name: md for name, md in tensors.items() if name not in others})
+
+
+@dataclass(frozen=True)
+class RecurrentNetwork(_Recurrent):
+    """Sequences are (T, N, C), states (L, D, N, C) and weights (L, D, C, gates, C)."""
+
+    network: Network
+    # Whether the gradients of the weights and the bias are added to what is there.
+    accumulates: bool = False
+
+    inputs = *SOURCES, *WEIGHTS, "seq_lengths"
+    # Each state is copied in before its successor is written, so a stream can keep one buffer.
+    in_place = ("src_iter", "dst_iter"), ("src_iter_c", "dst_iter_c")
+    passes = (
+        Pass(
+            (*SOURCES, *WEIGHTS, *RESULTS, *gradients_of(RESULTS), "workspace", "seq_lengths"),
+            gradients_of(SOURCES + WEIGHTS),
+            direction="backward",
+        ),
+    )
+
+    def shapes(self, given: Shapes) -> Shapes:
+        network, (steps, batch, inputs) = self.network, given["src_layer"]
+        stack, units = (network.layers, network.directions), network.units
+        gates = network.cell.equations.gates
+        is_concat = network.direction is rnn_direction.bidirectional_concat
+        return {
+            "weights_iter": (*stack, network.state_units, gates, units),
+            "weights_layer": (*stack, inputs, gates, units),
+            "bias": (*stack, network.bias_rows, units),
+            "src_iter": (*stack, batch, network.state_units),
+            "dst_layer": (steps, batch, 2 * units if is_concat else units),
+            **dict.fromkeys(("src_iter_c", "dst_iter", "dst_iter_c"), (*stack, batch, units)),
+        }
+
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        """Weights are panels along whichever axis the pass does not sum over."""
+        cell, dtype = self.network.cell, self._float_type(tensors)
+        chosen = {name: row_major(md) for name, md in tensors.items()}
+        panel, by_gate = panel_width(target, dtype), (0, 1, 3, 4, 2)
+        for name, md in tensors.items():
+            if name.startswith("weights") and "diff_src_layer" in tensors:
+                chosen[name] = laid_out(md, range(5), ((2, panel),))
+            elif name.endswith("weights_layer"):
+                chosen[name] = laid_out(md, by_gate, ((4, panel),))
+            elif name.endswith("weights_iter"):
+                order = (0, 1, 4, 2, 3) if len(cell.equations.forward) == 1 else by_gate
+                chosen[name] = laid_out(md, order, ((4, forward_panel(cell, target, dtype)),))
+        return chosen
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        views = self._views(tensors, SOURCES + WEIGHTS + RESULTS)
+        Planner(schedule, self.network, views).forward(is_training="workspace" in tensors)
+
+    def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
+        names = "src_layer", *WEIGHTS[:2], *gradients_of(SOURCES + WEIGHTS + RESULTS)
+        planner = Planner(schedule, self.network, self._views(tensors, names))
+        planner.backward(overwrites=not self.accumulates)
+
+    def _views(self, tensors: Tensors, names: Names) -> dict[str, View]:
+        tensors.run_time = "time", "batch"
+        views = tensors.views(["seq_lengths"], ["batch"])
+        for name in names:
+            if "weights" in name:
+                axes = ["layer", "direction", "term", "gate", "unit"]
+            elif name.endswith("_layer"):
+                axes = ["time", "batch", "unit"]
+            else:
+                axes = ["layer", "direction", "gate" if "bias" in name else "batch", "unit"]
+            views |= tensors.views([name], axes)
+        return views
+
+    def notation(self, shapes: Shapes) -> str:
+        return _notation(self.network, *shapes["src_layer"])
+
+
+@dataclass(frozen=True)
+class RecurrentLayer(_Recurrent):
+    """One layer on `PARAMETERS`. States are (directions, batch, units).
+
+    The backward pass stacks the directions' gradients. Those of the biases are stacked again, with
+    `bias_ih` first.
+    """
+
+    # A name in `CELLS`.
+    cell: str
+    batch_first: bool = False
+
+    inputs = *SOURCES, *PARAMETERS, "seq_lengths"
+    passes = (
+        Pass(
+            ("src_layer", *PARAMETERS, "seq_lengths", "workspace", *gradients_of(RESULTS)),
+            (),
+            gradients_of(SOURCES + WEIGHTS),
+            "backward",
+        ),
+    )
+
+    def shapes(self, given: Shapes) -> Shapes:
+        network, (*lead, inputs) = self._network(given), given["src_layer"]
+        steps, batch = reversed(lead) if self.batch_first else lead
+        directions, units = network.directions, network.units
+        rows, state = network.cell.equations.gates * units, (directions, batch, units)
+        own = [(rows, inputs), (rows, units), (rows,), (rows,)]
+        return {
+            **dict(zip(PARAMETERS, own * 2, strict=True)),
+            **dict.fromkeys(SOURCES[1:] + RESULTS[1:], state),
+            "dst_layer": (*lead, directions * units),
+            "seq_lengths": (batch,),
+            "workspace": (directions, steps + 2, batch, network.record_length),
+            "weights_layer": (directions, rows, inputs),
+            "weights_iter": (directions, rows, units),
+            "bias": (2, directions, rows),
+        }
+
+    def result_type(self, name: str, types: Mapping[str, data_type]) -> data_type:
+        return compute_type(types["weight_hh"]) if name == "workspace" else types["weight_hh"]
+
+    def result_order(self, name: str, shape: Ints, strides: Ints) -> None:
+        return None
+
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        """Only a direct call of a `torch.ops` operator can fail these checks."""
+        needed = PARAMETERS if "weight_hh_reverse" in tensors else PARAMETERS[:4]
+        if "bias_ih" not in tensors:
+            needed = tuple(name for name in needed if name.startswith("weight"))
+        if (given := tuple(name for name in PARAMETERS if name in tensors)) != needed:
+            raise InvalidArgumentsError(f"got {', '.join(given)}, but needs {', '.join(needed)}")
+        dtype, workspace = self._float_type(tensors), tensors.get("workspace")
+        if workspace is not None and workspace != MemoryDesc(workspace.dims, dtype):
+            raise InvalidArgumentsError(f"workspace is {workspace}, but must be dense {dtype.name}")
+        return tensors
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        self._planner(schedule, tensors).forward(is_training="workspace" in tensors)
+
+    def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
+        self._planner(schedule, tensors).backward()
+
+    def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
+        learnt = [name for name in PARAMETERS if f"diff_{name}" in wanted]
+        stacked = gradients_of(WEIGHTS if tensors.get("bias_ih") is not None else WEIGHTS[:2])
+        found = dict(super().gradient(apply, tensors, [*wanted, *(stacked if learnt else ())]))
+        parts = [found.get(name) for name in stacked]
+        return found | {f"diff_{name}": unstacked(parts, name) for name in learnt}
+
+    def _network(self, shapes: Shapes) -> Network:
+        if self.cell not in CELLS or len(shapes["weight_hh"]) != 2 or 0 in shapes["weight_hh"]:
+            raise InvalidArgumentsError(f"no {self.cell!r} has weight_hh {shapes['weight_hh']}")
+        direction, units = rnn_direction.unidirectional_left2right, shapes["weight_hh"][1]
+        if "weight_hh_reverse" in shapes:
+            direction = rnn_direction.bidirectional_concat
+        return Network(CELLS[self.cell], direction, 1, units, units)
+
+    def _planner(self, schedule: Schedule, tensors: Tensors) -> LayerPlanner:
+        tensors.run_time = "time", "batch"
+        network = self._network({n: tensors.shape(n) for n in PARAMETERS if n in tensors})
+        gated = tensors.views([n for n in PARAMETERS if "weight" in n], ["unit", "term"])
+        gated |= tensors.views([n for n in PARAMETERS if "bias" in n], ["unit"])
+        gated |= tensors.views(gradients_of(WEIGHTS[:2]), ["direction", "unit", "term"])
+        gated |= tensors.views(["diff_bias"], ["side", "direction", "unit"])
+        halves = {"gate": network.cell.equations.gates, "unit": network.units}
+        views = {name: view.split("unit", halves) for name, view in gated.items()}
+
+        sequences, states = ("src_layer", "dst_layer"), SOURCES[1:] + RESULTS[1:]
+        lead = ["batch", "time"] if self.batch_first else ["time", "batch"]
+        views |= tensors.views(sequences + gradients_of(sequences), [*lead, "unit"])
+        views |= tensors.views(states + gradients_of(states), ["direction", "batch", "unit"])
+        return LayerPlanner(schedule, network, views | tensors.views(["seq_lengths"], ["batch"]))
+
+    def notation(self, shapes: Shapes) -> str:
+        *lead, inputs = shapes["src_layer"]
+        steps, batch = reversed(lead) if self.batch_first else lead
+        return _notation(self._network(shapes), steps, batch, inputs)
+
+
+def in_layer(parameter: str, layer: int) -> str:
+    """PyTorch's name for one of `PARAMETERS` in a stack of layers, such as `bias_ih_l1_reverse`."""
+    name, suffix, _ = parameter.partition(SUFFIXES[1])
+    return f"{name}_l{layer}{suffix}"
+
+
+def unstacked(stacked: Sequence[Any], parameter: str) -> Any:
+    """One parameter's part of `diff_weights_layer`, `diff_weights_iter` and `diff_bias`."""
+    direction, kind = divmod(PARAMETERS.index(parameter), 4)
+    return stacked[kind][direction] if kind < 2 else stacked[2][kind - 2, direction]
+
+
+def _notation(network: Network, steps: int, batch: int, inputs: int) -> str:
+    return (
+        f"l{network.layers}t{steps}mb{batch}sic{network.state_units}slc{inputs}dhc{network.units}"
+    )

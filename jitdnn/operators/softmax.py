@@ -1,0 +1,58 @@
+"""Softmax and its logarithm."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from jitdnn.core import traced_reductions as along
+from jitdnn.core.traced_math import exp, exp_of_nonpositive, log
+from jitdnn.core.tracing import Traced
+from jitdnn.kernels.rows.planner import plan_rows
+from jitdnn.kernels.schedule import Schedule
+from jitdnn.operators.layouts import any_axes
+from jitdnn.operators.operator import Apply, Backward, Operator, Pass, Values
+from jitdnn.operators.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Softmax(Operator):
+    axis: int
+    is_log: bool = False
+
+    in_place = (("src", "dst"),)
+    passes = (Pass(("dst", "diff_dst"), ("diff_src",)),)
+
+    @property
+    def kind(self) -> str:
+        return "logsoftmax" if self.is_log else "softmax"
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        axes = any_axes(len(tensors.shape("src")))
+        inputs, results = tensors.views(["src"], axes), tensors.views(["dst"], axes)
+        plan_rows(schedule, self._forward, inputs, results, tensors.epilogue(results["dst"]))
+
+    def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
+        axes = any_axes(len(tensors.shape("src")))
+        inputs = tensors.views(["src", "dst", "diff_dst"], axes)
+        plan_rows(schedule, self._backward, inputs, tensors.views(["diff_src"], axes))
+
+    def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
+        if tensors["dst"].dtype.itemsize >= 4:
+            return super().gradient(apply, tensors, wanted)
+        # The gradient would magnify the rounding of a narrow result, so that is computed again.
+        from_source = Pass(("src", "diff_dst"), ("diff_src",))
+        return apply(Backward(self, from_source), tensors, from_source.writes)
+
+    def _forward(self, src: Traced) -> dict[str, Traced]:
+        gap = src - along.max(src, self._row)
+        total = along.sum(exp_of_nonpositive(gap), self._row)
+        return {"dst": gap - log(total) if self.is_log else exp_of_nonpositive(gap) * (1 / total)}
+
+    def _backward(self, diff_dst: Traced, **saved: Traced) -> dict[str, Traced]:
+        dst = (saved if "dst" in saved else self._forward(saved["src"]))["dst"]
+        if self.is_log:
+            return {"diff_src": diff_dst - exp(dst) * along.sum(diff_dst, self._row)}
+        return {"diff_src": dst * (diff_dst - along.sum(diff_dst * dst, self._row))}
+
+    @property
+    def _row(self) -> list[str]:
+        return any_axes(self.axis + 1)[-1:]

@@ -1,0 +1,44 @@
+"""What the inner product and the convolutions share across their three directions."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jitdnn.kernels.schedule import Schedule
+from jitdnn.operators.operator import Operator, Pass
+from jitdnn.operators.tensors import Tensors
+
+
+class Roles(NamedTuple):
+    """What one direction calls the layer's four tensors."""
+
+    src: str
+    weights: str
+    bias: str
+    dst: str
+
+
+FORWARD = Roles("src", "weights", "bias", "dst")
+BACKWARD_DATA = Roles("diff_src", "weights", "bias", "diff_dst")
+BACKWARD_WEIGHTS = Roles("src", "diff_weights", "diff_bias", "diff_dst")
+
+
+def roles_of(tensors: Container[str]) -> Roles:
+    if "dst" in tensors:
+        return FORWARD
+    return BACKWARD_DATA if "diff_src" in tensors else BACKWARD_WEIGHTS
+
+
+@dataclass(frozen=True)
+class Weighted(Operator):
+    """Its three directions are one product with the roles exchanged, so `plan` serves them all."""
+
+    flushes_subnormals = True
+    inputs = "src", "weights", "bias"
+    passes = (
+        Pass(("diff_dst", "weights"), ("diff_src",)),
+        Pass(("src", "diff_dst"), ("diff_weights",), ("diff_bias",), "backward_weights"),
+    )
+
+    def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
+        self.plan(schedule, tensors)

@@ -1,0 +1,101 @@
+"""Under `vjp`, arguments are `Tracked`, and a tape notes how each new value came from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress, count
+from typing import Any
+
+import numpy as np
+
+from jitdnn.operators.eager import Array
+
+# From the gradient of each result of a step to that of each of its sources.
+Pullback = Callable[..., Sequence[Array | None]]
+
+
+class Tape:
+    """It knows values only by number, so that it forms no cycle with them."""
+
+    def __init__(self) -> None:
+        self._numbers = count()
+        self._steps: list[tuple[list[int], list[int], Pullback]] = []
+
+    def track(self, value: Any) -> Tracked:
+        return Tracked(value, self, next(self._numbers))
+
+    def record(
+        self, sources: Sequence[Tracked], values: Sequence[Array], pullback: Pullback
+    ) -> list[Tracked]:
+        results = [self.track(value) for value in values]
+        self._steps.append(
+            ([each.number for each in sources], [each.number for each in results], pullback)
+        )
+        return results
+
+    def gradients(self, given: Mapping[int, Array]) -> dict[int, Array | None]:
+        """Those of all values, from those of the last. No op uses one value twice."""
+        found: dict[int, Array | None] = dict(given)
+        for sources, results, pullback in reversed(self._steps):
+            found.update(
+                zip(sources, pullback(*(found.pop(n, None) for n in results)), strict=True)
+            )
+        return found
+
+
+@dataclass(eq=False, slots=True)
+class Tracked:
+    """An array whose gradient is wanted. It has the attributes and the views that ops use."""
+
+    value: Any
+    tape: Tape
+    number: int
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("shape", "ndim", "size", "dtype", "flags"):
+            raise AttributeError(name)
+        return getattr(self.value, name)
+
+    def derived(self, value: Array, pullback: Callable[[Array], Array]) -> Tracked:
+        def pull(gradient: Array | None) -> list[Array | None]:
+            return [None if gradient is None else pullback(gradient)]
+
+        return self.tape.record([self], [value], pull)[0]
+
+    def reshape(self, *shape: Any) -> Tracked:
+        own = self.shape
+        return self.derived(self.value.reshape(*shape), lambda dy: dy.reshape(own))
+
+    def swapaxes(self, a: int, b: int) -> Tracked:
+        return self.derived(self.value.swapaxes(a, b), lambda dy: dy.swapaxes(a, b))
+
+
+def plain(value: Any) -> Any:
+    return value.value if type(value) is Tracked else value
+
+
+def split(array: Any, count: int) -> list[Any]:
+    """Equal pieces along the first axis."""
+    if count == 1:
+        return [array]
+    pieces = np.split(plain(array), count)
+    if type(array) is not Tracked:
+        return pieces
+    return array.tape.record([array], pieces, lambda *gradients: [np.concatenate(gradients)])
+
+
+def concatenate(pieces: Sequence[Any]) -> Any:
+    """The inverse of `split`."""
+    if len(pieces) == 1:
+        return pieces[0]
+    whole = np.concatenate([plain(piece) for piece in pieces])
+    tracked = [type(piece) is Tracked for piece in pieces]
+    if not any(tracked):
+        return whole
+
+    def pullback(gradient: Array) -> list[Array]:
+        return list(compress(np.split(gradient, len(tracked)), tracked))
+
+    sources = list(compress(pieces, tracked))
+    return sources[0].tape.record(sources, [whole], pullback)[0]

@@ -1,1 +1,0 @@
-"""Private kernels for the ops that have no primitive in DNNL, or one with other conventions."""
