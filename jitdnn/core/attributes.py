@@ -47,22 +47,28 @@ class Attributes:
 
     def __str__(self) -> str:
         """What is not the default, as DNNL's verbose lines spell it."""
-        chain = "".join(f"{name_of(entry)};" for entry in self.post_ops)
-        return (
-            f"oscale:{self.scale_mask};" * self.has_scales
-            + _spelled("scales", self.argument_scales)
-            + _spelled("zero_points", self.zero_points)
-            + f"post_ops:'{chain}';" * bool(chain)
-            + "scratchpad_mode:1;" * (self.scratchpad_mode is scratchpad_mode.user)
-            + "flush_subnormals:0;" * (not self.flush_subnormals)
-        )
+        words = [f"oscale:{self.scale_mask}"] if self.has_scales else []
+        lists = {
+            "scales": list(map(_spelled, self.argument_scales)),
+            "zero_points": list(map(_spelled, self.zero_points)),
+            "post_ops": list(map(name_of, self.post_ops)),
+        }
+        words += [f"{name}:'{';'.join(items)};'" for name, items in lists.items() if items]
+        if self.scratchpad_mode is scratchpad_mode.user:
+            words.append("scratchpad_mode:1")
+        if not self.flush_subnormals:
+            words.append("flush_subnormals:0")
+        return "".join(f"{word};" for word in words)
+
+
+_DEFAULTS = Attributes()
 
 
 class primitive_attr:
     """Options for a primitive descriptor, which copies them when it is created."""
 
     def __init__(self) -> None:
-        self._values = Attributes()
+        self._values = _DEFAULTS
 
     def set_output_scales(self, mask: int, scales: Iterable[float]) -> None:
         """Multiply each result, after its bias and before the post-ops.
@@ -139,6 +145,11 @@ class primitive_attr:
         return f"primitive_attr({self._values})"
 
 
+def frozen(attr: primitive_attr | None) -> Attributes:
+    """The values that it has now."""
+    return _DEFAULTS if attr is None else attr._values
+
+
 def _masked(method: str, argument: int, mask: int, values: Iterable[float]) -> Masked:
     if not isinstance(argument, Integral):
         raise InvalidArgumentsError(f"{method}: expected a key such as SRC, but got {argument!r}")
@@ -153,9 +164,9 @@ def _masked(method: str, argument: int, mask: int, values: Iterable[float]) -> M
 
 def _with(entries: tuple[Masked, ...], new: Masked, neutral: float) -> tuple[Masked, ...]:
     others = [entry for entry in entries if entry.argument != new.argument]
-    return tuple(sorted(others + [new] * (new[1:] != (0, (neutral,)))))
+    is_neutral = new.mask == 0 and new.values == (neutral,)
+    return tuple(others if is_neutral else sorted([*others, new]))
 
 
-def _spelled(name: str, entries: tuple[Masked, ...]) -> str:
-    listed = "".join(f"{key_name(entry.argument).lower()}:{entry.mask};" for entry in entries)
-    return f"{name}:'{listed}';" * bool(entries)
+def _spelled(entry: Masked) -> str:
+    return f"{key_name(entry.argument).lower()}:{entry.mask}"

@@ -120,10 +120,6 @@ class post_ops:
         self._chain += (entry,)
 
 
-def entries_of(chain: post_ops) -> tuple[PostOp, ...]:
-    return chain._chain
-
-
 def name_of(entry: PostOp) -> str:
     named = [each.name for each in entry.parameters if isinstance(each, algorithm)]
     return named[0] if named else "sum" if entry.kind is primitive_kind.sum else "function"

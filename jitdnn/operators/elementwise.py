@@ -9,12 +9,12 @@ from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.activations import ACTIVATIONS, ALGORITHMS, BINARY, Activation
-from jitdnn.core.attributes import Attributes
+from jitdnn.core.attributes import Attributes, frozen, primitive_attr
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.post_ops import entries_of, post_ops
+from jitdnn.core.post_ops import post_ops
 from jitdnn.core.traced_math import where
 from jitdnn.core.tracing import Formula, Number, Traced
 from jitdnn.kernels.schedule import Schedule
@@ -85,12 +85,13 @@ class Elementwise(Operator):
 
     def as_post_op(self, operands: Sequence[MemoryDesc]) -> Attributes:
         """One of DNNL's algorithms if it has this formula, since tuned plans are filed under it."""
-        chain = post_ops()
+        chain, attr = post_ops(), primitive_attr()
         if isinstance(self.function, str) and self.formula in _usual_algorithms():
             chain.append_eltwise(1, *_usual_algorithms()[self.formula])
         else:
             chain.append_function(self.formula, *operands)
-        return Attributes(post_ops=entries_of(chain))
+        attr.set_post_ops(chain)
+        return frozen(attr)
 
     @property
     def _activation(self) -> Activation:

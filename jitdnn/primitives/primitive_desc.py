@@ -15,7 +15,7 @@ from jitdnn.codegen.hot_loops import HotLoop
 from jitdnn.codegen.target import Target
 from jitdnn.core import keys
 from jitdnn.core.arguments import Parameter
-from jitdnn.core.attributes import Attributes, primitive_attr
+from jitdnn.core.attributes import Attributes, frozen, primitive_attr
 from jitdnn.core.choices import Fields, Forced, checked_plan
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine, checked_engine
@@ -28,9 +28,6 @@ from jitdnn.operators.lowering import Problem
 from jitdnn.primitives.operation import ABSENT, OperationDesc, operation_name
 from jitdnn.runtime import host, tuning_records
 from jitdnn.runtime.lowered import Label, Lowered
-
-_NO_ATTRIBUTES = Attributes()
-
 
 # The argument that each query means at index 0, 1...
 QUERIES: Mapping[query, tuple[int, ...]] = {
@@ -108,7 +105,7 @@ class PrimitiveDesc:
                 desc = replace(desc, **{f"{self._follows_hint}_desc": like(own, model)})
 
         self._desc, self._engine = desc, checked_engine(self._name(), engine)
-        self._attributes = _NO_ATTRIBUTES if attr is None else attr._values
+        self._attributes = frozen(attr)
         self._make_plan(plan, allow_empty)
 
     def _make_plan(self, plan: Fields | None, allow_empty: bool) -> None:

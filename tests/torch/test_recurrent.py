@@ -148,7 +148,9 @@ def test_gradcheck():
 def test_the_operator_refuses_mismatched_tensors():
     arguments = operator_arguments(nn.LSTM)
     arguments[3] = random(2, BATCH - 1, UNITS)
-    with pytest.raises(jitdnn.InvalidArgumentsError, match="other tensors give|but needs|must be dense"):
+    with pytest.raises(
+        jitdnn.InvalidArgumentsError, match=r"other tensors give|but needs|must be dense"
+    ):
         torch.ops.jitdnn.recurrent_layer(*arguments)
 
 

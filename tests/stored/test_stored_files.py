@@ -1,0 +1,51 @@
+"""What a release stored, made there by `make.py`. If these fail, mend the code, not the files."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jitdnn import ops
+from tests.stored import make
+
+FOLDER = Path(__file__).with_name("615b373")
+
+
+def test_every_kind_of_primitive_keeps_its_key_and_its_values():
+    stored = pickle.loads((FOLDER / "primitives.pickle").read_bytes())
+    assert len(stored) == 40
+    for primitive, cache_key, outputs in stored:
+        assert primitive.get_primitive_desc().cache_key == cache_key, primitive
+        found = make.outputs(primitive)
+        assert list(found) == list(outputs)
+        for key, expected in outputs.items():
+            np.testing.assert_allclose(found[key], expected, 1e-4, 1e-5, err_msg=repr(primitive))
+
+
+def test_packed_weights_and_a_function():
+    packed, function = pickle.loads((FOLDER / "ops.pickle").read_bytes())
+    x = make.numbers(2, 6)
+    np.testing.assert_allclose(ops.linear(x, packed), x @ make.numbers(3, 6).T, 1e-5)
+    assert function is ops.elu
+
+
+def test_ops_look_for_the_same_tuning_records():
+    assert set(make.record_keys()) >= set(json.loads((FOLDER / "record_keys.json").read_text()))
+
+
+def test_a_converted_model():
+    torch = pytest.importorskip("torch")
+    model, expected = torch.load(FOLDER / "model.pt", weights_only=False)
+    assert [type(layer) for layer in model] == [type(layer) for layer in make.model()]
+    torch.testing.assert_close(model(torch.from_numpy(make.numbers(2, 4, 6)))[0], expected)
+
+
+def test_saved_graphs_find_their_operators():
+    torch = pytest.importorskip("torch")
+    make.model()
+    for line in (FOLDER / "schemas.txt").read_text().splitlines():
+        old = torch._C.parse_schema(line)
+        schema = getattr(torch.ops.jitdnn, old.name.partition("::")[2]).default._schema
+        assert schema.is_backward_compatible_with(old)
