@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar
 
 import numpy as np
 
 from jitdnn.core import keys
-from jitdnn.core.attributes import primitive_attr
 from jitdnn.core.descriptor import MemoryDesc
-from jitdnn.core.engine import Engine
 from jitdnn.core.enums import primitive_kind, query
 from jitdnn.core.errors import checked_number
 from jitdnn.operators.copies import Concat
@@ -112,23 +110,6 @@ class sum(primitive):
 
         _setting, _takes_post_ops = "scales", True
 
-        # fmt: off
-        @overload
-        def __init__(
-            self, dst: MemoryDesc | None, scales: Iterable[float], srcs: Sequence[MemoryDesc],
-            engine: Engine, attr: primitive_attr | None = None,
-            *, plan: Mapping[str, int | str] | None = None,
-        ) -> None: ...
-        @overload
-        def __init__(
-            self, scales: Iterable[float], srcs: Sequence[MemoryDesc], engine: Engine,
-            attr: primitive_attr | None = None, *, plan: Mapping[str, int | str] | None = None,
-        ) -> None: ...
-        @overload
-        def __init__(
-            self, other_pd: PrimitiveDesc, /, *, plan: Mapping[str, int | str] | None = None
-        ) -> None: ...
-        # fmt: on
         def __init__(self, *args: Any, **options: Any) -> None:
             self._create(sum._desc, args, options)
 
@@ -165,21 +146,5 @@ class concat(primitive):
 
         _setting = "axis"
 
-        # fmt: off
-        @overload
-        def __init__(
-            self, dst: MemoryDesc | None, axis: int, srcs: Sequence[MemoryDesc], engine: Engine,
-            attr: primitive_attr | None = None, *, plan: Mapping[str, int | str] | None = None,
-        ) -> None: ...
-        @overload
-        def __init__(
-            self, axis: int, srcs: Sequence[MemoryDesc], engine: Engine,
-            attr: primitive_attr | None = None, *, plan: Mapping[str, int | str] | None = None,
-        ) -> None: ...
-        @overload
-        def __init__(
-            self, other_pd: PrimitiveDesc, /, *, plan: Mapping[str, int | str] | None = None
-        ) -> None: ...
-        # fmt: on
         def __init__(self, *args: Any, **options: Any) -> None:
             self._create(concat._desc, args, options)

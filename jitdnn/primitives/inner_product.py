@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any
 
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
@@ -19,8 +19,8 @@ class _Desc(OperationDesc):
     def _forward(self) -> InnerProduct:
         return InnerProduct()
 
-    def _bind(self, args: Any, kwargs: Any) -> None:
-        super()._bind(args, kwargs)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._bind(args, kwargs)
         roles = roles_of(self._tensors())
         src, weights, bias, dst = map(self._get, roles)
         if not 2 <= src.ndims <= 5:
@@ -67,26 +67,6 @@ class inner_product_forward(primitive):
         dst_desc: MemoryDesc
         _optional = ("bias_desc",)
 
-        @overload
-        def __init__(
-            self,
-            prop_kind: PropKind,
-            src_desc: MemoryDesc,
-            weights_desc: MemoryDesc,
-            bias_desc: MemoryDesc | None,
-            dst_desc: MemoryDesc,
-        ) -> None: ...
-        @overload
-        def __init__(
-            self,
-            prop_kind: PropKind,
-            src_desc: MemoryDesc,
-            weights_desc: MemoryDesc,
-            dst_desc: MemoryDesc,
-        ) -> None: ...
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self._bind(args, kwargs)
-
     class primitive_desc(PrimitiveDesc):
         _takes_post_ops, _takes_zero_points = True, ("src", "weights", "dst")
 
@@ -98,11 +78,7 @@ class inner_product_backward_data(primitive):
 
     @dataclass(frozen=True, init=False)
     class desc(_Desc):
-        """desc(diff_src_desc, weights_desc, diff_dst_desc)
-
-        The source is (batch, channels, ...), the weights (outputs, channels, ...), the bias
-        (outputs) and the destination (batch, outputs). Any layout may be `any`.
-        """
+        """desc(diff_src_desc, weights_desc, diff_dst_desc)"""
 
         diff_src_desc: MemoryDesc
         weights_desc: MemoryDesc
@@ -111,7 +87,7 @@ class inner_product_backward_data(primitive):
         def __init__(
             self, diff_src_desc: MemoryDesc, weights_desc: MemoryDesc, diff_dst_desc: MemoryDesc
         ) -> None:
-            self._bind((diff_src_desc, weights_desc, diff_dst_desc), {})
+            super().__init__(diff_src_desc, weights_desc, diff_dst_desc)
 
     class primitive_desc(PrimitiveDesc):
         _forward = inner_product_forward.primitive_desc
@@ -124,32 +100,13 @@ class inner_product_backward_weights(primitive):
 
     @dataclass(frozen=True, init=False)
     class desc(_Desc):
-        """desc(src_desc, diff_weights_desc, [diff_bias_desc,] diff_dst_desc)
-
-        The source is (batch, channels, ...), the weights (outputs, channels, ...), the bias
-        (outputs) and the destination (batch, outputs). Any layout may be `any`.
-        """
+        """desc(src_desc, diff_weights_desc, [diff_bias_desc,] diff_dst_desc)"""
 
         src_desc: MemoryDesc
         diff_weights_desc: MemoryDesc
         diff_bias_desc: MemoryDesc
         diff_dst_desc: MemoryDesc
         _optional = ("diff_bias_desc",)
-
-        @overload
-        def __init__(
-            self,
-            src_desc: MemoryDesc,
-            diff_weights_desc: MemoryDesc,
-            diff_bias_desc: MemoryDesc | None,
-            diff_dst_desc: MemoryDesc,
-        ) -> None: ...
-        @overload
-        def __init__(
-            self, src_desc: MemoryDesc, diff_weights_desc: MemoryDesc, diff_dst_desc: MemoryDesc
-        ) -> None: ...
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self._bind(args, kwargs)
 
     class primitive_desc(PrimitiveDesc):
         _forward = inner_product_forward.primitive_desc

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any
 
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
@@ -35,18 +35,6 @@ class matmul(primitive):
         dst_desc: MemoryDesc
         _optional = ("bias_desc",)
 
-        @overload
-        def __init__(
-            self,
-            src_desc: MemoryDesc,
-            weights_desc: MemoryDesc,
-            bias_desc: MemoryDesc | None,
-            dst_desc: MemoryDesc,
-        ) -> None: ...
-        @overload
-        def __init__(
-            self, src_desc: MemoryDesc, weights_desc: MemoryDesc, dst_desc: MemoryDesc
-        ) -> None: ...
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self._bind(args, kwargs)
             self._check_shapes()

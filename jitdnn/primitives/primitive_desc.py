@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache
@@ -40,6 +40,16 @@ QUERIES: Mapping[query, tuple[int, ...]] = {
     query.workspace_md: (keys.WORKSPACE,),
     query.scratchpad_md: (keys.SCRATCHPAD,),
 }
+
+
+def tensor_query(key: int, summary: str) -> Callable[[PrimitiveDesc], MemoryDesc]:
+    """A method that gives the descriptor of one argument."""
+
+    def method(self: PrimitiveDesc) -> MemoryDesc:
+        return self.query_md(query.exec_arg_md, key)
+
+    method.__doc__ = f"{summary} If there is none, the zero descriptor."
+    return method
 
 
 class PrimitiveDesc:
@@ -280,13 +290,8 @@ class PrimitiveDesc:
         """The gradient of a destination; the zero descriptor if there is none."""
         return self.query_md(query.diff_dst_md, idx)
 
-    def bias_desc(self) -> MemoryDesc:
-        """The bias; the zero descriptor if there is none."""
-        return self.query_md(query.exec_arg_md, keys.BIAS)
-
-    def diff_bias_desc(self) -> MemoryDesc:
-        """The gradient of the bias; the zero descriptor if there is none."""
-        return self.query_md(query.exec_arg_md, keys.DIFF_BIAS)
+    bias_desc = tensor_query(keys.BIAS, "The bias.")
+    diff_bias_desc = tensor_query(keys.DIFF_BIAS, "The gradient of the bias.")
 
     def workspace_desc(self) -> MemoryDesc:
         """What forward leaves for backward; the zero descriptor if there is none."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast, overload
+from typing import Any, cast
 
 from jitdnn.core.attributes import primitive_attr
 from jitdnn.core.descriptor import MemoryDesc
@@ -56,34 +55,6 @@ class reorder(primitive):
 
         _takes_post_ops, _takes_zero_points = True, ("src", "dst")
 
-        @overload
-        def __init__(
-            self,
-            src_engine: Engine,
-            src_md: MemoryDesc,
-            dst_engine: Engine,
-            dst_md: MemoryDesc,
-            /,
-            attr: primitive_attr | None = None,
-            allow_empty: bool = False,
-            *,
-            plan: Mapping[str, int | str] | None = None,
-        ) -> None: ...
-        @overload
-        def __init__(
-            self,
-            src: memory,
-            dst: memory,
-            /,
-            attr: primitive_attr | None = None,
-            allow_empty: bool = False,
-            *,
-            plan: Mapping[str, int | str] | None = None,
-        ) -> None: ...
-        @overload
-        def __init__(
-            self, other_pd: PrimitiveDesc, /, *, plan: Mapping[str, int | str] | None = None
-        ) -> None: ...
         def __init__(self, *args: Any, **options: Any) -> None:
             match args:
                 case (PrimitiveDesc() as other,):

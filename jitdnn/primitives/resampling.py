@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +27,8 @@ class _Desc(ResizingDesc):
     algorithm: Algorithm
     factors: Sequence[float] | None
 
-    def _check(self) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._bind(args, kwargs)
         self._require_algorithm("algorithm", _ALGORITHMS)
         self._check_rank()
         src, dst = self._images
@@ -74,7 +75,10 @@ class resampling_forward(primitive):
 
     @dataclass(frozen=True, init=False)
     class desc(_Desc):
-        """Without `dst_desc`, each size is that of src times its factor, rounded down."""
+        """desc(prop_kind, algorithm, [factors,] src_desc, [dst_desc])
+
+        Without `dst_desc`, each size is that of src times its factor, rounded down.
+        """
 
         prop_kind: PropKind
         algorithm: Algorithm
@@ -83,29 +87,6 @@ class resampling_forward(primitive):
         dst_desc: MemoryDesc
 
         _optional = "factors", "dst_desc"
-
-        @overload
-        def __init__(
-            self,
-            prop_kind: PropKind,
-            algorithm: Algorithm,
-            src_desc: MemoryDesc,
-            dst_desc: MemoryDesc,
-        ) -> None: ...
-
-        @overload
-        def __init__(
-            self,
-            prop_kind: PropKind,
-            algorithm: Algorithm,
-            factors: Sequence[float] | None,
-            src_desc: MemoryDesc,
-            dst_desc: MemoryDesc | None = None,
-        ) -> None: ...
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self._bind(args, kwargs)
-            self._check()
 
     class primitive_desc(PrimitiveDesc):
         _takes_post_ops = True
@@ -118,7 +99,7 @@ class resampling_backward(primitive):
 
     @dataclass(frozen=True, init=False)
     class desc(_Desc):
-        """The sizes of the two tensors decide; `factors` are only checked for their form."""
+        """desc(algorithm, [factors,] diff_src_desc, diff_dst_desc). The tensors' sizes decide."""
 
         algorithm: Algorithm
         factors: Sequence[float] | None
@@ -126,24 +107,6 @@ class resampling_backward(primitive):
         diff_dst_desc: MemoryDesc
 
         _optional, _names = ("factors",), ("diff_src", "diff_dst")
-
-        @overload
-        def __init__(
-            self, algorithm: Algorithm, diff_src_desc: MemoryDesc, diff_dst_desc: MemoryDesc
-        ) -> None: ...
-
-        @overload
-        def __init__(
-            self,
-            algorithm: Algorithm,
-            factors: Sequence[float] | None,
-            diff_src_desc: MemoryDesc,
-            diff_dst_desc: MemoryDesc,
-        ) -> None: ...
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self._bind(args, kwargs)
-            self._check()
 
     class primitive_desc(PrimitiveDesc):
         _forward = resampling_forward.primitive_desc

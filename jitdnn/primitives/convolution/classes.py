@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, overload
 
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
@@ -14,8 +12,6 @@ from jitdnn.operators.weighted import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
 from jitdnn.primitives.convolution.descriptors import ConvolutionDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
-
-Sizes = Sequence[int]
 
 
 @dataclass(frozen=True, init=False)
@@ -32,35 +28,6 @@ class _ForwardDesc(ConvolutionDesc):
     padding_r: tuple[int, ...]
     _roles, _optional = FORWARD, ("bias_desc", "dilates")
 
-    # fmt: off
-    @overload
-    def __init__(
-        self, prop_kind: PropKind, algorithm: Algorithm, src_desc: MemoryDesc,
-        weights_desc: MemoryDesc, bias_desc: MemoryDesc | None, dst_desc: MemoryDesc,
-        strides: Sizes, dilates: Sizes | None, padding_l: Sizes, padding_r: Sizes,
-    ) -> None: ...
-    @overload
-    def __init__(
-        self, prop_kind: PropKind, algorithm: Algorithm, src_desc: MemoryDesc,
-        weights_desc: MemoryDesc, bias_desc: MemoryDesc | None, dst_desc: MemoryDesc,
-        strides: Sizes, padding_l: Sizes, padding_r: Sizes,
-    ) -> None: ...
-    @overload
-    def __init__(
-        self, prop_kind: PropKind, algorithm: Algorithm, src_desc: MemoryDesc,
-        weights_desc: MemoryDesc, dst_desc: MemoryDesc, strides: Sizes, dilates: Sizes | None,
-        padding_l: Sizes, padding_r: Sizes,
-    ) -> None: ...
-    @overload
-    def __init__(
-        self, prop_kind: PropKind, algorithm: Algorithm, src_desc: MemoryDesc,
-        weights_desc: MemoryDesc, dst_desc: MemoryDesc, strides: Sizes, padding_l: Sizes,
-        padding_r: Sizes,
-    ) -> None: ...
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._bind(args, kwargs)
-    # fmt: on
-
 
 @dataclass(frozen=True, init=False)
 class _BackwardDataDesc(ConvolutionDesc):
@@ -73,22 +40,6 @@ class _BackwardDataDesc(ConvolutionDesc):
     padding_l: tuple[int, ...]
     padding_r: tuple[int, ...]
     _roles, _optional = BACKWARD_DATA, ("dilates",)
-
-    # fmt: off
-    @overload
-    def __init__(
-        self, algorithm: Algorithm, diff_src_desc: MemoryDesc, weights_desc: MemoryDesc,
-        diff_dst_desc: MemoryDesc, strides: Sizes, dilates: Sizes | None, padding_l: Sizes,
-        padding_r: Sizes,
-    ) -> None: ...
-    @overload
-    def __init__(
-        self, algorithm: Algorithm, diff_src_desc: MemoryDesc, weights_desc: MemoryDesc,
-        diff_dst_desc: MemoryDesc, strides: Sizes, padding_l: Sizes, padding_r: Sizes,
-    ) -> None: ...
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._bind(args, kwargs)
-    # fmt: on
 
 
 @dataclass(frozen=True, init=False)
@@ -103,34 +54,6 @@ class _BackwardWeightsDesc(ConvolutionDesc):
     padding_l: tuple[int, ...]
     padding_r: tuple[int, ...]
     _roles, _optional = BACKWARD_WEIGHTS, ("diff_bias_desc", "dilates")
-
-    # fmt: off
-    @overload
-    def __init__(
-        self, algorithm: Algorithm, src_desc: MemoryDesc, diff_weights_desc: MemoryDesc,
-        diff_bias_desc: MemoryDesc | None, diff_dst_desc: MemoryDesc, strides: Sizes,
-        dilates: Sizes | None, padding_l: Sizes, padding_r: Sizes,
-    ) -> None: ...
-    @overload
-    def __init__(
-        self, algorithm: Algorithm, src_desc: MemoryDesc, diff_weights_desc: MemoryDesc,
-        diff_bias_desc: MemoryDesc | None, diff_dst_desc: MemoryDesc, strides: Sizes,
-        padding_l: Sizes, padding_r: Sizes,
-    ) -> None: ...
-    @overload
-    def __init__(
-        self, algorithm: Algorithm, src_desc: MemoryDesc, diff_weights_desc: MemoryDesc,
-        diff_dst_desc: MemoryDesc, strides: Sizes, dilates: Sizes | None, padding_l: Sizes,
-        padding_r: Sizes,
-    ) -> None: ...
-    @overload
-    def __init__(
-        self, algorithm: Algorithm, src_desc: MemoryDesc, diff_weights_desc: MemoryDesc,
-        diff_dst_desc: MemoryDesc, strides: Sizes, padding_l: Sizes, padding_r: Sizes,
-    ) -> None: ...
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._bind(args, kwargs)
-    # fmt: on
 
 
 class convolution_forward(primitive):
@@ -161,10 +84,6 @@ class convolution_backward_data(primitive):
     class desc(_BackwardDataDesc):
         """desc(algorithm, diff_src_desc, weights_desc, diff_dst_desc,
         strides, [dilates,] padding_l, padding_r)
-
-        Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
-        any bias (channels). Any layout may be `any`. The last four parameters have a number for
-        each spatial dim, and dilation counts from 0.
         """
 
     class primitive_desc(PrimitiveDesc):
@@ -179,10 +98,6 @@ class convolution_backward_weights(primitive):
     class desc(_BackwardWeightsDesc):
         """desc(algorithm, src_desc, diff_weights_desc, [diff_bias_desc,] diff_dst_desc,
         strides, [dilates,] padding_l, padding_r)
-
-        Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
-        any bias (channels). Any layout may be `any`. The last four parameters have a number for
-        each spatial dim, and dilation counts from 0.
         """
 
     class primitive_desc(PrimitiveDesc):
@@ -198,13 +113,7 @@ class deconvolution_forward(primitive):
     kind = primitive_kind.deconvolution
 
     class desc(_ForwardDesc):
-        """desc(prop_kind, algorithm, src_desc, weights_desc, [bias_desc,] dst_desc,
-        strides, [dilates,] padding_l, padding_r)
-
-        Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
-        any bias (channels). Any layout may be `any`. The last four parameters have a number for
-        each spatial dim, and dilation counts from 0.
-        """
+        """As the `desc` of a convolution in this direction."""
 
         _is_deconvolution = True
 
@@ -218,13 +127,7 @@ class deconvolution_backward_data(primitive):
     kind = primitive_kind.deconvolution
 
     class desc(_BackwardDataDesc):
-        """desc(algorithm, diff_src_desc, weights_desc, diff_dst_desc,
-        strides, [dilates,] padding_l, padding_r)
-
-        Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
-        any bias (channels). Any layout may be `any`. The last four parameters have a number for
-        each spatial dim, and dilation counts from 0.
-        """
+        """As the `desc` of a convolution in this direction."""
 
         _is_deconvolution = True
 
@@ -238,13 +141,7 @@ class deconvolution_backward_weights(primitive):
     kind = primitive_kind.deconvolution
 
     class desc(_BackwardWeightsDesc):
-        """desc(algorithm, src_desc, diff_weights_desc, [diff_bias_desc,] diff_dst_desc,
-        strides, [dilates,] padding_l, padding_r)
-
-        Data is (batch, channels, space...), the weights ([groups,] outputs, inputs, taps...) and
-        any bias (channels). Any layout may be `any`. The last four parameters have a number for
-        each spatial dim, and dilation counts from 0.
-        """
+        """As the `desc` of a convolution in this direction."""
 
         _is_deconvolution = True
 

@@ -28,8 +28,8 @@ class ConvolutionDesc(OperationDesc):
     _roles: ClassVar[Roles]
     _is_deconvolution: ClassVar[bool] = False
 
-    def _bind(self, args: Any, kwargs: Any) -> None:
-        super()._bind(args, kwargs)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._bind(args, kwargs)
         known = [self._named("direct"), Algorithm.convolution_auto, self._named("winograd")]
         self._require_algorithm("algorithm", known)
         self._check_channels()

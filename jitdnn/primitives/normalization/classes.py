@@ -16,7 +16,7 @@ from jitdnn.operators.layouts import channels_last, laid_out, spelled_image
 from jitdnn.operators.normalization import STATISTICS, Normalization
 from jitdnn.primitives.operation import ABSENT, OperationDesc
 from jitdnn.primitives.primitive import primitive
-from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.primitives.primitive_desc import PrimitiveDesc, tensor_query
 
 
 class _Desc(OperationDesc):
@@ -81,13 +81,8 @@ class _Desc(OperationDesc):
 class _PrimitiveDesc(PrimitiveDesc):
     _desc: _Desc
 
-    def mean_desc(self) -> MemoryDesc:
-        """The mean; the zero descriptor if a call neither reads nor writes it."""
-        return self.query_md(query.exec_arg_md, keys.MEAN)
-
-    def variance_desc(self) -> MemoryDesc:
-        """The variance; the zero descriptor if a call neither reads nor writes it."""
-        return self.query_md(query.exec_arg_md, keys.VARIANCE)
+    mean_desc = tensor_query(keys.MEAN, "The mean, if a call reads or writes it.")
+    variance_desc = tensor_query(keys.VARIANCE, "The variance, if a call reads or writes it.")
 
     def query_md(self, what: query, idx: int = 0) -> MemoryDesc:
         """As for any primitive. The statistics are sources or destinations 1 and 2."""

@@ -19,7 +19,7 @@ from jitdnn.kernels.recurrence.cells import Cell
 from jitdnn.kernels.recurrence.network import Network
 from jitdnn.operators.recurrent import RESULTS, SOURCES, WEIGHTS, RecurrentNetwork, gradients_of
 from jitdnn.primitives.operation import OperationDesc
-from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc
+from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc, tensor_query
 
 _TENSORS = SOURCES + WEIGHTS + RESULTS
 _OPTIONAL = ("src_iter", "src_iter_c", "bias", "dst_iter", "dst_iter_c")
@@ -139,69 +139,24 @@ class RnnPrimitiveDesc(PrimitiveDesc):
         },
     }
 
-    def src_layer_desc(self) -> MemoryDesc:
-        """The input sequence."""
-        return self.query_md(query.exec_arg_md, keys.SRC_LAYER)
-
-    def src_iter_desc(self) -> MemoryDesc:
-        """The initial hidden state."""
-        return self.query_md(query.exec_arg_md, keys.SRC_ITER)
-
-    def src_iter_c_desc(self) -> MemoryDesc:
-        """The initial cell state."""
-        return self.query_md(query.exec_arg_md, keys.SRC_ITER_C)
-
-    def weights_layer_desc(self) -> MemoryDesc:
-        """The input weights."""
-        return self.query_md(query.exec_arg_md, keys.WEIGHTS_LAYER)
-
-    def weights_iter_desc(self) -> MemoryDesc:
-        """The recurrent weights."""
-        return self.query_md(query.exec_arg_md, keys.WEIGHTS_ITER)
-
-    def dst_layer_desc(self) -> MemoryDesc:
-        """The output sequence."""
-        return self.query_md(query.exec_arg_md, keys.DST_LAYER)
-
-    def dst_iter_desc(self) -> MemoryDesc:
-        """The final hidden state."""
-        return self.query_md(query.exec_arg_md, keys.DST_ITER)
-
-    def dst_iter_c_desc(self) -> MemoryDesc:
-        """The final cell state."""
-        return self.query_md(query.exec_arg_md, keys.DST_ITER_C)
-
-    def diff_src_layer_desc(self) -> MemoryDesc:
-        """The gradient of the input sequence."""
-        return self.query_md(query.exec_arg_md, keys.DIFF_SRC_LAYER)
-
-    def diff_src_iter_desc(self) -> MemoryDesc:
-        """The gradient of the initial hidden state."""
-        return self.query_md(query.exec_arg_md, keys.DIFF_SRC_ITER)
-
-    def diff_src_iter_c_desc(self) -> MemoryDesc:
-        """The gradient of the initial cell state."""
-        return self.query_md(query.exec_arg_md, keys.DIFF_SRC_ITER_C)
-
-    def diff_weights_layer_desc(self) -> MemoryDesc:
-        """The gradient of the input weights."""
-        return self.query_md(query.exec_arg_md, keys.DIFF_WEIGHTS_LAYER)
-
-    def diff_weights_iter_desc(self) -> MemoryDesc:
-        """The gradient of the recurrent weights."""
-        return self.query_md(query.exec_arg_md, keys.DIFF_WEIGHTS_ITER)
-
-    def diff_dst_layer_desc(self) -> MemoryDesc:
-        """The gradient of the output sequence."""
-        return self.query_md(query.exec_arg_md, keys.DIFF_DST_LAYER)
-
-    def diff_dst_iter_desc(self) -> MemoryDesc:
-        """The gradient of the final hidden state."""
-        return self.query_md(query.exec_arg_md, keys.DIFF_DST_ITER)
-
-    def diff_dst_iter_c_desc(self) -> MemoryDesc:
-        """The gradient of the final cell state."""
-        return self.query_md(query.exec_arg_md, keys.DIFF_DST_ITER_C)
+    src_layer_desc = tensor_query(keys.SRC_LAYER, "The input sequence.")
+    src_iter_desc = tensor_query(keys.SRC_ITER, "The initial hidden state.")
+    src_iter_c_desc = tensor_query(keys.SRC_ITER_C, "The initial cell state.")
+    weights_layer_desc = tensor_query(keys.WEIGHTS_LAYER, "The input weights.")
+    weights_iter_desc = tensor_query(keys.WEIGHTS_ITER, "The recurrent weights.")
+    dst_layer_desc = tensor_query(keys.DST_LAYER, "The output sequence.")
+    dst_iter_desc = tensor_query(keys.DST_ITER, "The final hidden state.")
+    dst_iter_c_desc = tensor_query(keys.DST_ITER_C, "The final cell state.")
+    diff_src_layer_desc = tensor_query(keys.DIFF_SRC_LAYER, "The gradient of src_layer.")
+    diff_src_iter_desc = tensor_query(keys.DIFF_SRC_ITER, "The gradient of src_iter.")
+    diff_src_iter_c_desc = tensor_query(keys.DIFF_SRC_ITER_C, "The gradient of src_iter_c.")
+    diff_weights_layer_desc = tensor_query(
+        keys.DIFF_WEIGHTS_LAYER, "The gradient of weights_layer."
+    )
+    diff_weights_iter_desc = tensor_query(keys.DIFF_WEIGHTS_ITER, "The gradient of weights_iter.")
+    diff_dst_layer_desc = tensor_query(keys.DIFF_DST_LAYER, "The gradient of dst_layer.")
+    diff_dst_iter_desc = tensor_query(keys.DIFF_DST_ITER, "The gradient of dst_iter.")
+    diff_dst_iter_c_desc = tensor_query(keys.DIFF_DST_ITER_C, "The gradient of dst_iter_c.")
 
     def _check_values(self, args: Mapping[int, Any]) -> None:
         given = args.get(keys.SEQ_LENGTHS)
