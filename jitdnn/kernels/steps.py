@@ -12,9 +12,6 @@ from jitdnn.codegen.sweep import sweep, sweep_sum
 from jitdnn.codegen.view import View
 from jitdnn.core.tracing import Formula
 
-# What `Sum` takes for each element of its parts.
-SUM_CYCLES = 1 / 4
-
 
 @dataclass(frozen=True)
 class Copy:

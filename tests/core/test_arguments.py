@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from jitdnn.core.arguments import Parameter, Signature, check_writable_layout
 from jitdnn.core.engine import engine
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.keys import BIAS, DST, SRC
 from jitdnn.core.memory import memory
 from tests.core.layouts import offsets
 
@@ -17,7 +16,7 @@ PLAIN = memory.desc((2, 3), "f32", "ab")
 
 
 def signature(src=PLAIN, dst=PLAIN):
-    return Signature("copy", [Parameter(SRC, "src", src, False), Parameter(DST, "dst", dst, True)])
+    return Signature("copy", [Parameter("src", src, False), Parameter("dst", dst, True)])
 
 
 def ones(*shape):
@@ -25,7 +24,7 @@ def ones(*shape):
 
 
 def source_address(desc, value):
-    return signature(desc).bind({SRC: value, DST: ones()})[0][0]
+    return signature(desc).bind((value, ones()))[0][0]
 
 
 def accepted(check, *arguments):
@@ -38,14 +37,14 @@ def accepted(check, *arguments):
 
 def test_addresses_come_in_parameter_order():
     src, dst = ones(), memory(PLAIN, CPU)
-    addresses, _ = signature().bind({DST: dst, SRC: src})
+    addresses, _ = signature().bind((src, dst))
     assert addresses == [src.ctypes.data, dst.numpy().ctypes.data]
 
 
 def test_a_bound_buffer_outlives_its_replacement():
     buffer = ones()
     alive, dst = weakref.ref(buffer), memory(PLAIN, CPU, buffer)
-    _, owners = signature().bind({SRC: ones(), DST: dst})
+    _, owners = signature().bind((ones(), dst))
     del buffer
     dst.set_data_handle(ones())
     assert alive() is not None
@@ -56,7 +55,6 @@ def test_a_bound_buffer_outlives_its_replacement():
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        (None, "is missing; a call needs the keys SRC, DST"),
         ([[1.0] * 3] * 2, "is of type list"),
         (np.ones((2, 3)), "has type float64, but the primitive expects f32"),
         (ones().astype(">f4"), "has type float32 in swapped byte order"),
@@ -73,20 +71,7 @@ def test_a_bound_buffer_outlives_its_replacement():
 )
 def test_refusals_name_the_argument_and_the_cause(value, cause):
     with pytest.raises(InvalidArgumentsError, match=f"copy: dst {cause}"):
-        signature().bind({SRC: ones(), DST: value})
-
-
-def test_arguments_must_be_a_mapping():
-    with pytest.raises(InvalidArgumentsError, match="got list"):
-        signature().bind([ones(), ones()])
-
-
-def test_an_unused_key_must_be_absent_in_value():
-    args = {SRC: ones(), DST: ones()}
-    assert accepted(signature().bind, args | {BIAS: None})
-    assert accepted(signature().bind, args | {BIAS: memory(memory.desc(), CPU)})
-    with pytest.raises(InvalidArgumentsError, match="BIAS is not used"):
-        signature().bind(args | {BIAS: ones()})
+        signature().bind((ones(), value))
 
 
 def test_a_blocked_layout_needs_a_memory():
@@ -106,7 +91,7 @@ def test_reversed_and_broadcast_views_are_inputs_only(view):
     desc = mem.get_desc()
     assert source_address(desc, view) == source_address(desc, mem) == view.ctypes.data
     with pytest.raises(InvalidArgumentsError, match="inputs only"):
-        signature(dst=desc)
+        check_writable_layout("dst", desc)
 
 
 @pytest.mark.parametrize("step", [1, -1])
@@ -130,10 +115,10 @@ def test_submemory_must_lie_within_the_memory():
 
 def test_only_an_output_must_not_overlap():
     x = ones()
-    inputs = Signature("add", [Parameter(key, "src", PLAIN, False) for key in (SRC, BIAS)])
-    assert accepted(inputs.bind, {SRC: x, BIAS: x})
+    inputs = Signature("add", [Parameter(name, PLAIN, False) for name in "ab"])
+    assert accepted(inputs.bind, (x, x))
     with pytest.raises(InvalidArgumentsError, match="dst overlaps src"):
-        signature().bind({SRC: x, DST: memory.from_numpy(x)})
+        signature().bind((x, memory.from_numpy(x)))
 
 
 slices = st.builds(slice, st.integers(0, 5), st.integers(3, 6), st.integers(1, 3))
@@ -145,7 +130,7 @@ def test_slices_of_one_array_pass_exactly_when_disjoint(a, b, step):
     whole = np.arange(36, dtype=np.float32).reshape(6, 6)
     src, dst = whole[a][::step], whole[b]
     bind = signature(memory.from_numpy(src).get_desc(), memory.from_numpy(dst).get_desc()).bind
-    assert accepted(bind, {SRC: src, DST: dst}) == set(src.flat).isdisjoint(dst.flat)
+    assert accepted(bind, (src, dst)) == set(src.flat).isdisjoint(dst.flat)
 
 
 @settings(max_examples=200)
@@ -154,23 +139,23 @@ def test_an_output_layout_passes_exactly_when_its_elements_are_distinct(axes):
     dims, strides = zip(*axes, strict=True)
     desc = memory.desc(dims, "f32", strides)
     distinct = np.unique(offsets(desc)).size == offsets(desc).size
-    assert accepted(check_writable_layout, "copy", "dst", desc) == distinct
+    assert accepted(check_writable_layout, "dst", desc) == distinct
 
 
 def test_an_output_may_have_gaps():
     desc = memory.desc((2, 2, 3, 2), "f32", (48, 100, 8, 3))
-    assert accepted(check_writable_layout, "reorder", "dst", desc)
+    assert accepted(check_writable_layout, "dst", desc)
 
 
 def test_torch_tensors_are_shared_or_refused():
     torch = pytest.importorskip("torch")
     src, dst = torch.ones(3, 2, dtype=torch.bfloat16).T, torch.ones(2, 3)
     bind = signature(memory.desc((2, 3), "bf16", "ba")).bind
-    assert bind({SRC: src, DST: dst})[0] == [src.data_ptr(), dst.data_ptr()]
+    assert bind((src, dst))[0] == [src.data_ptr(), dst.data_ptr()]
     assert torch.equal(torch.from_dlpack(memory.from_numpy(src)), src)
 
     freed = torch.ones(2, 3)
     freed.untyped_storage().resize_(0)
     for unusable in (freed, dst.requires_grad_(), torch.ones(2, 3, device="meta")):
         with pytest.raises(InvalidArgumentsError, match="dst could not be shared"):
-            bind({SRC: src, DST: unusable})
+            bind((src, unusable))

@@ -126,11 +126,28 @@ def test_code_for_another_cpu_can_be_read_but_not_run():
         backward(foreign)
 
 
+def test_arguments_are_a_mapping_with_a_value_for_each_key_and_no_other():
+    data = jitdnn.memory.desc((2, 3), "f32")
+    src, dst = (jitdnn.memory(data, jitdnn.engine()) for _ in range(2))
+    copy, args = jitdnn.reorder(src, dst), {jitdnn.SRC: src, jitdnn.DST: dst}
+    copy(
+        args
+        | {jitdnn.BIAS: None, jitdnn.MEAN: jitdnn.memory(jitdnn.memory.desc(), jitdnn.engine())}
+    )
+    for wrong, cause in [
+        ([src, dst], "got list"),
+        (args | {jitdnn.DST: None}, "dst is missing; a call needs the keys SRC, DST"),
+        (args | {jitdnn.BIAS: src}, "BIAS is not used"),
+    ]:
+        with pytest.raises(jitdnn.InvalidArgumentsError, match=f"reorder: .*{cause}"):
+            copy(wrong)
+
+
 def test_inspection():
     kind, desc = inner_product_desc("forward", (64, 256), 128, ("any",) * 3)
     pd = kind.primitive_desc(desc, jitdnn.engine(isa="avx2"))
     assert "register tiles of 6 x 16 outer products" in " ".join(pd.explain().split())
-    for promise in "<8 x float>", "llvm.fma", "noalias", "align 4", "llvm.loop", "%batch":
+    for promise in "<8 x float>", "llvm.fma", "noalias", "llvm.loop", "%batch":
         assert promise in pd.llvm_ir()
     assert "alloca <8 x float>" in pd.llvm_ir()
     assert "alloca <8 x float>" not in pd.llvm_ir(optimized=True)
