@@ -61,15 +61,8 @@ class Convolution(Weighted):
         }
 
     def result_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[int]:
-        results = []
-        for axis, (size, taps) in enumerate(zip(sizes, kernel, strict=True)):
-            span, stride = (taps - 1) * self.dilation[axis] + 1, self.stride[axis]
-            padding = self.before[axis] + self.after[axis]
-            if self.transposed:
-                results.append((size - 1) * stride + span - padding)
-            else:
-                results.append((size + padding - span) // stride + 1)
-        return results
+        geometry = self.stride, self.dilation, self.before, self.after, self.transposed
+        return result_sizes(sizes, kernel, *geometry)
 
     def from_pytorch(self, weights: Any, groups: int) -> Any:
         """A view of (out, in / groups, taps...) or, if transposed, (in, out / groups, taps...)."""
@@ -177,3 +170,16 @@ def same_padding(kernel: Sequence[int], dilation: Sequence[int]) -> tuple[Ints, 
     """The zeros before and after each axis that keep its size. An odd one goes after."""
     totals = [(taps - 1) * step for taps, step in zip(kernel, dilation, strict=True)]
     return tuple([total // 2 for total in totals]), tuple([total - total // 2 for total in totals])
+
+
+def result_sizes(sizes: Sequence[int], kernel: Sequence[int], *geometry: Any) -> list[int]:
+    """`geometry` is the first five fields of a `Convolution`. PyTorch's may be symbols."""
+    stride, dilation, before, after, transposed = geometry
+    results = []
+    for axis, (size, taps) in enumerate(zip(sizes, kernel, strict=True)):
+        span, padding = (taps - 1) * dilation[axis] + 1, before[axis] + after[axis]
+        if transposed:
+            results.append((size - 1) * stride[axis] + span - padding)
+        else:
+            results.append((size + padding - span) // stride[axis] + 1)
+    return results

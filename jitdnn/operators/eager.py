@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -74,12 +75,13 @@ def prepare(
     then: Elementwise | None = None,
 ) -> Call:
     """The call for arrays that lie like these. `then` is fused, and finds its operands by name."""
-    key: list[object] = [operator, results, dtype, then, tuning_records.revision]
+    key: list[object] = [operator.key, results, dtype, then and then.key, tuning_records.revision]
     for name, array in tensors.items():
         if array is not None:
             key += name, type(array), array.shape, array.strides, array.dtype
-    create = partial(Call, operator, tensors, results, dtype, then)
-    return cache.primitives.get_or_create(tuple(key), create)
+    return cache.primitives.find(tuple(key)) or cache.primitives.get_or_create(
+        tuple(key), partial(Call, operator, tensors, results, dtype, then)
+    )
 
 
 class Call:
@@ -111,21 +113,22 @@ class Call:
         lowered = lower(operator, inputs | self.results, attributes)
         self._compiled = Compiled(lowered, aligned_inputs=False)
         self._layouts = {parameter.name: parameter.desc for parameter in lowered.parameters}
-        self._order = *inputs, *results, *operands
+        self._in_order = itemgetter(*inputs, *results, *operands)
         self._allocators = {name: _allocator(desc) for name, desc in self.results.items()}
 
     def run(self, tensors: Arrays) -> dict[str, Array]:
+        values: dict[str, Any] = {**tensors}
         results = {}
         for name, allocate in self._allocators.items():
-            given = tensors.get(name)
-            results[name] = allocate() if given is None else given
-        values: dict[str, Any] = {**tensors, **results}
+            if values.get(name) is None:
+                values[name] = allocate()
+            results[name] = values[name]
         for name in self._constants:
             values[name] = np.asarray(values[name])
         if self._packs:
             weights: Any = tensors["weights"]
             values["weights"] = weights.laid_out(self._layouts["weights"])
-        self._compiled(tuple([values[name] for name in self._order]))
+        self._compiled(self._in_order(values))
         if (watched := watcher.get()) is not None:
             watched.append(self._compiled.lowered)
         return results

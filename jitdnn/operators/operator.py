@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self
 
 from jitdnn.codegen.target import Target
 from jitdnn.core.data_types import data_type
@@ -41,6 +42,17 @@ class Pass(NamedTuple):
 @dataclass(frozen=True)
 class Operator:
     """An operation with all its settings, as frozen data."""
+
+    @classmethod
+    @lru_cache(maxsize=1024)
+    def of(cls, *settings: Any, **named: Any) -> Self:
+        """As the constructor, but quicker to use when the same settings come again and again."""
+        return cls(*settings, **named)
+
+    @cached_property
+    def key(self) -> str:
+        """Its identity for caches. As text, it remembers its hash."""
+        return repr(self)
 
     @property
     def kind(self) -> str:
@@ -105,11 +117,19 @@ class Operator:
     def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
         """The gradients of some inputs, from the inputs, the results and their gradients."""
         found: dict[str, Any] = {}
+        for backward, names in self._backward_for(tuple(wanted)):
+            found |= apply(backward, tensors, names)
+        return found
+
+    @lru_cache(maxsize=1024)  # noqa: B019 (operators are small)
+    def _backward_for(self, wanted: Names) -> list[tuple[Backward, Names]]:
+        """The passes that give these gradients, and the results to ask of each."""
+        needed = []
         for each in self.passes:
             optional = tuple(name for name in each.may_write if name in wanted)
             if optional or any(name in wanted for name in each.writes):
-                found |= apply(Backward(self, each), tensors, each.writes + optional)
-        return found
+                needed.append((Backward(self, each), each.writes + optional))
+        return needed
 
     # For people: messages, verbose lines and the names of functions.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -13,7 +14,7 @@ from jitdnn.operators.eager import Array, DType
 from jitdnn.operators.elementwise import Elementwise
 from jitdnn.operators.operator import Names, Operator
 from jitdnn.ops._arguments import checked_out
-from jitdnn.ops._tape import Tracked, plain
+from jitdnn.ops._tape import Tracked
 from jitdnn.runtime.lowered import Lowered
 
 
@@ -23,64 +24,75 @@ def apply(
     tensors: Mapping[str, Any],
     out: object = None,
     shape: Ints | None = None,
-    *,
-    results: Names = ("dst",),
     dtype: DType | None = None,
     then: Elementwise | None = None,
+    others: Names = (),
 ) -> list[Array]:
-    """The results of these names. The first has any given `shape`, `dtype` and place in `out`.
+    """The operator's first result, with any `shape`, `dtype` and place in `out`; then `others`.
 
     Under `vjp` they are tracked, and `then` must have the slope at its result that it has at
     its argument.
     """
-    tracked = {name: each for name, each in tensors.items() if type(each) is Tracked}
-    arrays, names = tensors, results
-    if tracked:
-        arrays = {name: plain(each) for name, each in tensors.items()}
-        names = tuple(dict.fromkeys(results + operator.saved))
+    name, arrays, tracked = operator.results[0], {}, {}
+    for each, value in tensors.items():
+        if type(value) is Tracked:
+            tracked[f"diff_{each}"], value = value, value.value
+        arrays[each] = value
+    names = (name, *others)
+    if tracked and operator.saved:
+        names = tuple(dict.fromkeys(names + operator.saved))
     call = eager.prepare(operator, arrays, names, dtype, then)
-    desc = call.results[results[0]]
     if out is None:
         found = call.run(arrays)
-        first = (
-            found[results[0]] if shape in (None, desc.dims) else found[results[0]].reshape(shape)
-        )
+        first = found[name]
+        values = [first if shape is None or shape == first.shape else first.reshape(shape)]
     else:
+        desc = call.results[name]
         first = checked_out(
             op, out, desc.dims if shape is None else shape, desc.data_type.numpy_dtype
         )
-        direct = _as_planned(first, desc, arrays)
-        found = call.run({**arrays, results[0]: direct})
+        direct, values = _as_planned(first, desc, arrays), [first]
+        found = call.run({**arrays, name: direct})
         if direct is None:
-            np.copyto(first, found[results[0]].reshape(first.shape))
-    values = [first, *[found[name] for name in results[1:]]]
+            np.copyto(first, found[name].reshape(first.shape))
+    values += map(found.__getitem__, others)
     if not tracked:
         return values
 
-    kept, wanted = {**arrays, **found}, [f"diff_{name}" for name in tracked]
     # Statistics and the like are results too, but no gradient flows through them.
-    own = [name for name in results if name in operator.results]
-
-    def pullback(*gradients: Array | None) -> list[Array | None]:
-        given = dict(kept)
-        for name, gradient in zip(own, gradients, strict=True):
-            given[f"diff_{name}"] = None if gradient is None else gradient.reshape(kept[name].shape)
-        if then:
-            after = {"src": kept["dst"], "diff_dst": given["diff_dst"]}
-            given["diff_dst"] = then.gradient(eager.apply, after, ["diff_src"])["diff_src"]
-        return list(map(operator.gradient(eager.apply, given, wanted).get, wanted))
-
+    count = len([each for each in names if each in operator.results])
+    pullback = partial(_pull_back, operator, then, arrays | found, names[:count], tuple(tracked))
     sources = list(tracked.values())
-    recorded = sources[0].tape.record(sources, values[: len(own)], pullback)
-    return cast(list[Array], recorded) + values[len(own) :]
+    return (
+        cast(list[Array], sources[0].tape.record(sources, values[:count], pullback))
+        + values[count:]
+    )
+
+
+def _pull_back(
+    operator: Operator,
+    then: Elementwise | None,
+    kept: Mapping[str, Any],
+    results: Names,
+    wanted: Names,
+    *gradients: Array,
+) -> list[Array | None]:
+    given = {**kept}
+    for name, gradient in zip(results, gradients, strict=True):
+        given[f"diff_{name}"] = gradient.reshape(kept[name].shape)
+    if then:
+        after = {"src": kept["dst"], "diff_dst": given["diff_dst"]}
+        given["diff_dst"] = then.gradient(eager.apply, after, ["diff_src"])["diff_src"]
+    return list(map(operator.gradient(eager.apply, given, wanted).get, wanted))
 
 
 def _as_planned(out: Array, desc: MemoryDesc, inputs: Mapping[str, Array | None]) -> Array | None:
     """A view of `out` that the kernel can write, if it has the planned layout to itself."""
     if not out.flags.aligned or not out.dtype.isnative:
         return None
-    if any(each is not None and np.may_share_memory(each, out) for each in inputs.values()):
-        return None
+    for each in inputs.values():
+        if each is not None and np.may_share_memory(each, out):
+            return None
     with suppress(ValueError):  # No view has these dims.
         view = np.asarray(out).reshape(desc.dims, copy=False)
         axes = zip(desc.dims, view.strides, desc.strides, strict=True)

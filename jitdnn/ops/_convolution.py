@@ -138,7 +138,7 @@ def _operator(
             )
         after = tuple(a - e for a, e in zip(after, extra, strict=True))
     algorithm = convolution_algorithm() if algorithm == "auto" else algorithm
-    return Convolution(stride, dilation, before, after, transposed, algorithm)
+    return Convolution.of(stride, dilation, before, after, transposed, algorithm)
 
 
 @lru_cache(maxsize=1024)

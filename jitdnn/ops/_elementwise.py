@@ -90,7 +90,7 @@ def _softmax(op: str, input: object, dim: Any, out: object) -> Array:
     if x.flags.c_contiguous:  # Any number of rows then shares a kernel.
         x = x.reshape(prod(shape[:dim]), prod(shape[dim : dim + 1]), prod(shape[dim + 1 :]))
         dim = 1
-    return apply(op, Softmax(dim, op == "log_softmax"), {"src": x}, out, shape)[0]
+    return apply(op, Softmax.of(dim, op == "log_softmax"), {"src": x}, out, shape)[0]
 
 
 def _generator(rng: Any) -> np.random.Generator:

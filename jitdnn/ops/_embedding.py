@@ -43,6 +43,6 @@ def embedding(
         if not -count <= padding_idx < count:
             raise refusal(_OP, f"padding_idx is {padding_idx}, but weight has {count} rows")
         padding_idx %= count
-    operator = Embedding(padding_idx, bool(scale_grad_by_freq))
+    operator = Embedding.of(padding_idx, bool(scale_grad_by_freq))
     tensors = {"weights": w, "indices": indices.reshape(-1)}
     return apply(_OP, operator, tensors, out, (*indices.shape, width))[0]

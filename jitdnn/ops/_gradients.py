@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -43,10 +43,11 @@ def vjp(
     """
     if not isinstance(op, Hashable) or op not in _differentiable:
         raise refusal("vjp", f"expected a differentiable function of jitdnn.ops, but got {op!r}")
-    name, tape, arguments = op.__name__, Tape(), bound(op, args, kwargs)
-    if arguments.get("out") is not None:
-        _check_keeps_inputs(name, arguments)
-    names, tracked = _binding(op, len(args), *kwargs)[0], list(args)
+    name, tape = op.__name__, Tape()
+    if kwargs.get("out") is not None:
+        _check_keeps_inputs(name, bound(op, args, kwargs))
+    names = _binding(op, len(args), *kwargs)[0]
+    tracked: list[Any] = [None] * len(args)
     for position in set(_positions(wrt, len(args))):
         if names[position] in _differentiable[op]:
             tracked[position] = _tracked(tape, args[position])
@@ -54,17 +55,15 @@ def vjp(
             parts = args[position]
             if isinstance(parts, tuple | list):
                 tracked[position] = tuple(_tracked(tape, each) for each in parts)
-    output = op(*tracked, **kwargs)
+    output = op(
+        *[arg if own is None else own for own, arg in zip(tracked, args, strict=True)], **kwargs
+    )
+    sources = tuple(tracked)
 
     def pullback(gradient: Any) -> tuple[Any, ...]:
         given = _paired(f"{name}'s pullback", "gradient", gradient, output)
         found = tape.gradients({value.number: dy for value, dy in given if type(value) is Tracked})
-
-        def gradient_of(value: Any) -> Any:
-            return found.get(value.number) if type(value) is Tracked else None
-
-        pairs = zip(tracked, args, strict=True)
-        return tuple(None if own is arg else _mapped(gradient_of, own) for own, arg in pairs)
+        return cast(tuple[Any, ...], _mapped(lambda value: value and found[value.number], sources))
 
     return _mapped(plain, output), pullback
 
@@ -76,19 +75,17 @@ def bound(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> dict
 
 
 def _tracked(tape: Tape, value: Any) -> Any:
-    if isinstance(value, Mapping):
+    if type(value) is not np.ndarray and isinstance(value, Mapping):
         return {key: _tracked(tape, each) for key, each in value.items()}
     return None if value is None else tape.track(value)
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
+    if type(value) is tuple:
+        return tuple([_mapped(function, each) for each in value])
+    if type(value) is dict:
         return {key: function(each) for key, each in value.items()}
-    return (
-        tuple(_mapped(function, each) for each in value)
-        if type(value) is tuple
-        else function(value)
-    )
+    return function(value)
 
 
 @lru_cache(maxsize=256)

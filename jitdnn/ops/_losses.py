@@ -59,5 +59,5 @@ def cross_entropy(
     if indices.shape != (shape := (batch, *space) if x.ndim > 1 else ()):
         raise refusal(_OP, f"target has shape {indices.shape}, but input {x.shape} needs {shape}")
     tensors = {"src": logits, "target": indices.reshape(batch, *space), "weights": w}
-    operator = CrossEntropy(reduction, smoothing)
+    operator = CrossEntropy.of(reduction, smoothing)
     return apply(_OP, operator, tensors, out, shape if reduction == "none" else ())[0]

@@ -95,7 +95,7 @@ def layer_norm(
     elif not lead:
         x, lead = x.reshape(1, *shape), 1
     dims = tuple(range(x.ndim))
-    operator = Normalization(dims[:lead], dims[lead:], _epsilon(op, eps), kind=op)
+    operator = Normalization.of(dims[:lead], dims[lead:], _epsilon(op, eps), kind=op)
     return apply(op, operator, {"src": x, "weights": w, "bias": b}, out, whole)[0]
 
 
@@ -117,7 +117,7 @@ def group_norm(
     if channels % groups:
         raise refusal(op, f"num_groups is {groups}, which does not divide {channels} channels")
     _check_shapes(op, (channels,), weight=w, bias=b)
-    operator = Normalization((0, 1), (1,), _epsilon(op, eps), groups=groups, kind=op)
+    operator = Normalization.of((0, 1), (1,), _epsilon(op, eps), groups=groups, kind=op)
     return apply(op, operator, {"src": x, "weights": w, "bias": b}, out)[0]
 
 
@@ -138,7 +138,7 @@ def local_response_norm(
     size, named = integer(op, "size", size), {"alpha": alpha, "beta": beta, "k": k}
     alpha, beta, k = [checked_number(f"{op}: {name}", value) for name, value in named.items()]
     # Unlike DNNL's, a window of even size is whole, with its extra channel before the centre.
-    operator = LocalResponse(size, (size // 2, (size - 1) // 2), alpha, beta, k)
+    operator = LocalResponse.of(size, (size // 2, (size - 1) // 2), alpha, beta, k)
     return apply(op, operator, {"src": x}, out)[0]
 
 
@@ -169,19 +169,19 @@ def _channel_norm(
     if not measures:
         # Copies, as a later call may update the caller's before this one's pullback runs.
         tensors |= {"mean": mean.copy(), "variance": variance.copy()}
-        return apply(op, Normalization((1,), (1,), eps, is_given=True, kind=op), tensors, out)[0]
+        return apply(op, Normalization.of((1,), (1,), eps, is_given=True, kind=op), tensors, out)[0]
 
     count = math.prod(size for dim, size in enumerate(x.shape) if dim not in statistics_dims)
     if count == 1:
         raise refusal(op, f"input has shape {x.shape}, but a variance needs more than one value")
-    operator = Normalization(statistics_dims, (1,), eps, kind=op)
+    operator = Normalization.of(statistics_dims, (1,), eps, kind=op)
     if mean is None:
         return apply(op, operator, tensors, out)[0]
     momentum = checked_number(f"{op}: momentum", momentum)
     for name, array in running.items():
         if not isinstance(array, np.ndarray) or not array.flags.writeable:
             raise refusal(op, f"{name} is updated in place, so must be a writable NumPy array")
-    y, *measured = apply(op, operator, tensors, out, results=("dst", *STATISTICS))
+    y, *measured = apply(op, operator, tensors, out, others=STATISTICS)
     if x.size:
         running_mean[...], running_var[...] = _moved(mean, variance, measured, momentum, count)
     return y
@@ -192,7 +192,7 @@ def _moved(
 ) -> Iterable[Array]:
     """The running statistics, with some blended in that were over `count` values each."""
     rows = [each.reshape(-1, len(mean)) for each in measured]
-    enters, operator = momentum / len(rows[0]), RunningStatistics()
+    enters, operator = momentum / len(rows[0]), RunningStatistics.of()
     shares = np.array([1 - momentum, enters, enters * count / (count - 1)])
     tensors = dict(zip(operator.inputs, (mean, variance, *rows, shares), strict=True))
     return eager.apply(operator, tensors, operator.results).values()

@@ -43,7 +43,7 @@ def max_pool(
         raise UnimplementedError(f"{op}: return_indices is not offered; vjp gives the gradient")
     x, sizes = _image(op, input, "kernel_size", kernel_size)
     windows, counts = _windows(op, sizes, kernel_size, stride, padding, dilation, ceil_mode)
-    return _resize(op, MaxPooling(counts, windows), x, out)
+    return _resize(op, MaxPooling.of(counts, windows), x, out)
 
 
 @differentiable("input")
@@ -67,7 +67,7 @@ def avg_pool(
     windows, counts = _windows(op, sizes, kernel_size, stride, padding, 1, ceil_mode)
     if divisor_override is not None:
         divisor_override = integer(op, "divisor_override", divisor_override)
-    operator = AveragePooling(counts, windows, bool(count_include_pad), divisor_override)
+    operator = AveragePooling.of(counts, windows, bool(count_include_pad), divisor_override)
     return _resize(op, operator, x, out)
 
 
@@ -85,7 +85,7 @@ def adaptive_avg_pool(
         pairs = zip(sizes, output_size, strict=True)
         output_size = [old if new is None else new for old, new in pairs]
     counts = per_axis(op, "output_size", output_size, len(sizes))
-    return _resize(op, AveragePooling(counts), x, out)
+    return _resize(op, AveragePooling.of(counts), x, out)
 
 
 @differentiable("input")
@@ -115,13 +115,13 @@ def interpolate(
         size = [math.floor(old * factor) for old, factor in zip(sizes, factors, strict=True)]
     counts = per_axis(op, "size", size, len(sizes))
     if mode == "area":
-        return _resize(op, AveragePooling(counts), x, out)
+        return _resize(op, AveragePooling.of(counts), x, out)
     if factors and not recompute_scale_factor:
         steps = tuple(1 / factor for factor in factors)
     else:
         steps = tuple(old / new for old, new in zip(sizes, counts, strict=True))
     mode = "linear" if mode in _LINEAR_MODES else mode
-    return _resize(op, Resampling(counts, mode, steps, bool(align_corners)), x, out)
+    return _resize(op, Resampling.of(counts, mode, steps, bool(align_corners)), x, out)
 
 
 def _resize(op: str, operator: Resizing, x: Any, out: object) -> Array:

@@ -70,7 +70,7 @@ def rnn(
 
 def _run(stack: Stack, out: object) -> tuple[Any, Any]:
     operator, x, layers = stack.operator, stack.x, stack.layers
-    op, results = operator.cell.partition("_")[0], RESULTS[: 1 + len(stack.states)]
+    op, finals_of_layer = operator.cell.partition("_")[0], RESULTS[1 : 1 + len(stack.states)]
     initial = [[None] * layers if each is None else split(each, layers) for each in stack.states]
     finals = []
     for layer in range(layers):
@@ -79,7 +79,7 @@ def _run(stack: Stack, out: object) -> tuple[Any, Any]:
         tensors["seq_lengths"] = stack.lengths
         # What passes between layers is not rounded.
         dtype = wide_type(stack.x.dtype) if layer < layers - 1 else None
-        x, *states = apply(op, operator, tensors, results=results, dtype=dtype)
+        x, *states = apply(op, operator, tensors, others=finals_of_layer, dtype=dtype)
         finals.append(states)
     y, *states = x, *map(concatenate, zip(*finals, strict=True))
     if not stack.is_batched:

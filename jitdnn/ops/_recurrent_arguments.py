@@ -54,7 +54,7 @@ def checked_stack(
             raise refusal(op, f"{name} has shape {state.shape}, but must be ({axes}) = {shape}")
     states = [each if each is None or is_batched else each.reshape(dims) for each in states]
     counts = None if lengths is None else _lengths(op, lengths, steps, batch, is_batched)
-    return Stack(RecurrentLayer(cell, batch_first), layers, x, named, states, counts, is_batched)
+    return Stack(RecurrentLayer.of(cell, batch_first), layers, x, named, states, counts, is_batched)
 
 
 def _structure(op: str, weights: object) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress, count
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from jitdnn.operators.eager import Array
 
 # From the gradient of each result of a step to that of each of its sources.
 Pullback = Callable[..., Sequence[Array | None]]
+
+_NUMBER = attrgetter("number")
 
 
 class Tape:
@@ -28,19 +31,15 @@ class Tape:
     def record(
         self, sources: Sequence[Tracked], values: Sequence[Array], pullback: Pullback
     ) -> list[Tracked]:
-        results = [self.track(value) for value in values]
-        self._steps.append(
-            ([each.number for each in sources], [each.number for each in results], pullback)
-        )
+        results = list(map(self.track, values))
+        self._steps.append((list(map(_NUMBER, sources)), list(map(_NUMBER, results)), pullback))
         return results
 
     def gradients(self, given: Mapping[int, Array]) -> dict[int, Array | None]:
-        """Those of all values, from those of the last. No op uses one value twice."""
+        """Those of all values, from those of the last. An op uses each value exactly once."""
         found: dict[int, Array | None] = dict(given)
         for sources, results, pullback in reversed(self._steps):
-            found.update(
-                zip(sources, pullback(*(found.pop(n, None) for n in results)), strict=True)
-            )
+            found.update(zip(sources, pullback(*map(found.pop, results)), strict=True))
         return found
 
 
@@ -52,16 +51,14 @@ class Tracked:
     tape: Tape
     number: int
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("shape", "ndim", "size", "dtype", "flags"):
-            raise AttributeError(name)
-        return getattr(self.value, name)
+    shape = property(attrgetter("value.shape"))
+    ndim = property(attrgetter("value.ndim"))
+    size = property(attrgetter("value.size"))
+    dtype = property(attrgetter("value.dtype"))
+    flags = property(attrgetter("value.flags"))
 
     def derived(self, value: Array, pullback: Callable[[Array], Array]) -> Tracked:
-        def pull(gradient: Array | None) -> list[Array | None]:
-            return [None if gradient is None else pullback(gradient)]
-
-        return self.tape.record([self], [value], pull)[0]
+        return self.tape.record([self], [value], lambda gradient: [pullback(gradient)])[0]
 
     def reshape(self, *shape: Any) -> Tracked:
         own = self.shape

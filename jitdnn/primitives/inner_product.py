@@ -21,7 +21,7 @@ class _Desc(OperationDesc):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._bind(args, kwargs)
-        roles = roles_of(self._tensors())
+        roles = roles_of([field.removesuffix("_desc") for field in vars(self)])
         src, weights, bias, dst = map(self._get, roles)
         if not 2 <= src.ndims <= 5:
             self._refuse(f"{roles.src} has dims {src.dims}, but its rank must be 2 to 5")

@@ -42,6 +42,16 @@ class LruCache:
     def __len__(self) -> int:
         return len(self._entries)
 
+    def find(self, key: Hashable) -> Any:
+        """The value, or None. It is for the path of every call, and so takes no lock if it can."""
+        value = self._entries.get(key)
+        if value is None:
+            return None
+        if 2 * len(self._entries) > self.capacity:  # Until then the order of use hardly matters.
+            return self.get_or_create(key, lambda: value)
+        self.counts["hits"] += 1
+        return value
+
     def get_or_create(self, key: Hashable, create: Callable[[], T]) -> T:
         """The value for `key`, from `create()` if it is missing. Other keys do not wait for it."""
         with self._lock:

@@ -97,7 +97,7 @@ def _with_channels(
 
 
 def _operator(eps: float, is_frozen: bool) -> Normalization:
-    return Normalization((1,), (1,), eps, is_given=is_frozen, kind="batch_norm")
+    return Normalization.of((1,), (1,), eps, is_given=is_frozen, kind="batch_norm")
 
 
 def _normalize(tensors: Sequence[Tensor | None], eps: float, is_frozen: bool) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
+from jitdnn.core.layout import Ints
 from jitdnn.operators import convolution
 from jitdnn.runtime.settings import convolution_algorithm
 from jitdnn.torch.autocast import autocast
@@ -124,16 +125,16 @@ class _Settings(NamedTuple):
     groups: int
     algorithm: str = "auto"
 
-    def operator(self) -> convolution.Convolution:
-        stride, padding, dilation, transposed, extra, _, algorithm = self
+    def geometry(self) -> tuple[Ints, Ints, Ints, Ints, bool]:
+        """As our operator takes it."""
+        stride, padding, dilation, transposed, extra, _, _ = self
         after = tuple([pad - more for pad, more in zip(padding, extra, strict=True)])
-        sizes = tuple(stride), tuple(dilation), tuple(padding), after
-        return convolution.Convolution(*sizes, transposed, algorithm)
+        return tuple(stride), tuple(dilation), tuple(padding), after, transposed
 
     def result_shape(self, x: Tensor, weight: Tensor) -> list[int]:
         (batch, _, *sizes), (first, second, *kernel) = x.shape, weight.shape
         channels = second * self.groups if self.transposed else first
-        return [batch, channels, *self.operator().result_sizes(sizes, kernel)]
+        return [batch, channels, *convolution.result_sizes(sizes, kernel, *self.geometry())]
 
     def fits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         stride, padding, dilation, transposed, extra, groups, _ = self
@@ -160,9 +161,9 @@ def _prepared(
 ) -> tuple[convolution.Convolution, dict[str, Any]]:
     """The operator and its arrays, of which the first is the weights or their gradient."""
     settings = _Settings(*given)
-    if settings.algorithm == "auto":
-        settings = settings._replace(algorithm=convolution_algorithm())
-    operator, arrays = settings.operator(), as_arrays(names, tensors)
+    algorithm = convolution_algorithm() if settings.algorithm == "auto" else settings.algorithm
+    operator = convolution.Convolution.of(*settings.geometry(), algorithm)
+    arrays = as_arrays(names, tensors)
     arrays[names[0]] = operator.from_pytorch(arrays[names[0]], settings.groups)
     return operator, arrays
 

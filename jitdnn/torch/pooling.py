@@ -153,13 +153,13 @@ def _allocate_gradient(dy: Tensor, shape: Sequence[int], channels_last: bool, *_
 
 
 def _maximum(results: Sequence[Tensor], x: Tensor, *settings: Any) -> None:
-    operator = MaxPooling(tuple(results[0].shape[2:]), _windows(settings[2:]))
+    operator = MaxPooling.of(tuple(results[0].shape[2:]), _windows(settings[2:]))
     fill(operator, as_arrays(("src", "dst", "workspace"), (x, *results)))
 
 
 def _maximum_gradient(dx: Tensor, dy: Tensor, *arguments: Any) -> None:
     _, _, winners, *window = arguments
-    operator = MaxPooling(tuple(dy.shape[2:]), _windows(window))
+    operator = MaxPooling.of(tuple(dy.shape[2:]), _windows(window))
     fill_gradients(operator, as_arrays(("diff_src", "diff_dst", "workspace"), (dx, dy, winners)))
 
 
@@ -175,13 +175,13 @@ def _stock_maximum(x: Tensor, _: bool, ceil_mode: bool, *window: Any) -> Any:
 
 
 def _average(y: Tensor, x: Tensor, counts_padding: bool, _: bool, *window: Any) -> None:
-    operator = AveragePooling(tuple(y.shape[2:]), _windows(window), counts_padding)
+    operator = AveragePooling.of(tuple(y.shape[2:]), _windows(window), counts_padding)
     fill(operator, as_arrays(("src", "dst"), (x, y)))
 
 
 def _average_gradient(dx: Tensor, dy: Tensor, *arguments: Any) -> None:
     _, _, counts_padding, *window = arguments
-    operator = AveragePooling(tuple(dy.shape[2:]), _windows(window), counts_padding)
+    operator = AveragePooling.of(tuple(dy.shape[2:]), _windows(window), counts_padding)
     fill_gradients(operator, as_arrays(("diff_src", "diff_dst"), (dx, dy)))
 
 

@@ -50,7 +50,7 @@ def _allocate(cell: str, is_training: bool, x: Tensor, *tensors: Any) -> tuple[T
 
 def _compute(results: Sequence[Tensor], cell: str, is_training: bool, *tensors: Any) -> None:
     names = *RESULTS, "workspace", *RecurrentLayer.inputs
-    fill(RecurrentLayer(cell), as_arrays(names, (*results, *tensors)))
+    fill(RecurrentLayer.of(cell), as_arrays(names, (*results, *tensors)))
 
 
 def _allocate_gradients(
@@ -71,7 +71,7 @@ def _compute_gradients(
 ) -> None:
     names = *gradients_of(SOURCES + WEIGHTS), "workspace", *gradients_of(RESULTS)
     arrays = as_arrays(names + RecurrentLayer.inputs, (*results, *tensors))
-    fill_gradients(RecurrentLayer(cell), arrays)
+    fill_gradients(RecurrentLayer.of(cell), arrays)
 
 
 _backward = TorchOperator(

@@ -84,9 +84,11 @@ class Library:
     def __init__(self) -> None:
         self._c = c = _load()
         if not hasattr(c, "dnnl_memory_desc_create_with_tag"):
-            raise PeerError(f"{c._name} is not oneDNN 3; {INSTALL}")
+            raise PeerError(f"{find_library()} is not oneDNN 3; {INSTALL}")
         if not hasattr(c, "omp_set_num_threads"):
-            raise PeerError(f"{c._name} does not use OpenMP, so its threads are fixed; {INSTALL}")
+            raise PeerError(
+                f"{find_library()} does not use OpenMP, so its threads are fixed; {INSTALL}"
+            )
         c.dnnl_version.restype = ctypes.POINTER(c_int * 3)
         c.dnnl_status2str.restype = c_char_p
         c.dnnl_memory_desc_get_size.restype = c_size_t
