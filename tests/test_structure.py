@@ -85,7 +85,7 @@ def test_kernels_know_no_descriptor_attribute_or_argument():
     assert [m for m in kernels if unknown & {source for source, _ in imports(m)}] == []
 
 
-@pytest.mark.parametrize("folder", HEIGHT)
+@pytest.mark.parametrize("folder", sorted(HEIGHT))
 def test_no_folder_reads_the_private_names_of_another(folder):
     foreign, found = set().union(*map(own_names, HEIGHT)) - own_names(folder) - STANDARD, []
     for module in (each for each in PATHS if folder_of(each) == folder):
