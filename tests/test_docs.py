@@ -17,6 +17,11 @@ from jitdnn import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LOG = (
+    "onednn_verbose,v1,primitive,exec,cpu,convolution,jit,forward_inference,"
+    "src:f32:a:blocked:acb::f0 wei:f32:a:blocked:abc::f0 dst:f32:a:blocked:acb::f0,,"
+    "alg:convolution_direct,mb2_ic4oc4_iw6ow4kw3sw1dw0pw0,0.01\n"
+)
 
 
 def tokens(page):
@@ -58,8 +63,9 @@ def for_pages(wanted=bool):
 
 @pytest.fixture
 def _scratch_checkout(tmp_path, monkeypatch):
-    """A working folder with the shape lists, a checkout beside it, and a cache of its own."""
+    """A working folder with the shape lists and a log, a checkout beside it, and its own cache."""
     shutil.copytree(ROOT / "bench/shapes", tmp_path / "work/bench/shapes")
+    (tmp_path / "work/model.log").write_text(LOG)
     (tmp_path / "before").symlink_to(ROOT)
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("JITDNN_CACHE_DIR", str(tmp_path / "cache"))

@@ -5,8 +5,6 @@ operators, so code that computes sizes and offsets never asks which it has, and 
 folds away. Division is defined for a non-negative dividend and a positive divisor.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping

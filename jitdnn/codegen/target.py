@@ -1,7 +1,5 @@
 """The machine that code is generated for. This is the one file that names x86 or Arm features."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 

@@ -3,8 +3,6 @@
 Every index is clamped after it is loaded, so no value can lead outside a tensor.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

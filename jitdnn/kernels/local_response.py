@@ -1,7 +1,5 @@
 """Local response normalization, whose sums are over a sliding window and so are not rows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

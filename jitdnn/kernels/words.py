@@ -3,8 +3,6 @@
 Planners then see a shorter K and a wider type, such as 16 words of s8x4 for 64 elements of s8.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from jitdnn.codegen.elements import INTEGERS, Element, Word, operand_type, word_of

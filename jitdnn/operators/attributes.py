@@ -1,7 +1,5 @@
 """Checks scales, zero points and post-ops, and turns them into an epilogue."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """From an operator and its tensors to a kernel, under the forced, the tuned or the default plan."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import dataclass
 

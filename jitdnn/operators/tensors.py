@@ -1,7 +1,5 @@
 """An operator's tensors as a kernel sees them: from memory descriptors and attributes to Views."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import cast

@@ -11,6 +11,7 @@ import jitdnn
 from jitdnn import DST, SRC, WEIGHTS, memory
 from jitdnn.runtime import code
 from tests.check import inner_product_desc
+from tests.targets import every_target
 
 
 def layer(batch=8, outputs=5):
@@ -87,3 +88,11 @@ def test_code_calls_no_library(isa, types):
     ]
     assert calls
     assert all(call[1].startswith(("reorder.", "*%")) or "(%r" in call[1] for call in calls)
+
+
+@every_target
+def test_batches_of_one_size_class_share_a_kernel(kernels):
+    """The counts in this file rest on that."""
+    for batch in 700, 1400, 2100:
+        layer(batch)
+    assert len(kernels) == 1

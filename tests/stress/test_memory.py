@@ -104,7 +104,9 @@ NEEDS_SCRATCH = {
 def no_memory():
     """A context in which this thread has no scratch, and the system gives none."""
     launch._scratch.space = launch._Scratch.space
-    return mock.patch.object(buffers, "_zeros", side_effect=MemoryError)
+    return mock.patch.multiple(
+        buffers, HUGE_PAGE=1, system=mock.Mock(**{"huge_pages.side_effect": OSError})
+    )
 
 
 @pytest.mark.parametrize("op", NEEDS_SCRATCH.values(), ids=NEEDS_SCRATCH)

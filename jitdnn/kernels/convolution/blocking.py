@@ -1,7 +1,5 @@
 """Cuts a convolution's output pixels into blocks that fit the cache."""
 
-from __future__ import annotations
-
 import bisect
 import math
 from collections.abc import Callable, Mapping, Sequence

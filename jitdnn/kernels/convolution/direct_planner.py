@@ -1,7 +1,5 @@
 """Plans the direct convolution of data: estimates each form, and keeps the cheapest."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

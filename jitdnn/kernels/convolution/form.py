@@ -1,7 +1,5 @@
 """The ways to vectorise a direct convolution, and what its two planners share about each."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, cast

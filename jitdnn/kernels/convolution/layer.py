@@ -1,7 +1,5 @@
 """A convolution as its planners see it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import cast
 

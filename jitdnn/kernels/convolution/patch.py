@@ -3,8 +3,6 @@
 A kernel that reads a patch has no edge cases, and no source layout to care about.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 

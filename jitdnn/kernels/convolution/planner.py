@@ -1,7 +1,5 @@
 """Where a convolution's plan starts: it regroups the channels, and picks the cheapest method."""
 
-from __future__ import annotations
-
 import math
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Plans the gradient of a convolution's weights: estimates each form, and keeps the cheapest."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Chooses the register tile of a matrix product, and what to pack, by estimating each way."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Plans a matrix product: its form, its cache blocks and its tasks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from jitdnn.codegen.contract import can_accumulate

@@ -1,7 +1,5 @@
 """The loop nest of a matrix product: tasks, then cache blocks, then register tiles."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The shape of a recurrent network."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from jitdnn.codegen.target import Target

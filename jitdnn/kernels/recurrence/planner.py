@@ -1,7 +1,5 @@
 """Plans both passes of a recurrent layer, as matrix products and copies round the time loop."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping
 from dataclasses import replace

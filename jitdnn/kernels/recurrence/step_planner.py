@@ -1,7 +1,5 @@
 """Plans the time loop: its weights, its register tile, and how threads share it."""
 
-from __future__ import annotations
-
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.index import ceil_div, clamp, minimum
 from jitdnn.codegen.kernel import WORKERS

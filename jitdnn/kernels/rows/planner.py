@@ -8,8 +8,6 @@ once. Otherwise some values are computed first, into scratch:
 - sums of rows that would make poor tasks, which are found in parts and then pooled.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence

@@ -4,8 +4,6 @@ A row is the elements that share those sums. Each sum or maximum is a pass over 
 that do not depend on each other share a pass. A last pass stores the results.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Cuts a stencil into tiles and tasks, and turns what each output reads into tables."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

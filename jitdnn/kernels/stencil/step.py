@@ -1,7 +1,5 @@
 """The one loop nest of pooling and resampling, in both directions. Vectors lie along channels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """One spatial axis of a pooling, and what each direction reads along it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

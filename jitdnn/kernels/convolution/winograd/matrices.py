@@ -7,8 +7,6 @@ For m outputs of a filter with r taps, and n = m + r - 1 inputs and points,
 so any one of the three tensors is a transposed transform of the product of the other two.
 """
 
-from __future__ import annotations
-
 from functools import cache
 from typing import NamedTuple
 

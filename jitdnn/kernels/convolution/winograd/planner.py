@@ -1,7 +1,5 @@
 """Plans Winograd's algorithm: the size of its tiles, its blocks, and what tasks share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import cached_property

@@ -1,7 +1,5 @@
 """How one spatial axis of each tensor is cut into Winograd tiles, with any stride or dilation."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

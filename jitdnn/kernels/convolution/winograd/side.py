@@ -1,7 +1,5 @@
 """One of a convolution's three tensors, and its way to or from Winograd's points."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The loop nest of Winograd's algorithm. Here a tile is a Winograd tile, unless said otherwise."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any

@@ -3,8 +3,6 @@
 A Winograd tile is a small box of outputs, such as 4 x 4, that one set of transforms computes.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator
