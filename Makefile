@@ -14,7 +14,7 @@ test-emulated: .venv/extra-dev
 
 stress: .venv/extra-dev
 	$(BIN)/python -m tests.stress.differential
-	$(BIN)/pytest tests/stress --stress
+	$(BIN)/pytest tests/stress tests/kernels --stress
 	$(BIN)/pytest tests/primitives --stress -k share_few_kernels
 
 demo: .venv/extra-examples

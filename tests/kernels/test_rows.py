@@ -123,3 +123,43 @@ def test_rare_moments_are_found_where_their_condition_holds():
     x = matrix(4, 33)
     x[2] += 200
     check(function, x, np.where(np.arange(4)[:, None] == 2, total(x, 1) / 33, -1))
+
+
+def random_function(rng):
+    """A few results of random steps, for traced values or for NumPy's float64."""
+    steps = [
+        (
+            rng.choice(["+", "*", "tanh", "where", "sum", "max", "variance"]),
+            *rng.integers(99, size=3),
+        )
+        for _ in range(rng.integers(2, 8))
+    ]
+
+    def function(x, column):
+        is_numpy, values = isinstance(x, np.ndarray), [x, column / 50, x]
+        for kind, first, second, which in steps:
+            a, b = values[-1 - first % 2], values[second % len(values)]
+            axes, dims = [(I, 0), (J, 1), (I + J, None)][which % 3]
+            if kind in ("+", "*"):
+                values.append(a + b if kind == "+" else a * b)
+            elif kind in ("tanh", "where"):
+                library = np if is_numpy else m
+                values.append(library.tanh(a) if kind == "tanh" else library.where(x > 0, a, b))
+            elif is_numpy:
+                reduce = {"sum": np.mean, "max": np.max, "variance": np.var}[kind]
+                values.append(reduce(np.broadcast_to(a, x.shape), dims, keepdims=True))
+            elif kind == "variance":
+                values.append(along.moments(a, axes)[1])
+            else:
+                values.append(along.mean(a, axes) if kind == "sum" else along.max(a, axes))
+        return values[:-4:-1]
+
+    return function
+
+
+def test_random_formulas(stress):
+    for seed in range(300 if stress else 8):
+        rng = np.random.default_rng(seed)
+        x = matrix(*rng.choice([1, 3, 70], 2), rng.choice(["C", "F"]))
+        function = random_function(rng)
+        check(function, x, *function(x.astype(float), np.arange(x.shape[1])[None] * 1.0))

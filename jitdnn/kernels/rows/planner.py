@@ -286,12 +286,12 @@ class _Planner:
     def _reduction(
         self, tensors: Mapping[str, View], others: Mapping[str, View], over: Axes, axes: Axes
     ) -> Reduction:
-        """The tensor that varies along most axes guides the loops, so it is given them all."""
+        """The tensor that varies along most axes guides the loops, with any that it lacks."""
         name = max(tensors, key=lambda name: len(tensors[name].by_stride()))
-        missing = sorted(axes - tensors[name].axes.keys())
-        guide = tensors[name].with_axes(**{axis: Axis(self._sizes[axis], 0) for axis in missing})
-        rest = {other: view for other, view in tensors.items() if other != name}
-        return Reduction.of({name: guide, **rest, **others}, over, self._dtype)
+        guide = tensors[name]
+        if missing := sorted(axes - guide.axes.keys()):
+            name, guide = "guide", guide.with_axes(**{a: Axis(self._sizes[a], 0) for a in missing})
+        return Reduction.of({name: guide, **tensors, **others}, over, self._dtype)
 
     def _add(self, step: Rows) -> None:
         schedule, elements = self._schedule, self._schedule.elements(step.reduction.guide)
