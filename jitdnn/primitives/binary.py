@@ -1,7 +1,5 @@
 """Binary: arithmetic on two tensors, which broadcast."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -33,10 +31,7 @@ class binary(primitive):
         src1_desc: MemoryDesc
         dst_desc: MemoryDesc
 
-        def __post_init__(self) -> None:
-            self._check_tensors()
-            self._require_algorithm("algorithm", list(BINARY))
-            self._check_shapes()
+        _algorithms = tuple(BINARY)
 
         def _forward(self) -> Binary:
             return Binary(self.algorithm)

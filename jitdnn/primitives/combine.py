@@ -1,7 +1,5 @@
 """Sum and concat, which take a list of sources and have no descriptor of their own."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,11 +9,11 @@ import numpy as np
 from jitdnn.core import keys
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind, query
-from jitdnn.core.errors import checked_number
+from jitdnn.core.errors import checked_number, speaking_of
 from jitdnn.operators.copies import Concat
 from jitdnn.operators.elementwise import WeightedSum
 from jitdnn.operators.lowering import shapes_of
-from jitdnn.primitives.operation import ABSENT, OperationDesc
+from jitdnn.primitives.operation import ABSENT, OperationDesc, operation_name
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc
 
@@ -31,24 +29,22 @@ class _Desc(OperationDesc):
     srcs: tuple[MemoryDesc, ...]
     _optional = ("dst_desc",)
 
-    def __post_init__(self) -> None:
-        self._check_tensors()
+    def _check(self) -> None:
         if not isinstance(self.srcs, Sequence) or not 1 <= len(self.srcs) <= _MOST_SOURCES:
             self._refuse(f"srcs must be a list of 1 to {_MOST_SOURCES} memory descriptors")
-        vars(self)["srcs"] = tuple(
-            self._tensor(f"source {i}", md) for i, md in enumerate(self.srcs)
-        )
+        self._set("srcs", tuple(self.srcs))
         for number, source in enumerate(self.srcs):
-            if source.is_any:
+            if self._tensor(f"source {number}", source).is_any:
                 self._refuse(f"source {number} has the layout any, but needs a real one")
-        dims = self._checked_dims()
+        self._set("setting", self._checked_setting())
+        with speaking_of(operation_name(type(self))):
+            dims = self._forward().shapes(shapes_of(self._tensors()))["dst"]
+        self._expect("dst", dims, "the sources give")
         if self.dst_desc.is_zero():
-            vars(self)["dst_desc"] = MemoryDesc(dims, self.srcs[0].data_type, "any")
-        if self.dst_desc.dims != dims:
-            self._refuse(f"dst has dims {self.dst_desc.dims}, but the sources give {dims}")
+            self._set("dst_desc", MemoryDesc(dims, self.srcs[0].data_type, "any"))
 
-    def _checked_dims(self) -> tuple[int, ...]:
-        """Those of dst, if the sources and the setting agree."""
+    def _checked_setting(self) -> object:
+        """The setting as it is stored, if it agrees with the sources."""
         raise NotImplementedError
 
     def _get(self, name: str) -> MemoryDesc:
@@ -92,15 +88,13 @@ class sum(primitive):
     kind = primitive_kind.sum
 
     class _desc(_Desc):
-        def _checked_dims(self) -> tuple[int, ...]:
+        def _checked_setting(self) -> tuple[float, ...]:
             scales = list(self.setting) if np.iterable(self.setting) else None
             if scales is None or len(scales) != len(self.srcs):
                 self._refuse(
                     f"{len(self.srcs)} sources need as many scales, but got {self.setting!r}"
                 )
-            vars(self)["setting"] = tuple(checked_number("sum: a scale", each) for each in scales)
-            self._check_shapes()
-            return self.srcs[0].dims
+            return tuple(checked_number("sum: a scale", each) for each in scales)
 
         def _forward(self) -> WeightedSum:
             return WeightedSum(self.setting)
@@ -123,9 +117,9 @@ class concat(primitive):
         def _settings(self) -> str:
             return f"axis:{self.setting}"
 
-        def _checked_dims(self) -> tuple[int, ...]:
+        def _checked_setting(self) -> int:
             first = self.srcs[0]
-            vars(self)["setting"] = axis = self._axis(self.setting, first)
+            axis = self._axis(self.setting, first.dims)
 
             def across(source: MemoryDesc) -> tuple[object, ...]:
                 return source.ndims, source.dims[:axis], source.dims[axis + 1 :], source.data_type
@@ -136,7 +130,7 @@ class concat(primitive):
                         f"source {number} is {source} and source 0 {first}, but they must agree in "
                         f"type and in every dim but {axis}"
                     )
-            return self._forward().shapes(shapes_of(self._tensors()))["dst"]
+            return axis
 
         def _forward(self) -> Concat:
             return Concat(self.setting, len(self.srcs))

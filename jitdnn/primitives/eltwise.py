@@ -1,7 +1,5 @@
 """Eltwise: one of DNNL's activations, or a Python function, on each element."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,21 +20,22 @@ from jitdnn.primitives.primitive_desc import PrimitiveDesc
 class _Desc(OperationDesc):
     # A function is replaced by its formula, so that descriptors compare by what it computes.
     algorithm: Any
-    data_desc: MemoryDesc
     alpha: float
     beta: float
     operand_descs: Sequence[MemoryDesc]
 
-    def __post_init__(self) -> None:
-        name = operation_name(type(self))
-        self._check_tensors()
-        self._make_floats("alpha", "beta")
-        vars(self)["operand_descs"] = operands = checked_operands(name, self.operand_descs)
+    def _checked(self, name: str, value: Any) -> Any:
+        if name == "operand_descs":
+            return checked_operands(operation_name(type(self)), value)
+        return value if name == "algorithm" else super()._checked(name, value)
+
+    def _check(self) -> None:
+        name, operands = operation_name(type(self)), self.operand_descs
         if callable(self.algorithm):
-            vars(self)["algorithm"] = trace_users(name, self.algorithm, 1 + len(operands))
+            self._set("algorithm", trace_users(name, self.algorithm, 1 + len(operands)))
         else:
             check_activation(name, self.algorithm, self.alpha, self.beta)
-        self._check_shapes()
+        super()._check()
         if operands and not isinstance(self.algorithm, Formula):
             self._refuse(f"only a function takes operands, and {self.algorithm.name} is not one")
 

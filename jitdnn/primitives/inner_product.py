@@ -1,50 +1,35 @@
 """Inner product, in its three directions."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any
 
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.operators.inner_product import InnerProduct
-from jitdnn.operators.weighted import roles_of
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 
 
 class _Desc(OperationDesc):
+    _optional = "bias_desc", "diff_bias_desc"
+
     def _forward(self) -> InnerProduct:
         return InnerProduct()
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._bind(args, kwargs)
-        roles = roles_of([field.removesuffix("_desc") for field in vars(self)])
-        src, weights, bias, dst = map(self._get, roles)
-        if not 2 <= src.ndims <= 5:
-            self._refuse(f"{roles.src} has dims {src.dims}, but its rank must be 2 to 5")
-        if weights.dims[1:] != src.dims[1:]:
-            advice = ""
-            if weights.ndims == src.ndims == 2 and weights.dims[0] == src.dims[1]:
-                advice = "; for weights stored as (in, out), swap the dims and use the tag io"
-            self._refuse(
-                f"{roles.weights} has dims {weights.dims}, but {roles.src} with dims {src.dims} "
-                f"needs (output channels, {', '.join(map(str, src.dims[1:]))}){advice}"
-            )
-        if 0 in weights.dims:
-            self._refuse(f"{roles.weights} has dims {weights.dims}, but must not be empty")
-        if dst.dims != (expected := (src.dims[0], weights.dims[0])):
-            self._refuse(
-                f"{roles.dst} has dims {dst.dims}, but the batch of {roles.src} and the output "
-                f"channels of {roles.weights} give {expected}"
-            )
-        if not bias.is_zero() and bias.dims != weights.dims[:1]:
-            self._refuse(
-                f"{roles.bias} has dims {bias.dims}, but the output channels of {roles.weights} "
-                f"give {weights.dims[:1]}"
-            )
+    def _check(self) -> None:
+        self._check_rank("src", 2)
+        src, weights = self._dims("src"), self._dims("weights")
+        if weights[1:] != src[1:]:
+            needs = f"needs (output channels, {', '.join(map(str, src[1:]))})"
+            if len(weights) == len(src) == 2 and weights[0] == src[1]:
+                needs += "; for weights stored as (in, out), swap the dims and use the tag io"
+            self._refuse_dims("weights", f"{self._role('src')} with dims {src} {needs}")
+        if 0 in weights:
+            self._refuse_dims("weights", "must not be empty")
+        outputs = f"the output channels of {self._role('weights')} give"
+        self._expect("dst", (src[0], weights[0]), f"the batch of {self._role('src')} and {outputs}")
+        self._expect("bias", weights[:1], outputs)
 
 
 class inner_product_forward(primitive):
@@ -65,7 +50,6 @@ class inner_product_forward(primitive):
         weights_desc: MemoryDesc
         bias_desc: MemoryDesc
         dst_desc: MemoryDesc
-        _optional = ("bias_desc",)
 
     class primitive_desc(PrimitiveDesc):
         _takes_post_ops, _takes_zero_points = True, ("src", "weights", "dst")
@@ -76,18 +60,13 @@ class inner_product_backward_data(primitive):
 
     kind = primitive_kind.inner_product
 
-    @dataclass(frozen=True, init=False)
+    @dataclass(frozen=True)
     class desc(_Desc):
         """desc(diff_src_desc, weights_desc, diff_dst_desc)"""
 
         diff_src_desc: MemoryDesc
         weights_desc: MemoryDesc
         diff_dst_desc: MemoryDesc
-
-        def __init__(
-            self, diff_src_desc: MemoryDesc, weights_desc: MemoryDesc, diff_dst_desc: MemoryDesc
-        ) -> None:
-            super().__init__(diff_src_desc, weights_desc, diff_dst_desc)
 
     class primitive_desc(PrimitiveDesc):
         _forward = inner_product_forward.primitive_desc
@@ -106,7 +85,6 @@ class inner_product_backward_weights(primitive):
         diff_weights_desc: MemoryDesc
         diff_bias_desc: MemoryDesc
         diff_dst_desc: MemoryDesc
-        _optional = ("diff_bias_desc",)
 
     class primitive_desc(PrimitiveDesc):
         _forward = inner_product_forward.primitive_desc

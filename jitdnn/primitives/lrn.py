@@ -1,7 +1,5 @@
 """Local response normalization."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from jitdnn.core.descriptor import MemoryDesc
@@ -17,21 +15,15 @@ from jitdnn.primitives.primitive_desc import PrimitiveDesc
 
 class _Desc(OperationDesc):
     algorithm: Algorithm
-    data_desc: MemoryDesc
     local_size: int
     alpha: float
     beta: float
     k: float
 
-    def __post_init__(self) -> None:
-        self._check_tensors()
-        self._require_algorithm(
-            "algorithm", [Algorithm.lrn_across_channels, Algorithm.lrn_within_channel]
-        )
-        self._make_floats("alpha", "beta", "k")
-        vars(self)["local_size"] = self._positive("local_size", self.local_size)
-        if not 2 <= self.data_desc.ndims <= 5:
-            self._refuse(f"data has dims {self.data_desc.dims}, but its rank must be 2 to 5")
+    _algorithms = Algorithm.lrn_across_channels, Algorithm.lrn_within_channel
+
+    def _check(self) -> None:
+        self._check_rank("data", 2)
 
     def _forward(self) -> LocalResponse:
         """A window of even size loses its last position, but the mean still counts it."""
@@ -40,7 +32,7 @@ class _Desc(OperationDesc):
         return LocalResponse(size, (radius, radius), self.alpha, self.beta, self.k, across)
 
     def _notation(self) -> str:
-        return f"{spelled_image(self.data_desc.dims)}ls{self.local_size}beta{self.beta:g}"
+        return f"{spelled_image(self._dims('data'))}ls{self.local_size}beta{self.beta:g}"
 
 
 class lrn_forward(primitive):

@@ -1,9 +1,6 @@
 """Matrix multiplication, with batch dims that broadcast."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any
 
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
@@ -34,10 +31,6 @@ class matmul(primitive):
         bias_desc: MemoryDesc
         dst_desc: MemoryDesc
         _optional = ("bias_desc",)
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self._bind(args, kwargs)
-            self._check_shapes()
 
         def _forward(self) -> MatMul:
             return MatMul()

@@ -1,37 +1,40 @@
-"""What all operation descriptors share: their constructor forms and the checks on tensors."""
-
-from __future__ import annotations
+"""What all operation descriptors share: their constructor, and the checks on parameters."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from enum import IntFlag
+from collections.abc import Sequence
+from enum import Enum, IntFlag
 from functools import cache
 from numbers import Integral
-from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 from jitdnn.core.choices import Forced
 from jitdnn.core.descriptor import SIZE_LIMIT, MemoryDesc
-from jitdnn.core.enums import algorithm, prop_kind
+from jitdnn.core.enums import prop_kind
 from jitdnn.core.errors import InvalidArgumentsError, checked_number, speaking_of
+from jitdnn.core.layout import Ints
 from jitdnn.operators.lowering import shapes_of
 from jitdnn.operators.operator import Backward, Operator
 
 ABSENT = MemoryDesc()
 _SETTINGS = "algorithm", "activation", "direction", "axis", "group_size", "flags", "alpha", "beta"
-
-F = TypeVar("F", bound=IntFlag)
+_FORWARD_KINDS = prop_kind.forward_training, prop_kind.forward_inference
 
 
 class OperationDesc:
     """A frozen dataclass whose fields are DNNL's parameters, in DNNL's order.
 
-    Those in `_optional` may be left out, even in the middle. Fields named `*_desc` are tensors.
+    A parameter is checked by its name, in `_checked`, and those named `*_desc` are tensors.
+    A subclass names its operator in `_forward`, and checks how its parameters agree in `_check`.
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     _optional: ClassVar[tuple[str, ...]] = ()
+    # What `prop_kind` may be in a backward pass, and the type of `flags`.
+    _backward_kinds: ClassVar[Sequence[Enum]]
+    _flag_type: ClassVar[type[IntFlag]]
 
-    def _bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Unlike a dataclass's own, it lets those in `_optional` be left out in the middle."""
         names, count = tuple(self.__dataclass_fields__), len(args) + len(kwargs)
         for form in _forms(names, self._optional):
             is_complete = len(form) == count and kwargs.keys() == set(form[len(args) :])
@@ -41,19 +44,52 @@ class OperationDesc:
             listed = ", ".join(f"[{name}]" if name in self._optional else name for name in names)
             got = [type(value).__name__ for value in args] + [f"{name}=..." for name in kwargs]
             self._refuse(f"desc takes ({listed}), but got ({', '.join(got)})")
-        values, fields = dict(zip(form, args, strict=False), **kwargs), vars(self)
+        values = dict(zip(form, args, strict=False), **kwargs)
         for name in names:
-            value = values.get(name)
-            fields[name] = self._tensor(name, value) if name.endswith("_desc") else value
-        self._check_direction()
+            self._set(name, values.get(name))
+        self.__post_init__()
 
-    def _tensor(self, name: str, value: object) -> MemoryDesc:
-        desc = ABSENT if value is None else value
-        if not isinstance(desc, MemoryDesc):
-            self._refuse(f"{name} must be a memory.desc, but got {type(value).__name__}")
-        if desc.is_zero() and name not in self._optional:
-            self._refuse(f"{name} is required, but got {value!r}")
-        return desc
+    def __post_init__(self) -> None:
+        for name in self.__dataclass_fields__:
+            self._set(name, self._checked(name, getattr(self, name)))
+        if hasattr(self, "diff_data_desc") and hasattr(self, "data_desc"):
+            self._expect("diff_data", self.data_desc.dims, "data has")
+        self._check()
+
+    # It writes a field, which is frozen to all but the constructor.
+    _set = object.__setattr__
+
+    def _checked(self, name: str, value: Any) -> Any:
+        """One parameter, in the form in which it is stored. Those before it have been checked."""
+        if name.endswith("_desc"):
+            return self._tensor(name, value)
+        match name:
+            case "prop_kind":
+                is_backward = "_backward" in operation_name(type(self))
+                self._require(name, self._backward_kinds if is_backward else _FORWARD_KINDS)
+            case "algorithm" | "activation":
+                self._require(name, self._algorithms)
+            case "alpha" | "beta" | "k" | "epsilon":
+                return checked_number(f"{operation_name(type(self))}: {name}", value)
+            case "local_size" | "group_size":
+                if not isinstance(value, Integral) or not 0 < int(value) < SIZE_LIMIT:
+                    self._refuse(f"{name} must be a whole number from 1 up, but got {value!r}")
+                return int(value)
+            case "axis":
+                return self._axis(value, self._dims("data"))
+            case "flags":
+                return self._flags(value)
+        return value
+
+    @property
+    def _algorithms(self) -> Sequence[Enum]:
+        """What `algorithm` or `activation` may be."""
+        raise NotImplementedError
+
+    def _check(self) -> None:
+        """Refuses parameters that do not go together. By default the operator judges the shapes."""
+        with speaking_of(operation_name(type(self))):
+            self._operator().shapes(shapes_of(self._tensors()))
 
     def _forward(self) -> Operator:
         """The operator that it describes, or whose gradient it describes."""
@@ -73,21 +109,29 @@ class OperationDesc:
     def _tensors(self) -> dict[str, MemoryDesc]:
         """Those of the operator that are present, inputs first, before any layout is chosen."""
         operator = self._operator()
-        found = {
-            name: self._get(name) for name in operator.inputs + operator.results + operator.saved
-        }
+        names = operator.inputs + operator.results + operator.saved
+        found = {name: self._get(name) for name in names}
         return {name: tensor for name, tensor in found.items() if not tensor.is_zero()}
 
-    def _check_shapes(self) -> None:
-        with speaking_of(operation_name(type(self))):
-            self._operator().shapes(shapes_of(self._tensors()))
+    def _get(self, name: str) -> MemoryDesc:
+        """The tensor that the operator calls so. One field may describe several."""
+        fields = vars(self)
+        if "data_desc" in fields and name.removeprefix("diff_") in ("src", "dst"):
+            name = "diff_data" if name.startswith("diff_") else "data"
+        return cast(MemoryDesc, fields.get(f"{name}_desc", ABSENT))
+
+    def _role(self, name: str) -> str:
+        """The name of a tensor, or that of its gradient if this direction has only the gradient."""
+        return name if f"{name}_desc" in self.__dataclass_fields__ else f"diff_{name}"
+
+    def _dims(self, name: str) -> Ints:
+        """Those of a tensor or of its gradient. An absent one has none."""
+        tensor: MemoryDesc = getattr(self, f"{self._role(name)}_desc", ABSENT)
+        return tensor.dims
 
     def _notation(self) -> str:
         """The problem as benchdnn writes it."""
         return self._operator().notation(shapes_of(self._tensors()))
-
-    def _refuse(self, message: str) -> NoReturn:
-        raise InvalidArgumentsError(f"{operation_name(type(self))}: {message}")
 
     def _settings(self) -> str:
         """The parameters that a problem's text leaves out, as DNNL's verbose lines spell them."""
@@ -97,62 +141,46 @@ class OperationDesc:
             f"{labels.get(name, name)}:{_spelled(value)}" for name, value in found.items()
         )
 
-    def _check_tensors(self) -> None:
-        """For a descriptor whose `__init__` is a dataclass's own."""
-        for name, value in vars(self).items():
-            if name.endswith("_desc"):
-                vars(self)[name] = self._tensor(name, value)
-        self._check_direction()
+    def _refuse(self, message: str) -> NoReturn:
+        raise InvalidArgumentsError(f"{operation_name(type(self))}: {message}")
 
-    def _get(self, name: str) -> MemoryDesc:
-        """The tensor that the operator calls so. One field may describe several."""
-        fields = vars(self)
-        if "data_desc" in fields and name.removeprefix("diff_") in ("src", "dst"):
-            name = "diff_data" if name.startswith("diff_") else "data"
-        return cast(MemoryDesc, fields.get(f"{name}_desc", ABSENT))
+    def _refuse_dims(self, name: str, reason: str) -> NoReturn:
+        self._refuse(f"{self._role(name)} has dims {self._dims(name)}, but {reason}")
 
-    def _require_algorithm(self, name: str, known: Sequence[algorithm]) -> None:
-        if not any(vars(self)[name] is each for each in known):
+    def _expect(self, name: str, dims: Ints, source: str) -> None:
+        """Refuses a tensor that is present with other dims. `source` says where they come from."""
+        if self._dims(name) not in (dims, ()):
+            self._refuse_dims(name, f"{source} {dims}")
+
+    def _check_rank(self, name: str, lowest: int) -> None:
+        if not lowest <= len(self._dims(name)) <= 5:
+            self._refuse_dims(name, f"its rank must be {lowest} to 5")
+
+    def _require(self, name: str, known: Sequence[Enum]) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, type(known[0])) or value not in known:
             listed = ", ".join(each.name for each in known)
-            self._refuse(f"{name} is {vars(self)[name]!r}, but must be one of {listed}")
+            self._refuse(f"{name} is {value!r}, but must be one of {listed}")
 
-    def _make_floats(self, *names: str) -> None:
-        for name in names:
-            vars(self)[name] = checked_number(
-                f"{operation_name(type(self))}: {name}", vars(self)[name]
-            )
+    def _tensor(self, name: str, value: object) -> MemoryDesc:
+        desc = ABSENT if value is None else value
+        if not isinstance(desc, MemoryDesc):
+            self._refuse(f"{name} must be a memory.desc, but got {type(value).__name__}")
+        if desc.is_zero() and name not in self._optional:
+            self._refuse(f"{name} is required, but got {value!r}")
+        return desc
 
-    def _axis(self, axis: object, data: MemoryDesc) -> int:
-        if not isinstance(axis, Integral) or not 0 <= int(axis) < data.ndims:
-            self._refuse(
-                f"axis is {axis!r}, but dims {data.dims} have the axes 0 to {data.ndims - 1}"
-            )
+    def _axis(self, axis: object, dims: Ints) -> int:
+        if not isinstance(axis, Integral) or not 0 <= int(axis) < len(dims):
+            self._refuse(f"axis is {axis!r}, but dims {dims} have the axes 0 to {len(dims) - 1}")
         return int(axis)
 
-    def _positive(self, name: str, value: object) -> int:
-        if not isinstance(value, Integral) or not 0 < int(value) < SIZE_LIMIT:
-            self._refuse(f"{name} must be a whole number from 1 up, but got {value!r}")
-        return int(value)
-
-    def _flags(self, name: str, kind: type[F]) -> F:
-        value = vars(self)[name]
+    def _flags(self, value: object) -> IntFlag:
+        kind = self._flag_type
         is_foreign = isinstance(value, IntFlag) and not isinstance(value, kind)
         if not isinstance(value, int) or is_foreign or not 0 <= value <= sum(kind):
-            self._refuse(f"{name} must be a combination of {kind.__name__}, but got {value!r}")
+            self._refuse(f"flags must be a combination of {kind.__name__}, but got {value!r}")
         return kind(value)
-
-    def _check_direction(self) -> None:
-        """A forward descriptor's `prop_kind`, or the dims of a backward one's `diff_data`."""
-        fields = vars(self)
-        if "diff_data_desc" in fields:
-            diff = fields["diff_data_desc"].dims
-            if diff != (dims := fields.get("data_desc", fields["diff_data_desc"]).dims):
-                self._refuse(f"diff_data has dims {diff}, but data has {dims}")
-        if "_backward" in operation_name(type(self)) or "prop_kind" not in fields:
-            return
-        kind = fields["prop_kind"]
-        if kind is not prop_kind.forward_training and kind is not prop_kind.forward_inference:
-            self._refuse(f"prop_kind must be forward_training or forward_inference, not {kind!r}")
 
 
 def operation_name(nested_class: type) -> str:
@@ -174,8 +202,8 @@ def _suits(name: str, value: object) -> bool:
 @cache
 def _forms(names: tuple[str, ...], optional: tuple[str, ...]) -> list[list[str]]:
     """The parameter lists that result from leaving out some optional ones, longest first."""
-    return [
-        [name for name in names if name not in omitted]
-        for count in range(len(optional) + 1)
-        for omitted in itertools.combinations(optional, count)
-    ]
+    present, forms = [name for name in optional if name in names], []
+    for count in range(len(present) + 1):
+        for omitted in itertools.combinations(present, count):
+            forms.append([name for name in names if name not in omitted])
+    return forms

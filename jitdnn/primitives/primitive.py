@@ -1,7 +1,5 @@
 """The primitive: compiled code behind a checked call."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import suppress
 from operator import itemgetter

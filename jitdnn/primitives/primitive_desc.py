@@ -65,7 +65,7 @@ class PrimitiveDesc:
 
     # The class of the forward primitive descriptors that it takes as hints.
     _forward: ClassVar[type[Any] | None] = None
-    # The tensor whose `any` means the layout of the hint's dst, if there is one.
+    # The field whose `any` means the layout of the hint's dst, if there is one.
     _follows_hint: ClassVar[str] = ""
     _queries: ClassVar[Mapping[query, tuple[int, ...]]] = QUERIES
     # The tensors that may have zero points, and scales of their own.
@@ -110,9 +110,9 @@ class PrimitiveDesc:
             raise self._refusal(f"hint_fwd_pd is a {type(hint).__qualname__}; expected {expected}")
 
         if hint and self._follows_hint:
-            own, model = vars(desc)[f"{self._follows_hint}_desc"], hint.dst_desc()
+            own, model = getattr(desc, self._follows_hint), hint.dst_desc()
             if own.dims == model.dims:
-                desc = replace(desc, **{f"{self._follows_hint}_desc": like(own, model)})
+                desc = replace(desc, **{self._follows_hint: like(own, model)})
 
         self._desc, self._engine = desc, checked_engine(self._name(), engine)
         self._attributes = frozen(attr)
@@ -171,10 +171,8 @@ class PrimitiveDesc:
 
     def _options(self, positional: list[Any], keywords: tuple[Any, ...]) -> list[Any]:
         """Attr, engine, hint and allow_empty, told apart by type where they come by position."""
-        found = []
-        for kind, value in zip(
-            (primitive_attr, Engine, PrimitiveDesc, bool), keywords, strict=True
-        ):
+        found, kinds = [], (primitive_attr, Engine, PrimitiveDesc, bool)
+        for kind, value in zip(kinds, keywords, strict=True):
             if positional and isinstance(positional[0], (kind, NoneType)):
                 value = positional.pop(0)
             elif not isinstance(value, (kind, NoneType)):
@@ -292,14 +290,8 @@ class PrimitiveDesc:
 
     bias_desc = tensor_query(keys.BIAS, "The bias.")
     diff_bias_desc = tensor_query(keys.DIFF_BIAS, "The gradient of the bias.")
-
-    def workspace_desc(self) -> MemoryDesc:
-        """What forward leaves for backward; the zero descriptor if there is none."""
-        return self.query_md(query.workspace_md)
-
-    def scratchpad_desc(self) -> MemoryDesc:
-        """The scratch that the caller provides; the zero descriptor if there is none."""
-        return self.query_md(query.scratchpad_md)
+    workspace_desc = tensor_query(keys.WORKSPACE, "What forward leaves for backward.")
+    scratchpad_desc = tensor_query(keys.SCRATCHPAD, "The scratch that the caller provides.")
 
     def scratchpad_engine(self) -> Engine:
         """The engine that scratch belongs to."""

@@ -1,7 +1,5 @@
 """Reorder: a copy between any two layouts and types."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -30,18 +28,18 @@ class reorder(primitive):
 
     kind = primitive_kind.reorder
 
-    @dataclass(frozen=True, init=False)
+    @dataclass(frozen=True)
     class _desc(OperationDesc):
         src_desc: MemoryDesc
         dst_desc: MemoryDesc
 
-        def __init__(self, src: object, dst: object) -> None:
-            self._bind((), {"src_desc": src, "dst_desc": dst})
-            if self.src_desc.dims != self.dst_desc.dims:
-                self._refuse(f"src has dims {self.src_desc.dims}, but dst has {self.dst_desc.dims}")
-            if self.src_desc.is_any or self.dst_desc.is_any:
-                name = "src" if self.src_desc.is_any else "dst"
-                self._refuse(f"{name} has the layout any; take a real one from a primitive_desc")
+        def _check(self) -> None:
+            self._expect("src", self.dst_desc.dims, "dst has")
+            for name in "src", "dst":
+                if self._get(name).is_any:
+                    self._refuse(
+                        f"{name} has the layout any; take a real one from a primitive_desc"
+                    )
 
         def _forward(self) -> Reorder:
             return Reorder()

@@ -1,7 +1,5 @@
 """Resampling to another spatial size, by nearest neighbour or by linear interpolation."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,33 +13,32 @@ from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.errors import checked_number
 from jitdnn.operators.layouts import spatial_axes
 from jitdnn.operators.resampling import Resampling
+from jitdnn.primitives.images import LIMIT, ImageDesc
 from jitdnn.primitives.operation import operation_name
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
-from jitdnn.primitives.resizing import LIMIT, ResizingDesc
-
-_ALGORITHMS = Algorithm.resampling_nearest, Algorithm.resampling_linear
 
 
-class _Desc(ResizingDesc):
+class _Desc(ImageDesc):
     algorithm: Algorithm
     factors: Sequence[float] | None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._bind(args, kwargs)
-        self._require_algorithm("algorithm", _ALGORITHMS)
-        self._check_rank()
-        src, dst = self._images
-        scaled = None if self.factors is None else self._scaled_sizes(src.dims[2:])
-        if dst.is_zero():
+    _optional = "factors", "dst_desc"
+    _algorithms = Algorithm.resampling_nearest, Algorithm.resampling_linear
+
+    def _check(self) -> None:
+        self._check_rank("src", 3)
+        src = self._dims("src")
+        scaled = None if self.factors is None else self._scaled_sizes(src[2:])
+        if not self._dims("dst"):
             if scaled is None:
                 self._refuse("desc needs factors or a dst_desc, but got neither")
-            vars(self)["dst_desc"] = dst = MemoryDesc(src.dims[:2] + scaled, src.data_type, "any")
+            self._set("dst_desc", MemoryDesc(src[:2] + scaled, self._get("src").data_type, "any"))
         # As in DNNL, only the sizes count from here on.
-        vars(self)["factors"] = None
-        self._check_images()
-        if 0 in src.dims[2:] and 0 not in dst.dims:
-            self._refuse(f"{self._names[0]} has dims {src.dims}, so no pixel to fill {dst.dims}")
+        self._set("factors", None)
+        self._check_resizing()
+        if 0 in src[2:] and 0 not in (dst := self._dims("dst")):
+            self._refuse(f"{self._role('src')} has dims {src}, so no pixel to fill {dst}")
 
     def _scaled_sizes(self, sizes: Sequence[int]) -> tuple[int, ...]:
         given: Any = self.factors
@@ -59,10 +56,10 @@ class _Desc(ResizingDesc):
 
     def _forward(self) -> Resampling:
         mode = "nearest-exact" if self.algorithm is Algorithm.resampling_nearest else "linear"
-        return Resampling(self._images[1].dims[2:], mode)
+        return Resampling(self._dims("dst")[2:], mode)
 
     def _notation(self) -> str:
-        src, dst = (image.dims for image in self._images)
+        src, dst = self._dims("src"), self._dims("dst")
         axes = zip(spatial_axes(len(src)), src[2:], dst[2:], strict=True)
         sizes = (f"i{name[0]}{inputs}o{name[0]}{outputs}" for name, inputs, outputs in axes)
         return "_".join([f"mb{src[0]}ic{src[1]}", *sizes])
@@ -86,8 +83,6 @@ class resampling_forward(primitive):
         src_desc: MemoryDesc
         dst_desc: MemoryDesc
 
-        _optional = "factors", "dst_desc"
-
     class primitive_desc(PrimitiveDesc):
         _takes_post_ops = True
 
@@ -105,8 +100,6 @@ class resampling_backward(primitive):
         factors: Sequence[float] | None
         diff_src_desc: MemoryDesc
         diff_dst_desc: MemoryDesc
-
-        _optional, _names = ("factors",), ("diff_src", "diff_dst")
 
     class primitive_desc(PrimitiveDesc):
         _forward = resampling_forward.primitive_desc

@@ -1,7 +1,5 @@
 """Shuffle: a transpose within one axis."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,18 +17,14 @@ class _Desc(OperationDesc):
     axis: int
     group_size: int
 
-    def __post_init__(self) -> None:
-        self._check_tensors()
-        data = self._get("data")
-        vars(self)["axis"] = axis = self._axis(self.axis, data)
-        vars(self)["group_size"] = size = self._positive("group_size", self.group_size)
-        if data.dims[axis] % size:
+    def _check(self) -> None:
+        if (size := self._dims("data")[self.axis]) % self.group_size:
             self._refuse(
-                f"group_size {size} does not divide {data.dims[axis]}, the size of axis {axis}"
+                f"group_size {self.group_size} does not divide {size}, the size of axis {self.axis}"
             )
 
     def _get(self, name: str) -> MemoryDesc:
-        return super()._get("data" if "data_desc" in vars(self) else "diff_data")
+        return super()._get(self._role("data"))
 
     def _forward(self) -> Shuffle:
         return Shuffle(self.axis, self.group_size)
@@ -77,4 +71,4 @@ class shuffle_backward(primitive):
 
     class primitive_desc(_PrimitiveDesc):
         _forward = shuffle_forward.primitive_desc
-        _follows_hint = "diff_data"
+        _follows_hint = "diff_data_desc"

@@ -1,7 +1,5 @@
 """Softmax and logsoftmax along one axis."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from jitdnn.core.descriptor import MemoryDesc
@@ -14,12 +12,7 @@ from jitdnn.primitives.primitive_desc import PrimitiveDesc
 
 
 class _Desc(OperationDesc):
-    data_desc: MemoryDesc
     axis: int
-
-    def __post_init__(self) -> None:
-        self._check_tensors()
-        vars(self)["axis"] = self._axis(self.axis, self.data_desc)
 
     def _forward(self) -> Softmax:
         return Softmax(self.axis, is_log=operation_name(type(self)).startswith("log"))

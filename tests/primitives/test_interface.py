@@ -54,7 +54,10 @@ def test_descriptors_are_immutable():
         (lambda: forward.desc(X, W, Y), r"takes \(prop_kind, src_desc, weights_desc, \[bias_desc"),
         (lambda: forward.desc(TRAINING, X, W, Y, colour=1), "colour="),
         (lambda: forward.desc(TRAINING, X, W, dst_desc=(4, 3)), "must be a memory.desc"),
-        (lambda: forward.desc(jitdnn.prop_kind.backward, X, W, Y), "prop_kind must be"),
+        (
+            lambda: forward.desc(jitdnn.prop_kind.backward, X, W, Y),
+            "prop_kind .* must be one of forward_training",
+        ),
         (lambda: forward.primitive_desc(backward.desc(X, W, Y), ENGINE), "expected inner_prod"),
         (lambda: backward.primitive_desc(backward.desc(X, W, Y)), "expected a jitdnn.engine"),
         (lambda: backward.primitive_desc(backward.desc(X, W, Y), ENGINE, 7), "stray int"),

@@ -102,7 +102,7 @@ def test_inference_with_post_ops(name, tag):
 @pytest.mark.parametrize(
     ("dims", "rest", "message"),
     [
-        ((4,), (0.1, 0), "2 to 5 dims"),
+        ((4,), (0.1, 0), "rank must be 2 to 5"),
         ((4, 3), (-1, 0), "epsilon"),
         ((4, 3), (0.1, R), "fuse_norm_relu"),
         ((4, 3), (0.1, 8), "flags"),

@@ -131,9 +131,9 @@ def test_any_follows_src_and_the_hint():
         (0, jitdnn.algorithm.eltwise_relu, "must be one of pooling_max"),
         (1, memory.desc((2, 3), "f32"), "rank must be 3 to 5"),
         (2, memory.desc((2, 4, 7, 6), "f32"), "the channels of src"),
-        (3, (0, 1), "strides is .0, 1., but each must be from 1"),
+        (3, (0, 1), "strides has 0 for height, but must be at least 1"),
         (3, 2, "sequence of integers"),
-        (4, (2,), "each of 2 spatial axes"),
+        (4, (2,), "needs 2 values, for height, width"),
         (4, (3, 2), "dst has height 7, but height 8 with kernel 3.* gives 6"),
     ],
 )

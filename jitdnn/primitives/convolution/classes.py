@@ -1,21 +1,110 @@
 """The six public classes. A deconvolution takes the same parameters as a convolution."""
 
-from __future__ import annotations
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
-from dataclasses import dataclass
-
+from jitdnn.core.choices import Forced
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
-from jitdnn.operators.weighted import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
-from jitdnn.primitives.convolution.descriptors import ConvolutionDesc
+from jitdnn.core.layout import Ints
+from jitdnn.kernels.stencil.window import Window
+from jitdnn.operators.convolution import Convolution
+from jitdnn.primitives.images import WindowDesc, output_count, reach
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.runtime import settings
+
+
+class _Desc(WindowDesc):
+    algorithm: Algorithm
+
+    _optional = "bias_desc", "diff_bias_desc", "dilates"
+    _is_deconvolution: ClassVar[bool] = False
+
+    @property
+    def _algorithms(self) -> tuple[Algorithm, ...]:
+        return self._named("direct"), Algorithm.convolution_auto, self._named("winograd")
+
+    def _named(self, method: str) -> Algorithm:
+        family = "deconvolution" if self._is_deconvolution else "convolution"
+        return Algorithm[f"{family}_{method}"]
+
+    def _forward(self) -> Convolution:
+        _, stride, before, dilation = self._windows(())
+        # DNNL allows several sizes for one padding_r, so the exact padding follows from the sizes.
+        after = tuple(reach(window) - window.inputs for window in self._along_axes())
+        method = self.algorithm.name.partition("_")[2]
+        return Convolution(stride, dilation, before, after, self._is_deconvolution, method)
+
+    def _settled(self, forced: Forced | None) -> Self:
+        is_forced = forced is not None and ("method", "winograd") in forced
+        is_open = self.algorithm is Algorithm.convolution_auto and not is_forced
+        if is_open and settings.convolution_algorithm() == "direct":
+            return replace(self, algorithm=self._named("direct"))
+        return self
+
+    def _along_axes(self) -> list[Window]:
+        """The windows of this convolution, or of the one that this deconvolution reverses."""
+        large, small = self._dims("src")[2:], self._dims("dst")[2:]
+        if self._is_deconvolution:
+            large, small = small, large
+        return self._windows(self._dims("weights")[-len(large) :]).along_axes(large, small)
+
+    def _check(self) -> None:
+        self._check_batch()
+        self._check_channels()
+        if self.dilates is None:
+            self._set("dilates", (0,) * len(self._dims("src")[2:]))
+        self._check_per_axis("strides", "dilates", "padding_l", "padding_r")
+        for window, right in zip(self._along_axes(), self.padding_r, strict=True):
+            if right <= -window.stride and not self._is_deconvolution:
+                self._refuse(
+                    f"padding_r has {right} for {window.name}, but with stride {window.stride} "
+                    f"must be at least {1 - window.stride}"
+                )
+            if output_count(window, right) != window.outputs:
+                self._refuse_size(window, right, is_reversed=self._is_deconvolution)
+
+    def _check_channels(self) -> None:
+        src, weights, dst = map(self._dims, ("src", "weights", "dst"))
+        rank = len(src)
+        if len(weights) not in (rank, rank + 1) or 0 in weights:
+            self._refuse_dims(
+                "weights", f"must not be empty, and needs rank {rank}, or {rank + 1} with groups"
+            )
+        groups = weights[0] if len(weights) > rank else 1
+        for name, channels in ("src", src[1]), ("dst", dst[1]):
+            if channels % groups:
+                self._refuse(
+                    f"{groups} groups do not divide the {channels} channels of {self._role(name)}"
+                )
+        outputs, inputs = dst[1] // groups, src[1] // groups
+        if (got := weights[-rank:][:2]) != (outputs, inputs):
+            self._refuse(
+                f"{self._role('weights')} has {got[0]} output and {got[1]} input channels"
+                f"{' in each group' if groups > 1 else ''}, but {self._role('dst')} and "
+                f"{self._role('src')} give {outputs} and {inputs}"
+                + self._channel_hint(got, outputs, inputs, has_groups=len(weights) > rank)
+            )
+        self._expect("bias", dst[1:2], f"the channels of {self._role('dst')} give")
+
+    def _channel_hint(self, got: Ints, outputs: int, inputs: int, has_groups: bool) -> str:
+        fits = "; these would fit PyTorch's "
+        if self._is_deconvolution and got == (inputs, outputs):
+            tag = "giohw" if has_groups else "iohw"
+            return fits + f"order (in, out), so swap the two dims and use a tag such as {tag}"
+        whole, part = (inputs, outputs) if self._is_deconvolution else (outputs, inputs)
+        groups, rest = divmod(part, got[1])
+        order = ", followed by (out, in)" if self._is_deconvolution else ""
+        if not has_groups and got[0] == whole and groups and not rest and whole % groups == 0:
+            return fits + f"weights for {groups} groups, which here are a leading dim" + order
+        return ""
 
 
 @dataclass(frozen=True, init=False)
-class _ForwardDesc(ConvolutionDesc):
+class _ForwardDesc(_Desc):
     prop_kind: PropKind
     algorithm: Algorithm
     src_desc: MemoryDesc
@@ -26,11 +115,10 @@ class _ForwardDesc(ConvolutionDesc):
     dilates: tuple[int, ...]
     padding_l: tuple[int, ...]
     padding_r: tuple[int, ...]
-    _roles, _optional = FORWARD, ("bias_desc", "dilates")
 
 
 @dataclass(frozen=True, init=False)
-class _BackwardDataDesc(ConvolutionDesc):
+class _BackwardDataDesc(_Desc):
     algorithm: Algorithm
     diff_src_desc: MemoryDesc
     weights_desc: MemoryDesc
@@ -39,11 +127,10 @@ class _BackwardDataDesc(ConvolutionDesc):
     dilates: tuple[int, ...]
     padding_l: tuple[int, ...]
     padding_r: tuple[int, ...]
-    _roles, _optional = BACKWARD_DATA, ("dilates",)
 
 
 @dataclass(frozen=True, init=False)
-class _BackwardWeightsDesc(ConvolutionDesc):
+class _BackwardWeightsDesc(_Desc):
     algorithm: Algorithm
     src_desc: MemoryDesc
     diff_weights_desc: MemoryDesc
@@ -53,7 +140,6 @@ class _BackwardWeightsDesc(ConvolutionDesc):
     dilates: tuple[int, ...]
     padding_l: tuple[int, ...]
     padding_r: tuple[int, ...]
-    _roles, _optional = BACKWARD_WEIGHTS, ("diff_bias_desc", "dilates")
 
 
 class convolution_forward(primitive):

@@ -1,7 +1,5 @@
 """The descriptors and primitives of batch and layer normalization."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -26,20 +24,13 @@ class _Desc(OperationDesc):
     epsilon: float
     flags: Flags
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        self._bind(args, kwargs)
-        self._make_floats("epsilon")
-        vars(self)["flags"] = self._flags("flags", Flags)
-        dims, stat = self.data_desc.dims, super()._get("stat")
-        is_backward = (
-            self.prop_kind is PropKind.backward or self.prop_kind is PropKind.backward_data
-        )
-        if "diff_data_desc" in vars(self) and not is_backward:
-            self._refuse(f"prop_kind must be backward or backward_data, not {self.prop_kind!r}")
-        if not 2 <= len(dims) <= 5:
-            self._refuse(f"data must have 2 to 5 dims, but has {dims}")
-        if not stat.is_zero() and stat.dims != dims[:-1]:
-            self._refuse(f"stat has dims {stat.dims}, but needs {dims[:-1]}")
+    _optional = ("stat_desc",)
+    _backward_kinds = PropKind.backward, PropKind.backward_data
+    _flag_type = Flags
+
+    def _check(self) -> None:
+        self._check_rank("data", 2)
+        self._expect("stat", self.data_desc.dims[:-1], "needs")
         if not self.epsilon >= 0:
             self._refuse(f"epsilon must be 0 or more, but got {self.epsilon}")
         if self._is_layer and Flags.fuse_norm_relu in self.flags:
@@ -148,7 +139,7 @@ class layer_normalization_forward(primitive):
     class desc(_Desc):
         """`stat_desc` may be left out; the statistics then follow the order of the data's dims."""
 
-        _is_layer, _optional = True, ("stat_desc",)
+        _is_layer = True
         prop_kind: PropKind
         data_desc: MemoryDesc
         stat_desc: MemoryDesc
@@ -168,7 +159,7 @@ class layer_normalization_backward(primitive):
     class desc(_Desc):
         """`prop_kind.backward` with `use_scale_shift` gives diff_scale_shift too."""
 
-        _is_layer, _optional = True, ("stat_desc",)
+        _is_layer = True
         prop_kind: PropKind
         diff_data_desc: MemoryDesc
         data_desc: MemoryDesc

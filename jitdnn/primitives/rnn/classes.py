@@ -1,7 +1,5 @@
 """The eight public classes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from jitdnn.core.descriptor import MemoryDesc

@@ -1,7 +1,5 @@
 """What the descriptors of all cells check, and what their primitive descriptors share."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -21,7 +19,6 @@ from jitdnn.operators.recurrent import RESULTS, SOURCES, WEIGHTS, RecurrentNetwo
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc, tensor_query
 
-_TENSORS = SOURCES + WEIGHTS + RESULTS
 _OPTIONAL = ("src_iter", "src_iter_c", "bias", "dst_iter", "dst_iter_c")
 # For messages. The states have the default.
 _AXES = {
@@ -30,7 +27,6 @@ _AXES = {
     "bias": "layers directions gates units",
     "dst_layer": "steps samples units",
 }
-_ACTIVATIONS = (Algorithm.eltwise_relu, Algorithm.eltwise_tanh, Algorithm.eltwise_logistic)
 
 
 class RnnDesc(OperationDesc):
@@ -40,12 +36,9 @@ class RnnDesc(OperationDesc):
 
     algorithm: ClassVar[Algorithm]
     _optional = tuple(f"{name}_desc" for name in _OPTIONAL + gradients_of(_OPTIONAL))
-
-    def __post_init__(self) -> None:
-        self._check_tensors()
-        self._check_options()
-        self._check_dims()
-        self._check_partners()
+    _algorithms = Algorithm.eltwise_relu, Algorithm.eltwise_tanh, Algorithm.eltwise_logistic
+    _backward_kinds = (PropKind.backward,)
+    _flag_type = rnn_flags
 
     def _get(self, name: str) -> MemoryDesc:
         if name == "workspace" and self.prop_kind is not PropKind.forward_inference:
@@ -59,84 +52,73 @@ class RnnDesc(OperationDesc):
     @property
     def _network(self) -> Network:
         layers, _, state_units, _, units = self._get("weights_iter").dims
-        options = vars(self)
-        cell = Cell(
-            self.algorithm, options.get("activation", Algorithm.undef), options.get("alpha", 0.0)
-        )
+        activation = getattr(self, "activation", Algorithm.undef)
+        cell = Cell(self.algorithm, activation, getattr(self, "alpha", 0.0))
         return Network(cell, self.direction, layers, units, state_units)
 
     def _forward(self) -> RecurrentNetwork:
         return RecurrentNetwork(self._network, rnn_flags.diff_weights_overwrite not in self.flags)
 
-    def _check_options(self) -> None:
-        if "diff_src_layer_desc" in vars(self) and self.prop_kind is not PropKind.backward:
-            self._refuse(f"prop_kind must be backward, not {self.prop_kind!r}")
-        if not isinstance(self.direction, rnn_direction):
-            self._refuse(f"direction must be an rnn_direction, but got {self.direction!r}")
-        vars(self)["flags"] = self._flags("flags", rnn_flags)
-        if self.algorithm is Algorithm.vanilla_rnn:
-            self._require_algorithm("activation", _ACTIVATIONS)
-            self._make_floats("alpha", "beta")
+    def _check(self) -> None:
+        self._require("direction", list(rnn_direction))
+        if len(self._dims("src_layer")) != 3:
+            self._refuse_dims("src_layer", "needs rank 3")
+        for name in "weights_layer", "weights_iter":
+            if len(self._dims(name)) != 5 or 0 in self._dims(name):
+                self._refuse_dims(name, "needs rank 5 and no 0")
+        for name, dims in self._forward().shapes({"src_layer": self._dims("src_layer")}).items():
+            if self._dims(name) not in (dims, ()):
+                self._refuse_dims(name, self._needs(name, dims))
+        self._check_units()
+        self._check_partners()
 
-    def _check_dims(self) -> None:
-        for name, rank in ("src_layer", 3), ("weights_layer", 5), ("weights_iter", 5):
-            dims = self._get(name).dims
-            if len(dims) != rank or (rank == 5 and 0 in dims):
-                nonempty = " and no 0" if rank == 5 else ""
-                self._refuse(f"{name} has dims {dims}, but needs rank {rank}{nonempty}")
-        network, (steps, _, inputs) = self._network, self._get("src_layer").dims
-        units, expected = (
-            network.units,
-            self._forward().shapes({"src_layer": self._get("src_layer").dims}),
-        )
-        for name, dims in expected.items():
-            if (got := self._get(name).dims) and got != dims:
-                pairs = zip(
-                    _AXES.get(name, "layers directions samples units").split(),
-                    dims,
-                    got,
-                    strict=False,
-                )
-                wrong = "".join([f", with {n} {axis}" for axis, n, m in pairs if n != m][:1])
-                setting = f"{self.algorithm.name} running {self.direction.name} with the units of "
-                setting += "weights_iter"
-                self._refuse(f"{name} has dims {got}, but {setting} needs {dims}{wrong}")
+    def _needs(self, name: str, dims: tuple[int, ...]) -> str:
+        setting = f"{self.algorithm.name} running {self.direction.name}"
+        message = f"{setting} with the units of weights_iter needs {dims}"
+        axes = _AXES.get(name, "layers directions samples units").split()
+        for axis, needed, got in zip(axes, dims, self._dims(name), strict=False):
+            if needed != got:
+                return f"{message}, with {needed} {axis}"
+        return message
+
+    def _check_units(self) -> None:
+        network, (steps, _, inputs) = self._network, self._dims("src_layer")
+        units = network.units
         if network.layers > 1 and inputs != units:
             self._refuse(
                 f"{network.layers} stacked layers need as many inputs as units, but src_layer has "
                 f"{inputs} and the weights {units}; run the first layer as a primitive of its own"
             )
-        is_one_product = steps == 1 and "gru" not in self.algorithm.name
-        if network.state_units != units and (
-            not is_one_product or rnn_flags.use_seq_lengths in self.flags
-        ):
+        has_lengths = rnn_flags.use_seq_lengths in self.flags
+        is_one_product = steps == 1 and "gru" not in self.algorithm.name and not has_lengths
+        if network.state_units != units and not is_one_product:
             self._refuse(
                 f"weights_iter reads a state of {network.state_units} units, but writes {units}; "
                 "they may differ only in one step of an LSTM or a plain RNN, without lengths"
             )
 
     def _check_partners(self) -> None:
-        for name in ("src_iter", "dst_iter") if self.algorithm is Algorithm.vanilla_lstm else ():
-            if self._get(name).is_zero() != self._get(f"{name}_c").is_zero():
-                self._refuse(f"{name} and {name}_c must both be given, or neither")
-        for name in _TENSORS if self.prop_kind is PropKind.backward else ():
-            own, gradient = (self._get(each).dims for each in (name, f"diff_{name}"))
-            if bool(own) != bool(gradient):
-                self._refuse(f"diff_{name} and {name} must both be given, or neither")
-            if own != gradient:
-                self._refuse(f"diff_{name} has dims {gradient}, but {name} has {own}")
+        partners = []
+        if self.algorithm is Algorithm.vanilla_lstm:
+            partners += [("src_iter", "src_iter_c"), ("dst_iter", "dst_iter_c")]
+        if self.prop_kind is PropKind.backward:
+            partners += [(f"diff_{name}", name) for name in SOURCES + WEIGHTS + RESULTS]
+        for one, other in partners:
+            if self._get(one).is_zero() != self._get(other).is_zero():
+                self._refuse(f"{one} and {other} must both be given, or neither")
+            if one.startswith("diff_"):
+                self._expect(one, self._dims(other), f"{other} has")
 
 
 class RnnPrimitiveDesc(PrimitiveDesc):
-    _queries: ClassVar[Mapping[query, tuple[int, ...]]] = {
+    _queries: ClassVar = {
         **QUERIES,
-        **{
-            query[f"{prefix}{role}_md"]: tuple(
-                getattr(keys, f"{prefix}{name}".upper()) for name in names
-            )
-            for role, names in (("src", SOURCES), ("weights", WEIGHTS), ("dst", RESULTS))
-            for prefix in ("", "diff_")
-        },
+        query.src_md: tuple(map(keys.key_of, SOURCES)),
+        query.weights_md: tuple(map(keys.key_of, WEIGHTS)),
+        query.dst_md: tuple(map(keys.key_of, RESULTS)),
+        query.diff_src_md: tuple(map(keys.key_of, gradients_of(SOURCES))),
+        query.diff_weights_md: tuple(map(keys.key_of, gradients_of(WEIGHTS))),
+        query.diff_dst_md: tuple(map(keys.key_of, gradients_of(RESULTS))),
     }
 
     src_layer_desc = tensor_query(keys.SRC_LAYER, "The input sequence.")
@@ -159,12 +141,11 @@ class RnnPrimitiveDesc(PrimitiveDesc):
     diff_dst_iter_c_desc = tensor_query(keys.DIFF_DST_ITER_C, "The gradient of dst_iter_c.")
 
     def _check_values(self, args: Mapping[int, Any]) -> None:
-        given = args.get(keys.SEQ_LENGTHS)
-        if given is None or keys.SEQ_LENGTHS not in self.inputs:
-            return
+        given = args[keys.SEQ_LENGTHS]
         lengths = given.numpy() if isinstance(given, memory) else as_array(given, "seq_lengths")
         steps = self.src_layer_desc().dims[0]
-        for sample in np.flatnonzero((lengths < 0) | (lengths > steps))[:1]:
+        if (wrong := np.flatnonzero((lengths < 0) | (lengths > steps))).size:
+            sample = wrong[0]
             raise self._refusal(
                 f"seq_lengths has {lengths[sample]} for sample {sample}, "
                 f"but must lie in 0 to {steps}"
