@@ -178,9 +178,10 @@ class _Planner:
                 return operation.axes
         return None
 
-    def _is_rare(self, reduction: int) -> bool:
-        """Whether it has the condition `only_if` beside its element."""
-        return len(self._steps[reduction]) == 3
+    def _is_rare(self, number: int) -> bool:
+        """Whether it is a reduction with the condition `only_if` beside its element."""
+        operation, *operands = self._steps[number]
+        return isinstance(operation, Reduce) and len(operands) == 2
 
     def _hoisted(
         self, numbers: Sequence[int], own: Collection[int], axes: Axes, over: Axes | None
@@ -192,7 +193,9 @@ class _Planner:
                 continue
             if number not in own and self._is_hoisted(number, own, axes, over):
                 hoisted.append(number)
-        return [_Result(number, self._scratch(number)) for number in reversed(hoisted)]
+        # Storing rare reductions too spares later steps the code of their passes.
+        rare = [n for n in self._pending(hoisted) if n not in hoisted and self._is_rare(n)]
+        return [_Result(number, self._scratch(number)) for number in [*reversed(hoisted), *rare]]
 
     def _is_hoisted(self, number: int, own: Collection[int], axes: Axes, over: Axes | None) -> bool:
         behind, varying = self._pending([number]), self._axes[number]

@@ -36,7 +36,8 @@ class Rows:
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         kinds = [step[0].kind for step in self.formula.steps if isinstance(step[0], Reduce)]
-        names = ", ".join(self.reduction.tensors[name].buffer.name for name in self.results)
+        buffers = (self.reduction.tensors[name].buffer.name for name in self.results)
+        names = ", ".join(dict.fromkeys(buffers))
         if not kinds:
             return f"Compute {names}, element by element."
         return f"Compute {names} from the {', '.join(dict.fromkeys(kinds))} {self.reduction}."
