@@ -8,8 +8,8 @@ from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.drivers.memory_bound import MemoryBound
 from jitdnn.cli.measure.check import judge, random_inputs
 from jitdnn.cli.measure.own_side import create, own_side
-from jitdnn.cli.measure.timing import wait_for_idle_workers
 from jitdnn.cli.selection.batch import Reader
+from jitdnn.tuning.timing import wait_for_idle_workers
 
 VARIANTS = {"dir": ("fwd", "bwd_d", "bwd_w"), "layout": ("any", "plain")}
 MEMORY_BOUND_VARIANTS = {"dir": ("fwd", "bwd"), "layout": ("plain", "last")}

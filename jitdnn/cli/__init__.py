@@ -6,11 +6,9 @@ import click
 
 import jitdnn
 from jitdnn.cli.bench import bench
-from jitdnn.cli.cache import cache
-from jitdnn.cli.dump import dump
+from jitdnn.cli.dump import dump, export
 from jitdnn.cli.errors import BadInputError
-from jitdnn.cli.export import export
-from jitdnn.cli.info import info
+from jitdnn.cli.info import cache, info
 from jitdnn.cli.peers.onednn_library import NeedsPreloadError
 from jitdnn.cli.tune import tune
 from jitdnn.runtime.settings import check_environment

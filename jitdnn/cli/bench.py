@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -15,7 +14,7 @@ from jitdnn.cli.measure import plot, tables
 from jitdnn.cli.measure.results import Report, Result
 from jitdnn.cli.measure.run import Benchmark, side_name
 from jitdnn.cli.measure.yardsticks import OwnF32
-from jitdnn.cli.peers.array_libraries import NumPy, import_package
+from jitdnn.cli.peers.array_libraries import NumPy
 from jitdnn.cli.peers.checkout import PREFIX, Checkout
 from jitdnn.cli.peers.onednn import OneDNN
 from jitdnn.cli.peers.peer import Peer
@@ -23,13 +22,13 @@ from jitdnn.cli.problems.options import one_of
 from jitdnn.cli.problems.plans import TUNED_PLAN, PlanRequest, takes_plans
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.selection.arguments import Selection, comma_list, selects_problems
-from jitdnn.cli.terminal import console
 
 
 def _load_torch() -> Peer:
-    import_package("torch")
-    from jitdnn.cli.peers.pytorch import Torch
-
+    try:
+        from jitdnn.cli.peers.pytorch import Torch
+    except ImportError as error:
+        raise PeerError(f"{error}; install it with `pip install torch`") from None
     return Torch()
 
 
@@ -107,13 +106,13 @@ def bench(
     problems = selection.read()
     if OwnF32.name in vs:
         peers.append(OwnF32(uses_tuned=TUNED_PLAN in plans))
-    with ExitStack() as children:
-        for name in dict.fromkeys(name for name in vs if name.startswith(PREFIX)):
+    for name in vs:
+        if name.startswith(PREFIX):
             checkout = Checkout(name, uses_tuned=TUNED_PLAN in plans)
-            children.callback(checkout.close)
+            click.get_current_context().call_on_close(checkout.close)
             peers.append(checkout)
-        benchmark = Benchmark(selection.threads, plans, peers, seconds, check)
-        results, skipped = _measure_all(benchmark, problems, is_batch=bool(selection.files))
+    benchmark = Benchmark(selection.threads, plans, peers, seconds, check)
+    results, skipped = _measure_all(benchmark, problems, is_batch=bool(selection.files))
     other_plans = dict.fromkeys(map(side_name, plans[1:]), jitdnn.__version__)
     report = Report(other_plans | {peer.name: peer.version for peer in peers}, results, skipped)
     if as_json:
@@ -140,7 +139,7 @@ def _measure_all(
     benchmark: Benchmark, problems: list[Problem], is_batch: bool
 ) -> tuple[list[Result], list[tuple[Problem, str]]]:
     """The results, and each problem that was skipped, with the reason."""
-    stderr = console(stderr=True)
+    stderr = tables.console(stderr=True)
     progress = Progress(
         BarColumn(bar_width=20),
         MofNCompleteColumn(),

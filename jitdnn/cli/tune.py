@@ -8,18 +8,14 @@ import click
 
 import jitdnn
 from jitdnn.cli.errors import BadInputError, blaming
-from jitdnn.cli.measure.results import Report, problem_json
-from jitdnn.cli.measure.tables import duration
-from jitdnn.cli.measure.timing import BUSY_NOTE, MOST_INTERFERENCE, Interference
+from jitdnn.cli.measure.interference import BUSY_NOTE, MOST_INTERFERENCE, Interference
+from jitdnn.cli.measure.results import Report, json_header, problem_json
+from jitdnn.cli.measure.tables import console, duration, table_of
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.selection.arguments import Selection, selects_problems
-from jitdnn.cli.terminal import console, table_of
 from jitdnn.core.choices import spelled
 from jitdnn.runtime.settings import cache_directory
 from jitdnn.tuning.tuner import DEFAULT_SECONDS, TuningResult
-
-JSON_VERSION = 1
-"""Fields may be added under one version, but never removed or changed."""
 
 Results = list[tuple[Problem, TuningResult, float]]
 """The last item is the share of the CPUs that other processes took during the tuning."""
@@ -109,11 +105,7 @@ def _show(results: Results) -> None:
 
 
 def _to_json(results: Results) -> str:
-    machine = Report({}, [])
-    document = {
-        "version": JSON_VERSION,
-        "cpu": machine.cpu,
-        "isa": machine.isa,
+    document = json_header() | {
         "threads": jitdnn.get_num_threads(),
         "results": [
             problem_json(problem) | asdict(result) | {"interference": taken}

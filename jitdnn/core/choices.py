@@ -1,7 +1,5 @@
 """The decisions in a plan. A planner proposes each, and a person or the tuner may overrule it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -30,7 +28,7 @@ class Choices:
         self._forced = forced
         self.made: dict[str, Choice] = {}
 
-    def copy(self) -> Choices:
+    def copy(self) -> "Choices":
         other = Choices(self._forced)
         other.made = dict(self.made)
         return other

@@ -1,9 +1,8 @@
 """The engine that code is generated for, and the stream that it runs on."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import IntFlag
+from typing import Self
 
 from jitdnn.core.enums import NamedEnum
 from jitdnn.core.errors import InvalidArgumentsError
@@ -83,6 +82,6 @@ class stream:
         """The engine that the stream was made for."""
         return self._engine
 
-    def wait(self) -> stream:
+    def wait(self) -> Self:
         """Return the stream, at once."""
         return self

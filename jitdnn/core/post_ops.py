@@ -1,7 +1,5 @@
 """Post-ops: what a primitive does to each result before it stores it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -121,8 +119,9 @@ class post_ops:
 
 
 def name_of(entry: PostOp) -> str:
-    named = [each.name for each in entry.parameters if isinstance(each, algorithm)]
-    return named[0] if named else "sum" if entry.kind is primitive_kind.sum else "function"
+    if entry.kind is primitive_kind.sum:
+        return "sum"
+    return next((each.name for each in entry.parameters if isinstance(each, algorithm)), "function")
 
 
 def checked_operands(subject: str, descs: object) -> tuple[MemoryDesc, ...]:

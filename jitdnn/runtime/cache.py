@@ -1,12 +1,10 @@
 """The in-memory caches: whatever can be called, and the machine code that they share."""
 
-from __future__ import annotations
-
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from jitdnn.core.system import after_fork
 from jitdnn.runtime.settings import checked_integer
@@ -122,11 +120,6 @@ class CacheInfo:
     compiles: int
     size: int
     capacity: int
-
-
-def count(event: Literal["compiles", "disk_hits"]) -> None:
-    """Record where a code object came from."""
-    kernels.count(event)
 
 
 def cache_info() -> CacheInfo:

@@ -27,7 +27,7 @@ def kernel_code(kernel: Kernel) -> KernelCode:
 
     def create() -> KernelCode:
         loaded, compiled = load(key, kernel.target, lambda: generate(kernel).llvm_ir)
-        cache.count("compiles" if compiled else "disk_hits")
+        cache.kernels.count("compiles" if compiled else "disk_hits")
         return KernelCode(loaded)
 
     return cache.kernels.get_or_create(key, create)
@@ -41,7 +41,7 @@ def load(key: str, target: Target, write_ir: Callable[[], str]) -> tuple[llvm.Lo
         code = llvm.object_code(write_ir(), target)
         disk_cache.store(disk_key, code)
     loaded = llvm.LoadedObject(code, target)
-    if perf_map.is_wanted():
+    if settings.wants_perf_map():
         perf_map.add(loaded, _label(key, target))
     return loaded, stored is None
 

@@ -1,7 +1,5 @@
 """Runs a kernel: one native call with its run-time sizes, its scratch and its threads."""
 
-from __future__ import annotations
-
 import ctypes
 import struct
 import threading

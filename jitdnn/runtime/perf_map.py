@@ -1,22 +1,12 @@
 """Tells Linux's `perf` the names of generated functions, if `JITDNN_PERF_MAP` is 1."""
 
-import os
 import warnings
 
 from jitdnn.core import system
-from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.runtime.llvm import LoadedObject
 
 # The format cannot withdraw a name. So listed code is kept, or its addresses would be used again.
 _listed: list[tuple[LoadedObject, str]] = []
-
-
-def is_wanted() -> bool:
-    """Whether `JITDNN_PERF_MAP` asks for a map, on a system that has `perf`."""
-    text = os.environ.get("JITDNN_PERF_MAP", "").strip()
-    if text not in ("", "0", "1"):
-        raise InvalidArgumentsError(f"JITDNN_PERF_MAP is {text!r}, but must be 0 or 1")
-    return text == "1" and system.has_perf()
 
 
 def add(loaded: LoadedObject, label: str) -> None:

@@ -32,11 +32,6 @@ def write_whole(path: Path, content: bytes) -> None:
         Path(partial).unlink(missing_ok=True)
 
 
-def check_writable(folder: Path) -> None:
-    """Raise an `OSError` if no file can be made in the folder."""
-    tempfile.TemporaryFile(dir=folder).close()
-
-
 def files_in(folder: Path | None, names: re.Pattern[str]) -> list[Path]:
     """The files whose names match, if the folder can be listed."""
     if folder is not None:

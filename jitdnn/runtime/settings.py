@@ -14,7 +14,7 @@ import platformdirs
 
 from jitdnn.core.engine import ISA_NAMES
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.system import usable_cpus
+from jitdnn.core.system import has_perf, usable_cpus
 
 MAX_THREADS = 1024
 _THREAD_COUNTS = range(1, MAX_THREADS + 1)
@@ -59,24 +59,17 @@ def set_verbose(level: int) -> None:
 
 def max_isa() -> str | None:
     """The widest instruction set that `JITDNN_MAX_ISA` allows, if it is set."""
-    text = os.environ.get("JITDNN_MAX_ISA", "")
-    name = text.strip().lower()
-    if name and name not in ISA_NAMES:
-        raise InvalidArgumentsError(
-            f"JITDNN_MAX_ISA is {text!r}, but must be one of {', '.join(ISA_NAMES)}"
-        )
-    return name or None
+    return _word_variable("JITDNN_MAX_ISA", ISA_NAMES)
 
 
 def convolution_algorithm() -> str:
     """What a convolution's `auto` means: itself, unless `JITDNN_CONV_ALGORITHM` says "direct"."""
-    text = os.environ.get("JITDNN_CONV_ALGORITHM", "")
-    name = text.strip().lower() or "auto"
-    if name not in ("auto", "direct"):
-        raise InvalidArgumentsError(
-            f"JITDNN_CONV_ALGORITHM is {text!r}, but must be auto or direct"
-        )
-    return name
+    return _word_variable("JITDNN_CONV_ALGORITHM", ("auto", "direct")) or "auto"
+
+
+def wants_perf_map() -> bool:
+    """Whether `JITDNN_PERF_MAP` asks for a map, on a system that has `perf`."""
+    return _word_variable("JITDNN_PERF_MAP", ("0", "1")) == "1" and has_perf()
 
 
 def cache_directory() -> Path | None:
@@ -140,6 +133,15 @@ def _integer_variable(name: str, allowed: range) -> int | None:
     with suppress(ValueError):
         value = int(value)
     return checked_integer(name, value, allowed)
+
+
+def _word_variable(name: str, words: tuple[str, ...]) -> str | None:
+    text = os.environ.get(name, "")
+    word = text.strip().lower()
+    if word and word not in words:
+        allowed = " or ".join(words) if len(words) == 2 else f"one of {', '.join(words)}"
+        raise InvalidArgumentsError(f"{name} is {text!r}, but must be {allowed}")
+    return word or None
 
 
 def _path_variable(name: str) -> Path | None:

@@ -7,6 +7,7 @@ passed over but kept. The version is in the name too, so that two releases can s
 import hashlib
 import json
 import re
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -59,7 +60,7 @@ def writable_folder() -> Path:
     try:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
-        private_files.check_writable(folder)
+        tempfile.TemporaryFile(dir=folder).close()  # Raises unless files can be made there.
     except OSError as failure:
         message = f"tune: cannot keep records in {folder}: {failure.strerror}"
         raise InvalidArgumentsError(message) from failure

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from jitdnn.core.choices import Fields, spelled
 from jitdnn.core.errors import InvalidArgumentsError, OutOfMemoryError, UnimplementedError
 from jitdnn.runtime.lowered import Lowered
-from jitdnn.tuning.timing import Turn, alternate, turn_of
+from jitdnn.tuning.timing import Ratio, alternate, turn_of
 from jitdnn.tuning.trial import Trial
 
 # Among many equal plans one looks faster by luck, so a winner must clear the margin twice.
@@ -23,24 +23,6 @@ class Candidate:
     lowered: Lowered
     # What was changed. The planner proposes the other fields to suit these.
     forced: Fields
-
-
-@dataclass(frozen=True)
-class Duel:
-    """Two plans, timed in alternation."""
-
-    old_seconds: float
-    new_seconds: float
-    # The median and the lower quartile of the rounds' ratios.
-    speedup: float
-    sure_speedup: float
-
-    @classmethod
-    def between(cls, old: Turn, new: Turn, rounds: int) -> "Duel":
-        olds, news = alternate([old, new], 0, rounds)
-        ratios = [before / after for before, after in zip(olds, news, strict=True)]
-        low, median, _ = statistics.quantiles(ratios, method="inclusive")
-        return cls(statistics.median(olds), statistics.median(news), median, low)
 
 
 class Search:
@@ -82,23 +64,26 @@ class Search:
         }
         self._report(f"{spelled(changes)}: {verdict}")
 
-    def conclude(self) -> Duel:
-        """The best against the default, afresh, since the rounds that chose it flatter it."""
+    def conclude(self) -> tuple[float, float, float]:
+        """The default's seconds, the best's, and the speed-up.
+
+        They are timed afresh, since the rounds that chose the best flatter it.
+        """
         if self.best is not self.default:
-            duel = Duel.between(self._default_turn, self._best_turn, CONFIRMING_ROUNDS)
-            if duel.speedup > 1:
-                return duel
+            olds, news = alternate([self._default_turn, self._best_turn], 0, CONFIRMING_ROUNDS)
+            if (speedup := Ratio.of(olds, news).median) > 1:
+                return statistics.median(olds), statistics.median(news), speedup
             self.best, self._best_turn = self.default, self._default_turn
         seconds = statistics.median(alternate([self._default_turn], 0)[0])
-        return Duel(seconds, seconds, 1.0, 1.0)
+        return seconds, seconds, 1.0
 
     def _challenge(self, candidate: Candidate) -> str:
         turn = turn_of(self._trial.call(candidate.lowered))
-        duel = Duel.between(self._best_turn, turn, SCREENING_ROUNDS)
-        if duel.speedup > MARGIN:
-            duel = Duel.between(self._best_turn, turn, CONFIRMING_ROUNDS)
-        speed = f"{duel.speedup:.2f} times the best so far"
-        if duel.speedup <= MARGIN or duel.sure_speedup <= 1:
+        speedup = Ratio.of(*alternate([self._best_turn, turn], 0, SCREENING_ROUNDS))
+        if speedup.median > MARGIN:
+            speedup = Ratio.of(*alternate([self._best_turn, turn], 0, CONFIRMING_ROUNDS))
+        speed = f"{speedup.median:.2f} times the best so far"
+        if speedup.median <= MARGIN or speedup.low <= 1:
             return speed
         if not self._trial.agrees(candidate.lowered):
             self.rejected.append(candidate.lowered.plan)

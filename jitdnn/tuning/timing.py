@@ -6,6 +6,8 @@ It imports nothing of jitdnn, so that it can time another checkout too.
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 TURN_SECONDS = 0.01
 WARM_UP_SECONDS = 0.004
@@ -16,6 +18,24 @@ MIN_ROUNDS = 3
 
 Turn = Callable[[], float]
 """Runs one side for a moment, and gives the time of one call."""
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Quartiles of their time over ours, round by round. Above 1, ours is the shorter."""
+
+    low: float
+    median: float
+    high: float
+
+    @classmethod
+    def of(cls, theirs: Sequence[float], ours: Sequence[float]) -> Self:
+        paired = [their / our for their, our in zip(theirs, ours, strict=True)]
+        return cls(*statistics.quantiles(paired, method="inclusive"))
+
+    @property
+    def spread(self) -> float:
+        return (self.high - self.low) / 2 / self.median
 
 
 def turn_of(call: Callable[[], object]) -> Turn:

@@ -57,7 +57,12 @@ def tune(
         progress: Gets a line of text for each plan that is tried. `print` will do.
     """
     lowered = lowered_of("tune", pd)
-    _check(seconds, progress)
+    if not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
+        raise InvalidArgumentsError(f"tune: seconds must be a positive number, but got {seconds!r}")
+    if progress is not None and not callable(progress):
+        raise InvalidArgumentsError(
+            f"tune: progress must be a function such as print, but got {progress!r}"
+        )
     host.check_runnable(lowered.kernel.target)
     deadline = time.perf_counter() + seconds
     keeps_record = settings.cache_directory() is not None
@@ -73,13 +78,14 @@ def tune(
             break
         search.consider(candidate)
 
-    duel, plan, path = search.conclude(), dict(search.best.lowered.plan), None
-    default_plan = dict(search.default.lowered.plan)
+    default_seconds, best_seconds, speedup = search.conclude()
+    plan, default_plan = dict(search.best.lowered.plan), dict(search.default.lowered.plan)
+    path = None
     if keeps_record and search.tried:
         measured = {
             "threads": settings.get_num_threads(),
-            "seconds": duel.new_seconds,
-            "default_seconds": duel.old_seconds,
+            "seconds": best_seconds,
+            "default_seconds": default_seconds,
             "default_plan": default_plan,
         }
         problem = f"{lowered.label.name} {lowered.label.problem}"
@@ -89,19 +95,10 @@ def tune(
     return TuningResult(
         plan=plan,
         default_plan=default_plan,
-        seconds=duel.new_seconds,
-        default_seconds=duel.old_seconds,
-        speedup=duel.speedup,
+        seconds=best_seconds,
+        default_seconds=default_seconds,
+        speedup=speedup,
         tried=search.tried,
         rejected=tuple(map(dict, search.rejected)),
         path=path,
     )
-
-
-def _check(seconds: object, progress: object) -> None:
-    if not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
-        raise InvalidArgumentsError(f"tune: seconds must be a positive number, but got {seconds!r}")
-    if progress is not None and not callable(progress):
-        raise InvalidArgumentsError(
-            f"tune: progress must be a function such as print, but got {progress!r}"
-        )

@@ -91,7 +91,7 @@ def test_library_controls(monkeypatch):
         cache.primitives.get_or_create(key, Code)
         cache.kernels.get_or_create(key, Code)
     for event in ("compiles", "compiles", "disk_hits"):
-        cache.count(event)
+        cache.kernels.count(event)
 
     cache.set_primitive_cache_capacity(2)
     assert cache.cache_info() == CacheInfo(1, misses=3, disk_hits=1, compiles=2, size=2, capacity=2)

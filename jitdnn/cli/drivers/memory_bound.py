@@ -28,15 +28,7 @@ class Differentiable(MemoryBound):
     """A primitive from src to dst that has a backward pass."""
 
     options = MemoryBound.options | {"dir"}
-    directions: ClassVar = {
-        "fwd": prop_kind.forward_training,
-        "FWD_D": prop_kind.forward_training,
-        "FWD_I": prop_kind.forward_inference,
-        "bwd": prop_kind.backward,
-        "BWD_DW": prop_kind.backward,
-        "bwd_d": prop_kind.backward_data,
-        "BWD_D": prop_kind.backward_data,
-    }
+    directions = ("fwd", "FWD_D", "FWD_I", "bwd", "BWD_DW", "bwd_d", "BWD_D")
     type_counts = (1, 2)
     backward_reads: ClassVar[tuple[str, ...]] = ()
     """Which tensors of the forward pass the backward pass takes."""

@@ -1,11 +1,9 @@
 """What the sums of products share: src, weights, bias and dst, and the data and scales of int8."""
 
 import math
-from typing import ClassVar
 
 import numpy as np
 
-from jitdnn import prop_kind
 from jitdnn.cli.problems.attributes import Masked, masked_dims
 from jitdnn.cli.problems.notation import INTEGERS, Dims, product_types
 from jitdnn.cli.problems.problem import Problem
@@ -25,17 +23,7 @@ class Product(Problem):
     options = frozenset(
         {"dir", "mb", "layout", "stag", "wtag", "dtag", "strides", "dtype", "bia_dt"}
     )
-    directions: ClassVar = {
-        "fwd": prop_kind.forward_training,
-        "bwd_d": prop_kind.backward_data,
-        "bwd_w": prop_kind.backward_weights,
-        "FWD_B": prop_kind.forward_training,
-        "FWD_D": prop_kind.forward_training,
-        "FWD_I": prop_kind.forward_inference,
-        "BWD_D": prop_kind.backward_data,
-        "BWD_W": prop_kind.backward_weights,
-        "BWD_WB": prop_kind.backward_weights,
-    }
+    directions = ("fwd", "bwd_d", "bwd_w", "FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB")
     type_counts = (1, 3)
     strided = ("src", "weights", "dst")
     products_per_result: int

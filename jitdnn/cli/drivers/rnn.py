@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jitdnn import algorithm, prop_kind, rnn_direction, rnn_flags
+from jitdnn import algorithm, rnn_direction, rnn_flags
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.problems.notation import wide_type
 from jitdnn.cli.problems.options import Settings
@@ -30,11 +30,7 @@ class Rnn(Problem):
         {"dir", "prop", "alg", "direction", "activation", "flags", "layers", "steps"}
         | {"mb", "layout", "stag", "wtag", "dtag", "tag", "trivial_strides", "dtype"}
     )
-    directions: ClassVar = {
-        "fwd": prop_kind.forward_training,
-        "FWD_I": prop_kind.forward_inference,
-        "bwd": prop_kind.backward,
-    }
+    directions = ("fwd", "FWD_I", "bwd")
     algorithms: ClassVar = {cell: cell for cell in GATES}
     lacking_algorithms = ("vanilla_augru", "lbr_augru")
     type_counts = (1, 2, 4)

@@ -13,7 +13,8 @@ from jitdnn.cli.measure.results import Creation
 from jitdnn.cli.peers.peer import Side
 from jitdnn.cli.problems.plans import TUNED_PLAN, PlanRequest, origin_of
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.cli.problems.tensor import Array, Arrays, allocate, argument_key
+from jitdnn.cli.problems.tensor import Array, Arrays, allocate
+from jitdnn.core.keys import key_of
 
 
 def create(problem: Problem, plan: PlanRequest = TUNED_PLAN) -> tuple[Any, Creation]:
@@ -42,7 +43,7 @@ def own_side(
     arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
     memories = {}
     for name, tensor in problem.tensors.items():
-        desc = pd.query_md(query.exec_arg_md, argument_key(name))
+        desc = pd.query_md(query.exec_arg_md, key_of(name))
         # The other sides read the same inputs, so one that is overwritten must be a copy.
         if desc == tensor.as_array.desc and name not in problem.in_place:
             memories[name] = memory.from_numpy(arrays[name])
@@ -51,7 +52,7 @@ def own_side(
     if problem.in_place:
         source, result = problem.in_place
         memories[result] = memories[source]
-    arguments = {argument_key(name): each for name, each in memories.items()}
+    arguments = {key_of(name): each for name, each in memories.items()}
     for place, (tensor, values) in problem.attributes.own_operands.items():
         key = jitdnn.ATTR_MULTIPLE_POST_OP(place) | jitdnn.SRC_1
         arguments[key] = _new_memory(tensor.desc, values)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jitdnn.cli.errors import BadInputError
+from jitdnn.cli.measure.interference import BUSY_NOTE
 from jitdnn.cli.measure.results import Report, Result, Suite
-from jitdnn.cli.measure.timing import BUSY_NOTE
 
 FORMATS = (".png", ".svg", ".pdf")
 

@@ -4,16 +4,16 @@ import json
 import math
 import re
 import statistics
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import jitdnn
-from jitdnn.cli.measure.timing import MOST_INTERFERENCE
+from jitdnn.cli.measure.interference import MOST_INTERFERENCE
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.core.choices import Fields
 from jitdnn.core.system import cpu_model
 from jitdnn.runtime.host import host_target
+from jitdnn.tuning.timing import Ratio
 
 JSON_VERSION = 1
 """Fields may be added under one version, but never removed or changed."""
@@ -32,24 +32,6 @@ class Creation:
     seconds: float
     source: str
     """`compiled`, `disk` or `memory`."""
-
-
-@dataclass(frozen=True)
-class Ratio:
-    """Quartiles of a peer's time over jitdnn's, round by round. Above 1, jitdnn is faster."""
-
-    low: float
-    median: float
-    high: float
-
-    @classmethod
-    def of(cls, theirs: Sequence[float], ours: Sequence[float]) -> Self:
-        paired = [their / our for their, our in zip(theirs, ours, strict=True)]
-        return cls(*statistics.quantiles(paired, method="inclusive"))
-
-    @property
-    def spread(self) -> float:
-        return (self.high - self.low) / 2 / self.median
 
 
 @dataclass
@@ -164,8 +146,6 @@ class Report:
     results: list[Result]
     skipped: list[tuple[Problem, str]] = field(default_factory=list)
     """The problems that jitdnn could not run, each with the reason."""
-    cpu: str = field(default_factory=cpu_model)
-    isa: str = field(default_factory=lambda: host_target().isa)
 
     @property
     def versions(self) -> dict[str, str]:
@@ -178,7 +158,7 @@ class Report:
             for name, version in self.versions.items()
             if name != "f32" and "jitdnn:" not in name
         )
-        return f"{self.cpu} ({self.isa}); {versions}"
+        return f"{cpu_model()} ({host_target().isa}); {versions}"
 
     def suites(self) -> list[Suite]:
         groups: dict[tuple[str, int, str, str], list[Result]] = {}
@@ -196,10 +176,7 @@ class Report:
         return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
 
     def to_json(self) -> str:
-        document = {
-            "version": JSON_VERSION,
-            "cpu": self.cpu,
-            "isa": self.isa,
+        document = json_header() | {
             "libraries": self.versions,
             "results": [_result_json(result) for result in self.results],
             "suites": [_suite_json(suite) for suite in self.suites()],
@@ -209,6 +186,11 @@ class Report:
             ],
         }
         return json.dumps(document, indent=2, allow_nan=False)
+
+
+def json_header() -> dict[str, Any]:
+    """How the documents of `bench` and `tune` begin."""
+    return {"version": JSON_VERSION, "cpu": cpu_model(), "isa": host_target().isa}
 
 
 def problem_json(problem: Problem) -> dict[str, Any]:

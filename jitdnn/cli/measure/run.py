@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import jitdnn
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.measure.check import judge, random_inputs
+from jitdnn.cli.measure.interference import Interference
 from jitdnn.cli.measure.own_side import create, own_side
-from jitdnn.cli.measure.results import Outcome, Ratio, Result
-from jitdnn.cli.measure.timing import Interference, alternate, turn_of
+from jitdnn.cli.measure.results import Outcome, Result
 from jitdnn.cli.measure.yardsticks import copies, without_post_ops
 from jitdnn.cli.peers.peer import Peer, Side
 from jitdnn.cli.problems.notation import wide_type
@@ -20,6 +20,7 @@ from jitdnn.cli.problems.tensor import Arrays
 from jitdnn.core.data_types import as_data_type
 from jitdnn.core.system import memory_bytes
 from jitdnn.runtime.peak import fma_loop
+from jitdnn.tuning.timing import Ratio, alternate, turn_of
 
 
 @dataclass(frozen=True)

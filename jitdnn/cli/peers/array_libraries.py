@@ -1,10 +1,10 @@
 """NumPy as a peer, and what PyTorch shares with it: both work on strided arrays as they lie."""
 
-import importlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import threadpoolctl
 
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.peers.peer import Call, Side
@@ -21,23 +21,13 @@ class Work(NamedTuple):
 
 class NumPy:
     name = "numpy"
-
-    def __init__(self) -> None:
-        self._threadpoolctl = import_package("threadpoolctl")
-        self.version = np.__version__
-        blas = np.show_config("dicts")["Build Dependencies"]["blas"]
-        self._blas = f"{blas['name']} {blas.get('version', '')}".strip()
+    version = np.__version__
 
     def sides(self, problem: Problem, inputs: Arrays, threads: int) -> list[Side]:
-        self._threadpoolctl.threadpool_limits(threads, user_api="blas")
-        return [array_side(self.name, self._blas, problem, inputs, _numpy_work)]
-
-
-def import_package(package: str) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise PeerError(f"{error}; install it with `pip install {package}`") from None
+        threadpoolctl.threadpool_limits(threads, user_api="blas")
+        blas = np.show_config("dicts")["Build Dependencies"]["blas"]
+        implementation = f"{blas['name']} {blas.get('version', '')}".strip()
+        return [array_side(self.name, implementation, problem, inputs, _numpy_work)]
 
 
 def array_side(

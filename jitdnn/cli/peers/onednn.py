@@ -20,7 +20,8 @@ from jitdnn.cli.peers.onednn_problems import (
 )
 from jitdnn.cli.peers.peer import Call, Side
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.cli.problems.tensor import Array, Arrays, Tensor, allocate, argument_key
+from jitdnn.cli.problems.tensor import Array, Arrays, Tensor, allocate
+from jitdnn.core.keys import key_of
 
 # oneDNN takes the two rows of these tensors as two arguments, with these keys.
 ROW_KEYS = {"scale_shift": (51, 52), "diff_scale_shift": (255, 256)}
@@ -71,7 +72,7 @@ class OneDNN:
 
     def _descs_of(self, pd: Handle, problem: Problem) -> dict[str, Handle]:
         query = self._library.argument_desc
-        return {name: query(pd, argument_key(name)) for name in problem.tensors}
+        return {name: query(pd, key_of(name)) for name in problem.tensors}
 
     def _workspace(self, pd: Handle) -> dict[int, Handle]:
         desc = self._library.argument_desc(pd, WORKSPACE)
@@ -127,7 +128,7 @@ class OneDNN:
                     steps.append(self._reorder(buffer, outer))
                 elif is_timed:
                     before.append(fill)
-            memories[argument_key(name)] = buffer.memory
+            memories[key_of(name)] = buffer.memory
         timed = [*before, library.bind(pd, memories), *after]
 
         def outputs() -> Arrays:

@@ -14,7 +14,8 @@ from jitdnn.cli.problems import signatures
 from jitdnn.cli.problems.attributes import Attributes, Operand
 from jitdnn.cli.problems.notation import INTEGERS
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.cli.problems.tensor import Arrays, Tensor, argument_key
+from jitdnn.cli.problems.tensor import Arrays, Tensor
+from jitdnn.core.keys import key_of
 from jitdnn.core.tags import parse_tag, spell_tag
 from jitdnn.reference import eltwise
 from jitdnn.runtime.host import host_target
@@ -88,7 +89,7 @@ def call_operands(attributes: Attributes) -> dict[int, Operand]:
     for base, dtype, by_tensor in kinds:
         for name, (_, values) in by_tensor.items():
             tensor = Tensor((values.size,), dtype, "plain")
-            operands[base | argument_key(name)] = Operand(tensor, values.ravel())
+            operands[base | key_of(name)] = Operand(tensor, values.ravel())
     return operands
 
 
@@ -144,7 +145,7 @@ def _primitive_attr(library: Library, attributes: Attributes) -> Handle:
     attr = library.create("primitive_attr", "primitive_attr_create")
     library.call("primitive_attr_set_post_ops", attr, ops)
     for name, (mask, _) in attributes.scales.items():
-        library.call("primitive_attr_set_scales_mask", attr, argument_key(name), mask)
+        library.call("primitive_attr_set_scales_mask", attr, key_of(name), mask)
     for name, (mask, _) in attributes.zero_points.items():
-        library.call("primitive_attr_set_zero_points_mask", attr, argument_key(name), mask)
+        library.call("primitive_attr_set_zero_points_mask", attr, key_of(name), mask)
     return attr

@@ -10,7 +10,8 @@ import jitdnn
 from jitdnn import algorithm
 from jitdnn.cli.problems.notation import INTEGERS, Dims
 from jitdnn.cli.problems.post_ops import PostOp, Quantity, mask_of
-from jitdnn.cli.problems.tensor import Array, Arrays, Tensor, argument_key
+from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
+from jitdnn.core.keys import key_of
 from jitdnn.reference import arithmetic, eltwise
 from jitdnn.reference.values import Values, widen
 
@@ -35,7 +36,7 @@ def draw_masked(entry: Quantity, dims: Dims, mask: int, choices: tuple[float, ..
     """The value that the entry states, or else one of the choices for each index."""
     if not mask and entry.value is not None:
         choices = (entry.value,)
-    rng = np.random.default_rng(argument_key(entry.argument))
+    rng = np.random.default_rng(key_of(entry.argument))
     return Masked(mask, rng.choice(np.array(choices, np.float32), masked_dims(dims, mask)))
 
 
@@ -94,9 +95,9 @@ class Attributes:
             attr.set_output_scales(mask, factors.ravel())
         for name, (mask, values) in self.scales.items():
             if name not in ("src", "weights", "dst"):
-                attr.set_scales(argument_key(name), mask, values.ravel())
+                attr.set_scales(key_of(name), mask, values.ravel())
         for name, (mask, values) in self.zero_points.items():
-            attr.set_zero_points(argument_key(name), mask, values.ravel())
+            attr.set_zero_points(key_of(name), mask, values.ravel())
         return attr
 
     def without_zero_points(self, inputs: Arrays) -> Arrays:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
+from jitdnn import prop_kind
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.problems import notation
 from jitdnn.cli.problems.notation import ANY_TYPE, FLOATS, INTEGERS, parse_count, parse_number
@@ -13,10 +14,19 @@ from jitdnn.cli.problems.post_ops import BINARY, ELTWISE, parse_chain, parse_qua
 T = TypeVar("T")
 
 # Ours are in lower case and benchdnn's in capitals. They differ: only bwd_w has a diff_bias.
-DIRECTIONS = (
-    *("fwd", "bwd", "bwd_d", "bwd_w"),
-    *("FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB", "BWD_DW"),
-)
+DIRECTIONS = {
+    "fwd": prop_kind.forward_training,
+    "bwd": prop_kind.backward,
+    "bwd_d": prop_kind.backward_data,
+    "bwd_w": prop_kind.backward_weights,
+    "FWD_B": prop_kind.forward_training,
+    "FWD_D": prop_kind.forward_training,
+    "FWD_I": prop_kind.forward_inference,
+    "BWD_D": prop_kind.backward_data,
+    "BWD_W": prop_kind.backward_weights,
+    "BWD_WB": prop_kind.backward_weights,
+    "BWD_DW": prop_kind.backward,
+}
 ALGORITHMS = {
     "conv, deconv": ("direct", "wino"),
     "rnn": ("vanilla_rnn", "vanilla_lstm", "vanilla_gru", "lbr_gru"),

@@ -14,7 +14,7 @@ from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.problems import signatures
 from jitdnn.cli.problems.attributes import Attributes, Masked, draw_masked, draw_operand
 from jitdnn.cli.problems.notation import FOREIGN, INTEGERS, parse_dims, parse_pairs, split_name
-from jitdnn.cli.problems.options import OPTIONS, Settings, flag_of, one_of
+from jitdnn.cli.problems.options import DIRECTIONS, OPTIONS, Settings, flag_of, one_of
 from jitdnn.cli.problems.post_ops import mask_of, parse_chain, parse_quantities
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
 from jitdnn.core.tags import parse_tag
@@ -36,7 +36,7 @@ class Problem:
     """The primitive's name, without its `_forward` or `_backward`."""
     options: ClassVar[frozenset[str]]
     """The fields of `Settings` that apply."""
-    directions: ClassVar[Mapping[str, prop_kind]] = {"fwd": prop_kind.forward_training}
+    directions: ClassVar[tuple[str, ...]] = ("fwd",)
     algorithms: ClassVar[Mapping[str, Any]] = {"auto": None}
     """What `--dir` and `--alg` may say. `auto` means the first algorithm."""
     lacking_algorithms: ClassVar[tuple[str, ...]] = ()
@@ -71,7 +71,7 @@ class Problem:
         self.check_options()
         self.text, self.name = split_name(token)
         self.post_ops = parse_chain(settings.post_ops)
-        self.prop = self.directions[settings.dir]
+        self.prop = DIRECTIONS[settings.dir]
         self.algorithm = self.algorithms.get(settings.alg, next(iter(self.algorithms.values())))
         try:
             self.parse(self.text)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import jitdnn
 from jitdnn import memory
 from jitdnn.cli.problems.notation import Dims
 
@@ -18,13 +17,6 @@ Arrays = dict[str, Array]
 """Values in logical order, by tensor name."""
 
 PAGE_BYTES = 4096
-
-
-def argument_key(name: str) -> int:
-    """The key of the tensor called `name`, in jitdnn and in oneDNN."""
-    if name.startswith("multiple_src_"):
-        return jitdnn.MULTIPLE_SRC + int(name.removeprefix("multiple_src_"))
-    return int(getattr(jitdnn, name.upper()))
 
 
 def allocate(size: int) -> Array:

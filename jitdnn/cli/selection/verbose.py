@@ -11,7 +11,7 @@ from jitdnn.cli.drivers.combining import Combining
 from jitdnn.cli.drivers.product import Product
 from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.problems.notation import ANY_TYPE, INTEGERS
-from jitdnn.cli.problems.options import IGNORED, SPELLINGS, Settings, parse_option
+from jitdnn.cli.problems.options import DIRECTIONS, IGNORED, SPELLINGS, Settings, parse_option
 from jitdnn.cli.problems.problem import Problem
 
 _MARK = re.compile("(?:one|mkl)dnn_verbose,|dnnl_verbose,")
@@ -32,13 +32,8 @@ _DRIVERS_BY_KIND = {
     "softmax_v2": "softmax",
     "logsoftmax": "softmax",
 } | {getattr(driver, "kind", name): name for name, driver in DRIVERS.items()}
-_DIRECTIONS = {
-    "forward_training": "FWD_D",
-    "forward_inference": "FWD_I",
-    "backward": "BWD_DW",
-    "backward_data": "BWD_D",
-    "backward_weights": "BWD_W",
-}
+# The --dir for each prop_kind. None of these implies a bias, since the line lists its tensors.
+_DIRECTIONS = {DIRECTIONS[d].name: d for d in ("FWD_D", "FWD_I", "BWD_DW", "BWD_D", "BWD_W")}
 _ROLES = {
     "data": "src",
     "diff": "src",

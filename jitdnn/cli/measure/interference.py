@@ -1,13 +1,10 @@
-"""The tuner's way of timing, and how much other processes disturbed it."""
+"""How much other processes disturbed a timing."""
 
 import os
 import time
 from collections.abc import Callable, Sequence
 
 from jitdnn.core import system
-from jitdnn.tuning.timing import alternate, turn_of, wait_for_idle_workers
-
-__all__ = ["alternate", "turn_of", "wait_for_idle_workers"]
 
 MOST_INTERFERENCE = 0.1
 BUSY_NOTE = (
