@@ -8,6 +8,8 @@ import pytest
 
 import jitdnn
 from jitdnn.cli import main
+from jitdnn.cli.peers.onednn_library import find_library
+from tests.cli import onednn_server
 
 
 class Run(NamedTuple):
@@ -51,3 +53,40 @@ def cli_process():
         return Run(done.returncode, done.stdout, done.stderr)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def onednn_process():
+    """One for all tests. It cannot be this one, because oneDNN may need a library preloaded."""
+    if not find_library():
+        pytest.skip("needs oneDNN")
+    command, variables = [sys.executable, onednn_server.__file__], {"ONEDNN_VERBOSE": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=os.environ | variables, text=True, **pipes) as process:
+        yield process
+
+
+@pytest.fixture
+def onednn_logged(onednn_process):
+    """Runs a command line with `--vs=onednn`, and gives its run and oneDNN's verbose lines."""
+
+    def run(line):
+        print(line, "--vs=onednn", file=onednn_process.stdin, flush=True)
+        out, log = "", ""
+        for text in onednn_process.stdout:
+            if text.startswith(onednn_server.END):
+                status, err = json.loads(text.removeprefix(onednn_server.END))
+                return Run(status, out, err), log
+            if text.startswith("onednn_verbose"):
+                log += text
+            else:
+                out += text
+        pytest.fail("the process that runs oneDNN has ended")
+
+    return run
+
+
+@pytest.fixture
+def vs_onednn(onednn_logged):
+    """Runs a command line with `--vs=onednn`."""
+    return lambda line: onednn_logged(line)[0]

@@ -8,11 +8,13 @@ import pytest
 
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.drivers.weighted import InnerProduct
-from jitdnn.cli.measure.results import Creation, Outcome, Ratio, Result, Suite
+from jitdnn.cli.measure.results import Creation, Outcome, Result, Suite
 from jitdnn.cli.peers import array_libraries
 from jitdnn.cli.peers.onednn_library import find_library
 from jitdnn.cli.problems.options import Settings
+from jitdnn.tuning.timing import Ratio
 
+CHECK = "--check --time=0 --json"
 ALL_DIRECTIONS = "--dir=fwd,bwd_d,bwd_w,FWD_I,BWD_W"
 SELECTIONS = [
     f"ip mb5ic7oc9 mb3ic4ih2iw3oc5 {ALL_DIRECTIONS} --layout=any,plain,last",
@@ -33,9 +35,6 @@ def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
 
 
-needs_onednn = pytest.mark.skipif(not find_library(), reason="needs oneDNN")
-
-
 def passed(run, library):
     return {result["libraries"][library]["passed"] for result in run.json["results"]}
 
@@ -51,34 +50,30 @@ def passed(run, library):
     ],
 )
 def test_jitdnn_passes_its_check(cli, selection):
-    assert passed(cli(f"bench {selection} --check --time=0 --json"), "jitdnn") == {True}
+    assert passed(cli(f"bench {selection} {CHECK}"), "jitdnn") == {True}
 
 
 @pytest.mark.parametrize("selection", SELECTIONS)
-@pytest.mark.parametrize(
-    "peer",
-    [
-        pytest.param("onednn", marks=needs_onednn),
-        pytest.param("torch", marks=needs("torch")),
-        pytest.param("numpy", marks=needs("threadpoolctl")),
-    ],
-)
-def test_peers_pass_the_check(cli_process, peer, selection):
-    run = cli_process(f"bench {selection} --vs={peer} --check --time=0 --json")
-    assert passed(run, peer) == {True}
+def test_numpy_passes_the_check(cli, selection):
+    assert passed(cli(f"bench {selection} --vs=numpy {CHECK}"), "numpy") == {True}
 
 
-@pytest.mark.parametrize("selection", CONVOLUTIONS)
+@needs("torch")
 @pytest.mark.parametrize(
-    ("peer", "dtypes"),
-    [
-        pytest.param("onednn", "f32", marks=needs_onednn),
-        pytest.param("torch", "f32,f64", marks=needs("torch")),
-    ],
+    "selection", [*SELECTIONS, *(f"{each} --dtype=f32,f64" for each in CONVOLUTIONS)]
 )
-def test_peers_convolve_correctly(cli_process, peer, dtypes, selection):
-    run = cli_process(f"bench {selection} --vs={peer} --dtype={dtypes} --check --time=0 --json")
-    assert passed(run, peer) == {True}
+def test_pytorch_passes_the_check(cli, selection):
+    assert passed(cli(f"bench {selection} --vs=torch {CHECK}"), "torch") == {True}
+
+
+@pytest.mark.parametrize("selection", [*SELECTIONS, *CONVOLUTIONS, BLOCKED, BLOCKED_GROUPS])
+def test_onednn_passes_the_check(vs_onednn, selection):
+    assert passed(vs_onednn(f"bench {selection} {CHECK}"), "onednn") == {True}
+
+
+@pytest.mark.skipif(not find_library(), reason="needs oneDNN")
+def test_the_command_itself_loads_onednn(cli_process):
+    assert passed(cli_process(f"bench ip ic3oc4 --vs=onednn {CHECK}"), "onednn") == {True}
 
 
 @needs("torch")
@@ -99,20 +94,13 @@ def test_flops_leave_out_the_padding(driver, problem, flops):
     assert DRIVERS[driver](problem, Settings()).flops == flops
 
 
-@needs_onednn
-@pytest.mark.parametrize("selection", [BLOCKED, BLOCKED_GROUPS])
-def test_onednn_takes_blocked_layouts(cli_process, selection):
-    run = cli_process(f"bench {selection} --vs=onednn --check --time=0 --json")
-    assert passed(run, "onednn") == {True}
-
-
-@needs("threadpoolctl")
 def test_a_peer_that_cannot_run_a_problem_says_why(cli):
     assert "no blocked layouts" in cli(f"bench {BLOCKED} --vs=numpy --time=0").out
 
 
 def test_a_missing_peer_says_how_to_install_it(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delitem(sys.modules, "jitdnn.cli.peers.pytorch", raising=False)
     monkeypatch.setenv("JITDNN_ONEDNN_LIB", "./absent.so")
     run = cli("bench ip ic3oc4 --vs=onednn,torch --time=0 --json")
     assert list(run.json["libraries"]) == ["jitdnn"]
@@ -127,7 +115,6 @@ def test_a_failed_check_exits_1(cli, monkeypatch):
     assert re.search("FAILED: jitdnn .* mb2ic3oc4", run.out)
 
 
-@needs("threadpoolctl")
 def test_a_wrong_peer_is_not_timed(cli, monkeypatch):
     monkeypatch.setattr(array_libraries, "product", lambda *_: array_libraries.Work(lambda: None))
     run = cli("bench ip ic3oc4 --check --vs=numpy")
@@ -136,7 +123,6 @@ def test_a_wrong_peer_is_not_timed(cli, monkeypatch):
     assert "geometric mean" not in run.out
 
 
-@needs("threadpoolctl")
 def test_json_holds_the_measurements(cli):
     report = cli('bench ip mb2ic3oc4_n"fc" --vs=numpy --threads=1,2 --time=0.01 --json').json
     assert report["version"] == 1

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from jitdnn.cli.drivers import DRIVERS
-from jitdnn.cli.peers.onednn_library import find_library
 from jitdnn.cli.selection.batch import Reader
 
 CONV = "g2ic4oc6iw5kw3pw1"
@@ -70,12 +69,9 @@ def test_runs_and_passes_the_check(checked, driver, text):
     assert report["skipped"] == []
 
 
-@pytest.mark.skipif(not find_library(), reason="needs oneDNN")
 @pytest.mark.parametrize(("driver", "text"), SHARED)
-def test_onednn_computes_the_same(cli_process, driver, text):
-    [result] = cli_process(f"bench {driver} {text} --check --time=0 --json --vs=onednn").json[
-        "results"
-    ]
+def test_onednn_computes_the_same(vs_onednn, driver, text):
+    [result] = vs_onednn(f"bench {driver} {text} --check --time=0 --json").json["results"]
     assert result["libraries"]["onednn"]["passed"]
 
 

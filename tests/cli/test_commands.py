@@ -1,6 +1,7 @@
 import pytest
 
 import jitdnn
+from jitdnn.runtime import settings
 
 
 def test_info_needs_no_optional_package(cli_process):
@@ -10,21 +11,22 @@ def test_info_needs_no_optional_package(cli_process):
     assert imported & {"numpy", "torch", "matplotlib"} == {"numpy"}
 
 
-def test_a_malformed_environment_value_is_bad_input(cli_process):
-    assert "JITDNN_NUM_THREADS" in cli_process("info", JITDNN_NUM_THREADS="many").complaint
+def test_a_malformed_environment_value_is_bad_input(cli, monkeypatch):
+    monkeypatch.setenv("JITDNN_NUM_THREADS", "many")
+    assert "JITDNN_NUM_THREADS" in cli("info").complaint
 
 
-def test_the_cache_fills_serves_and_empties(cli_process, tmp_path):
-    def run(line):
-        return cli_process(line, JITDNN_CACHE_DIR=str(tmp_path))
+def test_the_cache_fills_serves_and_empties(cli, cli_process, tmp_path, monkeypatch):
+    monkeypatch.setenv("JITDNN_CACHE_DIR", str(tmp_path))
 
-    def creation():
+    def creation(run):
         return run("bench ip ic3oc4 --time=0 --json").json["results"][0]["creation"]["source"]
 
-    assert [creation(), creation()] == ["compiled", "disk"]
-    assert "Entries  0" not in run("cache info").lines
-    assert run("cache clear").status == 0
-    assert "Entries  0" in run("cache info").lines
+    jitdnn.cache_clear()
+    assert [creation(cli), creation(cli_process)] == ["compiled", "disk"]
+    assert "Entries  0" not in cli("cache info").lines
+    assert cli("cache clear").status == 0
+    assert "Entries  0" in cli("cache info").lines
 
 
 @pytest.mark.parametrize(
@@ -62,6 +64,7 @@ def test_dump_refuses_an_unknown_instruction_set(cli):
         "deconv mb2_ic3oc4_iw8ow16kw4sw2dw0pw1",
     ],
 )
-def test_verbose_lines_hold_the_problem_as_bench_takes_it(cli_process, problem):
-    run = cli_process(f"bench {problem} --check --time=0", JITDNN_VERBOSE="1")
+def test_verbose_lines_hold_the_problem_as_bench_takes_it(cli, monkeypatch, problem):
+    monkeypatch.setattr(settings, "_verbose_level", 1)
+    run = cli(f"bench {problem} --check --time=0")
     assert f",{problem.split()[1]}," in run.out

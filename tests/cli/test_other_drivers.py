@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import jitdnn
-from jitdnn.cli.peers.onednn_library import find_library
 from jitdnn.cli.peers.onednn_problems import eltwise_arguments
 
 SHAPES = Path(__file__).parents[2] / "bench" / "shapes"
@@ -36,33 +35,29 @@ def verdicts(run):
 @pytest.mark.parametrize("selection", SELECTIONS)
 def test_agrees_with_the_reference_and_with_torch(cli, selection):
     peers = ["torch"] if importlib.util.find_spec("torch") else []
-    run = cli(f"bench {selection} --check --time=0 --json {'--vs=torch' * len(peers)}")
+    flags = " ".join(f"--vs={peer}" for peer in peers)
+    run = cli(f"bench {selection} --check --time=0 --json {flags}")
     for verdict in verdicts(run):
         assert verdict == dict.fromkeys(["jitdnn", *peers], True)
 
 
-@pytest.mark.skipif(not find_library(), reason="needs oneDNN")
 @pytest.mark.parametrize("selection", [*SELECTIONS, FUSED])
-def test_onednn_agrees(cli_process, selection):
-    run = cli_process(f"bench {selection} --check --time=0 --json --vs=onednn")
+def test_onednn_agrees(vs_onednn, selection):
+    run = vs_onednn(f"bench {selection} --check --time=0 --json")
     for verdict in verdicts(run):
         assert verdict == {"jitdnn": True, "onednn": True}
 
 
-@pytest.mark.skipif(not find_library(), reason="needs oneDNN")
-def test_onednn_gets_the_alpha_and_beta_that_were_asked_for(cli_process):
+def test_onednn_gets_the_alpha_and_beta_that_were_asked_for(vs_onednn):
     for kind in jitdnn.algorithm.eltwise_hardswish, jitdnn.algorithm.eltwise_soft_relu:
         assert eltwise_arguments(kind, 0.25, 2) == (kind.name, 0.25, 2)
     selection = "eltwise 2x40 --alg=hardswish,soft_relu --alpha=0,-0.5 --beta=0,0.25"
-    run = cli_process(f"bench {selection} --check --time=0 --json --vs=onednn")
+    run = vs_onednn(f"bench {selection} --check --time=0 --json")
     assert verdicts(run) == [{"jitdnn": True, "onednn": True}] * 8
 
 
-@pytest.mark.skipif(not find_library(), reason="needs oneDNN")
-def test_onednn_gets_the_layout_of_the_statistics(cli_process):
-    [result] = cli_process("bench lnorm 2x3x5 --stat_tag=ba --time=0 --json --vs=onednn").json[
-        "results"
-    ]
+def test_onednn_gets_the_layout_of_the_statistics(vs_onednn):
+    [result] = vs_onednn("bench lnorm 2x3x5 --stat_tag=ba --time=0 --json").json["results"]
     assert "with reorders" not in result["libraries"]["onednn"]["implementation"]
 
 

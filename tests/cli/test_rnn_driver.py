@@ -2,7 +2,7 @@ import pytest
 
 from jitdnn.cli.drivers.rnn import Rnn
 from jitdnn.cli.problems.options import Settings
-from tests.cli.test_bench import needs, needs_onednn, passed
+from tests.cli.test_bench import needs, passed
 
 CELLS = "--alg=vanilla_rnn,vanilla_lstm,vanilla_gru,lbr_gru"
 CHECK = "--dir=fwd,FWD_I,bwd --check --time=0 --json"
@@ -57,7 +57,6 @@ def test_dump_shows_the_kernel(cli):
     assert "define" in cli("dump rnn t3sic4 --alg=vanilla_lstm --dir=bwd --emit=ir").out
 
 
-@needs_onednn
 @pytest.mark.parametrize(
     "selection",
     [
@@ -65,8 +64,8 @@ def test_dump_shows_the_kernel(cli):
         "l2t3sic5 --activation=tanh,logistic --direction=right2left,sum --stag=ntc",
     ],
 )
-def test_onednn_passes_the_check(cli_process, selection):
-    assert passed(cli_process(f"bench rnn {selection} --vs=onednn {CHECK}"), "onednn") == {True}
+def test_onednn_passes_the_check(vs_onednn, selection):
+    assert passed(vs_onednn(f"bench rnn {selection} {CHECK}"), "onednn") == {True}
 
 
 @needs("torch")

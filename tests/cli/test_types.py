@@ -7,7 +7,7 @@ from jitdnn.cli.drivers.weighted import InnerProduct
 from jitdnn.cli.measure.check import random_inputs
 from jitdnn.cli.problems.options import Settings
 from jitdnn.tuning.trial import Trial
-from tests.cli.test_bench import needs, needs_onednn, passed
+from tests.cli.test_bench import passed
 
 CHECK = "--check --time=0 --json"
 INT8 = [
@@ -62,10 +62,9 @@ def test_narrow_types_pass_the_check(cli, selection):
     assert passed(cli(f"bench {selection} {CHECK}"), "jitdnn") == {True}
 
 
-@needs_onednn
 @pytest.mark.parametrize("selection", INT8[:3])
-def test_onednn_computes_the_same_int8(cli_process, selection):
-    assert passed(cli_process(f"bench {selection} --vs=onednn {CHECK}"), "onednn") == {True}
+def test_onednn_computes_the_same_int8(vs_onednn, selection):
+    assert passed(vs_onednn(f"bench {selection} {CHECK}"), "onednn") == {True}
 
 
 @pytest.mark.parametrize(
@@ -98,7 +97,6 @@ def test_f32_takes_the_same_algorithm(cli):
     assert "wino" not in result["libraries"]["f32"]["implementation"]
 
 
-@needs("threadpoolctl")
 def test_array_libraries_are_left_out(cli):
     assert "only f32 and f64" in cli("bench ip mb5ic70oc9 --dt=u8 --vs=numpy --time=0").out
 
@@ -112,7 +110,7 @@ def test_dump_and_info_name_the_dot_products(cli):
 def test_tuning_tells_right_outputs_from_wrong(dtype):
     def describe(**settings):
         problem = DRIVERS["ip"]("mb5ic70oc9", Settings(dtype=dtype, **settings))
-        return problem.primitive_desc(jitdnn.engine())
+        return problem.primitive_desc(jitdnn.engine()).__lowered__
 
     trial = Trial(describe())
     assert trial.agrees(describe())

@@ -1,12 +1,9 @@
-import json
-import re
-
 import pytest
 
 from jitdnn.cli import main
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.selection import batch
-from tests.cli.test_bench import needs_onednn, passed
+from tests.cli.test_bench import passed
 
 V1 = "onednn_verbose,v1,primitive,exec,cpu,"
 OLD = "dnnl_verbose,exec,cpu,"
@@ -184,12 +181,10 @@ ROUND_TRIPS = {
 }
 
 
-@needs_onednn
 @pytest.mark.parametrize("driver", DRIVERS)
-def test_onednn_logs_the_problem_that_it_was_given(cli_process, logged, driver):
-    line = f"bench {driver} {ROUND_TRIPS[driver]} --vs=onednn --time=0 --json"
-    log = cli_process(line, ONEDNN_VERBOSE="1").out
-    [asked] = json.loads(re.sub("(?m)^onednn_verbose.*", "", log))["results"]
+def test_onednn_logs_the_problem_that_it_was_given(onednn_logged, logged, driver):
+    run, log = onednn_logged(f"bench {driver} {ROUND_TRIPS[driver]} --time=0 --json")
+    [asked] = run.json["results"]
     report = logged(log, f"bench {driver} --check --time=0 --json").json
 
     def computed(result):
