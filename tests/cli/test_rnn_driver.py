@@ -6,6 +6,11 @@ from tests.cli.test_bench import needs, passed
 
 CELLS = "--alg=vanilla_rnn,vanilla_lstm,vanilla_gru,lbr_gru"
 CHECK = "--dir=fwd,FWD_I,bwd --check --time=0 --json"
+# An RNN is slow to compile, so these cover each value of an option, and not each combination.
+BIDIRECTIONAL = [
+    f"t3mb2sic5slc3 {CELLS} --direction=concat",
+    "t3mb2sic5slc3 --alg=vanilla_lstm --direction=concat --layout=plain",
+]
 
 
 @pytest.mark.parametrize(
@@ -48,9 +53,9 @@ def test_flops_count_the_products():
     assert Rnn("t3mb5sic7slc2", settings).flops == 2 * (2 * 2 * 3 * 5 * (2 + 7) * 4 * 7)
 
 
-def test_jitdnn_passes_its_check(cli):
-    run = cli(f"bench rnn t3mb2sic5slc3 {CELLS} --direction=concat --layout=any,plain {CHECK}")
-    assert passed(run, "jitdnn") == {True}
+@pytest.mark.parametrize("selection", BIDIRECTIONAL)
+def test_jitdnn_passes_its_check(cli, selection):
+    assert passed(cli(f"bench rnn {selection} {CHECK}"), "jitdnn") == {True}
 
 
 def test_dump_shows_the_kernel(cli):
@@ -60,8 +65,9 @@ def test_dump_shows_the_kernel(cli):
 @pytest.mark.parametrize(
     "selection",
     [
-        f"t3mb2sic5slc3 {CELLS} --direction=concat --layout=any,plain",
-        "l2t3sic5 --activation=tanh,logistic --direction=right2left,sum --stag=ntc",
+        *BIDIRECTIONAL,
+        "l2t3sic5 --activation=tanh --direction=right2left --stag=ntc",
+        "l2t3sic5 --activation=logistic --direction=sum --stag=ntc",
     ],
 )
 def test_onednn_passes_the_check(vs_onednn, selection):
