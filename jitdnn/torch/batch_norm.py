@@ -9,8 +9,9 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from jitdnn.operators.normalization import Normalization
+from jitdnn.torch.gradient import Gradients
 from jitdnn.torch.layer import TOO_SMALL, UNSUITED, Layer, is_large
-from jitdnn.torch.library import Gradients, TorchOperator, fill, fill_gradients
+from jitdnn.torch.library import TorchOperator, fill, fill_gradients
 from jitdnn.torch.tensors import (
     as_arrays,
     empty,
@@ -115,7 +116,8 @@ def _gradients(
 
 def _measured_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:
     mean, variance, x, weight, _, eps = saved
-    return (*_backward(any(needed[1:]), False, eps, dy, x, weight, mean, variance),)
+    found: Gradients = _backward(any(needed[1:]), False, eps, dy, x, weight, mean, variance)
+    return found
 
 
 def _frozen_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:

@@ -12,64 +12,58 @@ from jitdnn.core.layout import Ints
 from jitdnn.operators import convolution
 from jitdnn.runtime.settings import convolution_algorithm
 from jitdnn.torch.autocast import autocast
+from jitdnn.torch.gradient import PRODUCT_READS, Gradients
 from jitdnn.torch.layer import UNSUITED, Layer, per_axis, product_objection
-from jitdnn.torch.library import PRODUCT_READS, Gradients, TorchOperator, fill, fill_gradients
-from jitdnn.torch.tensors import as_arrays, empty, is_channels_last, objection
+from jitdnn.torch.library import TorchOperator, fill, fill_gradients
+from jitdnn.torch.tensors import accepts, as_arrays, empty, is_channels_last, objection
 
 
-class Convolution(Layer):
+class Convolution(Layer, _ConvNd):
     """What convolutions and transposed convolutions share."""
 
     # `convert` sets it on a layer, and so it travels in copies and pickles.
     jitdnn_algorithm = "auto"
 
     def _convolve(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Any, output_padding: Any
     ) -> Tensor | None:
         """None if the call is not ours, or is wrong, so that PyTorch can say why."""
-        settings = _Settings._make((*geometry, self.jitdnn_algorithm))
         x, weight, bias = autocast(x, weight, bias)
-        is_batched = x.dim() == weight.dim()
-        batch = x if is_batched else x.unsqueeze(0)
-        reason = product_objection(batch, weight, bias)
-        if reason is None and not settings.fits(batch, weight, bias):
-            reason = UNSUITED
+        reason = product_objection(x, weight, bias)
+        if reason is None:
+            axes, is_batched = weight.dim() - 2, x.dim() == weight.dim()
+            batch = x if is_batched else x.unsqueeze(0)
+            given = self.stride, padding, self.dilation, output_padding
+            stride, padding, dilation, extra = [per_axis(each, axes) for each in given]
+            settings = _Settings(stride, padding, dilation, self.transposed, extra, self.groups)
+            reason = None if settings.fits(batch, weight, bias) else UNSUITED
         if self._declines(reason):
             return None
-        y: Tensor = _convolution(batch, weight, bias, *settings)
+        y: Tensor = _convolution(batch, weight, bias, *settings[:6], self.jitdnn_algorithm)
         return y if is_batched else y.squeeze(0)
 
 
-class _Conv(Convolution, _ConvNd):
+class _Conv(Convolution):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        reason = objection(input)
-        if reason is None and weight.dim() - input.dim() not in (0, 1):
-            reason = UNSUITED
-        if not self._declines(reason):
-            axes = weight.dim() - 2
-            stride, dilation = per_axis(self.stride, axes), per_axis(self.dilation, axes)
-            x, padding = self._padded(input, weight.shape[2:], dilation)
-            geometry = stride, padding, dilation, False, (0,) * axes, self.groups
-            if (y := self._convolve(x, weight, bias, *geometry)) is not None:
-                return y
-        return super()._conv_forward(input, weight, bias)
+        x, padding = self._padded(input, weight)
+        y = self._convolve(x, weight, bias, padding, output_padding=0)
+        return super()._conv_forward(input, weight, bias) if y is None else y
 
-    def _padded(
-        self, x: Tensor, kernel: Sequence[int], dilation: Sequence[int]
-    ) -> tuple[Tensor, Sequence[int]]:
+    def _padded(self, x: Tensor, weight: Tensor) -> tuple[Tensor, int | Sequence[int]]:
         """The input, and the zeros that are still to be added at both ends of each axis."""
-        nothing = (0,) * len(kernel)
+        if self.padding_mode == "zeros" and not isinstance(self.padding, str):
+            return x, self.padding
+        if not accepts(x) or weight.dim() - x.dim() not in (0, 1):
+            return x, 0  # The call will be declined.
         if self.padding_mode != "zeros":
-            pads = self._reversed_padding_repeated_twice
-            return functional.pad(x, pads, self.padding_mode), nothing
-        if not isinstance(self.padding, str):
-            return x, per_axis(self.padding, len(kernel))
+            return functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
         if self.padding == "valid":
-            return x, nothing
-        before, after = convolution.same_padding(kernel, dilation)
-        odd = [
-            pad for axis in reversed(range(len(kernel))) for pad in (0, after[axis] - before[axis])
-        ]
+            return x, 0
+        kernel = weight.shape[2:]
+        before, after = convolution.same_padding(kernel, per_axis(self.dilation, len(kernel)))
+        odd = []
+        for axis in reversed(range(len(kernel))):
+            odd += [0, after[axis] - before[axis]]
         return functional.pad(x, odd) if any(odd) else x, before
 
 
@@ -82,9 +76,8 @@ class _ConvTranspose(Convolution, _ConvTransposeNd):
             list(per_axis(each, axes)) for each in (self.stride, self.padding, self.dilation)
         ]
         extra = self._output_padding(input, output_size, stride, padding, kernel, axes, dilation)
-        geometry = (stride, padding, dilation, True, per_axis(extra, axes), self.groups)
         tensors = input, self.weight, self.bias  # Once, as a parametrization may have side effects.
-        if (y := self._convolve(*tensors, *geometry)) is not None:
+        if (y := self._convolve(*tensors, padding, extra)) is not None:
             return y
         stock = getattr(functional, f"conv_transpose{axes}d")
         return stock(*tensors, stride, padding, extra, self.groups, dilation)
@@ -139,9 +132,8 @@ class _Settings(NamedTuple):
     def fits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         stride, padding, dilation, transposed, extra, groups, _ = self
         axes = x.dim() - 2
-        if weight.dim() != x.dim() or any(
-            len(s) != axes for s in (stride, padding, dilation, extra)
-        ):
+        lengths = {len(stride), len(padding), len(dilation), len(extra)}
+        if weight.dim() != x.dim() or lengths != {axes}:
             return False
         for axis in range(axes):
             steps = stride[axis], dilation[axis]

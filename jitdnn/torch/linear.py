@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.torch.autocast import autocast
+from jitdnn.torch.gradient import PRODUCT_READS, Gradients
 from jitdnn.torch.layer import UNSUITED, Layer, product_objection
-from jitdnn.torch.library import PRODUCT_READS, Gradients, TorchOperator, fill, fill_gradients
+from jitdnn.torch.library import TorchOperator, fill, fill_gradients
 from jitdnn.torch.tensors import as_arrays
 
 _OPERATOR = InnerProduct()

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from jitdnn.operators.pooling import AveragePooling, MaxPooling, Windows
+from jitdnn.torch.gradient import Gradients
 from jitdnn.torch.layer import TOO_SMALL, UNSUITED, Layer, is_large, per_axis
-from jitdnn.torch.library import Gradients, TorchOperator, fill, fill_gradients
+from jitdnn.torch.library import TorchOperator, fill, fill_gradients
 from jitdnn.torch.tensors import (
     as_arrays,
     empty,

@@ -19,7 +19,9 @@ class _Recurrent(Layer, nn.RNNBase):
 
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         is_lstm, is_packed = self.mode == "LSTM", isinstance(input, PackedSequence)
-        states = [] if hx is None else list(hx) if is_lstm else [hx]
+        states = []
+        if hx is not None:
+            states = list(hx) if is_lstm else [hx]
         layers = [self._layer_parameters(layer) for layer in range(self.num_layers)]
         if self._declines(self._objection(input, states, layers)):
             # PyTorch runs what is not ours, and words the errors.
@@ -97,7 +99,8 @@ class _Recurrent(Layer, nn.RNNBase):
             if layer and self.training and self.dropout:
                 x = nn.functional.dropout(x, self.dropout)
             initial = [each[layer * directions : (layer + 1) * directions] for each in states]
-            tensors = [x, *[*initial, None, None][:2], *parameters]
+            absent = [None] * (2 - len(initial))
+            tensors = [x, *initial, *absent, *parameters]
             is_training = torch.is_grad_enabled() and any(
                 each is not None and each.requires_grad for each in tensors
             )

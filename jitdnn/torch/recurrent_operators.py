@@ -1,7 +1,6 @@
 """One recurrent layer as a differentiable PyTorch operator."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,15 +16,9 @@ from jitdnn.operators.recurrent import (
     gradients_of,
     unstacked,
 )
-from jitdnn.torch.library import (
-    Gradients,
-    TorchOperator,
-    fill,
-    fill_gradients,
-    is_traced,
-    stock_gradients,
-)
-from jitdnn.torch.tensors import accepts, as_arrays, wide_type
+from jitdnn.torch.gradient import Gradients
+from jitdnn.torch.library import TorchOperator, fill, fill_gradients
+from jitdnn.torch.tensors import as_arrays, wide_type
 
 # Sequences are (steps, samples, features) and states (directions, samples, units).
 _PARAMETERS = ", ".join(
@@ -82,44 +75,30 @@ _backward = TorchOperator(
 )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    ctx.cell, ctx.has_workspace, *tensors = inputs
-    ctx.mark_non_differentiable(*output[3 if ctx.cell == "lstm" else 2 :])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[3], *tensors)
+def _gradients(needed: Sequence[bool], dy: Any, dh: Any, dc: Any, *saved: Any) -> Gradients:
+    workspace, cell, is_training, *tensors = saved
+    if not is_training:
+        workspace = recurrent_layer(cell, True, *tensors)[3]
+    of_sources, of_parameters = needed[2:5], needed[5:-1]
+    dx, dh, dc, *stacked = _backward(
+        cell, [*of_sources, any(of_parameters)], workspace, dy, dh, dc, *tensors
+    )
+    pairs = zip(PARAMETERS, of_parameters, strict=True)
+    learnt = [unstacked(stacked, name) if need else None for name, need in pairs]
+    return None, None, dx, dh, dc, *learnt, None
 
 
-def _pull_back(ctx: Any, *gradients: Tensor | None) -> Gradients:
-    (workspace, *tensors), needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
-    incoming = *gradients[:2], gradients[2] if ctx.cell == "lstm" else None
-    given = [each for each in incoming if each is not None]
-    if not given:
-        return (None,) * len(ctx.needs_input_grad)
-    is_ours = ctx.has_workspace and (accepts(*given) or is_traced(given[0]))
-    if torch.is_grad_enabled() or not is_ours:
-        stock = partial(_stock_layer, ctx.cell)
-        return None, None, *stock_gradients(stock, needed, incoming, tensors)
-    wanted = [*needed[:3], any(needed[3:])]
-    dx, dh, dc, *stacked = _backward(ctx.cell, wanted, workspace, *incoming, *tensors)
-    found = [dx, dh, dc]
-    for name, need in zip(PARAMETERS, needed[3:-1], strict=True):
-        found.append(unstacked(stacked, name) if need else None)
-    return None, None, *(d if need else None for d, need in zip(found, needed, strict=False)), None
-
-
-def _stock_layer(cell: str, x: Tensor, *tensors: Any) -> list[Tensor]:
+def _stock_layer(cell: str, is_training: bool, x: Tensor, *tensors: Any) -> list[Tensor]:
     """The output and the final states, step by step in PyTorch's own cells."""
     h, c, *parameters, lengths = tensors
     (steps, batch, _), (directions, _, units) = x.shape, _shapes(cell, x, *tensors)["dst_iter"]
     step, is_lstm = getattr(torch, f"{cell}_cell"), cell == "lstm"
     is_live = torch.arange(steps)[:, None, None] < (steps if lengths is None else lengths[:, None])
     inputs, zeros = x.where(is_live, 0).unbind(), x.new_zeros(batch, units)
-    results = []
+    initial, results = (h, c) if is_lstm else (h,), []
     for direction in range(directions):
         own, outputs = parameters[4 * direction : 4 * direction + 4], [zeros] * steps
-        states = [
-            zeros if each is None else each[direction] for each in ((h, c) if is_lstm else (h,))
-        ]
+        states = [zeros if each is None else each[direction] for each in initial]
         for t in sorted(range(steps), reverse=direction == 1):
             after = step(inputs[t], states, *own) if is_lstm else [step(inputs[t], *states, *own)]
             states = [new.where(is_live[t], old) for new, old in zip(after, states, strict=True)]
@@ -134,5 +113,6 @@ recurrent_layer = TorchOperator(
     _allocate,
     _compute,
 )
-# Unlike the other operators, it has a gradient in several of its results.
-recurrent_layer.set_autograd(_save, _pull_back)
+# Two settings come before the tensors, and each gradient reads all of those.
+_READS = [range(2, 2 + len(RecurrentLayer.inputs))] * (2 + len(RecurrentLayer.inputs))
+recurrent_layer.differentiate(_READS, _gradients, _stock_layer, outputs=3)

@@ -46,7 +46,7 @@ def objection(first: Tensor, *others: Tensor | None) -> str | None:
             return "a tensor is sparse or nested"
         if tensor.numel() == 0:
             return "a tensor is empty"
-        if is_eager and not _is_in_memory(tensor):
+        if is_eager and not (_is_in_memory(tensor) and tensor.data_ptr()):
             return "a tensor has no memory of its own"
         if tensor.dtype not in DTYPES:
             return "a tensor is not f32, f64, bf16 or f16"
@@ -68,29 +68,24 @@ def _is_in_memory(tensor: Tensor) -> bool:
     """Batched gradients and lazy zeros look like plain tensors. A freed storage is an error."""
     if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
         return False
-    _check_storage(tensor)  # Some of PyTorch's own kernels would crash.
-    return tensor.data_ptr() != 0
-
-
-def check_storages(*tensors: Tensor | None) -> None:
-    """Raise if a plain tensor's storage has been freed or shrunk."""
-    for tensor in tensors:
-        if tensor is not None:
-            objection(tensor)
-
-
-def _check_storage(tensor: Tensor) -> None:
-    if not fits_storage(tensor):
+    if not fits_storage(tensor):  # Some of PyTorch's own kernels would crash.
         raise RuntimeError(
             f"jitdnn: a tensor of shape {tuple(tensor.shape)} at offset {tensor.storage_offset()} "
             f"is out of bounds for its storage of {tensor.untyped_storage().nbytes()} bytes, "
             "which has been freed or shrunk"
         )
+    return True
+
+
+def check_storages(*values: object) -> None:
+    """Raises if a tensor among them has a storage that has been freed or shrunk."""
+    for value in values:
+        if isinstance(value, Tensor):
+            _is_in_memory(value)
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
-    """An array on the tensor's memory, which keeps it alive. A lazy negation is copied out."""
-    _check_storage(tensor)  # Backward passes and compiled graphs come here unchecked.
+    """An array on a checked tensor's memory, which keeps it alive. A lazy negation is copied."""
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
     # `tensor.numpy()` would forbid its owner ever to resize it.
