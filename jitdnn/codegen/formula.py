@@ -111,7 +111,7 @@ def _compute_in_pieces(formula: Formula, first: Value, *others: Value | Loader) 
 
 def is_elementary(operation: Operation) -> bool:
     """Whether it is one of `functions.py`, which take many instructions."""
-    return isinstance(operation, str) and operation not in (*_OPERATIONS, *LEAVES)
+    return isinstance(operation, str) and operation not in _OPERATIONS and operation not in LEAVES
 
 
 def function_of(operation: str | Cast) -> Callable[..., Value]:

@@ -147,15 +147,13 @@ class Traced:
 
 def apply(operation: Operation, *operands: Number) -> Traced:
     """Conditions and numbers are converted to each other as the operation needs."""
-    traced = []
-    for position, operand in enumerate(operands):
-        is_condition = (
-            operation in _LOGIC
-            or (operation == "where" and position == 0)
-            or (isinstance(operation, Reduce) and position == 1)
-        )
-        traced.append(_as_condition(operand) if is_condition else _as_number(operand))
-    return Traced(operation, *traced)
+    if operation in _LOGIC:
+        return Traced(operation, *map(_as_condition, operands))
+    if operation == "where":
+        return Traced(operation, _as_condition(operands[0]), *map(_as_number, operands[1:]))
+    if isinstance(operation, Reduce):
+        return Traced(operation, *map(_as_number, operands[:1]), *map(_as_condition, operands[1:]))
+    return Traced(operation, *map(_as_number, operands))
 
 
 @dataclass(frozen=True)

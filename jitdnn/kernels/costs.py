@@ -138,3 +138,13 @@ def winograd_transform_cycles(target: Target, vectors: int, points: int, of_weig
     each = 5 * (1 + points / 36) / target.rates.multiply_adds
     # Weights have few taps to read, and are seldom copied to a patch first.
     return vectors * (0.6 * each if of_weights else each)
+
+
+def rows_cycles(target: Target, elements: int) -> float:
+    """A step that passes over rows. Most of its formula runs once for a row, and counts little."""
+    return formula_cycles(target, elements, operations=10)
+
+
+def useful_workers(cycles: float) -> int:
+    """Below a few microseconds of work each, a further thread costs more than it saves."""
+    return max(1, int(cycles) // 15_000)

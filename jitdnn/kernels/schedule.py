@@ -150,7 +150,7 @@ class Schedule:
         then: Epilogue | None = None,
     ) -> None:
         """Appends a step that sets each element to a traced function of the sources' elements."""
-        last, count = then and then.formula, len(sources)
+        last, count = then.formula if then else None, len(sources)
 
         def whole(*values: Any) -> Any:
             result = function(*values[:count])

@@ -17,7 +17,14 @@ from jitdnn.kernels.convolution.window import Window
 from jitdnn.kernels.register_tiles import panel_vectors
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.words import less_zero_point, terms_per_word
-from jitdnn.operators.layouts import channels_last, image_axes, laid_out, row_major, spatial_axes
+from jitdnn.operators.layouts import (
+    channels_last,
+    image_axes,
+    is_channels_last,
+    laid_out,
+    row_major,
+    spatial_axes,
+)
 from jitdnn.operators.operator import Descs, Shapes
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_product_types
@@ -49,15 +56,18 @@ class Convolution(Weighted):
         return "deconvolution" if self.transposed else "convolution"
 
     def shapes(self, given: Shapes) -> Shapes:
-        batch, _, *sizes = given["src"]
-        *groups, outputs, inputs = given["weights"][: -len(sizes)]
-        if len(groups) > 1 or 0 in given["weights"] or min(*self.stride, *self.dilation) < 1:
-            raise InvalidArgumentsError(f"there is no {self} with weights {given['weights']}")
+        src, weights = given["src"], given["weights"]
+        axes = {len(src) - 2, *map(len, (self.stride, self.dilation, self.before, self.after))}
+        has_ranks = axes in ({1}, {2}, {3}) and len(weights) - len(src) in (0, 1)
+        if not has_ranks or min(*weights, *self.stride, *self.dilation) < 1 or min(self.before) < 0:
+            raise InvalidArgumentsError(f"src {src} and weights {weights} do not suit {self}")
+        batch, _, *sizes = src
+        *groups, outputs, inputs = weights[: -len(sizes)]
         inputs, outputs = inputs * math.prod(groups), outputs * math.prod(groups)
         return {
             "src": (batch, inputs, *sizes),
             "bias": (outputs,),
-            "dst": (batch, outputs, *self.result_sizes(sizes, given["weights"][-len(sizes) :])),
+            "dst": (batch, outputs, *self.result_sizes(sizes, weights[-len(sizes) :])),
         }
 
     def result_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[int]:
@@ -72,9 +82,17 @@ class Convolution(Weighted):
         return weights.swapaxes(1, 2) if self.transposed else weights
 
     def result_order(self, name: str, shape: Ints, strides: Ints) -> Sequence[int] | None:
-        if name == "diff_weights":  # They may be a view of weights with other axes.
-            return sorted(range(len(shape)), key=lambda dim: -abs(strides[dim]))
-        return super().result_order(name, shape, strides)
+        if name != "diff_weights":
+            return super().result_order(name, shape, strides)
+        # They are in C order or channels last as PyTorch sees them, before `from_pytorch`.
+        *groups, first, second = range(len(shape) - len(self.stride))
+        taps = range(second + 1, len(shape))
+        if self.transposed:
+            first, second = second, first
+        own = [first, second, *taps]
+        if is_channels_last(*(tuple(each[dim] for dim in own) for each in (shape, strides))):
+            return [*groups, first, *taps, second]
+        return [*groups, *own]
 
     def layouts(self, tensors: Descs, target: Target) -> Descs:
         """Channels last and weights in panels if channels fill the vectors; else channels first."""

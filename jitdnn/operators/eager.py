@@ -17,6 +17,7 @@ from jitdnn.core.buffers import ALIGNMENT, address_of
 from jitdnn.core.data_types import as_data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine
+from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import dense_layout
 from jitdnn.core.memory import memory
 from jitdnn.operators.cache_keys import operator_key
@@ -75,7 +76,13 @@ def prepare(
     then: Elementwise | None = None,
 ) -> Call:
     """The call for arrays that lie like these. `then` is fused, and finds its operands by name."""
-    key: list[object] = [operator.key, results, dtype, then and then.key, tuning_records.revision]
+    key: list[object] = [
+        operator.key,
+        results,
+        dtype,
+        then.key if then else None,
+        tuning_records.revision,
+    ]
     for name, array in tensors.items():
         if array is not None:
             key += name, type(array), array.shape, array.strides, array.dtype
@@ -96,6 +103,9 @@ class Call:
         then: Elementwise | None,
     ) -> None:
         arrays = {name: array for name, array in tensors.items() if array is not None}
+        for name in operator.inputs:
+            if name not in arrays and name not in operator.optional:
+                raise InvalidArgumentsError(f"{operator.name}: {name} is missing or empty")
         inputs = {name: describe(arrays[name]) for name in operator.inputs if name in arrays}
         self._constants = [name for name in inputs if type(arrays[name]) is Constant]
         # Only a forward pass gains from weights in a layout of its own.

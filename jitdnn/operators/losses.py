@@ -36,6 +36,7 @@ class CrossEntropy(Operator):
 
     kind = "cross_entropy"
     inputs = "src", "target", "weights"
+    optional = "weights", "divisor"
     passes = (Pass((*inputs, "divisor", "diff_dst"), ("diff_src",)),)
 
     @property

@@ -9,6 +9,7 @@ from jitdnn.core.arguments import Parameter, check_writable_layout
 from jitdnn.core.attributes import Attributes
 from jitdnn.core.choices import Choices, Fields
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, speaking_of
+from jitdnn.kernels import costs
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.attributes import post_op_operands
 from jitdnn.operators.operator import Descs, Operator, Shapes
@@ -70,7 +71,7 @@ class Problem:
             kernel,
             schedule.sizes,
             tuple(schedule.tables.values()),
-            int(schedule.cycles),
+            costs.useful_workers(schedule.cycles),
             schedule.choose.made,
             origin,
             self.cache_key,

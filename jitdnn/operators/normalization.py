@@ -1,7 +1,7 @@
 """Batch, layer, instance and group normalization, which differ only in their axes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -72,6 +72,11 @@ class Normalization(Operator):
         return "src", *(STATISTICS if self.is_given else ()), "scale_shift", "weights", "bias"
 
     @property
+    def optional(self) -> Names:
+        parameters = "scale_shift", "weights", "bias"
+        return parameters if self.relu else (*parameters, "workspace")
+
+    @property
     def saved(self) -> Names:
         return (() if self.is_given else STATISTICS) + (("workspace",) if self.relu else ())
 
@@ -91,6 +96,10 @@ class Normalization(Operator):
         if name == "dst":
             return types["src"]
         return data_type.u8 if name == "workspace" else compute_type(types["src"])
+
+    def result_order(self, name: str, shape: Ints, strides: Ints) -> Sequence[int] | None:
+        is_data = name in ("dst", "diff_src")
+        return super().result_order(name, shape, strides) if is_data else None
 
     def layouts(self, tensors: Descs, target: Target) -> Descs:
         common_float_type({name: md for name, md in tensors.items() if name != "workspace"})

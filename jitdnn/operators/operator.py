@@ -69,6 +69,11 @@ class Operator:
         return ("src",)
 
     @property
+    def optional(self) -> Names:
+        """The inputs that may be absent, here and in the passes of its gradient."""
+        return ("bias",)
+
+    @property
     def results(self) -> Names:
         return ("dst",)
 
@@ -170,6 +175,10 @@ class Backward(Operator):
         return self.own.reads
 
     @property
+    def optional(self) -> Names:
+        return self.forward.optional
+
+    @property
     def results(self) -> Names:
         return self.own.writes + self.own.may_write
 
@@ -194,7 +203,8 @@ class Backward(Operator):
 
     @property
     def name(self) -> str:
-        return f"{self.kind}_{self.direction if self.forward.passes[1:] else 'backward'}"
+        is_only_pass = len(self.forward.passes) == 1
+        return f"{self.kind}_backward" if is_only_pass else f"{self.kind}_{self.direction}"
 
     @property
     def direction(self) -> str:
@@ -209,9 +219,12 @@ class Backward(Operator):
 
 
 def alike(tensors: Descs) -> dict[str, MemoryDesc]:
-    """Each `any` takes the layout of the first tensor that has one, or else is row-major."""
+    """Each `any` takes the layout of the first tensor that has one, if it has that rank."""
     model = row_major(min(tensors.values(), key=lambda desc: desc.is_any))
-    return {name: like(desc, model) for name, desc in tensors.items()}
+    return {
+        name: like(desc, model) if desc.ndims == model.ndims else row_major(desc)
+        for name, desc in tensors.items()
+    }
 
 
 def spelled_dims(*shapes: Ints) -> str:

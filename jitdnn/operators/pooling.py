@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View
 from jitdnn.core.data_types import data_type
+from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.stencil.planner import Reads, adjoint, plan
@@ -44,6 +45,13 @@ class Windows(NamedTuple):
         return tuple(counts)
 
     def along_axes(self, inputs: Ints, outputs: Ints) -> list[Window]:
+        is_whole = all(len(each) == len(inputs) for each in self)
+        if (
+            not is_whole
+            or min(*self.kernel, *self.stride, *self.dilation) < 1
+            or min(self.padding) < 0
+        ):
+            raise InvalidArgumentsError(f"an input of {inputs} pixels cannot have {self}")
         places = [math.prod(self.kernel[axis + 1 :]) for axis in range(len(inputs))]
         fields = inputs, outputs, self.kernel, self.stride, self.dilation, self.padding, places
         return [Window(*axis) for axis in zip(spatial_axes(2 + len(inputs)), *fields, strict=True)]
@@ -55,9 +63,13 @@ class Resizing(Operator):
 
     sizes: Ints
 
-    passes = (Pass(("diff_dst", "workspace"), ("diff_src",)),)
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return (Pass(("diff_dst", *self.saved), ("diff_src",)),)
 
     def shapes(self, given: Shapes) -> Shapes:
+        if not 1 <= len(self.sizes) == len(given["src"]) - 2 <= 3:
+            raise InvalidArgumentsError(f"src has dims {given['src']}, but dst {self.sizes} pixels")
         return dict.fromkeys(("dst", "workspace"), given["src"][:2] + self.sizes)
 
     def layouts(self, tensors: Descs, target: Target) -> Descs:

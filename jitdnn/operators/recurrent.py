@@ -52,6 +52,14 @@ class _Recurrent(Operator):
     flushes_subnormals = True
     results = RESULTS
     saved = ("workspace",)
+    optional = (
+        *SOURCES[1:],
+        *RESULTS[1:],
+        *gradients_of(RESULTS),
+        *PARAMETERS[2:],
+        "bias",
+        "seq_lengths",
+    )
 
     def _float_type(self, tensors: Descs) -> data_type:
         others = "workspace", "seq_lengths"

@@ -56,8 +56,9 @@ def function_for(name: str) -> Callable[..., Array]:
 def _checked(op: str, name: str, value: object, default: object) -> float | str:
     if not isinstance(default, str):
         return checked_number(f"{op}: {name}", value)
-    # The activation knows which words it takes.
-    return value if isinstance(value, str) else repr(value)
+    if not isinstance(value, str):
+        raise refusal(op, f"{name} is {value!r}, but must be a word such as {default!r}")
+    return value
 
 
 @lru_cache(maxsize=256)

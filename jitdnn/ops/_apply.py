@@ -30,8 +30,8 @@ def apply(
 ) -> list[Array]:
     """The operator's first result, with any `shape`, `dtype` and place in `out`; then `others`.
 
-    Under `vjp` they are tracked, and `then` must have the slope at its result that it has at
-    its argument.
+    `then` is fused. Under `vjp` its input is not kept, so its result must show its slope, as a
+    ReLU's does.
     """
     name, arrays, tracked = operator.results[0], {}, {}
     for each, value in tensors.items():

@@ -18,7 +18,7 @@ _differentiable: dict[object, tuple[str, ...]] = {}
 def differentiable(*parameters: str) -> Callable[[Op], Op]:
     """Lets `vjp` track these parameters of an op. Its operator knows their gradients.
 
-    A name that starts with a star is a tuple of arrays. Any other sequence is one array.
+    A name that starts with a star holds several arrays, in a mapping or a tuple.
     """
 
     def register(op: Op) -> Op:
@@ -53,7 +53,9 @@ def vjp(
             tracked[position] = _tracked(tape, args[position])
         elif f"*{names[position]}" in _differentiable[op]:
             parts = args[position]
-            if isinstance(parts, tuple | list):
+            if isinstance(parts, Mapping):
+                tracked[position] = {key: _tracked(tape, each) for key, each in parts.items()}
+            elif isinstance(parts, tuple | list):
                 tracked[position] = tuple(_tracked(tape, each) for each in parts)
     output = op(
         *[arg if own is None else own for own, arg in zip(tracked, args, strict=True)], **kwargs
@@ -63,7 +65,10 @@ def vjp(
     def pullback(gradient: Any) -> tuple[Any, ...]:
         given = _paired(f"{name}'s pullback", "gradient", gradient, output)
         found = tape.gradients({value.number: dy for value, dy in given if type(value) is Tracked})
-        return cast(tuple[Any, ...], _mapped(lambda value: value and found[value.number], sources))
+        return cast(
+            tuple[Any, ...],
+            _mapped(lambda value: None if value is None else found[value.number], sources),
+        )
 
     return _mapped(plain, output), pullback
 
@@ -75,8 +80,6 @@ def bound(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> dict
 
 
 def _tracked(tape: Tape, value: Any) -> Any:
-    if type(value) is not np.ndarray and isinstance(value, Mapping):
-        return {key: _tracked(tape, each) for key, each in value.items()}
     return None if value is None else tape.track(value)
 
 

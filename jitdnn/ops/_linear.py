@@ -55,7 +55,7 @@ def matmul(
     """`input @ other`. Leading axes broadcast, and a 1-D operand is a vector, as in NumPy."""
     a, b = floats("matmul", input=snapshot(input), other=snapshot(other))
     shape, a_dims, b_dims = _matmul_shapes(a.shape, b.shape)
-    if type(plain(b)) is eager.Constant and b.ndim == 2:  # Only the inner product packs weights.
+    if type(b) is eager.Constant and b.ndim == 2:  # Only the inner product packs weights.
         tensors = {"src": _rows(a), "weights": b.swapaxes(0, 1)}
         return apply_product("matmul", _INNER_PRODUCT, tensors, epilogue, out, shape)
     if not a.ndim == b.ndim > 1:

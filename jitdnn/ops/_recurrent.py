@@ -17,7 +17,7 @@ from jitdnn.ops._tape import Tracked, concatenate, plain, split
 Weights = Mapping[str, ArrayLike]
 
 
-@differentiable("input", "weights", "*hx")
+@differentiable("input", "*weights", "*hx")
 def lstm(
     input: ArrayLike,
     weights: Weights,
@@ -37,7 +37,7 @@ def lstm(
     return _run(checked_stack("lstm", input, weights, hx, lengths, batch_first), out)
 
 
-@differentiable("input", "weights", "hx")
+@differentiable("input", "*weights", "hx")
 def gru(
     input: ArrayLike,
     weights: Weights,
@@ -51,7 +51,7 @@ def gru(
     return _run(checked_stack("gru", input, weights, hx, lengths, batch_first), out)
 
 
-@differentiable("input", "weights", "hx")
+@differentiable("input", "*weights", "hx")
 def rnn(
     input: ArrayLike,
     weights: Weights,

@@ -124,6 +124,7 @@ def _lengths(op: str, lengths: object, steps: int, batch: int, is_batched: bool)
     if counts.shape != (batch,) and (is_batched or counts.ndim):
         raise refusal(op, f"lengths has shape {counts.shape}, but input has {batch} sequences")
     counts = counts.reshape(batch)
-    for sample in np.flatnonzero((counts < 0) | (counts > steps))[:1]:
+    if (is_wrong := (counts < 0) | (counts > steps)).any():
+        sample = is_wrong.argmax()
         raise refusal(op, f"lengths[{sample}] is {counts[sample]}, but must be from 0 to {steps}")
     return counts.astype(np.int32)

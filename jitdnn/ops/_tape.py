@@ -39,6 +39,7 @@ class Tape:
         """Those of all values, from those of the last. An op uses each value exactly once."""
         found: dict[int, Array | None] = dict(given)
         for sources, results, pullback in reversed(self._steps):
+            assert found.keys().isdisjoint(sources), "gradients are not summed over several uses"
             found.update(zip(sources, pullback(*map(found.pop, results)), strict=True))
         return found
 

@@ -21,9 +21,6 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.runtime import llvm, settings
 
-# Below a few microseconds of work each, a second thread costs more than it saves.
-_CYCLES_PER_WORKER = 15_000
-
 Origin = Literal["default", "tuned", "forced"]
 
 
@@ -50,14 +47,15 @@ class Lowered:
     sizes: Mapping[str, int]
     # The kernel's last tensors, which no call gives.
     tables: tuple[NDArray[Any], ...]
-    estimated_cycles: int
+    # How many threads the work is worth.
+    useful_workers: int
     choices: Mapping[str, Choice]
     origin: Origin
     # Names the problem under any plan, in any process. Tuning records are filed under it.
     cache_key: str
     # Lowers the same problem with some fields forced, or with None under its tuned plan.
     replan: Callable[[Fields | None], Lowered]
-    # If a call's last argument is its scratch, the workers that has room for; otherwise 0.
+    # If the caller gives the scratch, it is sized for this many workers. Otherwise this is 0.
     scratchpad_workers: int = 0
 
     def __repr__(self) -> str:
@@ -77,10 +75,6 @@ class Lowered:
     def implementation(self) -> str:
         method, isa = self.plan.get("method", "direct"), self.kernel.target.isa
         return f"jit:{isa}" if method == "direct" else f"jit_{method}:{isa}"
-
-    @property
-    def useful_workers(self) -> int:
-        return max(1, self.estimated_cycles // _CYCLES_PER_WORKER)
 
     @property
     def most_workers(self) -> int:

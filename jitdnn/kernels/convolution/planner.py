@@ -67,7 +67,7 @@ def _plan_best_method(schedule: Schedule, layer: Layer, algorithm: str, is_gradi
         planners[name](trial, layer)
     # Forcing a field that only one method has chooses that method.
     trials = {n: t for n, t in trials.items() if t.choose.unused() in ([], ["method"])} or trials
-    constraint = obstacle if algorithm == "auto" else "the descriptor's algorithm says so"
+    constraint = obstacle if algorithm == "auto" else "the caller's algorithm says so"
     schedule.adopt(
         schedule.cheapest("method", trials, constraint or "the other fields belong to it")
     )

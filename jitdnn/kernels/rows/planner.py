@@ -59,8 +59,13 @@ def plan_rows(
 
     formula = Formula.of_several(by_position, len(inputs))
     guide, *others = *inputs.values(), *results.values()
+    reduced = {
+        axis for step in formula.steps if isinstance(step[0], Reduce) for axis in step[0].axes
+    }
+    unknown = reduced.difference(guide.axes, *(view.axes for view in others))
+    assert not unknown, f"no tensor has the axes {unknown}"
     with ExitStack() as copies:
-        if schedule.elements(guide) and any(isinstance(s[0], Reduce) for s in formula.steps):
+        if reduced and schedule.elements(guide):
             others = [copies.enter_context(schedule.staged(v, _like(guide, v))) for v in others]
         views = [_squeezed(view) for view in (guide, *others)]
         planner = _Planner(schedule, formula, views, dtype or compute_type(guide.dtype))
@@ -168,7 +173,8 @@ class _Planner:
     def _rows_of(self, result: _Result) -> Axes | None:
         """The axes of the last reduction that a result waits for, if there is one.
 
-        A rare one does not make rows of the elements that it serves; it is hoisted.
+        A rare reduction counts only for a result that is uniform along its axes. For any other,
+        it is hoisted, so that the usual case stays a plain elementwise loop.
         """
         for number in reversed(self._pending([result.number])):
             operation = self._steps[number][0]
@@ -187,31 +193,52 @@ class _Planner:
         self, numbers: Sequence[int], own: Collection[int], axes: Axes, over: Axes | None
     ) -> list[_Result]:
         """What to store before a step with loops over `axes`, which finds the reductions `own`."""
-        hoisted: list[int] = []
-        for number in reversed(self._pending(numbers)):
-            if number not in steps_behind(self._steps, numbers, {*self._stored, *hoisted}):
+        pending, behind = self._pending(numbers), self._work_behind(numbers)
+        hoisted, needed = [], set(numbers)
+        for number in reversed(pending):
+            operation, *operands = self._steps[number]
+            if number not in needed or operation == "constant":
                 continue
-            if number not in own and self._is_hoisted(number, own, axes, over):
+            (reductions, is_costly), varying = behind[number], self._axes[number]
+            if isinstance(operation, Reduce):  # The step cannot find any but its own.
+                hoists = number not in own
+            elif reductions:  # What follows from others alone is stored whole, if it is as small.
+                hoists = all(
+                    n not in own and varying.isdisjoint(self._steps[n][0].axes) for n in reductions
+                )
+            else:  # The step would repeat it along the axes that it lacks, unless once for a row.
+                hoists = (
+                    is_costly
+                    and varying < axes
+                    and not (over is not None and varying.isdisjoint(over))
+                )
+            if hoists:
                 hoisted.append(number)
+            else:
+                needed.update(operands)
         # Storing rare reductions too spares later steps the code of their passes.
         rare = [n for n in self._pending(hoisted) if n not in hoisted and self._is_rare(n)]
         return [_Result(number, self._scratch(number)) for number in [*reversed(hoisted), *rare]]
 
-    def _is_hoisted(self, number: int, own: Collection[int], axes: Axes, over: Axes | None) -> bool:
-        behind, varying = self._pending([number]), self._axes[number]
-        operations = [self._steps[each][0] for each in behind]
-        if isinstance(operations[-1], Reduce):
-            return True
-        if any(each in own for each in behind):
-            return False
-        if reductions := [each for each in operations if isinstance(each, Reduce)]:
-            return all(varying.isdisjoint(each.axes) for each in reductions)
-        is_once_a_row = over is not None and varying.isdisjoint(over)
-        is_costly = any(each == "divide" or is_elementary(each) for each in operations)
-        return is_costly and varying < axes and not is_once_a_row
+    def _work_behind(self, numbers: Sequence[int]) -> dict[int, tuple[set[int], bool]]:
+        """For each pending step, the reductions that it waits for and whether it is costly."""
+        behind: dict[int, tuple[set[int], bool]] = {}
+        for number in self._pending(numbers):
+            operation, *operands = self._steps[number]
+            reductions = {number} if isinstance(operation, Reduce) else set()
+            is_costly = operation == "divide" or is_elementary(operation)
+            for operand in behind.keys() & operands:
+                reductions |= behind[operand][0]
+                is_costly |= behind[operand][1]
+            behind[number] = reductions, is_costly
+        return behind
 
     def _needing_parts(self, reductions: Sequence[int], over: Axes, axes: Axes) -> list[int]:
-        """If the rows would make poor tasks, the reductions of the first pass over them."""
+        """If the rows would make poor tasks, the reductions of the first pass over them.
+
+        Long strided rows would not stay in the cache, and a few long rows would leave threads idle.
+        Rows with a maximum stay whole, since their exponentials are kept from pass to pass.
+        """
         usual = [number for number in reductions if not self._is_rare(number)]
         kinds = [self._steps[number][0].kind for number in usual]
         if not usual or not over or "max" in kinds:
@@ -298,8 +325,7 @@ class _Planner:
 
     def _add(self, step: Rows) -> None:
         schedule, elements = self._schedule, self._schedule.elements(step.reduction.guide)
-        operations = min(len(step.formula.steps), 12)  # The others are mostly once for a row.
-        schedule.add(step, costs.formula_cycles(schedule.target, elements, operations))
+        schedule.add(step, costs.rows_cycles(schedule.target, elements))
 
     def _function(
         self, numbers: Sequence[int]

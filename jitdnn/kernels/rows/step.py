@@ -6,6 +6,7 @@ that do not depend on each other share a pass. A last pass stores the results.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.formula import function_of, is_elementary
@@ -197,13 +198,10 @@ class _Row:
         return any(axis in reduction.tensors[name].axes for axis in reduction.over)
 
 
-def steps_behind(
-    steps: Sequence[Sequence[object]], last: Iterable[int], known: set[int]
-) -> list[int]:
+def steps_behind(steps: Sequence[Sequence[Any]], last: Iterable[int], known: set[int]) -> list[int]:
     """The numbers of the steps to run for those in `last`, in order, if some are known already."""
     needed = set(last) - known
     for number in range(max(needed, default=-1), -1, -1):
-        operation, *operands = steps[number]
-        if number in needed and operation not in LEAVES:
-            needed |= {each for each in operands if isinstance(each, int)} - known
+        if number in needed and steps[number][0] not in LEAVES:
+            needed |= {*steps[number][1:]} - known
     return sorted(needed)
