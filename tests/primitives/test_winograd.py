@@ -179,5 +179,5 @@ def test_layers_that_it_does_not_suit_are_explained(geometry, cause):
 
 def test_a_direct_descriptor_cannot_be_forced_to_it():
     kind, desc, _ = convolution_desc(DIRECTIONS[0], (1, 8, 20, 20), 8, 3)
-    with pytest.raises(jitdnn.InvalidArgumentsError, match="the descriptor's algorithm"):
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="the caller's algorithm"):
         describe(kind, desc, plan={"method": "winograd"})
