@@ -11,9 +11,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from jitdnn.operators.normalization import Normalization
 from jitdnn.torch.gradient import Gradients
 from jitdnn.torch.layer import TOO_SMALL, UNSUITED, Layer, is_large
-from jitdnn.torch.library import TorchOperator, fill, fill_gradients
+from jitdnn.torch.library import Fill, torch_operator
 from jitdnn.torch.tensors import (
-    as_arrays,
     empty,
     is_channels_last,
     is_dense_channels_last,
@@ -79,45 +78,54 @@ class BatchNorm3d(_Norm, nn.BatchNorm3d):
     """`nn.BatchNorm3d` on jitdnn."""
 
 
-def _like(x: Tensor, *_: object) -> Tensor:
+def _like(x: Tensor) -> Tensor:
     """In the memory format that PyTorch's batch norm gives."""
     channels_last = not x.is_contiguous() and (is_dense_channels_last(x) or is_channels_last(x))
     return empty(x, x.shape, channels_last)
 
 
-def _with_channels(
-    x: Tensor, weight: Tensor | None = None, wanted: bool = True
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A tensor like `x`, and two with a value for each channel if those are wanted.
-
-    The two have the type of `weight`, or without one that of statistics.
-    """
-    channels = x.shape[1] if wanted else 0
-    dtype = wide_type(x.dtype) if weight is None else weight.dtype
-    return _like(x), x.new_empty(channels, dtype=dtype), x.new_empty(channels, dtype=dtype)
-
-
 def _operator(eps: float, is_frozen: bool) -> Normalization:
-    return Normalization.of((1,), (1,), eps, is_given=is_frozen, kind="batch_norm")
+    return Normalization((1,), (1,), eps, is_given=is_frozen, kind="batch_norm")
 
 
-def _normalize(tensors: Sequence[Tensor | None], eps: float, is_frozen: bool) -> None:
-    names = "src", "weights", "bias", "dst", "mean", "variance"
-    fill(_operator(eps, is_frozen), as_arrays(names, tensors))
+@torch_operator(
+    "batch_norm(Tensor input, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)"
+)
+def _measured(fill: Fill, x: Tensor, w: Tensor | None, b: Tensor | None, eps: float) -> Any:
+    y, mean = _like(x), x.new_empty(x.shape[1], dtype=wide_type(x.dtype))
+    variance = torch.empty_like(mean)
+    fill(_operator(eps, False), src=x, weights=w, bias=b, dst=y, mean=mean, variance=variance)
+    return y, mean, variance
 
 
-def _gradients(
-    results: Sequence[Tensor], learns: bool, is_frozen: bool, eps: float, *tensors: Tensor
-) -> None:
-    arrays = as_arrays(("diff_dst", "src", "weights", "mean", "variance"), tensors)
-    arrays |= as_arrays(("diff_src", "diff_weights", "diff_bias"), results)
-    fill_gradients(_operator(eps, is_frozen), arrays)
+@torch_operator(
+    "frozen_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, "
+    "float eps) -> Tensor"
+)
+def _frozen(fill: Fill, *arguments: Any) -> Tensor:
+    x, w, b, mean, variance, eps = arguments
+    y = _like(x)
+    fill(_operator(eps, True), src=x, weights=w, bias=b, dst=y, mean=mean, variance=variance)
+    return y
 
 
-def _measured_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:
+@torch_operator(
+    "batch_norm_backward(bool learns, bool is_frozen, float eps, Tensor gradient, Tensor input, "
+    "Tensor? weight, Tensor mean, Tensor variance) -> (Tensor, Tensor, Tensor)"
+)
+def _backward(fill: Fill, learns: bool, is_frozen: bool, eps: float, *tensors: Any) -> Gradients:
+    dy, x, w, mean, variance = tensors
+    dtype = wide_type(x.dtype) if w is None else w.dtype
+    dw = x.new_empty(x.shape[1] if learns else 0, dtype=dtype)
+    found = {"diff_src": _like(x), "diff_weights": dw, "diff_bias": torch.empty_like(dw)}
+    operator = _operator(eps, is_frozen)
+    fill(operator, diff_dst=dy, src=x, weights=w, mean=mean, variance=variance, **found)
+    return tuple(found.values())
+
+
+def _measured_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Any:
     mean, variance, x, weight, _, eps = saved
-    found: Gradients = _backward(any(needed[1:]), False, eps, dy, x, weight, mean, variance)
-    return found
+    return _backward(any(needed[1:]), False, eps, dy, x, weight, mean, variance)
 
 
 def _frozen_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:
@@ -125,23 +133,6 @@ def _frozen_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradien
     return *_backward(any(needed[1:]), True, eps, dy, x, weight, mean, variance), None, None
 
 
-_measured = TorchOperator(
-    "batch_norm(Tensor input, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
-    lambda x, *_: _with_channels(x),
-    lambda results, x, w, b, eps: _normalize((x, w, b, *results), eps, False),
-)
-_frozen = TorchOperator(
-    "frozen_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, "
-    "float eps) -> Tensor",
-    _like,
-    lambda y, x, w, b, mean, variance, eps: _normalize((x, w, b, y, mean, variance), eps, True),
-)
-_backward = TorchOperator(
-    "batch_norm_backward(bool learns, bool is_frozen, float eps, Tensor gradient, Tensor input, "
-    "Tensor? weight, Tensor mean, Tensor variance) -> (Tensor, Tensor, Tensor)",
-    lambda learns, is_frozen, eps, dy, x, weight, *_: _with_channels(x, weight, learns),
-    _gradients,
-)
 _measured.differentiate(
     [(0, 1), (0,), ()],
     _measured_backward,

@@ -14,8 +14,13 @@ from jitdnn.runtime.settings import convolution_algorithm
 from jitdnn.torch.autocast import autocast
 from jitdnn.torch.gradient import PRODUCT_READS, Gradients
 from jitdnn.torch.layer import UNSUITED, Layer, per_axis, product_objection
-from jitdnn.torch.library import TorchOperator, fill, fill_gradients
-from jitdnn.torch.tensors import accepts, as_arrays, empty, is_channels_last, objection
+from jitdnn.torch.library import Fill, torch_operator
+from jitdnn.torch.tensors import accepts, empty, is_channels_last, objection
+
+_SETTINGS = (
+    "int[] stride, int[] padding, int[] dilation, bool transposed, SymInt[] output_padding, "
+    'int groups, str algorithm="auto"'  # Graphs that were saved without it still load.
+)
 
 
 class Convolution(Layer, _ConvNd):
@@ -124,6 +129,10 @@ class _Settings(NamedTuple):
         after = tuple([pad - more for pad, more in zip(padding, extra, strict=True)])
         return tuple(stride), tuple(dilation), tuple(padding), after, transposed
 
+    def operator(self) -> convolution.Convolution:
+        algorithm = convolution_algorithm() if self.algorithm == "auto" else self.algorithm
+        return convolution.Convolution(*self.geometry(), algorithm)
+
     def result_shape(self, x: Tensor, weight: Tensor) -> list[int]:
         (batch, _, *sizes), (first, second, *kernel) = x.shape, weight.shape
         channels = second * self.groups if self.transposed else first
@@ -148,23 +157,6 @@ class _Settings(NamedTuple):
         )
 
 
-def _prepared(
-    names: Sequence[str], tensors: Sequence[Tensor | None], *given: Any
-) -> tuple[convolution.Convolution, dict[str, Any]]:
-    """The operator and its arrays, of which the first is the weights or their gradient."""
-    settings = _Settings(*given)
-    algorithm = convolution_algorithm() if settings.algorithm == "auto" else settings.algorithm
-    operator = convolution.Convolution.of(*settings.geometry(), algorithm)
-    arrays = as_arrays(names, tensors)
-    arrays[names[0]] = operator.from_pytorch(arrays[names[0]], settings.groups)
-    return operator, arrays
-
-
-def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    checked = _Settings(*settings)
-    return empty(x, checked.result_shape(x, weight), _gives_channels_last(x, weight, checked))
-
-
 def _gives_channels_last(x: Tensor, weight: Tensor, settings: _Settings) -> bool:
     """Whether PyTorch's result would be, which depends on the kernel that it would pick."""
     if x.dim() == 3:  # It makes the input contiguous, and takes both for images of one row.
@@ -177,64 +169,51 @@ def _gives_channels_last(x: Tensor, weight: Tensor, settings: _Settings) -> bool
     return chosen != torch.contiguous_format
 
 
-def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> None:
-    fill(*_prepared(("weights", "src", "bias", "dst"), (weight, x, bias, y), *settings))
+@torch_operator(f"convolution(Tensor input, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor")
+def _convolution(fill: Fill, x: Tensor, w: Tensor, bias: Tensor | None, *given: Any) -> Tensor:
+    settings = _Settings(*given)
+    y = empty(x, settings.result_shape(x, w), _gives_channels_last(x, w, settings))
+    operator = settings.operator()
+    fill(operator, src=x, weights=operator.from_pytorch(w, settings.groups), bias=bias, dst=y)
+    return y
 
 
-def _data_gradient(dx: Tensor, dy: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> None:
-    fill_gradients(*_prepared(("weights", "diff_dst", "diff_src"), (weight, dy, dx), *settings))
+@torch_operator(
+    f"convolution_backward_data(Tensor gradient, Tensor input, Tensor weight, {_SETTINGS})"
+    " -> Tensor"
+)
+def _backward_data(fill: Fill, dy: Tensor, x: Tensor, w: Tensor, *given: Any) -> Tensor:
+    settings, dx = _Settings(*given), torch.empty_like(x)
+    operator = settings.operator()
+    fill(operator, diff_dst=dy, weights=operator.from_pytorch(w, settings.groups), diff_src=dx)
+    return dx
 
 
-def _allocate_weight_gradients(
-    dy: Tensor, x: Tensor, weight: Tensor, has_bias: bool, *settings: Any
-) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(weight), weight.new_empty(dy.shape[1] if has_bias else 0)
-
-
-def _weight_gradients(
-    results: Sequence[Tensor], dy: Tensor, x: Tensor, weight: Tensor, has_bias: bool, *settings: Any
-) -> None:
-    names = "diff_weights", "diff_bias", "diff_dst", "src"
-    fill_gradients(*_prepared(names, (*results, dy, x), *settings))
-
-
-def _backward(
-    needed: Sequence[bool],
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    *settings: Any,
+@torch_operator(
+    "convolution_backward_weights(Tensor gradient, Tensor input, Tensor weight, bool has_bias, "
+    f"{_SETTINGS}) -> (Tensor, Tensor)"
+)
+def _backward_weights(
+    fill: Fill, dy: Tensor, x: Tensor, w: Tensor, has_bias: bool, *given: Any
 ) -> Gradients:
+    dw, db = torch.empty_like(w), w.new_empty(dy.shape[1] if has_bias else 0)
+    settings = _Settings(*given)
+    operator = settings.operator()
+    grouped = operator.from_pytorch(dw, settings.groups)
+    fill(operator, diff_dst=dy, src=x, diff_weights=grouped, diff_bias=db)
+    return dw, db
+
+
+def _backward(needed: Sequence[bool], dy: Tensor, *arguments: Any) -> Gradients:
+    x, weight, _, *settings = arguments
     dx = _backward_data(dy, x, weight, *settings) if needed[0] else None
     if not any(needed[1:]):
         return dx, None, None
     if not needed[1]:  # The bias has the same gradient in a 1x1 layer with any one input.
         ones, zeros = (1,) * (dy.dim() - 2), (0,) * (dy.dim() - 2)
         x, weight = dy[:, :1], dy.new_empty(dy.shape[1], 1, *ones)
-        settings = _Settings(ones, zeros, ones, False, zeros, 1)
+        settings = list(_Settings(ones, zeros, ones, False, zeros, 1))
     return dx, *_backward_weights(dy, x, weight, needed[2], *settings)
 
 
-_SETTINGS = (
-    "int[] stride, int[] padding, int[] dilation, bool transposed, SymInt[] output_padding, "
-    'int groups, str algorithm="auto"'  # Graphs that were saved without it still load.
-)
-_convolution = TorchOperator(
-    f"convolution(Tensor input, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor",
-    _allocate,
-    _forward,
-)
-_backward_data = TorchOperator(
-    f"convolution_backward_data(Tensor gradient, Tensor input, Tensor weight, {_SETTINGS})"
-    " -> Tensor",
-    lambda dy, x, *_: torch.empty_like(x),
-    _data_gradient,
-)
-_backward_weights = TorchOperator(
-    "convolution_backward_weights(Tensor gradient, Tensor input, Tensor weight, bool has_bias, "
-    f"{_SETTINGS}) -> (Tensor, Tensor)",
-    _allocate_weight_gradients,
-    _weight_gradients,
-)
 _convolution.differentiate(PRODUCT_READS, _backward, lambda *each: torch.convolution(*each[:9]))

@@ -4,36 +4,34 @@
 because each trip through the dispatcher and back to Python costs as much as a small kernel.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from jitdnn.operators import eager
 from jitdnn.operators.operator import Operator
 from jitdnn.runtime.openmp import borrowed
 from jitdnn.torch.gradient import Gradient, Gradients
-from jitdnn.torch.tensors import check_storages
+from jitdnn.torch.tensors import as_array, check_storages
 
 LIBRARY = torch.library.Library("jitdnn", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+# fill(operator, **tensors) computes the results or the gradients that are among the tensors.
+Fill = Callable[..., None]
 
 
 class TorchOperator:
     """`torch.ops.jitdnn.<name>`, for tensors that `accepts` has passed.
 
-    `allocate(*arguments)` makes the results, a tensor or a tuple of them, and
-    `compute(results, *arguments)` fills them. The first is also the fake implementation, so the
-    compiler is never wrong about a stride.
+    `function(fill, *arguments)` allocates the results, has them filled, and returns them. With a
+    `fill` that does nothing it is the fake implementation, so no stride can mislead the compiler.
     """
 
-    def __init__(
-        self, schema: str, allocate: Callable[..., Any], compute: Callable[..., None]
-    ) -> None:
-        def kernel(*arguments: Any) -> Any:
-            results = allocate(*arguments)
-            with borrowed(torch.get_num_threads()):
-                compute(results, *arguments)
-            return results
+    def __init__(self, schema: str, function: Callable[..., Any]) -> None:
+        kernel, fake = partial(function, _fill), partial(function, _leave_empty)
 
         def checked_kernel(*arguments: Any) -> Any:
             check_storages(*arguments)
@@ -41,7 +39,7 @@ class TorchOperator:
 
         name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
         LIBRARY.impl(name, checked_kernel, "CPU")  # type: ignore[no-untyped-call]
-        torch.library.register_fake(f"jitdnn::{name}", allocate, lib=LIBRARY)
+        torch.library.register_fake(f"jitdnn::{name}", fake, lib=LIBRARY)
         self._name = name
         self._registered = getattr(torch.ops.jitdnn, name).default
         self._kernel = kernel
@@ -77,12 +75,30 @@ class TorchOperator:
         self._recorded = function.apply
 
 
-def fill(operator: Operator, arrays: Mapping[str, Any]) -> None:
-    """Computes those of the operator's results that are among the arrays."""
-    results = [name for name in operator.results + operator.saved if name in arrays]
-    eager.apply(operator, arrays, tuple(results))
+def torch_operator(schema: str) -> Callable[[Callable[..., Any]], TorchOperator]:
+    """`TorchOperator` as a decorator."""
+    return partial(TorchOperator, schema)
 
 
-def fill_gradients(operator: Operator, arrays: Mapping[str, Any]) -> None:
-    """The same for the gradients of its inputs."""
-    operator.gradient(eager.apply, arrays, arrays)
+def _fill(operator: Operator, **tensors: Tensor | None) -> None:
+    """The tensors go by the operator's names. An empty one stands for one that is absent."""
+    operator, arrays = _first_equal(operator), {}
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.shape != (0,):
+            arrays[name] = as_array(tensor)
+    results = tuple([name for name in operator.results + operator.saved if name in arrays])
+    with borrowed(torch.get_num_threads()):
+        if operator.results[0] in results:
+            eager.apply(operator, arrays, results)
+        else:
+            operator.gradient(eager.apply, arrays, arrays)
+
+
+def _leave_empty(operator: Operator, **tensors: Tensor | None) -> None:
+    pass
+
+
+@lru_cache(maxsize=1024)
+def _first_equal(operator: Operator) -> Operator:
+    """It has already worked out its key. `Operator.of` cannot take the compiler's symbols."""
+    return operator

@@ -1,7 +1,6 @@
 """`Linear`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +10,7 @@ from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.torch.autocast import autocast
 from jitdnn.torch.gradient import PRODUCT_READS, Gradients
 from jitdnn.torch.layer import UNSUITED, Layer, product_objection
-from jitdnn.torch.library import TorchOperator, fill, fill_gradients
-from jitdnn.torch.tensors import as_arrays
+from jitdnn.torch.library import Fill, torch_operator
 
 _OPERATOR = InnerProduct()
 
@@ -38,26 +36,33 @@ def _misfit(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     return None if fits else UNSUITED
 
 
-def _forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    fill(_OPERATOR, _as_rows(("dst", "src", "weights", "bias"), (y, x, weight, bias)))
+def _rows(data: Tensor) -> Tensor:
+    """With one axis in place of any number of leading ones."""
+    return data if data.dim() == 2 else data.reshape(-1, data.shape[-1])
 
 
-def _data_gradient(dx: Tensor, dy: Tensor, weight: Tensor) -> None:
-    fill_gradients(_OPERATOR, _as_rows(("diff_src", "diff_dst", "weights"), (dx, dy, weight)))
+@torch_operator("linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor")
+def _linear(fill: Fill, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = x.new_empty((*x.shape[:-1], weight.shape[0]))
+    fill(_OPERATOR, src=_rows(x), weights=weight, bias=bias, dst=_rows(y))
+    return y
 
 
-def _weight_gradients(results: Sequence[Tensor], dy: Tensor, x: Tensor, *_: object) -> None:
-    names = "diff_dst", "src", "diff_weights", "diff_bias"
-    fill_gradients(_OPERATOR, _as_rows(names, (dy, x, *results)))
+@torch_operator("linear_backward_data(Tensor gradient, Tensor weight) -> Tensor")
+def _backward_data(fill: Fill, dy: Tensor, weight: Tensor) -> Tensor:
+    dx = dy.new_empty((*dy.shape[:-1], weight.shape[1]))
+    fill(_OPERATOR, diff_dst=_rows(dy), weights=weight, diff_src=_rows(dx))
+    return dx
 
 
-def _as_rows(names: Sequence[str], tensors: Sequence[Tensor | None]) -> dict[str, Any]:
-    """The first two are data, with any number of leading axes."""
-    arrays = as_arrays(names, tensors)
-    for name in names[:2]:
-        if arrays[name].ndim != 2:
-            arrays[name] = arrays[name].reshape(-1, arrays[name].shape[-1])
-    return arrays
+@torch_operator(
+    "linear_backward_weights(Tensor gradient, Tensor input, Tensor weight, bool has_bias)"
+    " -> (Tensor, Tensor)"
+)
+def _backward_weights(fill: Fill, dy: Tensor, x: Tensor, w: Tensor, has_bias: bool) -> Gradients:
+    dw, db = torch.empty_like(w), w.new_empty(w.shape[0] if has_bias else 0)
+    fill(_OPERATOR, diff_dst=_rows(dy), src=_rows(x), diff_weights=dw, diff_bias=db)
+    return dw, db
 
 
 def _backward(
@@ -71,20 +76,4 @@ def _backward(
     return dx, *_backward_weights(dy, x, weight, needed[2])
 
 
-_linear = TorchOperator(
-    "linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor",
-    lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
-    _forward,
-)
-_backward_data = TorchOperator(
-    "linear_backward_data(Tensor gradient, Tensor weight) -> Tensor",
-    lambda dy, weight: dy.new_empty((*dy.shape[:-1], weight.shape[1])),
-    _data_gradient,
-)
-_backward_weights = TorchOperator(
-    "linear_backward_weights(Tensor gradient, Tensor input, Tensor weight, bool has_bias)"
-    " -> (Tensor, Tensor)",
-    lambda dy, x, w, has_bias: (torch.empty_like(w), w.new_empty(w.shape[0] if has_bias else 0)),
-    _weight_gradients,
-)
 _linear.differentiate(PRODUCT_READS, _backward, functional.linear)

@@ -11,14 +11,11 @@ from torch.nn import functional
 from jitdnn.operators.pooling import AveragePooling, MaxPooling, Windows
 from jitdnn.torch.gradient import Gradients
 from jitdnn.torch.layer import TOO_SMALL, UNSUITED, Layer, is_large, per_axis
-from jitdnn.torch.library import TorchOperator, fill, fill_gradients
-from jitdnn.torch.tensors import (
-    as_arrays,
-    empty,
-    is_channels_last,
-    is_dense_channels_last,
-    objection,
-)
+from jitdnn.torch.library import Fill, torch_operator
+from jitdnn.torch.tensors import empty, is_channels_last, is_dense_channels_last, objection
+
+_WINDOW = "int[] kernel, int[] stride, int[] padding, int[] dilation"
+_GRADIENT = "Tensor gradient, SymInt[] input_shape, bool channels_last"
 
 
 class _Pool(Layer):
@@ -136,32 +133,25 @@ def _allocate(x: Tensor, keeps_format: bool, ceil_mode: bool, *window: Sequence[
     return empty(x, (*x.shape[:2], *counts), keeps_format and is_channels_last(image))
 
 
-def _allocate_average(x: Tensor, _: bool, *settings: Any) -> Tensor:
-    # PyTorch's 3-D average is always contiguous.
-    return _allocate(x, x.dim() < 5, *settings)
-
-
-def _allocate_with_winners(x: Tensor, is_training: bool, *settings: Any) -> tuple[Tensor, Tensor]:
+@torch_operator(
+    f"max_pool(Tensor input, bool is_training, bool ceil_mode, {_WINDOW}) -> (Tensor, Tensor)"
+)
+def _max_pool(fill: Fill, x: Tensor, is_training: bool, ceil_mode: bool, *window: Any) -> Any:
     # PyTorch's 1-D maximum is always contiguous in inference.
-    y = _allocate(x, is_training or x.dim() > 3, *settings)
-    dtype = torch.uint8 if math.prod(settings[1]) < 256 else torch.int32
-    winners = x.new_empty(0, dtype=dtype)
-    return y, empty(winners, y.shape, channels_last=True) if is_training else winners
+    y = _allocate(x, is_training or x.dim() > 3, ceil_mode, *window)
+    winners = x.new_empty(0, dtype=torch.uint8 if math.prod(window[0]) < 256 else torch.int32)
+    if is_training:
+        winners = empty(winners, y.shape, channels_last=True)
+    fill(MaxPooling(tuple(y.shape[2:]), _windows(window)), src=x, dst=y, workspace=winners)
+    return y, winners
 
 
-def _allocate_gradient(dy: Tensor, shape: Sequence[int], channels_last: bool, *_: Any) -> Tensor:
-    return empty(dy, shape, channels_last)
-
-
-def _maximum(results: Sequence[Tensor], x: Tensor, *settings: Any) -> None:
-    operator = MaxPooling.of(tuple(results[0].shape[2:]), _windows(settings[2:]))
-    fill(operator, as_arrays(("src", "dst", "workspace"), (x, *results)))
-
-
-def _maximum_gradient(dx: Tensor, dy: Tensor, *arguments: Any) -> None:
-    _, _, winners, *window = arguments
-    operator = MaxPooling.of(tuple(dy.shape[2:]), _windows(window))
-    fill_gradients(operator, as_arrays(("diff_src", "diff_dst", "workspace"), (dx, dy, winners)))
+@torch_operator(f"max_pool_backward({_GRADIENT}, Tensor winners, {_WINDOW}) -> Tensor")
+def _max_pool_backward(fill: Fill, dy: Tensor, *arguments: Any) -> Tensor:
+    shape, channels_last, winners, *window = arguments
+    dx, sizes = empty(dy, shape, channels_last), tuple(dy.shape[2:])
+    fill(MaxPooling(sizes, _windows(window)), diff_dst=dy, workspace=winners, diff_src=dx)
+    return dx
 
 
 def _maximum_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:
@@ -175,15 +165,20 @@ def _stock_maximum(x: Tensor, _: bool, ceil_mode: bool, *window: Any) -> Any:
     return getattr(functional, f"max_pool{x.dim() - 2}d")(x, *window, ceil_mode)
 
 
-def _average(y: Tensor, x: Tensor, counts_padding: bool, _: bool, *window: Any) -> None:
-    operator = AveragePooling.of(tuple(y.shape[2:]), _windows(window), counts_padding)
-    fill(operator, as_arrays(("src", "dst"), (x, y)))
+@torch_operator(f"avg_pool(Tensor input, bool counts_padding, bool ceil_mode, {_WINDOW}) -> Tensor")
+def _avg_pool(fill: Fill, x: Tensor, counts_padding: bool, ceil_mode: bool, *window: Any) -> Tensor:
+    # PyTorch's 3-D average is always contiguous.
+    y = _allocate(x, x.dim() < 5, ceil_mode, *window)
+    fill(AveragePooling(tuple(y.shape[2:]), _windows(window), counts_padding), src=x, dst=y)
+    return y
 
 
-def _average_gradient(dx: Tensor, dy: Tensor, *arguments: Any) -> None:
-    _, _, counts_padding, *window = arguments
-    operator = AveragePooling.of(tuple(dy.shape[2:]), _windows(window), counts_padding)
-    fill_gradients(operator, as_arrays(("diff_src", "diff_dst"), (dx, dy)))
+@torch_operator(f"avg_pool_backward({_GRADIENT}, bool counts_padding, {_WINDOW}) -> Tensor")
+def _avg_pool_backward(fill: Fill, dy: Tensor, *arguments: Any) -> Tensor:
+    shape, channels_last, counts_padding, *window = arguments
+    dx, sizes = empty(dy, shape, channels_last), tuple(dy.shape[2:])
+    fill(AveragePooling(sizes, _windows(window), counts_padding), diff_dst=dy, diff_src=dx)
+    return dx
 
 
 def _average_backward(needed: Sequence[bool], dy: Tensor, *saved: Any) -> Gradients:
@@ -195,27 +190,5 @@ def _stock_average(x: Tensor, counts_padding: bool, ceil_mode: bool, *window: An
     return getattr(functional, f"avg_pool{x.dim() - 2}d")(x, *window[:3], ceil_mode, counts_padding)
 
 
-_WINDOW = "int[] kernel, int[] stride, int[] padding, int[] dilation"
-_GRADIENT = "Tensor gradient, SymInt[] input_shape, bool channels_last"
-_max_pool = TorchOperator(
-    f"max_pool(Tensor input, bool is_training, bool ceil_mode, {_WINDOW}) -> (Tensor, Tensor)",
-    _allocate_with_winners,
-    _maximum,
-)
-_max_pool_backward = TorchOperator(
-    f"max_pool_backward({_GRADIENT}, Tensor winners, {_WINDOW}) -> Tensor",
-    _allocate_gradient,
-    _maximum_gradient,
-)
-_avg_pool = TorchOperator(
-    f"avg_pool(Tensor input, bool counts_padding, bool ceil_mode, {_WINDOW}) -> Tensor",
-    _allocate_average,
-    _average,
-)
-_avg_pool_backward = TorchOperator(
-    f"avg_pool_backward({_GRADIENT}, bool counts_padding, {_WINDOW}) -> Tensor",
-    _allocate_gradient,
-    _average_gradient,
-)
 _max_pool.differentiate([(0,)], _maximum_backward, _stock_maximum)
 _avg_pool.differentiate([()], _average_backward, _stock_average)

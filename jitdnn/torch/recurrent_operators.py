@@ -17,8 +17,8 @@ from jitdnn.operators.recurrent import (
     unstacked,
 )
 from jitdnn.torch.gradient import Gradients
-from jitdnn.torch.library import TorchOperator, fill, fill_gradients
-from jitdnn.torch.tensors import as_arrays, wide_type
+from jitdnn.torch.library import Fill, torch_operator
+from jitdnn.torch.tensors import wide_type
 
 # Sequences are (steps, samples, features) and states (directions, samples, units).
 _PARAMETERS = ", ".join(
@@ -27,52 +27,44 @@ _PARAMETERS = ", ".join(
 _TENSORS = f"Tensor input, Tensor? h, Tensor? c, {_PARAMETERS}, Tensor? lengths"
 
 
+def _named(names: Sequence[str], tensors: Sequence[Any]) -> dict[str, Any]:
+    return {name: each for name, each in zip(names, tensors, strict=True) if each is not None}
+
+
 def _shapes(cell: str, *tensors: Any) -> Shapes:
-    named = zip(RecurrentLayer.inputs, tensors, strict=True)
-    given = {name: each.shape for name, each in named if each is not None}
-    return {**given, **RecurrentLayer(cell).shapes(given)}
+    given = {name: each.shape for name, each in _named(RecurrentLayer.inputs, tensors).items()}
+    return {**given, **RecurrentLayer.of(cell).shapes(given)}
 
 
-def _allocate(cell: str, is_training: bool, x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+@torch_operator(
+    f"recurrent_layer(str cell, bool is_training, {_TENSORS}) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def recurrent_layer(fill: Fill, cell: str, is_training: bool, *tensors: Any) -> Any:
     """The output, the final h and c, and the workspace. What does not apply is empty."""
-    shapes = _shapes(cell, x, *tensors)
+    x, shapes = tensors[0], _shapes(cell, *tensors)
     y, h = x.new_empty(shapes["dst_layer"]), x.new_empty(shapes["dst_iter"])
     c = x.new_empty(shapes["dst_iter_c"] if cell == "lstm" else 0)
-    return y, h, c, x.new_empty(shapes["workspace"] if is_training else 0, dtype=wide_type(x.dtype))
+    workspace = x.new_empty(shapes["workspace"] if is_training else 0, dtype=wide_type(x.dtype))
+    named = _named(RecurrentLayer.inputs + RESULTS, (*tensors, y, h, c))
+    fill(RecurrentLayer(cell), workspace=workspace, **named)
+    return y, h, c, workspace
 
 
-def _compute(results: Sequence[Tensor], cell: str, is_training: bool, *tensors: Any) -> None:
-    names = *RESULTS, "workspace", *RecurrentLayer.inputs
-    fill(RecurrentLayer.of(cell), as_arrays(names, (*results, *tensors)))
-
-
-def _allocate_gradients(
-    cell: str, needed: Sequence[bool], workspace: Tensor, *tensors: Any
-) -> tuple[Tensor, ...]:
-    """Those of the input, h, c, both kinds of weight and the biases; empty where not needed."""
-    x, bias_ih, shapes, learns = tensors[3], tensors[8], _shapes(cell, *tensors[3:]), needed[3]
-    wanted = zip(
-        SOURCES + WEIGHTS,
-        (*needed[:3], learns, learns, learns and bias_ih is not None),
-        strict=True,
-    )
-    return tuple(x.new_empty(shapes[name] if is_wanted else 0) for name, is_wanted in wanted)
-
-
-def _compute_gradients(
-    results: Sequence[Tensor], cell: str, needed: Sequence[bool], *tensors: Any
-) -> None:
-    names = *gradients_of(SOURCES + WEIGHTS), "workspace", *gradients_of(RESULTS)
-    arrays = as_arrays(names + RecurrentLayer.inputs, (*results, *tensors))
-    fill_gradients(RecurrentLayer.of(cell), arrays)
-
-
-_backward = TorchOperator(
+@torch_operator(
     "recurrent_layer_backward(str cell, bool[] needed, Tensor workspace, Tensor? d_output, "
-    f"Tensor? d_h, Tensor? d_c, {_TENSORS}) -> ({', '.join(['Tensor'] * 6)})",
-    _allocate_gradients,
-    _compute_gradients,
+    f"Tensor? d_h, Tensor? d_c, {_TENSORS}) -> ({', '.join(['Tensor'] * 6)})"
 )
+def _backward(fill: Fill, cell: str, needed: Sequence[bool], *tensors: Any) -> Gradients:
+    """Those of the input, h, c, both kinds of weight and the biases; empty where not needed."""
+    named = _named(("workspace", *gradients_of(RESULTS), *RecurrentLayer.inputs), tensors)
+    x, shapes, learns = named["src_layer"], _shapes(cell, *tensors[4:]), needed[3]
+    wanted = *needed[:3], learns, learns, learns and "bias_ih" in named
+    found = {
+        f"diff_{name}": x.new_empty(shapes[name] if is_wanted else 0)
+        for name, is_wanted in zip(SOURCES + WEIGHTS, wanted, strict=True)
+    }
+    fill(RecurrentLayer(cell), **named, **found)
+    return tuple(found.values())
 
 
 def _gradients(needed: Sequence[bool], dy: Any, dh: Any, dc: Any, *saved: Any) -> Gradients:
@@ -108,11 +100,6 @@ def _stock_layer(cell: str, is_training: bool, x: Tensor, *tensors: Any) -> list
     return [torch.cat(sequences, dim=2), *map(torch.stack, finals)]
 
 
-recurrent_layer = TorchOperator(
-    f"recurrent_layer(str cell, bool is_training, {_TENSORS}) -> ({', '.join(['Tensor'] * 4)})",
-    _allocate,
-    _compute,
-)
 # Two settings come before the tensors, and each gradient reads all of those.
 _READS = [range(2, 2 + len(RecurrentLayer.inputs))] * (2 + len(RecurrentLayer.inputs))
 recurrent_layer.differentiate(_READS, _gradients, _stock_layer, outputs=3)

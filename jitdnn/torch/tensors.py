@@ -101,12 +101,6 @@ def as_array(tensor: Tensor) -> NDArray[Any]:
     return array.view(data_type.bf16.numpy_dtype) if tensor.dtype == torch.bfloat16 else array
 
 
-def as_arrays(names: Sequence[str], tensors: Sequence[Tensor | None]) -> dict[str, Any]:
-    """By an operator's names for them. An empty tensor stands for one that is absent."""
-    pairs = zip(names, tensors, strict=True)
-    return {name: as_array(each) for name, each in pairs if each is not None and each.shape != (0,)}
-
-
 # The array interface has no bf16, so its bits cross as integers.
 _TYPE_STRINGS = {torch.bfloat16: "=i2"} | {
     getattr(torch, name): np.dtype(name).str
