@@ -328,6 +328,9 @@ class PrimitiveDesc:
             raise copy(self._failure) or self._refusal("the primitive descriptor is empty")
         return self._result
 
+    # The first release's `bench --vs jitdnn=PATH` asks another checkout for `_planned.origin`.
+    _planned = __lowered__
+
     @property
     def _parameters(self) -> dict[int, Parameter]:
         parameters = self.__lowered__.parameters
