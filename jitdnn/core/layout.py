@@ -55,6 +55,16 @@ def factors(layout: Layout) -> list[list[tuple[int, int]]]:
     return by_dim
 
 
+def broadcast_dims(a: Ints, b: Ints) -> Ints | None:
+    """The dims that both stretch to, or None unless they have one rank, and dims equal or 1."""
+    if len(a) != len(b):
+        return None
+    pairs = list(zip(a, b, strict=True))
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        return None
+    return tuple(y if x == 1 else x for x, y in pairs)
+
+
 def flat_factors(layout: Layout) -> list[tuple[int, int]]:
     """All `factors` in one list, which describes the layout as a strided array of higher rank."""
     return [factor for of_dim in factors(layout) for factor in of_dim]

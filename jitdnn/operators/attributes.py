@@ -16,7 +16,7 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.core.keys import key_name, key_of
-from jitdnn.core.layout import Ints
+from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.core.tracing import Formula, Traced
 from jitdnn.operators.layouts import row_major
 
@@ -32,8 +32,7 @@ def post_op_operands(attributes: Attributes, dst: MemoryDesc) -> Iterator[Parame
 
 
 def check_broadcasts(name: str, dims: Ints, whole: Ints) -> None:
-    sizes = zip(dims, whole, strict=True)
-    if len(dims) != len(whole) or any(size not in (1, full) for size, full in sizes):
+    if broadcast_dims(dims, whole) != whole:
         raise InvalidArgumentsError(f"{name} has dims {dims}, but needs {whole}, or 1 for any dim")
 
 

@@ -76,7 +76,7 @@ def prepare(
     then: Elementwise | None = None,
 ) -> Call:
     """The call for arrays that lie like these. `then` is fused, and finds its operands by name."""
-    key: list[object] = [
+    parts: list[object] = [
         operator.key,
         results,
         dtype,
@@ -85,9 +85,10 @@ def prepare(
     ]
     for name, array in tensors.items():
         if array is not None:
-            key += name, type(array), array.shape, array.strides, array.dtype
-    return cache.primitives.find(tuple(key)) or cache.primitives.get_or_create(
-        tuple(key), partial(Call, operator, tensors, results, dtype, then)
+            parts += name, type(array), array.shape, array.strides, array.dtype
+    key = tuple(parts)
+    return cache.primitives.find(key) or cache.primitives.get_or_create(
+        key, partial(Call, operator, tensors, results, dtype, then)
     )
 
 

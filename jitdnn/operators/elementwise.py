@@ -14,6 +14,7 @@ from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm
 from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.layout import broadcast_dims
 from jitdnn.core.post_ops import post_ops
 from jitdnn.core.traced_math import where
 from jitdnn.core.tracing import Formula, Number, Traced
@@ -130,12 +131,11 @@ class Binary(Operator):
 
     def shapes(self, given: Shapes) -> Shapes:
         a, b = given["src_0"], given["src_1"]
-        pairs, sources = list(zip(a, b, strict=False)), f"src0 has dims {a} and src1 {b}"
-        if len(a) != len(b) or any(x != y and 1 not in (x, y) for x, y in pairs):
+        dst, sources = broadcast_dims(a, b), f"src0 has dims {a} and src1 {b}"
+        if dst is None:
             raise InvalidArgumentsError(
                 f"{sources}, but they need one rank, and dims that are equal or 1"
             )
-        dst = tuple(y if x == 1 else x for x, y in pairs)
         if given.get("dst", dst) != dst:
             raise InvalidArgumentsError(
                 f"{sources}, which give {dst}, but dst has dims {given['dst']}"

@@ -9,7 +9,7 @@ from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.layout import Ints
+from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.kernels.product.planner import plan_product
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.words import less_zero_point
@@ -37,16 +37,16 @@ class MatMul(Operator):
             raise InvalidArgumentsError(
                 f"{operands}, but K must agree: {src[-1]} is not {weights[-2]}"
             )
-        batches = list(zip(src[:-2], weights[:-2], strict=True))
-        if any(a != b and 1 not in (a, b) for a, b in batches):
+        batch = broadcast_dims(src[:-2], weights[:-2])
+        if batch is None:
             raise InvalidArgumentsError(f"{operands}, but batch dims must be equal or 1")
-        dst = *(b if a == 1 else a for a, b in batches), src[-2], weights[-1]
+        dst = *batch, src[-2], weights[-1]
         if given.get("dst", dst) != dst:
             raise InvalidArgumentsError(
                 f"{operands}, which give {dst}, but dst has dims {given['dst']}"
             )
         bias = given.get("bias", dst)
-        if len(bias) != len(dst) or any(b not in (1, d) for b, d in zip(bias, dst, strict=True)):
+        if broadcast_dims(bias, dst) != dst:
             raise InvalidArgumentsError(
                 f"bias has dims {bias}, but needs those of dst, {dst}, or 1 for any of them"
             )
