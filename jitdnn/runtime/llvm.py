@@ -10,8 +10,7 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ import llvmlite.binding as binding
 from jitdnn.codegen.target import Target
 from jitdnn.core import system
 from jitdnn.core.errors import OutOfMemoryError, error, status
+from jitdnn.runtime import backend
 from jitdnn.runtime.shelter import sheltered
 
 # llvmlite's own lock has no fork handler. Holding this one over a fork keeps that one free.
@@ -57,23 +57,28 @@ def host() -> Host:
         return Host(triple, binding.get_host_cpu_name(), present)
 
 
+def machine_for(target: Target) -> backend.Machine:
+    features = ",".join("+" + feature for feature in target.features)
+    return backend.Machine(target.triple, target.family.baseline_cpu, features)
+
+
 @sheltered
 def optimized_ir(ir: str, target: Target) -> str:
-    with _optimized(ir, target) as (module, _):
+    with _lock, backend.optimized(ir, machine_for(target)) as (module, _):
         return str(module)
 
 
 @sheltered
 def assembly(ir: str, target: Target) -> str:
-    with _optimized(ir, target) as (module, machine):
+    with _lock, backend.optimized(ir, machine_for(target)) as (module, machine):
         machine.set_asm_verbosity(True)
         return str(machine.emit_assembly(module))
 
 
 @sheltered
 def object_code(ir: str, target: Target) -> bytes:
-    with _optimized(ir, target) as (module, machine):
-        return bytes(machine.emit_object(module))
+    with _lock:
+        return backend.object_code(ir, machine_for(target))
 
 
 class LoadedFunction(NamedTuple):
@@ -97,7 +102,8 @@ class LoadedObject:
             with binding.create_context() as context, binding.parse_assembly("", context) as empty:
                 # Code reaches its constants by 32-bit offsets. llvmlite's memory manager maps them
                 # as one block, where LLVM's own may put gigabytes between them.
-                self._engine = binding.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
+                machine = backend.target_machine(machine_for(target))
+                self._engine = binding.create_mcjit_compiler(empty, machine, use_lmm=True)
                 self._engine.remove_module(empty)
             _engines[weakref.ref(self, _dead.append)] = self._engine
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
@@ -138,47 +144,6 @@ def _check_executable_memory() -> None:
             "MemoryDenyWriteExecute, SELinux's execmem, a seccomp filter or macOS's hardened "
             "runtime), or link the kernels in ahead of time with jitdnn.export",
         ) from None
-
-
-@contextmanager
-def _optimized(ir: str, target: Target) -> Iterator[tuple[Any, Any]]:
-    """The builder has already hoisted and unrolled, so a full pipeline would only cost time."""
-    with _lock, ExitStack() as owned:
-        context = owned.enter_context(binding.create_context())
-        machine = owned.enter_context(_machine(target))
-        module = owned.enter_context(binding.parse_assembly(ir, context))
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        options = owned.enter_context(binding.create_pipeline_tuning_options())
-        _passes().run(module, owned.enter_context(binding.create_pass_builder(machine, options)))
-        yield module, machine
-
-
-@cache
-def _passes() -> Any:
-    """One for good, because llvmlite does not free a pass manager when it is closed."""
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_dead_code_elimination_pass()
-    return passes
-
-
-def _machine(target: Target) -> Any:
-    _initialize()
-    return binding.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.family.baseline_cpu,
-        features=",".join("+" + feature for feature in target.features),
-        opt=2,
-        reloc="pic",
-        codemodel="small",
-    )
-
-
-@cache
-def _initialize() -> None:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
 
 
 @atexit.register
