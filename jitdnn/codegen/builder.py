@@ -8,7 +8,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jitdnn.codegen.index import Atom, Index, Monomial, constant_part, symbol, terms_of
+from jitdnn.codegen.index import (
+    Atom,
+    Index,
+    Monomial,
+    ceil_div,
+    constant_part,
+    minimum,
+    symbol,
+    terms_of,
+)
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles
 from jitdnn.codegen.value import I64, POINTER, VOID, Type, Value, Variable
@@ -168,15 +177,22 @@ class Builder:
 
     def tiles(self, name: str, tiles: Tiles, unroll: int = 1) -> Iterator[Span]:
         """A loop over register tiles, whose body is emitted once for each size of tile."""
-        full = tiles.full_count
+        full, short = tiles.full_count, tiles.short_count
         for tile in self.range(name, full, unroll):
             yield Span(tile * tiles.size, tiles.size)
         if tiles.tail != 0 and tiles.even:
-            for tile in self.range(f"{name}.short", tiles.count - full):
+            for tile in self.range(f"{name}.short", short):
                 yield Span(full * tiles.size + tile * tiles.tail, tiles.tail)
         elif tiles.tail != 0:
             with self.when(tiles.count > full):
                 yield Span(full * tiles.size, tiles.tail)
+        if grain := tiles.grain:
+            covered = full * tiles.size + short * tiles.tail
+            rest = tiles.extent - covered
+            for tile in self.range(f"{name}.rest", ceil_div(rest, grain)):
+                is_whole = rest % grain == 0
+                size = grain if is_whole else minimum(rest - tile * grain, grain)
+                yield Span(covered + tile * grain, size)
 
     def nest(self, loops: Mapping[str, Index | Tiles]) -> Iterator[dict[str, Any]]:
         """Nested loops, outermost first. Each gives a position, or a `Span` if over `Tiles`."""

@@ -27,12 +27,14 @@ def contract(
     dtype: Element,
     unroll: int = 1,
     prefetch: Sequence[View | None] = (),
+    in_order: bool = False,
 ) -> Tile:
     """Sums one view, or the product of two, over the axes `over`, which become loops in that order.
 
     Every other axis is unrolled into registers. If `lanes` is one of those, this is an outer
     product; if it is the last of `over`, a set of dot products. The innermost loop is unrolled
     `unroll` times, and each pass prefetches one cache line from each view in `prefetch`.
+    With `in_order`, the size of the tile has no say in the order in which terms are added.
     """
     sizes = {name: size for view in factors for name, size in view.sizes.items()}
     width = k.target.lanes(dtype)
@@ -46,14 +48,14 @@ def contract(
     kept = {name: kept[name] for name in sorted(kept, key=registers_along, reverse=True)}
     shape = TileShape(k, kept | {lanes: width} if is_dot else kept, lanes, width, dtype)
     # One or two accumulators would wait on their own additions, so several copies take turns.
-    is_small = len(shape.positions) <= 2 and (is_dot or len(factors) == 1)
+    is_small = len(shape.positions) <= 2 and (is_dot or len(factors) == 1) and not in_order
     copies = [TileVariable(shape.zeros()) for _ in range(INTERLEAVED if is_small else 1)]
     unroll = len(copies) if is_small or is_dot else unroll
 
     types = [operand_type(view.dtype) if is_word(view.dtype) else dtype for view in factors]
     add_term = _instruction(k.target, types)
     loops = _summing_loops(k, {name: sizes[name] for name in over}, lanes, width, unroll)
-    for body_number, where in enumerate(loops):
+    for body_number, (where, turn) in enumerate(loops):
         loaded, span = shape, where.get(lanes)
         if isinstance(span, Span):
             loaded = replace(shape, sizes=kept | {lanes: span.size})
@@ -61,7 +63,7 @@ def contract(
             replace(loaded, dtype=type).vectors(view.at(**where), zero_tail=loaded != shape)
             for view, type in zip(factors, types, strict=True)
         ]
-        sums = copies[body_number % len(copies)].registers
+        sums = copies[turn % len(copies)].registers
         for register, *vectors in zip(sums, *operands, strict=True):
             register.set(add_term(register.get(), *vectors))
         if body_number == 0:
@@ -142,15 +144,19 @@ def _instruction(target: Target, types: list[Element]) -> Callable[..., Value]:
 
 def _summing_loops(
     k: KernelBuilder, sizes: Mapping[str, Index], lanes: str, width: int, unroll: int
-) -> Iterator[dict[str, Index | Span]]:
+) -> Iterator[tuple[dict[str, Index | Span], int]]:
+    """Gives each body's place, and its turn in an unrolled pass. What is left over has turn 0."""
     looped = [name for name, size in sizes.items() if size != 1] or list(sizes)
     innermost = lanes if lanes in sizes else looped[-1]
     size = sizes[innermost]
     for outer in k.nest({name: size for name, size in sizes.items() if name != innermost}):
         if innermost == lanes:
+            steps = size // width
             places: Iterator[Index | Span] = k.tiles(lanes, tiles(size, width), unroll)
         else:
+            steps = size
             # A loop of 3 is unrolled whole, which takes no more code than 2 and a remainder.
             places = k.range(innermost, size, 3 if size == 3 and unroll > 1 else unroll)
-        for place in places:
-            yield {**outer, innermost: place}
+        turns = 0 if steps // unroll == 0 else unroll
+        for number, place in enumerate(places):
+            yield {**outer, innermost: place}, number if number < turns else 0

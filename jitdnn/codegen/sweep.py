@@ -12,7 +12,7 @@ from jitdnn.codegen.contract import contract
 from jitdnn.codegen.conversion import compute_type, finishing_type
 from jitdnn.codegen.elements import Element, is_word
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.index import Index, magnitude
+from jitdnn.codegen.index import Index, clamp, magnitude, maximum
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.tile import INTERLEAVED, TileShape
 from jitdnn.codegen.tiling import Blocks, Span, Tiles, tiles
@@ -72,8 +72,10 @@ def finish(k: KernelBuilder, result: View, sums: View, then: Epilogue) -> None:
     sweep(k, result, sums, *then.operands, function=then.function, dtype=dtype)
 
 
-def sweep_sum(k: KernelBuilder, phase: str, out: View, terms: View, then: Epilogue) -> None:
-    """A phase that sums `terms` over the axes that `out` lacks, in f64."""
+def sweep_sum(
+    k: KernelBuilder, phase: str, out: View, terms: View, then: Epilogue, in_order: bool = False
+) -> None:
+    """A phase that sums `terms` over the axes that `out` lacks, in f64. See `contract`."""
     lanes = (terms.by_stride() or list(terms.axes))[-1]
     over = sorted(
         terms.axes.keys() - out.axes.keys(), key=lambda n: (n == lanes, -_step(terms, n), n)
@@ -85,7 +87,8 @@ def sweep_sum(k: KernelBuilder, phase: str, out: View, terms: View, then: Epilog
     for where in k.parallel(phase, **others, **{tiled: cut.in_runs(1)}):
         for span in k.tiles(tiled, where[tiled].tiles):
             part, place = terms.at(**where).at(**{tiled: span}), {tiled: span}
-            tile = then.at(**where).at(**place)(contract(k, [part], over, lanes, data_type.f64))
+            sums = contract(k, [part], over, lanes, data_type.f64, in_order=in_order)
+            tile = then.at(**where).at(**place)(sums)
             tile.store(out.at(**where).at(**place))
 
 
@@ -173,15 +176,16 @@ class _Nest:
     def _tasks(self) -> dict[str, Blocks]:
         """Cuts the work into pieces that fit the cache, squarish ones if they are transposed."""
         inward = list(dict.fromkeys(name for name, _ in reversed(self.loops)))
-        room, runs = _TASK_ELEMENTS, {}
+        room: Index = _TASK_ELEMENTS
+        runs = {}
         for name in dict.fromkeys([*self.tiled, *inward]):
             cut, grain = self.cuts[name], max(step for axis, step in self.loops if axis == name)
-            share = math.isqrt(room) if name in self.tiled[:-1] else room
-            length = max(1, share // cut.size // grain) * grain
-            if isinstance(cut.count, int):
+            share = math.isqrt(_TASK_ELEMENTS) if name in self.tiled[:-1] else room
+            length = maximum(1, share // (cut.size * grain)) * grain
+            if isinstance(length, int) and isinstance(cut.count, int):
                 length = min(length, cut.count)
             runs[name] = cut.in_runs(length)
-            room //= length * cut.size
+            room //= clamp(cut.count, 1, length) * cut.size
         return {name: runs[name] for name in reversed(inward)}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from jitdnn.codegen.index import Index, ceil_div, maximum, minimum, product
+from jitdnn.codegen.index import Index, ceil_div, maximum, minimum, product, round_up
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,15 @@ class Tiles:
     """`extent` elements as full tiles of `size`, followed by short ones of `tail`.
 
     `tiles(14, 4)` gives 4, 4, 4, 2. `even_tiles(14, 4)`, which sets `even`, gives 4, 4, 3, 3.
+    With a `grain`, tiles of that size cover whatever the others leave, and the last may be partial.
+    Blocks take all of those for one tile.
     """
 
     extent: Index
     size: int
     tail: Index
     even: bool
+    grain: int = 0
 
     @property
     def count(self) -> Index:
@@ -39,9 +42,21 @@ class Tiles:
 
     @property
     def full_count(self) -> Index:
-        if self.even:
-            return self.extent - self.count * (self.size - 1)
-        return self.extent // self.size
+        if not self.even:
+            return self.extent // self.size
+        full = self.extent - self._even_count * (self.size - 1)
+        return minimum(full, self._even_count) if self.grain else full
+
+    @property
+    def short_count(self) -> Index:
+        """How many tiles have the size `tail`."""
+        return 0 if self.tail == 0 else self._even_count - self.full_count
+
+    @property
+    def _even_count(self) -> Index:
+        if self.even and self.grain:
+            return minimum(self.count, self.extent // (self.size - 1))
+        return self.count
 
     def start_of(self, tile: Index) -> Index:
         shortfall = maximum(tile - self.full_count, 0) if self.even else 0
@@ -51,7 +66,7 @@ class Tiles:
         """Grouped into `count` blocks of nearly equal length; there must be that many tiles."""
         return Blocks(self, count, self.count, count)
 
-    def in_runs(self, length: int) -> Blocks:
+    def in_runs(self, length: Index) -> Blocks:
         """Grouped into blocks of `length` tiles each, and a shorter last one."""
         return Blocks(self, ceil_div(self.count, length), length, 1)
 
@@ -62,10 +77,13 @@ class Block(Span):
 
     tiles: Tiles
 
-    def rounded_up(self) -> Block:
-        """With its short tiles made full, for work on scratch that is padded to whole tiles."""
-        size = self.tiles.count * self.tiles.size
-        return Block(self.start, size, tiles(size, self.tiles.size))
+    def rounded_up(self, multiple: int = 0) -> Block:
+        """For work on scratch that is padded: with whole tiles, or else whole `multiple`s."""
+        cut = self.tiles
+        if multiple in (0, cut.size) or round_up(cut.tail, multiple) == cut.size:
+            return Block(self.start, cut.count * cut.size, tiles(cut.count * cut.size, cut.size))
+        size, tail = round_up(self.size, multiple), round_up(cut.tail, multiple)
+        return Block(self.start, size, replace(cut, extent=size, tail=tail))
 
 
 @dataclass(frozen=True)
@@ -100,20 +118,28 @@ def loop_count(loops: Mapping[str, Index | Tiles]) -> Index:
     return product(loop.count if isinstance(loop, Tiles) else loop for loop in loops.values())
 
 
-def tiles(extent: Index, size: int) -> Tiles:
-    """Full tiles, then one with the remainder. This suits an axis that lies along the lanes."""
+def tiles(extent: Index, size: int, grain: int = 0) -> Tiles:
+    """Full tiles, then the remainder. This suits an axis that lies along the lanes.
+
+    A remainder that is known only at run time costs as much as a full tile. Given a `grain`, such
+    as one vector, it is taken in as many tiles of that size as it needs instead.
+    """
     tail = extent % size
-    return Tiles(extent, size, tail if isinstance(tail, int) else minimum(tail, size), even=False)
+    if isinstance(tail, int):
+        return Tiles(extent, size, tail, even=False)
+    if 0 < grain < size:
+        return Tiles(extent, size, 0, even=False, grain=grain)
+    return Tiles(extent, size, minimum(tail, size), even=False)
 
 
-def even_tiles(extent: Index, size: int) -> Tiles:
-    """Tiles of `size` and `size - 1`, where `size` is what `even_size` gives for the extent.
+def even_tiles(extent: Index, size: int, is_covered: bool = True) -> Tiles:
+    """Tiles of `size` and `size - 1`. None is nearly empty, and two loop bodies serve any extent.
 
-    No tile is nearly empty, and two loop bodies serve every extent.
+    Unless the caller knows that `can_cover` holds, a third body takes what is left, one by one.
     """
     if extent % size == 0:
         return tiles(extent, size)
-    return Tiles(extent, size, size - 1, even=True)
+    return Tiles(extent, size, size - 1, even=True, grain=0 if is_covered or size < 3 else 1)
 
 
 def can_cover(extent: int, size: int) -> bool:

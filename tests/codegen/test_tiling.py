@@ -48,6 +48,11 @@ def test_a_block_has_tiles_of_its_own():
         (tiles(symbol("n"), 4), 3, [3] * 3),
         (tiles(symbol("n"), 4), 0, []),
         (even_tiles(symbol("n"), 4), 14, [4] * 8 + [3] * 6),
+        (even_tiles(symbol("n"), 4, is_covered=False), 14, [4] * 8 + [3] * 6),
+        (even_tiles(symbol("n"), 4, is_covered=False), 5, [4] * 4 + [1]),
+        (even_tiles(symbol("n"), 4, is_covered=False), 2, [1] * 2),
+        (tiles(symbol("n"), 4, grain=2), 15, [4] * 12 + [2] * 2 + [1]),
+        (tiles(symbol("n"), 4, grain=2), 8, [4] * 8),
     ],
 )
 def test_a_phase_over_blocks_visits_each_element_once(cut, n, expected):

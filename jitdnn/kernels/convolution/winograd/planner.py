@@ -162,6 +162,7 @@ class _Candidate:
             self.outputs_per_task,
             self.parts,
             self._register_rows(),
+            True,
             unroll_for(self.target, self.dtype),
             schedule.prefetches(schedule.overflows_l2(layer.src, layer.weights, layer.dst)),
         )

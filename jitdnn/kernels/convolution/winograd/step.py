@@ -42,8 +42,9 @@ class Winograd:
     inputs: Blocks
     outputs: Blocks
     parts: Blocks
-    # The height of a register tile.
+    # The height of a register tile, and whether even tiles of it are known to cover every block.
     register_rows: int
+    is_covered: bool
     unroll: int
     # Whether it prefetches what it will transform next.
     prefetches: bool
@@ -100,7 +101,7 @@ class Winograd:
             self._matrices(side, numbers, block) for side in (self.left, self.right, self.result)
         )
         over = [n for n in ("subgrid", self.k_axis) if n in left.axes and n not in sums.axes]
-        rows = even_tiles(left[self.m_axis].size, self.register_rows)
+        rows = even_tiles(left[self.m_axis].size, self.register_rows, self.is_covered)
         outer = {name: sums[name].size for name in ("point", "subgrid") if name in sums.axes}
         loops = {**outer, "output": block["output"].rounded_up().tiles, self.m_axis: rows}
         prefetcher = Prefetcher(k, coming, loop_count(loops))
