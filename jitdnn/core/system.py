@@ -6,6 +6,7 @@ import mmap
 import os
 import platform
 import re
+import signal
 import stat
 import sys
 import threading
@@ -201,6 +202,12 @@ def _raise_after_fork(interrupt: BaseException, forking: FrameType) -> None:
 
     forking.f_trace, forking.f_trace_opcodes = on_next_step, True
     sys.settrace(lambda *_: None)
+
+
+def ignore_broken_pipes_on_this_thread() -> None:
+    """Writing to a dead process then only raises, even if the program has restored SIGPIPE."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
 
 
 def wait_until_gone(native_id: int) -> None:

@@ -2,12 +2,12 @@
 
 import ctypes
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from jitdnn.codegen.kernel import Kernel, generate
 from jitdnn.codegen.target import Target
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.runtime import cache, disk_cache, host, llvm, perf_map, settings
+from jitdnn.runtime import cache, compilers, disk_cache, host, llvm, perf_map, settings
 
 
 class KernelCode:
@@ -33,17 +33,59 @@ def kernel_code(kernel: Kernel) -> KernelCode:
     return cache.kernels.get_or_create(key, create)
 
 
+def kernel_codes(kernels: Iterable[Kernel]) -> list[KernelCode]:
+    """The code of each. Those in no cache are compiled side by side, while later IR is written."""
+    keys: list[str] = []
+    found: dict[str, KernelCode] = {}
+    jobs: dict[str, compilers.Job] = {}
+    try:
+        for kernel in kernels:
+            host.check_runnable(kernel.target)
+            keys.append(key := repr(kernel))
+            if key in found or key in jobs:
+                continue
+            if cache.kernels.find(key) or disk_cache.load(_disk_key(key, kernel.target)):
+                found[key] = kernel_code(kernel)
+            else:
+                jobs[key] = compilers.Job(generate(kernel).llvm_ir, kernel.target)
+                compilers.submit(jobs[key])
+        while jobs:
+            compilers.wait_for_one(list(jobs.values()))
+            for key, job in list(jobs.items()):
+                if job.code is not None:
+                    found[key] = _keep(key, job.target, job.code)
+                    del jobs[key]
+    finally:
+        if jobs:
+            compilers.cancel(list(jobs.values()))
+    return [found[key] for key in keys]
+
+
 def load(key: str, target: Target, write_ir: Callable[[], str]) -> tuple[llvm.LoadedObject, bool]:
     """The code for `key`, and whether it had to be compiled."""
-    disk_key = f"{key} for {target} on {sorted(llvm.host().features)}"
-    code = stored = disk_cache.load(disk_key)
+    code = stored = disk_cache.load(_disk_key(key, target))
     if code is None:
-        code = llvm.object_code(write_ir(), target)
-        disk_cache.store(disk_key, code)
+        code = compilers.object_code(write_ir(), target)
+        disk_cache.store(_disk_key(key, target), code)
+    return _loaded(key, target, code), stored is None
+
+
+def _keep(key: str, target: Target, code: bytes) -> KernelCode:
+    """Puts a kernel that was just compiled in both caches."""
+    disk_cache.store(_disk_key(key, target), code)
+    cache.kernels.count("compiles")
+    return cache.kernels.get_or_create(key, lambda: KernelCode(_loaded(key, target, code)))
+
+
+def _loaded(key: str, target: Target, code: bytes) -> llvm.LoadedObject:
     loaded = llvm.LoadedObject(code, target)
     if settings.wants_perf_map():
         perf_map.add(loaded, _label(key, target))
-    return loaded, stored is None
+    return loaded
+
+
+def _disk_key(key: str, target: Target) -> str:
+    return f"{key} for {target} on {sorted(llvm.host().features)}"
 
 
 def dump(kernel: Kernel) -> None:

@@ -43,6 +43,11 @@ def set_num_threads(n: int) -> None:
     _num_threads = checked_integer("set_num_threads: n", n, _THREAD_COUNTS)
 
 
+def compile_jobs() -> int:
+    """The most kernels to compile at once: `JITDNN_COMPILE_JOBS`, or else one for each thread."""
+    return _jobs_variable() or min(get_num_threads(), usable_cpus())
+
+
 def verbose_level() -> int:
     """What `set_verbose` chose, or else `JITDNN_VERBOSE`, or else 0."""
     global _verbose_level
@@ -100,6 +105,7 @@ def check_environment() -> None:
     for read in (_threads_variable, _verbose_variable, max_isa, cache_limit, dump_directory):
         read()
     convolution_algorithm()
+    _jobs_variable()
 
 
 def checked_integer(name: str, value: Any, allowed: range) -> int:
@@ -114,6 +120,10 @@ def checked_integer(name: str, value: Any, allowed: range) -> int:
 
 def _threads_variable() -> int | None:
     return _integer_variable("JITDNN_NUM_THREADS", _THREAD_COUNTS)
+
+
+def _jobs_variable() -> int | None:
+    return _integer_variable("JITDNN_COMPILE_JOBS", _THREAD_COUNTS)
 
 
 def _openmp_threads() -> int | None:
