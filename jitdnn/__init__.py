@@ -21,6 +21,7 @@ from jitdnn.core.errors import (
     status,
 )
 from jitdnn.core.keys import *  # noqa: F403
+from jitdnn.core.layout import RUNTIME_DIM_VAL, RUNTIME_SIZE_VAL
 from jitdnn.core.memory import memory
 from jitdnn.core.post_ops import post_ops
 from jitdnn.primitives.binary import binary
@@ -76,7 +77,12 @@ from jitdnn.tuning.tuner import TuningResult, tune
 
 __version__ = "0.1.0"
 
+DNNL_RUNTIME_DIM_VAL = RUNTIME_DIM_VAL
+
 __all__ = [
+    "DNNL_RUNTIME_DIM_VAL",
+    "RUNTIME_DIM_VAL",
+    "RUNTIME_SIZE_VAL",
     "InvalidArgumentsError",
     "OutOfMemoryError",
     "TuningResult",

@@ -57,6 +57,8 @@ def as_data_type(value: data_type | DTypeLike) -> data_type:
     """The member meant by a member, a string in DNNL's spelling or a NumPy dtype."""
     if isinstance(value, data_type):
         return value
+    if isinstance(value, np.dtype) and (member := _BY_NUMPY_DTYPE.get(value)):
+        return member
     # DNNL's spelling comes first: to NumPy, "u8" is uint64 and "f16" is a long double.
     if isinstance(value, str) and value in _BY_NAME:
         return _BY_NAME[value]

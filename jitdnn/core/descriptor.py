@@ -9,16 +9,27 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from jitdnn.core.data_types import as_data_type
 from jitdnn.core.data_types import data_type as DataType
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
-from jitdnn.core.layout import Ints, block_sizes, dense_layout, reach, reshaped_layout
+from jitdnn.core.layout import (
+    RUNTIME_DIM_VAL,
+    RUNTIME_SIZE_VAL,
+    Ints,
+    block_sizes,
+    dense_layout,
+    reach,
+    reshaped_layout,
+    with_runtime_names,
+)
 from jitdnn.core.tags import MAX_RANK, Blocks, format_tag, parse_tag, spell_tag
 
 # Below this size, generated code can scale and add offsets without overflowing 64 bits.
 SIZE_LIMIT = 2**56
+# What `_assembled` makes a descriptor from.
+_FIELDS = "dims", "data_type", "strides", "padded_dims", "inner_blocks", "offset0", "_is_submemory"
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -31,7 +42,8 @@ class MemoryDesc:
         memory.desc()                                  # the zero descriptor: an absent tensor
 
     Without a tag or strides the layout is row-major. Equality ignores the strides of unpadded
-    size-1 axes, which address nothing.
+    size-1 axes, which address nothing. For matmul and reorder, a dim or a stride may be
+    `RUNTIME_DIM_VAL`, and each call's argument then gives it.
 
     Attributes:
         dims: The logical sizes, in an order that does not depend on the layout.
@@ -40,6 +52,7 @@ class MemoryDesc:
         padded_dims: The dims, rounded up to whole blocks. The padding holds zeros.
         inner_blocks: The dense innermost tile as (dim, size) pairs, outermost first.
         offset0: Where a submemory starts in its parent, in elements.
+        has_runtime_dims: Whether a dim or a stride is `RUNTIME_DIM_VAL`.
     """
 
     dims: Ints
@@ -48,9 +61,12 @@ class MemoryDesc:
     padded_dims: Ints
     inner_blocks: Blocks
     offset0: int
+    has_runtime_dims: bool
     # Only a submemory takes a larger memory as its argument, even when it starts at offset 0.
     _is_submemory: bool
     _identity: tuple[object, ...]
+    # What `reach` gives.
+    _reach: tuple[int, int]
 
     def __init__(
         self,
@@ -58,11 +74,11 @@ class MemoryDesc:
         dtype: DataType | DTypeLike = DataType.undef,
         tag_or_strides: format_tag | str | Sequence[int] = (),
     ) -> None:
-        dims, dtype = _checked_dims(dims), as_data_type(dtype)
+        dims, dtype = _integers("dims", dims), as_data_type(dtype)
         layout = tag_or_strides.name if isinstance(tag_or_strides, format_tag) else tag_or_strides
         if not isinstance(layout, str):
             layout = _integers("strides", layout)
-        vars(self).update(vars(_described(dims, dtype, layout)))
+        vars(self).update(vars(described(dims, dtype, layout)))
 
     @property
     def ndims(self) -> int:
@@ -84,7 +100,7 @@ class MemoryDesc:
         def depth(dim: int) -> tuple[bool, int, bool]:
             # Empty axes go first. Of two with equal strides, one with a single block is inner.
             size = self.padded_dims[dim]
-            return size > 0, -abs(self.strides[dim]), size <= blocks[dim]
+            return size != 0, -abs(self.strides[dim]), 0 <= size <= blocks[dim]
 
         return spell_tag(tuple(sorted(range(self.ndims), key=depth)), self.inner_blocks)
 
@@ -94,9 +110,11 @@ class MemoryDesc:
 
     def get_size(self) -> int:
         """The bytes that a buffer needs. As in DNNL, 0 for `any` and when `offset0` is set."""
+        if self.has_runtime_dims:
+            return RUNTIME_SIZE_VAL
         if not self.strides or 0 in self.dims or self.offset0:
             return 0
-        first, end = reach(self)
+        first, end = self._reach
         blocks = block_sizes(self.ndims, self.inner_blocks)
         whole_steps = (
             size // block * stride
@@ -111,6 +129,7 @@ class MemoryDesc:
 
     def reshape(self, dims: Sequence[int]) -> MemoryDesc:
         """The same elements under other dims, where that needs no data to move."""
+        self._require_sizes("reshape")
         dims = _checked_dims(dims)
         if prod(dims) != prod(self.dims) or bool(dims) != bool(self.dims):
             raise InvalidArgumentsError(
@@ -128,6 +147,7 @@ class MemoryDesc:
 
     def permute_axes(self, permutation: Sequence[int]) -> MemoryDesc:
         """The same elements with dim `i` moved to `permutation[i]`: the inverse of NumPy's rule."""
+        self._require_sizes("permute_axes")
         target = _integers("permutation", permutation)
         if sorted(target) != list(range(self.ndims)):
             raise InvalidArgumentsError(
@@ -146,6 +166,7 @@ class MemoryDesc:
 
     def submemory_desc(self, dims: Sequence[int], offsets: Sequence[int]) -> MemoryDesc:
         """The region of size `dims` that starts at `offsets`, laid out as it is in this tensor."""
+        self._require_sizes("submemory_desc")
         if not self.strides:
             raise InvalidArgumentsError(f"submemory_desc: {self} has no layout to take a region of")
         dims = _one_per_dim("sizes", _checked_dims(dims), self.dims)
@@ -187,68 +208,100 @@ class MemoryDesc:
         offset = f", offset0={self.offset0}" if self._is_submemory else ""
         return f"memory.desc({self.dims}, {self.data_type.name!r}, {layout}{offset})"
 
-    def _replace(self, **changes: Any) -> MemoryDesc:
-        return _assembled(**vars(self) | changes)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """What follows from the fields is worked out again, as earlier releases stored less."""
+        vars(self).update(vars(_assembled(*[state[name] for name in _FIELDS])))
 
-    def _check_size(self) -> None:
-        count = prod(filter(None, self.padded_dims))
-        first, end = reach(self)
-        extent = max(count if self.is_any else end - first, 0, *map(abs, self.strides))
-        if count >= SIZE_LIMIT or extent * self.data_type.itemsize >= SIZE_LIMIT:
-            strides = f" with strides {self.strides}" if self.strides else ""
+    def _replace(self, **changes: Any) -> MemoryDesc:
+        return _assembled(*[changes.get(name, getattr(self, name)) for name in _FIELDS])
+
+    def _require_sizes(self, method: str) -> None:
+        if self.has_runtime_dims:
             raise InvalidArgumentsError(
-                f"memory.desc: the size of dims {self.dims}{strides} overflows; "
-                "the element count and the extent in bytes must stay below 2**56"
+                f"{method}: {self} has dims or strides that only a call gives; "
+                "make a new descriptor instead"
             )
 
 
+def describe(array: NDArray[Any]) -> MemoryDesc:
+    """An array as it lies."""
+    dtype = as_data_type(array.dtype)
+    # The strides of empty arrays and of axes of 1 mean nothing, and must not sway a planner.
+    if array.flags.c_contiguous:
+        return described(array.shape, dtype, ())
+    return described(array.shape, dtype, tuple([step // dtype.itemsize for step in array.strides]))
+
+
 @lru_cache(maxsize=1024)
-def _described(dims: Ints, dtype: DataType, layout: str | Ints) -> MemoryDesc:
-    """Cached, because programs describe the same few tensors again and again."""
-    padded = dims
-    strides: Ints = ()
-    blocks: Blocks = ()
+def described(dims: Ints, dtype: DataType, layout: str | Ints) -> MemoryDesc:
+    """`MemoryDesc` for plain integers. Cached, as the same few tensors come again and again."""
+    if len(dims) > MAX_RANK or (dims and min(dims) < 0):
+        dims = _checked_dims(dims, may_be_runtime=True)
     if not dims or layout == "undef":
-        dims, padded, dtype = (), (), DataType.undef
-    elif dtype is DataType.undef:
+        return _assembled((), DataType.undef, (), ())
+    if dtype is DataType.undef:
         raise InvalidArgumentsError(f"memory.desc: dims {dims} need a data type, such as f32")
-    elif layout == ():
-        padded, strides = dense_layout(dims, range(len(dims)), blocks)
-    elif not isinstance(layout, str):
-        strides = _one_per_dim("strides", layout, dims)
-    elif layout != "any":
+    if layout == "any":
+        if RUNTIME_DIM_VAL in dims:
+            raise InvalidArgumentsError(
+                f"memory.desc: dims {dims} need a tag or strides; any needs all dims to be known"
+            )
+        return _assembled(dims, dtype, (), dims)
+    order: Sequence[int] = range(len(dims))
+    blocks: Blocks = ()
+    if isinstance(layout, str):
         order, blocks = parse_tag(layout)
         if len(order) != len(dims):
             raise InvalidArgumentsError(
                 f"memory.desc: tag {layout!r} has rank {len(order)}, "
                 f"but dims {dims} have rank {len(dims)}"
             )
-        padded, strides = dense_layout(dims, order, blocks)
-    return _assembled(
-        dims=dims,
-        data_type=dtype,
-        strides=strides,
-        padded_dims=padded,
-        inner_blocks=blocks,
-        offset0=0,
-        _is_submemory=False,
-    )
+    elif layout:
+        return _assembled(dims, dtype, _one_per_dim("strides", layout, dims), dims)
+    padded, strides = dense_layout(dims, order, blocks)
+    return _assembled(dims, dtype, strides, padded, blocks)
 
 
-def _assembled(**fields: Any) -> MemoryDesc:
+def _assembled(
+    dims: Ints,
+    dtype: DataType,
+    strides: Ints,
+    padded: Ints,
+    blocks: Blocks = (),
+    offset0: int = 0,
+    is_submemory: bool = False,
+) -> MemoryDesc:
     desc = object.__new__(MemoryDesc)
-    vars(desc).update(fields)
-    desc._check_size()
-    vars(desc)["_identity"] = (
-        desc.dims,
-        desc.data_type.name,
-        _live_strides(desc.strides, desc.padded_dims),
-        desc.padded_dims,
-        desc.inner_blocks,
-        desc.offset0,
-        int(desc._is_submemory),
-    )
+    fields = desc.__dict__
+    fields["dims"] = dims
+    fields["data_type"] = dtype
+    fields["strides"] = strides
+    fields["padded_dims"] = padded
+    fields["inner_blocks"] = blocks
+    fields["offset0"] = offset0
+    fields["_is_submemory"] = is_submemory
+    fields["has_runtime_dims"] = RUNTIME_DIM_VAL in dims or RUNTIME_DIM_VAL in strides
+    if desc.has_runtime_dims:
+        live = fields["strides"] = with_runtime_names(strides)
+        fields["_reach"] = 0, 0
+    else:
+        live = _live_strides(strides, padded)
+        fields["_reach"] = reach(desc)
+        _check_size(desc)
+    fields["_identity"] = dims, dtype._name_, live, padded, blocks, offset0, int(is_submemory)
     return desc
+
+
+def _check_size(desc: MemoryDesc) -> None:
+    count, strides = prod(filter(None, desc.padded_dims)), desc.strides
+    first, end = desc._reach
+    extent = max(end - first, max(strides), -min(strides)) if strides else count
+    if count >= SIZE_LIMIT or extent * desc.data_type.itemsize >= SIZE_LIMIT:
+        spaced = f" with strides {strides}" if strides else ""
+        raise InvalidArgumentsError(
+            f"memory.desc: the size of dims {desc.dims}{spaced} overflows; "
+            "the element count and the extent in bytes must stay below 2**56"
+        )
 
 
 def _live_strides(strides: Ints, padded_dims: Ints) -> Ints:
@@ -267,11 +320,11 @@ def _integers(name: str, values: Iterable[int]) -> Ints:
         ) from None
 
 
-def _checked_dims(values: Iterable[int]) -> Ints:
-    dims = _integers("dims", values)
+def _checked_dims(values: Iterable[int], may_be_runtime: bool = False) -> Ints:
+    dims = with_runtime_names(_integers("dims", values))
     if len(dims) > MAX_RANK:
         raise InvalidArgumentsError(f"memory.desc: rank {len(dims)} is above the limit, {MAX_RANK}")
-    if dims and min(dims) < 0:
+    if any(size < 0 and not (may_be_runtime and size == RUNTIME_DIM_VAL) for size in dims):
         raise InvalidArgumentsError(f"memory.desc: dims {dims} must not be negative")
     return dims
 

@@ -6,6 +6,9 @@ from enum import Enum, IntFlag, auto
 class NamedEnum(Enum):
     """An enumeration whose members print as they are typed."""
 
+    # Members are keys of many caches, and Enum's own hash is written in Python.
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}.{self.name}"
 

@@ -9,6 +9,23 @@ from jitdnn.core.tags import Blocks
 Ints = tuple[int, ...]
 
 
+class _RuntimeDim(int):
+    """Messages show it by its name."""
+
+    def __repr__(self) -> str:
+        return "RUNTIME_DIM_VAL"
+
+
+RUNTIME_DIM_VAL: int = _RuntimeDim(-(2**63))
+"""A dim or a stride that each call's argument gives."""
+RUNTIME_SIZE_VAL = 2**63
+"""The size of a descriptor that has one."""
+
+
+def with_runtime_names(values: Ints) -> Ints:
+    return tuple([RUNTIME_DIM_VAL if each == RUNTIME_DIM_VAL else each for each in values])
+
+
 class Layout(Protocol):
     """The part of a memory descriptor that places its elements."""
 
@@ -36,8 +53,11 @@ def dense_layout(dims: Ints, order: Sequence[int], blocks: Blocks) -> tuple[Ints
     padded, strides, step = list(dims), [1] * len(dims), prod(block)
     for dim in reversed(order):
         if count := -(-dims[dim] // block[dim]):
-            padded[dim], strides[dim] = count * block[dim], step
-            step *= count
+            strides[dim] = step
+            if count > 0:
+                padded[dim] = count * block[dim]
+            # All that lies outside a run-time dim has a run-time stride.
+            step = step * count if count > 0 and step > 0 else RUNTIME_DIM_VAL
     return tuple(padded), tuple(strides)
 
 

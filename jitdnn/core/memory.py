@@ -47,6 +47,11 @@ class memory:
                 f"memory: {md} has no layout yet; ask the primitive descriptor for the one "
                 "that it chose, as in pd.weights_desc()"
             )
+        if md.has_runtime_dims:
+            raise InvalidArgumentsError(
+                f"memory: {md} is for a primitive descriptor; "
+                "a memory needs the real dims and strides"
+            )
         self._desc, self._engine = md, checked_engine("memory", engine)
         if buffer is None:
             self._storage = _storage(md, buffers.allocate(max(md.get_size(), _placement(md)[1])))

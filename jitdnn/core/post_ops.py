@@ -1,6 +1,6 @@
 """Post-ops: what a primitive does to each result before it stores it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,12 @@ class PostOp:
     def key_of(self, operand: int) -> int:
         """What is combined with `ATTR_MULTIPLE_POST_OP(i)` to make the operand's key."""
         return SRC_1 if self.kind is primitive_kind.binary else MULTIPLE_SRC + operand
+
+    def with_operands(self, operands: Sequence[MemoryDesc]) -> "PostOp":
+        parameters = self.parameters
+        if self.kind is primitive_kind.binary:
+            parameters = parameters[0], operands[0]
+        return PostOp(self.kind, parameters, self.formula, tuple(operands))
 
 
 class post_ops:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from jitdnn.core.attributes import Attributes
 from jitdnn.core.buffers import ALIGNMENT, address_of
 from jitdnn.core.data_types import as_data_type
-from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.descriptor import MemoryDesc, describe
 from jitdnn.core.engine import Engine
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import dense_layout
@@ -152,13 +152,6 @@ def lower(operator: Operator, tensors: Descs, attributes: Attributes) -> Lowered
     return Problem(
         operator, tensors, attributes, host.host_target(), Label(*words, problem), key
     ).lower()
-
-
-def describe(array: Array) -> MemoryDesc:
-    """An array as it lies."""
-    strides = [step // array.itemsize for step in array.strides]
-    # The strides of empty arrays and of axes of 1 mean nothing, and must not sway a planner.
-    return MemoryDesc(array.shape, array.dtype, () if array.flags.c_contiguous else strides)
 
 
 def _result(

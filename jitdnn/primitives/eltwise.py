@@ -26,7 +26,8 @@ class _Desc(OperationDesc):
 
     def _checked(self, name: str, value: Any) -> Any:
         if name == "operand_descs":
-            return checked_operands(operation_name(type(self)), value)
+            operands = checked_operands(operation_name(type(self)), value)
+            return tuple(self._tensor("an operand", each) for each in operands)
         return value if name == "algorithm" else super()._checked(name, value)
 
     def _check(self) -> None:

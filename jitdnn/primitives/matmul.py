@@ -24,6 +24,7 @@ class matmul(primitive):
         """desc(src_desc, weights_desc, [bias_desc,] dst_desc)
 
         The dims are (..., M, K), (..., K, N) and (..., M, N). The bias has dst's, or 1 for any.
+        A dim or a stride may be `RUNTIME_DIM_VAL`; such a dim is so in every tensor that has it.
         """
 
         src_desc: MemoryDesc
@@ -31,6 +32,7 @@ class matmul(primitive):
         bias_desc: MemoryDesc
         dst_desc: MemoryDesc
         _optional = ("bias_desc",)
+        _takes_runtime_dims = True
 
         def _forward(self) -> MatMul:
             return MatMul()

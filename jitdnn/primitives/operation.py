@@ -7,13 +7,22 @@ from functools import cache
 from numbers import Integral
 from typing import Any, ClassVar, NoReturn, Self, cast
 
+from jitdnn.codegen.target import Target
+from jitdnn.core.attributes import Attributes
 from jitdnn.core.choices import Forced
 from jitdnn.core.descriptor import SIZE_LIMIT, MemoryDesc
 from jitdnn.core.enums import prop_kind
-from jitdnn.core.errors import InvalidArgumentsError, checked_number, speaking_of
+from jitdnn.core.errors import (
+    InvalidArgumentsError,
+    UnimplementedError,
+    checked_number,
+    speaking_of,
+)
 from jitdnn.core.layout import Ints
-from jitdnn.operators.lowering import shapes_of
-from jitdnn.operators.operator import Backward, Operator
+from jitdnn.operators.cache_keys import descriptor_key
+from jitdnn.operators.lowering import Problem, shapes_of
+from jitdnn.operators.operator import Backward, Descs, Operator
+from jitdnn.runtime.lowered import Label
 
 ABSENT = MemoryDesc()
 _SETTINGS = "algorithm", "activation", "direction", "axis", "group_size", "flags", "alpha", "beta"
@@ -29,6 +38,7 @@ class OperationDesc:
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     _optional: ClassVar[tuple[str, ...]] = ()
+    _takes_runtime_dims: ClassVar[bool] = False
     # What `prop_kind` may be in a backward pass, and the type of `flags`.
     _backward_kinds: ClassVar[Sequence[Enum]]
     _flag_type: ClassVar[type[IntFlag]]
@@ -113,6 +123,16 @@ class OperationDesc:
         found = {name: self._get(name) for name in names}
         return {name: tensor for name, tensor in found.items() if not tensor.is_zero()}
 
+    def _problem(self, tensors: Descs, attributes: Attributes, target: Target) -> Problem:
+        """What there is to lower, with the `tensors` that it describes."""
+        operator = self._operator()
+        direction = self.prop_kind.name if hasattr(self, "prop_kind") else operator.direction
+        words = operator.kind, direction, str(attributes), self._settings(), self._notation()
+        label = Label(operation_name(type(self)), *words)
+        return Problem(
+            operator, tensors, attributes, target, label, descriptor_key(self, attributes)
+        )
+
     def _get(self, name: str) -> MemoryDesc:
         """The tensor that the operator calls so. One field may describe several."""
         fields = vars(self)
@@ -168,7 +188,15 @@ class OperationDesc:
             self._refuse(f"{name} must be a memory.desc, but got {type(value).__name__}")
         if desc.is_zero() and name not in self._optional:
             self._refuse(f"{name} is required, but got {value!r}")
+        if desc.has_runtime_dims and not self._takes_runtime_dims:
+            self._refuse_runtime_dims(name, desc)
         return desc
+
+    def _refuse_runtime_dims(self, name: str, desc: MemoryDesc) -> NoReturn:
+        raise UnimplementedError(
+            f"{operation_name(type(self))}: {name} is {desc}, but only matmul and reorder take "
+            "run-time dims and strides; make a descriptor for each size"
+        )
 
     def _axis(self, axis: object, dims: Ints) -> int:
         if not isinstance(axis, Integral) or not 0 <= int(axis) < len(dims):

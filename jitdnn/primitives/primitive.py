@@ -12,6 +12,8 @@ from jitdnn.core.errors import InvalidArgumentsError, error
 from jitdnn.core.keys import SEQ_LENGTHS, key_name
 from jitdnn.core.memory import memory
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
+from jitdnn.primitives.unsized import Unsized
+from jitdnn.runtime import host
 from jitdnn.runtime.compiled import Compiled, compiled
 
 
@@ -23,7 +25,7 @@ class primitive:
 
     kind: ClassVar[Any] = primitive_kind
     primitive_desc: ClassVar[type[PrimitiveDesc]] = PrimitiveDesc
-    _compiled: Compiled | None = None
+    _compiled: Compiled | Unsized | None = None
     # A dict of this many arguments needs no look in Python. No dict has the default.
     _usual_count = -1
 
@@ -39,8 +41,10 @@ class primitive:
         self._pd = pd
         self._compile()
 
-    def _compile(self) -> Compiled:
-        self._compiled = compiled(self._pd.__lowered__)
+    def _compile(self) -> Compiled | Unsized:
+        if unsized := self._pd._unsized:
+            host.check_runnable(unsized.target)
+        self._compiled = unsized or compiled(self._pd.__lowered__)
         keys = self._pd._keys
         self._in_order = itemgetter(*keys)
         if SEQ_LENGTHS not in keys:
@@ -53,7 +57,7 @@ class primitive:
         if type(args) is not dict or len(args) != self._usual_count:
             self._check_keys(args)
             values = self._in_order(args)
-            if SEQ_LENGTHS in self._pd._keys:
+            if SEQ_LENGTHS in self._pd._keys and isinstance(code, Compiled):
                 code.signature.bind(values)
                 self._pd._check_values(args)
             code(values)

@@ -24,10 +24,10 @@ from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, error,
 from jitdnn.operators.attributes import check_quantization
 from jitdnn.operators.cache_keys import descriptor_key
 from jitdnn.operators.layouts import like
-from jitdnn.operators.lowering import Problem
 from jitdnn.primitives.operation import ABSENT, OperationDesc, operation_name
+from jitdnn.primitives.unsized import Unsized
 from jitdnn.runtime import host, tuning_records
-from jitdnn.runtime.lowered import Label, Lowered
+from jitdnn.runtime.lowered import Lowered
 
 # The argument that each query means at index 0, 1...
 QUERIES: Mapping[query, tuple[int, ...]] = {
@@ -77,6 +77,8 @@ class PrimitiveDesc:
     # the layouts that `any` gave the weights which were stored with it.
     _pickle_version = 2
     _result: Lowered | None = None
+    # It stands in for the result if only a call gives the sizes.
+    _unsized: Unsized | None = None
     # Why an unpickled descriptor has no plan here. Its first use raises this.
     _failure: error | None = None
 
@@ -124,18 +126,22 @@ class PrimitiveDesc:
         target, attributes = host.target_for(self._engine.isa), self._attributes
         if self._pickle_version == 1 and self._engine.isa is None:
             target = host.version_1_target()
-        self._result = self._failure = None
+        self._result = self._unsized = self._failure = None
         try:
             desc, revision = self._desc._settled(forced), tuning_records.revision
-            self._result, self._keys = self._lower(desc, attributes, target, forced, revision)
+            planned, self._keys = self._lower(desc, attributes, target, forced, revision)
         except UnimplementedError:
             if allow_empty:
                 return
             raise
-        if attributes.scratchpad_mode is scratchpad_mode.user:
-            self._result = self._result.with_scratchpad()
+        if isinstance(planned, Unsized):
+            self._unsized = planned
+        elif attributes.scratchpad_mode is scratchpad_mode.user:
+            self._result = planned.with_scratchpad()
             if self._result.scratchpad_workers:
                 self._keys += (keys.SCRATCHPAD,)
+        else:
+            self._result = planned
 
     @classmethod
     @lru_cache(maxsize=256)
@@ -146,25 +152,24 @@ class PrimitiveDesc:
         target: Target,
         forced: Forced | None,
         records_revision: int,
-    ) -> tuple[Lowered, tuple[int, ...]]:
+    ) -> tuple[Lowered | Unsized, tuple[int, ...]]:
         """The kernel and the key of each parameter, remembered until a tuning record changes."""
-        name, operator, tensors = cls._name(), desc._operator(), desc._tensors()
-        with speaking_of(name):
+        tensors = desc._tensors()
+        with speaking_of(cls._name()):
             if not cls._takes_post_ops and (attributes.post_ops or attributes.has_scales):
                 raise UnimplementedError("it takes no post-ops or output scales")
             check_quantization(attributes, tensors, cls._takes_zero_points, cls._takes_scales)
-        direction = desc.prop_kind.name if hasattr(desc, "prop_kind") else operator.direction
-        label = Label(
-            name, operator.kind, direction, str(attributes), desc._settings(), desc._notation()
-        )
-        problem = Problem(
-            operator, tensors, attributes, target, label, descriptor_key(desc, attributes)
-        )
-        own = list(map(keys.key_of, tensors))
+        own, descs = list(map(keys.key_of, tensors)), list(tensors.values())
         for position, entry in enumerate(attributes.post_ops):
-            numbers = range(len(entry.operands))
-            own += [keys.ATTR_MULTIPLE_POST_OP(position) | entry.key_of(n) for n in numbers]
-        return problem.lower(None if forced is None else dict(forced)), tuple(own)
+            for number, operand in enumerate(entry.operands):
+                own.append(keys.ATTR_MULTIPLE_POST_OP(position) | entry.key_of(number))
+                descs.append(operand)
+                if operand.has_runtime_dims and not desc._takes_runtime_dims:
+                    desc._refuse_runtime_dims(f"an operand of post-op {position}", operand)
+        plan = None if forced is None else dict(forced)
+        if any(each.has_runtime_dims for each in descs):
+            return Unsized(desc, attributes, target, plan), tuple(own)
+        return desc._problem(tensors, attributes, target).lower(plan), tuple(own)
 
     def _check_values(self, args: Mapping[int, Any]) -> None:
         """Refuses a call whose `SEQ_LENGTHS` have the right form, but make no sense."""
@@ -214,7 +219,7 @@ class PrimitiveDesc:
             warnings.warn(f"{refusal}; using the default plan", RuntimeWarning, stacklevel=3)
 
     def __bool__(self) -> bool:
-        return self._result is not None
+        return self._result is not None or self._unsized is not None
 
     def __repr__(self) -> str:
         return f"<{type(self).__qualname__} {self._desc._notation() if self else 'empty'}>"
@@ -232,7 +237,9 @@ class PrimitiveDesc:
     @property
     def cache_key(self) -> str:
         """The descriptor hash, in hex: equal for equal problems, in any process, under any plan."""
-        return self.__lowered__.cache_key if self else descriptor_key(self._desc, self._attributes)
+        if self._result is None:
+            return descriptor_key(self._desc, self._attributes)
+        return self._result.cache_key
 
     @property
     def plan(self) -> Mapping[str, int | str]:
@@ -303,6 +310,8 @@ class PrimitiveDesc:
 
     def impl_info_str(self) -> str:
         """The name of the implementation, such as "jit:avx2" or "jit_winograd:avx2"."""
+        if self._unsized:
+            return f"jit:{self._unsized.target.isa}"
         return self.__lowered__.implementation
 
     def explain(self) -> str:
@@ -324,6 +333,11 @@ class PrimitiveDesc:
     @property
     def __lowered__(self) -> Lowered:
         """For `lowered_of`, through which the tuner, `export` and the commands see it."""
+        if self._unsized:
+            raise self._refusal(
+                "with run-time dims or strides there is no one plan or kernel to show, tune or "
+                "export; make a primitive_desc with the sizes in question"
+            )
         if self._result is None:
             raise copy(self._failure) or self._refusal("the primitive descriptor is empty")
         return self._result
@@ -333,7 +347,7 @@ class PrimitiveDesc:
 
     @property
     def _parameters(self) -> dict[int, Parameter]:
-        parameters = self.__lowered__.parameters
+        parameters = (self._unsized or self.__lowered__).parameters
         return dict(zip(self._keys, parameters, strict=True))
 
     @classmethod

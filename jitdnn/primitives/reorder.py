@@ -20,7 +20,8 @@ from jitdnn.primitives.primitive_desc import PrimitiveDesc
 class reorder(primitive):
     """Copies FROM to TO, which have the same dims and any layouts and types.
 
-    A value is rounded once, to nearest even. Integers saturate, and NaN becomes 0.
+    A value is rounded once, to nearest even. Integers saturate, and NaN becomes 0. A primitive
+    descriptor's dims and strides may be `RUNTIME_DIM_VAL`.
 
         reorder(pd)
         reorder(src_memory, dst_memory, [attr])
@@ -32,6 +33,7 @@ class reorder(primitive):
     class _desc(OperationDesc):
         src_desc: MemoryDesc
         dst_desc: MemoryDesc
+        _takes_runtime_dims = True
 
         def _check(self) -> None:
             self._expect("src", self.dst_desc.dims, "dst has")

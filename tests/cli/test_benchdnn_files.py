@@ -101,7 +101,7 @@ def test_options_that_ask_for_nothing_change_nothing(listed, driver, options):
         ("conv", f"--dir=BWD_D --attr-post-ops=relu {CONV}", "needs a forward pass"),
         ("conv", f"--stag=nchw {CONV}", "nchw is for tensors of 4 dims"),
         ("conv", f"--attr-rounding-mode=dst:stochastic {CONV}", "stochastic rounding"),
-        ("matmul", "--runtime_dims_masks=1:0 2x3:3x4", "dims given at run time"),
+        ("matmul", "--runtime_dims_masks=1:0 2x3:3x4", "a benchmark of dims given at run time"),
         ("matmul", "--attr-scales=wei:per_ocic:f32:2x1 2x4:4x4", "in groups"),
         ("matmul", "--attr-scales=wei:per_ocic 2x2x4:2x4x4", "along that axis"),
         ("matmul", "--attr-post-ops=add:f32:3:ab 2x2x3:2x3x4", "ab is for tensors of 2 dims"),

@@ -254,7 +254,7 @@ class Settings:
     grouped: str = _lacking("grouped matmul", str)
     oflag: str = _lacking("weights with compensation", _unless("none"))
     runtime_dims_masks: str = _lacking(
-        "dims given at run time", _unless("[0:]+"), "runtime-dim-mask"
+        "a benchmark of dims given at run time", _unless("[0:]+"), "runtime-dim-mask"
     )
     skip_nonlinear: str = _lacking("RNNs without their activations", _switch("false"))
     ss_dt: str = _lacking("scale and shift in a narrow type", _unless("f32"))

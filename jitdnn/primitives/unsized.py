@@ -1,0 +1,149 @@
+"""An operation with `RUNTIME_DIM_VAL` among its dims or strides, which each call fills in."""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitdnn.codegen.target import Target
+from jitdnn.core.arguments import Parameter
+from jitdnn.core.attributes import Attributes, Masked
+from jitdnn.core.buffers import as_array
+from jitdnn.core.choices import Fields
+from jitdnn.core.descriptor import MemoryDesc, describe
+from jitdnn.core.errors import InvalidArgumentsError, speaking_of
+from jitdnn.core.keys import DST, key_of
+from jitdnn.core.layout import RUNTIME_DIM_VAL
+from jitdnn.core.memory import memory
+from jitdnn.operators.attributes import masked_array, post_op_operands
+from jitdnn.operators.operator import Descs
+from jitdnn.primitives.operation import OperationDesc, operation_name
+from jitdnn.runtime import cache, tuning_records
+from jitdnn.runtime.compiled import Compiled
+
+_Tensor = memory | NDArray[Any]
+
+
+class Unsized:
+    """A call runs the kernel that a descriptor with its arguments' sizes would have.
+
+    It keeps nothing of a call, so several threads may call it at once with different sizes.
+    """
+
+    def __init__(
+        self, desc: OperationDesc, attributes: Attributes, target: Target, plan: Fields | None
+    ) -> None:
+        """Refuses what no call could make right."""
+        self._desc, self._attributes, self._plan = desc, attributes, plan
+        self._name, self.target = operation_name(type(desc)), target
+        operator, given = desc._operator(), desc._tensors()
+        with speaking_of(self._name):
+            if plan:
+                raise InvalidArgumentsError("a plan cannot be forced with run-time dims or strides")
+            tensors = operator.layouts(given, target)
+            operands = post_op_operands(attributes, tensors["dst"])
+            own = [Parameter(name, tensors[name], name not in operator.inputs) for name in given]
+            self.parameters = (*own, *operands)
+            _check_masks(attributes, tensors)
+        self._tensors = given
+        self._open = [i for i, each in enumerate(self.parameters) if each.desc.has_runtime_dims]
+
+    def __call__(self, values: tuple[object, ...]) -> None:
+        """Runs on an array, a memory or a DLPack tensor for each parameter."""
+        parts: list[object] = [self, tuning_records.revision]
+        tensors: list[Any] = list(values)
+        for i in self._open:
+            value = tensors[i]
+            if isinstance(value, memory):
+                parts.append(value.get_desc().identity())
+                continue
+            if type(value) is not np.ndarray:
+                value = tensors[i] = as_array(value, f"{self._name}: {self.parameters[i].name}")
+            parts += value.shape, value.strides
+        key = tuple(parts)
+        code = cache.primitives.find(key) or cache.primitives.get_or_create(
+            key, partial(self._compile, tensors)
+        )
+        # It checks every argument as any primitive does, so the key need not tell all.
+        code(tuple(tensors))
+
+    def _compile(self, values: Sequence[_Tensor]) -> Compiled:
+        with speaking_of(self._name):
+            sized = {
+                self.parameters[i].name: _sized(self.parameters[i], values[i]) for i in self._open
+            }
+        tensors = {name: sized.get(name, desc) for name, desc in self._tensors.items()}
+        attributes = self._attributes
+        if operands := self.parameters[len(tensors) :]:
+            attributes = _with_operands(attributes, [sized.get(each.name) for each in operands])
+        desc = copy(self._desc)
+        for name, tensor in tensors.items():
+            desc._set(f"{name}_desc", tensor)
+        desc._check()
+        return Compiled(desc._problem(tensors, attributes, self.target).lower(self._plan))
+
+
+def _check_masks(attributes: Attributes, tensors: Descs) -> None:
+    """Scales and zero points are given at creation, so the dims along which they vary are too."""
+    masked = [("zero points", entry) for entry in attributes.zero_points]
+    if attributes.has_scales:
+        masked.append(("output scales", Masked(DST, attributes.scale_mask, attributes.scales)))
+    names = {key_of(name): name for name in tensors}
+    for kind, entry in masked:
+        name = names[entry.argument]
+        for dim, size in enumerate(tensors[name].dims):
+            if size == RUNTIME_DIM_VAL and entry.mask >> dim & 1:
+                raise InvalidArgumentsError(
+                    f"the {kind} vary along dim {dim} of {name}, so that dim cannot be {size}"
+                )
+        masked_array(kind, entry, name, tensors[name].dims)
+
+
+def _sized(parameter: Parameter, value: _Tensor) -> MemoryDesc:
+    """The value's descriptor, if it agrees with all that the parameter's does say."""
+    name, wanted = parameter.name, parameter.desc
+    if isinstance(value, memory):
+        given = value.get_desc()
+    elif value.dtype == wanted.data_type.numpy_dtype:
+        given = describe(value)
+    else:
+        raise InvalidArgumentsError(
+            f"{name} has type {value.dtype}, but the primitive expects "
+            f"{wanted.data_type.name} ({wanted.data_type.numpy_dtype}); convert it first"
+        )
+    if len(given.dims) != len(wanted.dims) or not _agree(wanted.dims, given.dims):
+        raise InvalidArgumentsError(
+            f"{name} has dims {given.dims}, but the primitive expects {wanted.dims}"
+        )
+    if given.data_type is not wanted.data_type or not _lies_as(given, wanted):
+        raise InvalidArgumentsError(
+            f"{name} is {given} with strides {given.strides}, but the primitive expects {wanted} "
+            f"with strides {wanted.strides}; reorder it first"
+        )
+    return given
+
+
+def _agree(wanted: Sequence[int], given: Sequence[int]) -> bool:
+    return all(size in (own, RUNTIME_DIM_VAL) for size, own in zip(wanted, given, strict=True))
+
+
+def _lies_as(given: MemoryDesc, wanted: MemoryDesc) -> bool:
+    if given.inner_blocks != wanted.inner_blocks:
+        return False
+    # The strides of empty tensors and of axes of 1 address nothing.
+    for size, stride, own in zip(given.padded_dims, wanted.strides, given.strides, strict=True):
+        if size > 1 and stride not in (own, RUNTIME_DIM_VAL):
+            return 0 in given.dims
+    return True
+
+
+def _with_operands(attributes: Attributes, descs: Sequence[MemoryDesc | None]) -> Attributes:
+    """With these in place of the post-ops' tensors, in order. None leaves one as it is."""
+    remaining, chain = iter(descs), []
+    for entry in attributes.post_ops:
+        chain.append(entry.with_operands([next(remaining) or own for own in entry.operands]))
+    return replace(attributes, post_ops=tuple(chain))
