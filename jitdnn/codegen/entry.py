@@ -7,7 +7,7 @@ exactly what the table describes, it does nothing and returns False. `header` st
 integers of a kernel's `HEADER`.
 
 The table is made of 64-bit words: a `Call`, then a template of the kernel's own table with
-zeros for the header and the addresses, then each `Tensor`, then each `Hazard`.
+zeros for the header and the addresses, then each `Tensor`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -61,28 +61,20 @@ class Call(NamedTuple):
     run: int
     words: int
     tensors: int
-    hazards: int
 
 
 class Tensor(NamedTuple):
-    """What one value must be. In the table, `MAX_RANK` dims follow, and as many byte strides."""
+    """What one value must be. In the table, `MAX_RANK` dims follow, and as many strides."""
 
     word: int  # where its address goes in the kernel's table
     is_output: int
+    output: int  # the number of the output that may be this very tensor, or -1
     identity: int  # the object that a memory's descriptor must equal
     dtype: int
     itemsize: int
     rank: int  # -1 if only a memory is accepted, and no array
-
-
-class Hazard(NamedTuple):
-    """Two tensors may overlap if word `first` minus word `second` is between `low` and `high`."""
-
-    first: int
-    second: int
-    low: int
-    high: int
-    may_be_same: int
+    first: int  # its lowest offset from element 0
+    end: int  # one past its highest
 
 
 _TENSOR_WORDS = len(Tensor._fields) + 2 * MAX_RANK
@@ -110,7 +102,6 @@ class _Entry:
         self.call = self.record(table + layout.bytes_data, Call._fields)
         self.template = table + layout.bytes_data + 8 * len(Call._fields)
         self.tensors = self.template + self.call["words"] * 8
-        self.hazards = self.tensors + self.call["tensors"] * (8 * _TENSOR_WORDS)
         self.words, self.held = self.stack(self.call["words"]), self.stack(self.call["tensors"])
         self.held_count = k.variable(k.integer(0), "held")
 
@@ -124,8 +115,8 @@ class _Entry:
             decline_if(_differ(self.load(self.values + self.layout.length), self.call["tensors"]))
             for n in self.range("tensor", self.call["tensors"]):
                 self.bind_tensor(n, decline_if)
-            for n in self.range("hazard", self.call["hazards"]):
-                decline_if(self.overlaps(n))
+            for n in self.range("output", self.call["tensors"]):
+                self.check_disjoint(n, decline_if)
             self.run_kernel()
             ran.set(k.integer(1))
         with k.when(ran.get().equals(0)):
@@ -135,23 +126,25 @@ class _Entry:
         return self.python("PyBool_FromLong", ran.get())
 
     def bind_tensor(self, n: Value, decline_if: _LeaveIf) -> None:
-        start, value = self.tensors + n * (8 * _TENSOR_WORDS), self.item(self.values, n)
-        tensor, kind = self.record(start, Tensor._fields), self.load(value + self.layout.type)
+        tensor, value = self.tensor(n), self.item(self.values, n)
+        kind = self.load(value + self.layout.type)
         is_array = kind.equals(self.imported("ndarray"))
         with self.k.when(is_array):
-            self.check_axes(value, tensor["rank"], start + 8 * len(Tensor._fields), decline_if)
+            self.check_axes(value, n, decline_if)
             self.bind_array(value, tensor, decline_if)
         with self.k.when(is_array.equals(0)):
             decline_if(_differ(kind, self.imported("memory")))
             self.bind_memory(value, tensor, decline_if)
 
-    def check_axes(self, array: Value, rank: Value, expected: Value, decline_if: _LeaveIf) -> None:
+    def check_axes(self, array: Value, n: Value, decline_if: _LeaveIf) -> None:
+        tensor = self.tensor(n)
+        rank, expected = tensor["rank"], self.tensors + (n * _TENSOR_WORDS + len(tensor)) * 8
         decline_if(_differ(self.load(array + self.layout.rank, I32).cast("sext", "i64"), rank))
         dims, strides = self.load(array + self.layout.dims), self.load(array + self.layout.strides)
         for axis in self.range("axis", rank):
             size, stride = self.word(expected, axis), self.word(expected, axis + MAX_RANK)
             decline_if(_differ(self.word(dims, axis), size))
-            decline_if(_differ(self.word(strides, axis), stride) & (size > 1))
+            decline_if(_differ(self.word(strides, axis), stride * tensor["itemsize"]) & (size > 1))
 
     def bind_array(self, array: Value, tensor: dict[str, Value], decline_if: _LeaveIf) -> None:
         decline_if(self.objects_differ(self.load(array + self.layout.dtype), tensor["dtype"]))
@@ -174,11 +167,25 @@ class _Entry:
         decline_if((tensor["is_output"] > 0) & is_read_only)
         self.store(self.words, tensor["word"], self.integer_item(storage, field("address")))
 
-    def overlaps(self, n: Value) -> Value:
-        hazard = self.record(self.hazards + n * (8 * len(Hazard._fields)), Hazard._fields)
-        distance = self.word(self.words, hazard["first"]) - self.word(self.words, hazard["second"])
-        is_in_place = distance.equals(0) & (hazard["may_be_same"] > 0)
-        return (distance > hazard["low"]) & (distance < hazard["high"]) & is_in_place.equals(0)
+    def check_disjoint(self, n: Value, decline_if: _LeaveIf) -> None:
+        """If tensor `n` is an output, no other may lie in its range of bytes, except in place."""
+        tensor = self.tensor(n)
+        with self.k.when(tensor["is_output"] > 0):
+            address, first, end = self.bytes_of(tensor)
+            for m in self.range("other", self.call["tensors"]):
+                other = self.tensor(m)
+                other_address, other_first, other_end = self.bytes_of(other)
+                meet = (other_first < end) & (first < other_end) & _differ(m, n)
+                is_in_place = other["output"].equals(n) & other_address.equals(address)
+                decline_if(meet & is_in_place.equals(0))
+
+    def tensor(self, n: Value) -> dict[str, Value]:
+        return self.record(self.tensors + n * (8 * _TENSOR_WORDS), Tensor._fields)
+
+    def bytes_of(self, tensor: dict[str, Value]) -> tuple[Value, Value, Value]:
+        """The address of its element 0, of its first byte, and of the byte after its last."""
+        address, itemsize = self.word(self.words, tensor["word"]), tensor["itemsize"]
+        return address, address + tensor["first"] * itemsize, address + tensor["end"] * itemsize
 
     def run_kernel(self) -> None:
         scratch = self.word(self.words, SCRATCH_WORD)

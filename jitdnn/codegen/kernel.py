@@ -17,6 +17,7 @@ import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 from jitdnn.codegen.builder import Builder, Function
@@ -56,6 +57,11 @@ class Kernel:
     steps: tuple[Step, ...]
     # Whether an output may be the same tensor as an input.
     works_in_place: bool = False
+
+    @cached_property
+    def key(self) -> str:
+        """Its `repr`, which is kept because every size that it serves asks for it."""
+        return repr(self)
 
 
 @dataclass(frozen=True)

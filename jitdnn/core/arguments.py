@@ -1,9 +1,8 @@
 """The checks between a caller's arguments and generated code, which trusts its pointers."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +10,15 @@ from numpy.typing import NDArray
 from jitdnn.core.buffers import address_of, as_array
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.layout import Ints, flat_factors, reach
+from jitdnn.core.layout import Ints, flat_factors
 from jitdnn.core.memory import memory
 from jitdnn.core.overlap import may_overlap, may_overlap_itself
 
+# The names of each input and output that may be the very same tensor.
+InPlace = Collection[tuple[str, str]]
 
-@dataclass(frozen=True)
-class Parameter:
+
+class Parameter(NamedTuple):
     """A tensor that a kernel reads or writes."""
 
     name: str
@@ -25,15 +26,41 @@ class Parameter:
     is_output: bool
 
 
+def in_place_outputs(parameters: Sequence[Parameter], in_place: InPlace) -> dict[int, int]:
+    """For the position of each input that a call may overwrite, that of the output which does."""
+    if not in_place:
+        return {}
+    positions, same = {each.name: number for number, each in enumerate(parameters)}, {}
+    for input, output in in_place:
+        if input in positions and output in positions:
+            i, j = positions[input], positions[output]
+            if parameters[i].desc == parameters[j].desc:
+                same[i] = j
+    return same
+
+
 def check_writable_layout(name: str, desc: MemoryDesc) -> None:
     """Refuse a layout for an output unless each element has an address of its own."""
-    if not desc.strides or 0 in desc.dims:
+    if not desc.strides or 0 in desc.dims or _is_nested(desc):
         return
     subject = f"{name} has dims {desc.dims} and strides {desc.strides}"
     if any(size > 1 and stride <= 0 for size, stride in flat_factors(desc)):
         raise InvalidArgumentsError(f"{subject}, but zero and negative strides are for inputs only")
     if may_overlap_itself(desc):
         raise InvalidArgumentsError(f"{subject}, but the elements of an output must not overlap")
+
+
+def _is_nested(desc: MemoryDesc) -> bool:
+    """The usual case, which is quick to tell: each stride steps over all the dims inside it."""
+    if desc.inner_blocks:
+        return False
+    extent = 1
+    for stride, size in sorted(zip(desc.strides, desc.dims, strict=True)):
+        if size > 1:
+            if stride < extent:
+                return False
+            extent = stride * size
+    return True
 
 
 class Signature:
@@ -43,17 +70,16 @@ class Signature:
         self,
         operation: str,
         parameters: Sequence[Parameter],
-        in_place: Collection[tuple[str, str]] = (),
+        in_place: InPlace = (),
     ) -> None:
-        """`in_place` names each input and output that may be the very same tensor."""
-        self._in_place = in_place
+        self._same = in_place_outputs(parameters, in_place)
         self.operation = operation
         self.parameters = tuple(parameters)
-        self.slots = [_Slot(operation, parameter) for parameter in parameters]
+        self._slots = [_Slot(operation, parameter) for parameter in parameters]
         # Two byte ranges meet when the distance between their addresses lies within these bounds.
-        self.hazards = [
+        self._hazards = [
             (i, j, b.first - a.end, b.end - a.first)
-            for (i, a), (j, b) in combinations(enumerate(self.slots), 2)
+            for (i, a), (j, b) in combinations(enumerate(self._slots), 2)
             if (a.is_output or b.is_output) and not (a.is_empty or b.is_empty)
         ]
 
@@ -67,7 +93,7 @@ class Signature:
         """
         addresses: list[int] = []
         owners: list[object] = []
-        for slot, value in zip(self.slots, values, strict=True):
+        for slot, value in zip(self._slots, values, strict=True):
             if isinstance(value, memory):
                 address, value = slot.bind_memory(value)
             else:
@@ -77,19 +103,14 @@ class Signature:
                 address = slot.bind_array(array, aligned_inputs or slot.is_output)
             addresses.append(address)
             owners.append(value)
-        for i, j, low, high in self.hazards:
+        for i, j, low, high in self._hazards:
             if low < addresses[i] - addresses[j] < high:
                 self._check_disjoint(i, j, addresses)
         return addresses, owners
 
-    def may_be_same(self, i: int, j: int) -> bool:
-        """Whether one tensor may be given for both of these parameters."""
-        a, b = self.parameters[i], self.parameters[j]
-        return a.desc == b.desc and (a.name, b.name) in self._in_place
-
     def _check_disjoint(self, i: int, j: int, addresses: list[int]) -> None:
         a, b = self.parameters[i], self.parameters[j]
-        if addresses[i] == addresses[j] and self.may_be_same(i, j):
+        if addresses[i] == addresses[j] and self._same.get(i) == j:
             return
         if may_overlap(a.desc, addresses[i], b.desc, addresses[j]):
             output, other = (b, a) if b.is_output else (a, b)
@@ -108,7 +129,7 @@ class _Slot:
         self.is_output = parameter.is_output
         self.dtype, self.itemsize = desc.data_type.numpy_dtype, desc.data_type.itemsize
         self.is_empty = 0 in desc.dims
-        self.first, self.end = (offset * self.itemsize for offset in reach(desc))
+        self.first, self.end = (offset * self.itemsize for offset in desc.reach)
         # No array has the strides of a blocked layout.
         self.byte_strides = () if desc.inner_blocks else self._in_bytes(desc.strides)
 
@@ -178,7 +199,7 @@ class _Slot:
                 f"has the layout {given}, but the primitive expects {desc}; reorder it first"
             )
         offset = desc.offset0 - given.offset0 if is_parent else 0
-        (first, end), (given_first, given_end) = reach(desc), reach(given)
+        (first, end), (given_first, given_end) = desc.reach, given.reach
         if offset + first < given_first or offset + end > given_end:
             raise self.refusal(f"is {given}, which does not contain the submemory {desc}")
         return offset

@@ -53,6 +53,7 @@ class MemoryDesc:
         inner_blocks: The dense innermost tile as (dim, size) pairs, outermost first.
         offset0: Where a submemory starts in its parent, in elements.
         has_runtime_dims: Whether a dim or a stride is `RUNTIME_DIM_VAL`.
+        reach: The lowest offset from element 0 and one past the highest, in elements.
     """
 
     dims: Ints
@@ -62,11 +63,10 @@ class MemoryDesc:
     inner_blocks: Blocks
     offset0: int
     has_runtime_dims: bool
+    reach: tuple[int, int]
     # Only a submemory takes a larger memory as its argument, even when it starts at offset 0.
     _is_submemory: bool
     _identity: tuple[object, ...]
-    # What `reach` gives.
-    _reach: tuple[int, int]
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class MemoryDesc:
             return RUNTIME_SIZE_VAL
         if not self.strides or 0 in self.dims or self.offset0:
             return 0
-        first, end = self._reach
+        first, end = self.reach
         blocks = block_sizes(self.ndims, self.inner_blocks)
         whole_steps = (
             size // block * stride
@@ -283,10 +283,10 @@ def _assembled(
     fields["has_runtime_dims"] = RUNTIME_DIM_VAL in dims or RUNTIME_DIM_VAL in strides
     if desc.has_runtime_dims:
         live = fields["strides"] = with_runtime_names(strides)
-        fields["_reach"] = 0, 0
+        fields["reach"] = 0, 0
     else:
         live = _live_strides(strides, padded)
-        fields["_reach"] = reach(desc)
+        fields["reach"] = reach(desc)
         _check_size(desc)
     fields["_identity"] = dims, dtype._name_, live, padded, blocks, offset0, int(is_submemory)
     return desc
@@ -294,7 +294,7 @@ def _assembled(
 
 def _check_size(desc: MemoryDesc) -> None:
     count, strides = prod(filter(None, desc.padded_dims)), desc.strides
-    first, end = desc._reach
+    first, end = desc.reach
     extent = max(end - first, max(strides), -min(strides)) if strides else count
     if count >= SIZE_LIMIT or extent * desc.data_type.itemsize >= SIZE_LIMIT:
         spaced = f" with strides {strides}" if strides else ""

@@ -15,7 +15,8 @@ class KernelCode:
 
     def __init__(self, loaded: llvm.LoadedObject) -> None:
         self._loaded = loaded
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(loaded.address("run"))
+        self.address = loaded.address("run")
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.address)
         self.scratch_bytes = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(
             loaded.address("scratch_bytes")
         )
@@ -23,14 +24,14 @@ class KernelCode:
 
 def kernel_code(kernel: Kernel) -> KernelCode:
     host.check_runnable(kernel.target)
-    key = repr(kernel)
+    key = kernel.key
 
     def create() -> KernelCode:
         loaded, compiled = load(key, kernel.target, lambda: generate(kernel).llvm_ir)
         cache.kernels.count("compiles" if compiled else "disk_hits")
         return KernelCode(loaded)
 
-    return cache.kernels.get_or_create(key, create)
+    return cache.kernels.find(key) or cache.kernels.get_or_create(key, create)
 
 
 def kernel_codes(kernels: Iterable[Kernel]) -> list[KernelCode]:
@@ -41,7 +42,7 @@ def kernel_codes(kernels: Iterable[Kernel]) -> list[KernelCode]:
     try:
         for kernel in kernels:
             host.check_runnable(kernel.target)
-            keys.append(key := repr(kernel))
+            keys.append(key := kernel.key)
             if key in found or key in jobs:
                 continue
             if cache.kernels.find(key) or disk_cache.load(_disk_key(key, kernel.target)):
@@ -92,7 +93,7 @@ def dump(kernel: Kernel) -> None:
     """Writes the kernel's IR and assembly to the folder that `JITDNN_DUMP` names, if any."""
     if (folder := settings.dump_directory()) is None:
         return
-    stem = f"{kernel.name}_{_label(repr(kernel), kernel.target)}"
+    stem = f"{kernel.name}_{_label(kernel.key, kernel.target)}"
     ir = generate(kernel).llvm_ir
     try:
         folder.mkdir(parents=True, exist_ok=True)

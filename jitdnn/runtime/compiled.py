@@ -1,5 +1,6 @@
 """Machine code behind a checked call. Every front end runs its kernels through this."""
 
+from functools import cached_property
 from time import perf_counter
 
 from jitdnn.core.arguments import Signature
@@ -15,7 +16,6 @@ class Compiled:
     def __init__(self, lowered: Lowered, aligned_inputs: bool = True) -> None:
         started = perf_counter()
         self.lowered, self._aligned_inputs = lowered, aligned_inputs
-        self.signature = Signature(lowered.label.name, lowered.parameters, lowered.in_place)
         self._executable = Executable(
             lowered.kernel,
             lowered.sizes,
@@ -23,8 +23,13 @@ class Compiled:
             lowered.tables,
             takes_scratch=bool(lowered.scratchpad_workers),
         )
-        self._shortcut = Shortcut(self.signature, self._executable)
+        self._shortcut = Shortcut(lowered.parameters, lowered.in_place, self._executable)
         self.announce("cache_miss", started)
+
+    @cached_property
+    def signature(self) -> Signature:
+        """The checks in Python, which most primitives never need."""
+        return Signature(self.lowered.label.name, self.lowered.parameters, self.lowered.in_place)
 
     def __call__(self, values: tuple[object, ...]) -> None:
         """Runs on an array, a memory or a DLPack tensor for each parameter."""

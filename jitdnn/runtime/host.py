@@ -28,9 +28,12 @@ def host_target() -> Target:
         )
     if limit in native:
         return native[limit]
-    allowed = list(takewhile(lambda isa: isa != limit, TARGETS))
+    allowed = list(takewhile(lambda isa: isa != limit, TARGETS)) if limit else TARGETS
     features = llvm.host().features
-    return [t for t in native.values() if t.isa in allowed and features >= {*t.faster_with}][-1]
+    for target in reversed(native.values()):
+        if target.isa in allowed and features.issuperset(target.faster_with):
+            break
+    return target
 
 
 def version_1_target() -> Target:

@@ -1,8 +1,7 @@
 """Runs a kernel: one native call with its run-time sizes, its scratch and its threads."""
 
-import ctypes
-import struct
 import threading
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,9 @@ from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.core.buffers import address_of, allocate
 from jitdnn.runtime import code, openmp
 
+_NO_HEADER = bytes(8 * len(HEADER))
+_WORKERS_WORD = list(HEADER).index("workers")
+
 
 class _Scratch(threading.local):
     """Each calling thread keeps its scratch, so that calls do not pay for fresh pages."""
@@ -23,6 +25,7 @@ class _Scratch(threading.local):
 
     def grow(self, size: int) -> tuple[int, int, object]:
         self.space = _Scratch.space  # frees the old first
+        size += size // 8  # Sizes often grow a little with each call.
         storage = allocate(size)
         space = self.space = size, address_of(storage), storage
         return space
@@ -51,25 +54,26 @@ class Executable:
         self._code, self._tables = code.kernel_code(kernel), tables
         self._most_workers, self._takes_scratch = most_workers, takes_scratch
         self._scratch_bytes: dict[int, int] = {}
-        self._pack = struct.Struct(f"{len(HEADER)}P{len(kernel.sizes)}q{len(kernel.tensors)}P").pack
-        self.address = ctypes.cast(self._code.run, ctypes.c_void_p).value or 0
+        self.address = self._code.address
 
-        values = [sizes[name] for name in kernel.sizes]
-        first, given = len(HEADER) + len(values), len(kernel.tensors) - len(tables)
+        first, given = len(HEADER) + len(kernel.sizes), len(kernel.tensors) - len(tables)
         # The kernel's table, with zeros for what a call brings.
-        self.table = (*[0] * len(HEADER), *values, *[0] * given, *map(address_of, tables))
+        self.table = array("q", _NO_HEADER)
+        self.table.extend(map(sizes.__getitem__, kernel.sizes))
+        self.table.frombytes(bytes(8 * given))
+        self.table.extend(map(address_of, tables))
         # The word of the table that takes each address of a call.
         self.places = list(range(first, first + given))
         if takes_scratch:
             self.places.append(SCRATCH_WORD)
 
     def __call__(self, addresses: list[int]) -> None:
-        header = self.header()
-        words = [*header[:-1], *self.table[len(HEADER) :]]
+        header, words = self.header(), self.table[:]
+        words[: len(HEADER)] = array("q", header[:-1])
         for place, address in zip(self.places, addresses, strict=True):
             words[place] = address
         words[SCRATCH_WORD] += -words[SCRATCH_WORD] % CACHE_LINE
-        self._code.run(self._pack(*words))
+        self._code.run(words.tobytes())
 
     def header(self) -> Header:
         """The threads and the scratch for a call that this thread makes now."""
@@ -88,6 +92,6 @@ class Executable:
     def _own_scratch_bytes(self, workers: int) -> int:
         if self._takes_scratch:
             return 0
-        return int(
-            self._code.scratch_bytes(self._pack(0, 0, 0, workers, *self.table[len(HEADER) :]))
-        )
+        words = self.table[:]
+        words[_WORKERS_WORD] = workers
+        return int(self._code.scratch_bytes(words.tobytes()))

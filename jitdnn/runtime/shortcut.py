@@ -6,14 +6,14 @@ It only accepts or declines. `Signature.bind` judges what it declines, and words
 import ctypes
 import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
 
 from jitdnn.codegen import entry
 from jitdnn.core import system
-from jitdnn.core.arguments import Signature
+from jitdnn.core.arguments import InPlace, Parameter, in_place_outputs
 from jitdnn.core.errors import OutOfMemoryError
 from jitdnn.core.memory import memory
 from jitdnn.core.tags import MAX_RANK
@@ -37,15 +37,22 @@ _LAYOUT = entry.ObjectLayout(
     flags=_HEAD + 48,
 )
 _OBJECTS = {"ndarray": np.ndarray, "memory": memory, "_storage": sys.intern("_storage")}
+# For each rank, an `entry.Tensor` with its dims and strides.
+_TENSOR_RECORDS = [
+    struct.Struct(f"{len(entry.Tensor._fields)}q" + 2 * f"{rank}q{8 * (MAX_RANK - rank)}x")
+    for rank in range(MAX_RANK + 1)
+]
+_CALL_RECORD = struct.Struct(f"{len(entry.Call._fields)}q")
 
 
 class Shortcut:
     """Runs a kernel on plain arrays and memories that have exactly its layouts."""
 
-    def __init__(self, signature: Signature, executable: Executable) -> None:
-        # The table points into both.
-        self._signature, self._executable = signature, executable
-        self._count = len(signature.slots)
+    def __init__(
+        self, parameters: Sequence[Parameter], in_place: InPlace, executable: Executable
+    ) -> None:
+        # The table points into the parameters and the executable.
+        self._parameters, self._in_place, self._executable = parameters, in_place, executable
         self._prepared: tuple[_Enter, bytes] | None = None
 
     def run(self, values: tuple[object, ...]) -> bool:
@@ -59,28 +66,33 @@ class Shortcut:
 
     def _prepare(self) -> tuple[_Enter, bytes]:
         """Left for the first call, since many primitives are made only to be looked at."""
-        is_usual = self._count > 1 and not any(slot.is_empty for slot in self._signature.slots)
-        self._prepared = (_entry_point(), self._table()) if is_usual else (_decline, b"")
+        table = self._table() if len(self._parameters) > 1 else None
+        self._prepared = (_entry_point(), table) if table else (_decline, b"")
         return self._prepared
 
-    def _table(self) -> bytes:
-        signature, executable = self._signature, self._executable
-        places, kernel_table = executable.places, executable.table
-        hazards = [
-            entry.Hazard(places[i], places[j], low, high, signature.may_be_same(i, j))
-            for i, j, low, high in signature.hazards
-        ]
-        call = entry.Call(executable.address, len(kernel_table), self._count, len(hazards))
-        records = [call, kernel_table, *self._tensors(), *hazards]
-        words = [word for record in records for word in record]
-        return struct.pack(f"{len(words)}q", *words)
-
-    def _tensors(self) -> Iterator[tuple[int, ...]]:
-        for slot, place in zip(self._signature.slots, self._executable.places, strict=True):
-            identity, rank = id(slot.desc.identity()), len(slot.byte_strides) or -1
-            yield entry.Tensor(place, slot.is_output, identity, id(slot.dtype), slot.itemsize, rank)
-            for axes in slot.desc.dims, slot.byte_strides:
-                yield axes + (0,) * (MAX_RANK - len(axes))
+    def _table(self) -> bytes | None:
+        """None if a tensor is empty."""
+        executable, same = self._executable, in_place_outputs(self._parameters, self._in_place)
+        places, words = executable.places, executable.table
+        records = [_CALL_RECORD.pack(executable.address, len(words), len(places)), words.tobytes()]
+        for number, (_, desc, is_output) in enumerate(self._parameters):
+            dims, dtype = desc.dims, desc.data_type
+            if 0 in dims:
+                return None
+            record = _TENSOR_RECORDS[len(dims)].pack(
+                places[number],
+                is_output,
+                same.get(number, -1),
+                id(desc.identity()),
+                id(dtype.numpy_dtype),
+                dtype.itemsize,
+                -1 if desc.inner_blocks else len(dims),
+                *desc.reach,
+                *dims,
+                *desc.strides,
+            )
+            records.append(record)
+        return b"".join(records)
 
 
 def _decline(table: bytes, values: tuple[object, ...], header: Header) -> bool:

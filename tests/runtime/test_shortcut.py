@@ -36,6 +36,11 @@ def read_only(array):
     return array
 
 
+def new_shortcut(primitive):
+    code = primitive._compiled
+    return shortcut.Shortcut(code.lowered.parameters, code.lowered.in_place, code._executable)
+
+
 def takes_shortcut(primitive, args):
     """Makes the call, and says whether the checks in Python were spared."""
     signature = primitive._compiled.signature
@@ -177,9 +182,7 @@ def test_buffers_outlive_their_replacement_while_other_threads_run():
     primitive = copier()
     address = ctypes.cast(kernel, ctypes.c_void_p).value
     with mock.patch.object(primitive._compiled._executable, "address", address):
-        assert shortcut.Shortcut(
-            primitive._compiled.signature, primitive._compiled._executable
-        ).run(tuple(args.values()))
+        assert new_shortcut(primitive).run(tuple(args.values()))
     assert seen == [True, True]
     assert [buffer() for buffer in watched] == [None, None]
 
@@ -190,9 +193,7 @@ def test_objects_of_another_layout_turn_the_shortcut_off(monkeypatch, field):
     monkeypatch.setattr(shortcut, "_LAYOUT", layout._replace(**{field: getattr(layout, field) + 8}))
     monkeypatch.setattr(shortcut, "_entry_point", shortcut._entry_point.__wrapped__)
     primitive, dst = copier(), zeros(2, 3)
-    primitive._compiled._shortcut = shortcut.Shortcut(
-        primitive._compiled.signature, primitive._compiled._executable
-    )
+    primitive._compiled._shortcut = new_shortcut(primitive)
     assert not takes_shortcut(primitive, {SRC: numbers(2, 3), DST: dst})
     assert np.array_equal(dst, numbers(2, 3))
 
