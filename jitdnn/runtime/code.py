@@ -86,7 +86,8 @@ def _loaded(key: str, target: Target, code: bytes) -> llvm.LoadedObject:
 
 
 def _disk_key(key: str, target: Target) -> str:
-    return f"{key} for {target} on {sorted(llvm.host().features)}"
+    """The host's other features are no part of it, because the code uses only the target's."""
+    return f"{key} for {target}"
 
 
 def dump(kernel: Kernel) -> None:

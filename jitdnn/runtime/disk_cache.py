@@ -89,6 +89,11 @@ def describe_folder() -> str:
     with ignoring_os_errors():
         if others_can_write(folder.stat()):
             return f"{folder} (not used, as other users can write it)"
+        if not os.access(folder, os.X_OK):
+            return f"{folder} (not used, as this user may not read it)"
+    entries = [path for path in files_in(folder, _OUR_FILE) if path.suffix == ".kernel"]
+    if unusable := sum(read_private(path, _LARGEST_ENTRY) is None for path in entries):
+        return f"{folder} (entries that this user may not read, or others can write: {unusable})"
     return str(folder)
 
 

@@ -61,15 +61,20 @@ def check_runnable(target: Target) -> None:
 def _native_targets() -> dict[str, Target]:
     host = llvm.host()
     architecture, operating_system = host.triple.replace("arm64", "aarch64").split("-", 1)
+    typical = {
+        isa: replace(target, system=operating_system)
+        for isa, target in TARGETS.items()
+        if target.architecture == architecture and host.features.issuperset(target.features)
+    }
+    if settings.wants_generic_cpu():
+        return typical
     l1_bytes, l2_bytes = system.cache_sizes()
     return {
         isa: replace(
             target,
-            system=operating_system,
             cpu=host.cpu,
             l1_bytes=l1_bytes or target.l1_bytes,
             l2_bytes=l2_bytes or target.l2_bytes,
         )
-        for isa, target in TARGETS.items()
-        if target.architecture == architecture and host.features.issuperset(target.features)
+        for isa, target in typical.items()
     }

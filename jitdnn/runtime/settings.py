@@ -67,6 +67,11 @@ def max_isa() -> str | None:
     return _word_variable("JITDNN_MAX_ISA", ISA_NAMES)
 
 
+def wants_generic_cpu() -> bool:
+    """Whether `JITDNN_CPU` asks for code that depends on the instruction set and not the model."""
+    return _word_variable("JITDNN_CPU", ("native", "generic")) == "generic"
+
+
 def convolution_algorithm() -> str:
     """What a convolution's `auto` means: itself, unless `JITDNN_CONV_ALGORITHM` says "direct"."""
     return _word_variable("JITDNN_CONV_ALGORITHM", ("auto", "direct")) or "auto"
@@ -105,6 +110,7 @@ def check_environment() -> None:
     for read in (_threads_variable, _verbose_variable, max_isa, cache_limit, dump_directory):
         read()
     convolution_algorithm()
+    wants_generic_cpu()
     _jobs_variable()
 
 

@@ -134,6 +134,8 @@ def test_what_a_killed_writer_left_is_removed_once_it_is_old(folder):
 @posix_only
 def test_a_folder_that_is_not_used_says_why(folder, entry):
     assert disk_cache.describe_folder() == str(folder)
+    entry.chmod(0o664)
+    assert "others can write: 1" in disk_cache.describe_folder()
     folder.chmod(0o775)
     assert "other users can write it" in disk_cache.describe_folder()
 

@@ -111,3 +111,11 @@ def test_a_new_pickle_gets_the_dot_products(pretend):
 def test_cache_keys_are_the_same_on_every_cpu_and_in_every_release(driver, problem, start, kernels):
     pd = DRIVERS[driver](problem, Settings()).primitive_desc(jitdnn.engine())
     assert pd.cache_key.startswith(start)
+
+
+@pytest.mark.parametrize(("setting", "is_typical"), [("generic", True), ("native", False)])
+def test_a_generic_target_owes_nothing_to_the_model(pretend, monkeypatch, setting, is_typical):
+    monkeypatch.setenv("JITDNN_CPU", setting)
+    monkeypatch.setattr(host.system, "cache_sizes", lambda: (48 << 10, 2 << 20))
+    pretend("sapphire rapids", "avx2")
+    assert (host.host_target() == TARGETS["avx2"]) == is_typical

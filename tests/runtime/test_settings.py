@@ -62,6 +62,8 @@ def test_isa_and_folders(monkeypatch, tmp_path):
         ("JITDNN_NUM_THREADS", "1025", settings.get_num_threads),
         ("JITDNN_VERBOSE", "3", settings.verbose_level),
         ("JITDNN_MAX_ISA", "mmx", settings.max_isa),
+        ("JITDNN_CPU", "zen", settings.wants_generic_cpu),
+        ("JITDNN_COMPILE_JOBS", "0", settings.compile_jobs),
         ("JITDNN_DUMP", __file__, settings.dump_directory),
     ],
 )
