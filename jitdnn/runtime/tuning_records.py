@@ -6,10 +6,11 @@ passed over but kept. The version is in the name too, so that two releases can s
 
 import hashlib
 import json
+import os
 import re
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -32,18 +33,25 @@ def load(cache_key: str, target: Target) -> dict[str, int | str] | None:
 
     Dot products change no register or cache, so a plan tuned without them is the next best.
     """
-    if (folder := _folder()) is None:
-        return None
-    subject = _subject(cache_key, target)
-    plan = _plan_in(folder / _file_name(subject), subject)
-    if plan is None and target.extends:
-        return load(cache_key, replace(TARGETS[target.extends], cpu=target.cpu))
-    return plan
+    paths = _listing()
+    isa: str | None = target.isa
+    while paths and isa:
+        subject = _subject(cache_key, isa, target.cpu)
+        path = paths.get(_file_name(subject))
+        if path and (plan := _plan_in(path, subject)) is not None:
+            return plan
+        isa = TARGETS[isa].extends
+    return None
+
+
+def exist() -> bool:
+    """Whether `load` could find any. It is far quicker to ask than a cache key is to make."""
+    return bool(_listing())
 
 
 def store(cache_key: str, target: Target, plan: Mapping[str, int | str], **notes: Any) -> Path:
     """Keep a plan, with notes for people, in place of any earlier one."""
-    subject = _subject(cache_key, target)
+    subject = _subject(cache_key, target.isa, target.cpu)
     path = writable_folder() / _file_name(subject)
     record = {"version": VERSION, **subject, "plan": dict(plan), **notes}
     if path.exists() and _plan_in(path, subject) is None:
@@ -92,10 +100,31 @@ def _folder() -> Path | None:
     return parent and parent / "tuned"
 
 
-def _subject(cache_key: str, target: Target) -> dict[str, str]:
+def _listing() -> Mapping[str, Path]:
+    """The folder's files by name. Every new size asks, so they are listed only after a change."""
+    folder = _folder_as_text(os.environ.get("JITDNN_CACHE_DIR"), revision)
+    if not os.access(folder, os.F_OK):
+        return {}
+    try:
+        return _listed(folder, os.stat(folder).st_mtime_ns, revision)
+    except OSError:
+        return {}
+
+
+@lru_cache(maxsize=1)
+def _folder_as_text(variable: str | None, revision: int) -> str:
+    return str(_folder() or "")
+
+
+@lru_cache(maxsize=1)
+def _listed(folder: str, changed: int, revision: int) -> Mapping[str, Path]:
+    return {path.name: path for path in private_files.files_in(Path(folder), _OUR_FILE)}
+
+
+def _subject(cache_key: str, isa: str, cpu: str) -> dict[str, str]:
     # Not the thread count: results are the same bits at any count only under one plan.
     # Virtual machines give many CPUs one model name, so LLVM's name for it counts too.
-    return {"cache_key": cache_key, "isa": target.isa, "cpu": f"{cpu_model()} ({target.cpu})"}
+    return {"cache_key": cache_key, "isa": isa, "cpu": f"{cpu_model()} ({cpu})"}
 
 
 def _file_name(subject: Mapping[str, str]) -> str:

@@ -37,6 +37,7 @@ def test_a_tuned_winograd_plan_is_passed_over(monkeypatch):
     before = planned(algorithm.convolution_auto)
     records = {before.cache_key: dict(before.plan)}
     monkeypatch.setattr(tuning_records, "load", lambda key, *_: records.get(key))
+    monkeypatch.setattr(tuning_records, "exist", lambda: True)
     monkeypatch.setenv(VARIABLE, "direct")
     tuning_records.forget_lookups()
     assert planned(algorithm.convolution_auto).plan["method"] == "direct"
