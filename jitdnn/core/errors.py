@@ -1,7 +1,6 @@
 """The exceptions that jitdnn raises."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -54,13 +53,18 @@ class OutOfMemoryError(error, MemoryError):
         super().__init__(status.out_of_memory, message)
 
 
-@contextmanager
-def speaking_of(subject: str) -> Iterator[None]:
+class speaking_of:
     """Starts the message of any error with the name that the caller knows, such as a function's."""
-    try:
-        yield
-    except (InvalidArgumentsError, UnimplementedError) as failure:
-        raise type(failure)(f"{subject}: {failure.message}") from None
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
+        if isinstance(failure, (InvalidArgumentsError, UnimplementedError)):
+            raise type(failure)(f"{self._subject}: {failure.message}") from None
 
 
 def checked_number(subject: str, value: object) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -33,19 +33,22 @@ def apply(
     `then` is fused. Under `vjp` its input is not kept, so its result must show its slope, as a
     ReLU's does.
     """
-    name, arrays, tracked = operator.results[0], {}, {}
+    name, arrays, wanted, sources = operator.results[0], {**tensors}, [], []
     for each, value in tensors.items():
         if type(value) is Tracked:
-            tracked[f"diff_{each}"], value = value, value.value
-        arrays[each] = value
+            arrays[each] = value.value
+            wanted.append(f"diff_{each}")
+            sources.append(value)
     names = (name, *others)
-    if tracked and operator.saved:
+    if sources and operator.saved:
         names = tuple(dict.fromkeys(names + operator.saved))
     call = eager.prepare(operator, arrays, names, dtype, then)
     if out is None:
         found = call.run(arrays)
         first = found[name]
-        values = [first if shape is None or shape == first.shape else first.reshape(shape)]
+        values: list[Any] = [
+            first if shape is None or shape == first.shape else first.reshape(shape)
+        ]
     else:
         desc = call.results[name]
         first = checked_out(
@@ -55,18 +58,16 @@ def apply(
         found = call.run({**arrays, name: direct})
         if direct is None:
             np.copyto(first, found[name].reshape(first.shape))
-    values += map(found.__getitem__, others)
-    if not tracked:
+    for each in others:
+        values.append(found[each])
+    if not sources:
         return values
 
     # Statistics and the like are results too, but no gradient flows through them.
-    count = len([each for each in names if each in operator.results])
-    pullback = partial(_pull_back, operator, then, arrays | found, names[:count], tuple(tracked))
-    sources = list(tracked.values())
-    return (
-        cast(list[Array], sources[0].tape.record(sources, values[:count], pullback))
-        + values[count:]
-    )
+    count = len([each for each in names if each in operator.results]) if names[1:] else 1
+    pullback = partial(_pull_back, operator, then, arrays | found, names[:count], tuple(wanted))
+    values[:count] = sources[0].tape.record(sources, values[:count], pullback)
+    return values
 
 
 def _pull_back(
@@ -78,8 +79,9 @@ def _pull_back(
     *gradients: Array,
 ) -> list[Array | None]:
     given = {**kept}
-    for name, gradient in zip(results, gradients, strict=True):
-        given[f"diff_{name}"] = gradient.reshape(kept[name].shape)
+    for number, name in enumerate(results):
+        gradient, shape = gradients[number], kept[name].shape
+        given[f"diff_{name}"] = gradient if gradient.shape == shape else gradient.reshape(shape)
     if then:
         after = {"src": kept["dst"], "diff_dst": given["diff_dst"]}
         given["diff_dst"] = then.gradient(eager.apply, after, ["diff_src"])["diff_src"]

@@ -22,6 +22,7 @@ DType = np.dtype[Any]
 
 _F32 = np.dtype(np.float32)
 _NUMPY_FLOATS = (_F32, np.dtype(np.float64), np.dtype(np.float16))
+_ARRAY_TYPES = np.ndarray, Constant
 _LARGEST = 2**31 - 1
 
 
@@ -51,10 +52,10 @@ def floats(
     for name, value in named.items():
         if type(value) is Tracked:
             value = value.value
-        if type(value) in (np.ndarray, Constant) and value.flags.aligned:
-            if dtype is None:
+        if type(value) in _ARRAY_TYPES and value.flags.aligned:
+            if dtype is None and is_float(value.dtype):
                 dtype = value.dtype
-            if value.dtype is dtype and is_float(dtype):
+            if value.dtype is dtype:
                 continue
         elif value is None and name in optional:
             continue

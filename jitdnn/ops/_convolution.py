@@ -106,6 +106,19 @@ def _operator(
     op: str, weight: Ints, stride: Any, padding: Any, dilation: Any, algorithm: Any, extra: Any = 0
 ) -> Convolution:
     """`extra` is the `output_padding` of a transposed convolution."""
+    if not isinstance(algorithm, str) or algorithm not in _ALGORITHMS:
+        raise refusal(op, f"algorithm is {algorithm!r}, but must be one of {_ALGORITHMS}")
+    if algorithm == "auto":
+        algorithm = convolution_algorithm()
+    # Other values may not be hashable, or may equal an integer without being one.
+    is_plain = type(stride) is type(padding) is type(dilation) is type(extra) is int
+    check = _remembered_operator if is_plain else _checked_operator
+    return check(op, weight, stride, padding, dilation, algorithm, extra)
+
+
+def _checked_operator(
+    op: str, weight: Ints, stride: Any, padding: Any, dilation: Any, algorithm: str, extra: Any
+) -> Convolution:
     transposed, axes = op == "conv_transpose", len(weight) - 2
     if not 1 <= axes <= 3 or 0 in weight:
         channels = "in, out / groups" if transposed else "out, in / groups"
@@ -114,8 +127,6 @@ def _operator(
             f"weight has shape {weight}, but must be ({channels}, kernel...), "
             "with 1 to 3 kernel axes, and not empty",
         )
-    if not isinstance(algorithm, str) or algorithm not in _ALGORITHMS:
-        raise refusal(op, f"algorithm is {algorithm!r}, but must be one of {_ALGORITHMS}")
     stride = per_axis(op, "stride", stride, axes)
     dilation = per_axis(op, "dilation", dilation, axes)
     if not isinstance(padding, str):
@@ -137,8 +148,10 @@ def _operator(
                 f"stride {stride} or dilation {dilation}",
             )
         after = tuple(a - e for a, e in zip(after, extra, strict=True))
-    algorithm = convolution_algorithm() if algorithm == "auto" else algorithm
     return Convolution.of(stride, dilation, before, after, transposed, algorithm)
+
+
+_remembered_operator = lru_cache(maxsize=1024)(_checked_operator)
 
 
 @lru_cache(maxsize=1024)

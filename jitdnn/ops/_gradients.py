@@ -1,9 +1,10 @@
 """`vjp`."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar, cast
+from types import FunctionType
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -41,36 +42,30 @@ def vjp(
     among the positions in `wrt`. It can be called again. It holds the arguments and the result by
     reference, so they must not change before its last call.
     """
-    if not isinstance(op, Hashable) or op not in _differentiable:
+    if not isinstance(op, FunctionType) or op not in _differentiable:
         raise refusal("vjp", f"expected a differentiable function of jitdnn.ops, but got {op!r}")
-    name, tape = op.__name__, Tape()
     if kwargs.get("out") is not None:
-        _check_keeps_inputs(name, bound(op, args, kwargs))
-    names = _binding(op, len(args), *kwargs)[0]
-    tracked: list[Any] = [None] * len(args)
-    for position in set(_positions(wrt, len(args))):
-        if names[position] in _differentiable[op]:
-            tracked[position] = _tracked(tape, args[position])
-        elif f"*{names[position]}" in _differentiable[op]:
-            parts = args[position]
-            if isinstance(parts, Mapping):
-                tracked[position] = {key: _tracked(tape, each) for key, each in parts.items()}
-            elif isinstance(parts, tuple | list):
-                tracked[position] = tuple(_tracked(tape, each) for each in parts)
-    output = op(
-        *[arg if own is None else own for own, arg in zip(tracked, args, strict=True)], **kwargs
-    )
-    sources = tuple(tracked)
+        _check_keeps_inputs(op.__name__, bound(op, args, kwargs))
+    names, parameters = _binding(op, len(args), *kwargs)[0], _differentiable[op]
+    tape, given = Tape(), list(args)
+    sources: list[Any] = [None] * len(args)
+    for position in range(len(args)) if wrt is None else _positions(wrt, len(args)):
+        value = args[position]
+        if value is None:
+            continue
+        if names[position] in parameters:
+            given[position] = sources[position] = tape.track(value)
+        elif f"*{names[position]}" in parameters and isinstance(value, Mapping | tuple | list):
+            given[position] = sources[position] = _tracked_parts(tape, value)
+    output = op(*given, **kwargs)
 
     def pullback(gradient: Any) -> tuple[Any, ...]:
-        given = _paired(f"{name}'s pullback", "gradient", gradient, output)
-        found = tape.gradients({value.number: dy for value, dy in given if type(value) is Tracked})
-        return cast(
-            tuple[Any, ...],
-            _mapped(lambda value: None if value is None else found[value.number], sources),
-        )
+        found: dict[int, Array | None] = {}
+        _note_gradients(found, op, "gradient", gradient, output)
+        tape.pull_back(found)
+        return tuple([_gradient_of(each, found) for each in sources])
 
-    return _mapped(plain, output), pullback
+    return _untracked(output), pullback
 
 
 def bound(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
@@ -79,16 +74,25 @@ def bound(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> dict
     return {**defaults, **dict(zip(names, args, strict=True)), **kwargs}
 
 
-def _tracked(tape: Tape, value: Any) -> Any:
-    return None if value is None else tape.track(value)
+def _tracked_parts(tape: Tape, parts: Any) -> Any:
+    def tracked(value: Any) -> Any:
+        return None if value is None else tape.track(value)
+
+    if isinstance(parts, Mapping):
+        return {key: tracked(each) for key, each in parts.items()}
+    return tuple(map(tracked, parts))
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple([_mapped(function, each) for each in value])
-    if type(value) is dict:
-        return {key: function(each) for key, each in value.items()}
-    return function(value)
+def _untracked(output: Any) -> Any:
+    return tuple(map(_untracked, output)) if type(output) is tuple else plain(output)
+
+
+def _gradient_of(source: Any, found: Mapping[int, Array | None]) -> Any:
+    if type(source) is Tracked:
+        return found[source.number]
+    if type(source) is dict:
+        return {key: _gradient_of(each, found) for key, each in source.items()}
+    return None if source is None else tuple([_gradient_of(each, found) for each in source])
 
 
 @lru_cache(maxsize=256)
@@ -102,16 +106,14 @@ def _binding(op: Any, count: int, *keywords: str) -> tuple[list[str], dict[str, 
     return list(binding.arguments)[:count], binding.arguments
 
 
-def _positions(wrt: Sequence[int] | None, count: int) -> Sequence[int]:
-    if wrt is None:
-        return range(count)
+def _positions(wrt: Sequence[int], count: int) -> set[int]:
     if not isinstance(wrt, tuple | list | range) or not all(
         isinstance(position, int | np.integer) and 0 <= position < count for position in wrt
     ):
         raise refusal(
             "vjp", f"wrt is {wrt!r}, but must be a tuple of positions from 0 to {count - 1}"
         )
-    return wrt
+    return set(wrt)
 
 
 def _check_keeps_inputs(op: str, arguments: Mapping[str, Any]) -> None:
@@ -129,20 +131,26 @@ def _arrays_in(value: object) -> Iterator[Array]:
             yield from _arrays_in(each)
 
 
-def _paired(op: str, name: str, gradient: Any, output: Any) -> Iterator[tuple[Any, Array]]:
-    """Each result with its gradient, which has its shape and type. None gives zeros."""
+def _note_gradients(
+    found: dict[int, Array | None], op: Callable[..., Any], name: str, gradient: Any, output: Any
+) -> None:
+    """Puts each tracked result's gradient in `found`, with its shape and type. None gives zeros."""
+    subject = f"{op.__name__}'s pullback"
     if isinstance(output, tuple):
         parts = [None] * len(output) if gradient is None else gradient
         if not isinstance(parts, tuple | list) or len(parts) != len(output):
-            raise refusal(op, f"{name} must be a tuple of {len(output)}, as the result is")
+            raise refusal(subject, f"{name} must be a tuple of {len(output)}, as the result is")
         for number, (part, each) in enumerate(zip(parts, output, strict=True)):
-            yield from _paired(op, f"{name}[{number}]", part, each)
+            _note_gradients(found, op, f"{name}[{number}]", part, each)
         return
     result = plain(output)
     if gradient is None:
-        yield output, np.zeros_like(result, result.dtype.newbyteorder("="), subok=False)
-        return
-    _, array = floats(op, **{"the result": result, name: gradient})
-    if array.shape != result.shape:
-        raise refusal(op, f"{name} has shape {array.shape}, but the result has {result.shape}")
-    yield output, array
+        gradient = np.zeros_like(result, result.dtype.newbyteorder("="), subok=False)
+    else:
+        _, gradient = floats(subject, **{"the result": result, name: gradient})
+    if gradient.shape != result.shape:
+        raise refusal(
+            subject, f"{name} has shape {gradient.shape}, but the result has {result.shape}"
+        )
+    if type(output) is Tracked:
+        found[output.number] = gradient

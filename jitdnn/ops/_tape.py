@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress, count
 from operator import attrgetter
@@ -31,17 +31,18 @@ class Tape:
     def record(
         self, sources: Sequence[Tracked], values: Sequence[Array], pullback: Pullback
     ) -> list[Tracked]:
-        results = list(map(self.track, values))
-        self._steps.append((list(map(_NUMBER, sources)), list(map(_NUMBER, results)), pullback))
+        results, numbers = [], []
+        for value in values:
+            numbers.append(next(self._numbers))
+            results.append(Tracked(value, self, numbers[-1]))
+        self._steps.append(([*map(_NUMBER, sources)], numbers, pullback))
         return results
 
-    def gradients(self, given: Mapping[int, Array]) -> dict[int, Array | None]:
-        """Those of all values, from those of the last. An op uses each value exactly once."""
-        found: dict[int, Array | None] = dict(given)
+    def pull_back(self, found: dict[int, Array | None]) -> None:
+        """From the results' gradients to the arguments'. An op uses each value exactly once."""
         for sources, results, pullback in reversed(self._steps):
             assert found.keys().isdisjoint(sources), "gradients are not summed over several uses"
             found.update(zip(sources, pullback(*map(found.pop, results)), strict=True))
-        return found
 
 
 @dataclass(eq=False, slots=True)

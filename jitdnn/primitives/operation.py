@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Sequence
 from enum import Enum, IntFlag
-from functools import cache
+from functools import lru_cache
 from numbers import Integral
+from types import NoneType
 from typing import Any, ClassVar, NoReturn, Self, cast
 
 from jitdnn.codegen.target import Target
@@ -45,25 +46,19 @@ class OperationDesc:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Unlike a dataclass's own, it lets those in `_optional` be left out in the middle."""
-        names, count = tuple(self.__dataclass_fields__), len(args) + len(kwargs)
-        for form in _forms(names, self._optional):
-            is_complete = len(form) == count and kwargs.keys() == set(form[len(args) :])
-            if is_complete and all(map(_suits, form, args)):
-                break
-        else:
-            listed = ", ".join(f"[{name}]" if name in self._optional else name for name in names)
-            got = [type(value).__name__ for value in args] + [f"{name}=..." for name in kwargs]
-            self._refuse(f"desc takes ({listed}), but got ({', '.join(got)})")
-        values = dict(zip(form, args, strict=False), **kwargs)
-        for name in names:
-            self._set(name, values.get(name))
+        values = dict.fromkeys(self.__dataclass_fields__)
+        kind: type = type(self)
+        form = _form(kind, tuple(map(type, args)), *kwargs)
+        values.update(zip(form, args, strict=False), **kwargs)
+        vars(self).update(values)
         self.__post_init__()
 
     def __post_init__(self) -> None:
+        fields = vars(self)
         for name in self.__dataclass_fields__:
-            self._set(name, self._checked(name, getattr(self, name)))
-        if hasattr(self, "diff_data_desc") and hasattr(self, "data_desc"):
-            self._expect("diff_data", self.data_desc.dims, "data has")
+            fields[name] = self._checked(name, fields[name])
+        if "diff_data_desc" in fields and "data_desc" in fields:
+            self._expect("diff_data", fields["data_desc"].dims, "data has")
         self._check()
 
     # It writes a field, which is frozen to all but the constructor.
@@ -146,7 +141,8 @@ class OperationDesc:
 
     def _dims(self, name: str) -> Ints:
         """Those of a tensor or of its gradient. An absent one has none."""
-        tensor: MemoryDesc = getattr(self, f"{self._role(name)}_desc", ABSENT)
+        fields = vars(self)
+        tensor: MemoryDesc = fields.get(f"{name}_desc") or fields.get(f"diff_{name}_desc", ABSENT)
         return tensor.dims
 
     def _notation(self) -> str:
@@ -222,16 +218,24 @@ def _spelled(value: object) -> str:
     return getattr(value, "name", "function")
 
 
-def _suits(name: str, value: object) -> bool:
+@lru_cache(maxsize=256)
+def _form(kind: type[OperationDesc], types: tuple[type, ...], *keywords: str) -> list[str]:
+    """The parameters that a call names, with positional values of these types."""
+    names = list(kind.__dataclass_fields__)
+    optional = [name for name in kind._optional if name in names]
+    for count in range(len(optional) + 1):
+        for omitted in itertools.combinations(optional, count):
+            form = [name for name in names if name not in omitted]
+            is_complete = len(form) >= len(types) and set(keywords) == set(form[len(types) :])
+            if is_complete and all(map(_suits, form, types)):
+                return form
+    listed = ", ".join(f"[{name}]" if name in optional else name for name in names)
+    got = [each.__name__ for each in types] + [f"{name}=..." for name in keywords]
+    raise InvalidArgumentsError(
+        f"{operation_name(kind)}: desc takes ({listed}), but got ({', '.join(got)})"
+    )
+
+
+def _suits(name: str, given: type) -> bool:
     """Whether a positional value can be meant for this parameter, judging by tensor or not."""
-    return value is None or name.endswith("_desc") == isinstance(value, MemoryDesc)
-
-
-@cache
-def _forms(names: tuple[str, ...], optional: tuple[str, ...]) -> list[list[str]]:
-    """The parameter lists that result from leaving out some optional ones, longest first."""
-    present, forms = [name for name in optional if name in names], []
-    for count in range(len(present) + 1):
-        for omitted in itertools.combinations(present, count):
-            forms.append([name for name in names if name not in omitted])
-    return forms
+    return given is NoneType or name.endswith("_desc") == issubclass(given, MemoryDesc)

@@ -8,7 +8,6 @@ from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from numbers import Integral
-from types import NoneType
 from typing import Any, ClassVar
 
 from jitdnn.codegen.hot_loops import HotLoop
@@ -178,9 +177,9 @@ class PrimitiveDesc:
         """Attr, engine, hint and allow_empty, told apart by type where they come by position."""
         found, kinds = [], (primitive_attr, Engine, PrimitiveDesc, bool)
         for kind, value in zip(kinds, keywords, strict=True):
-            if positional and isinstance(positional[0], (kind, NoneType)):
+            if positional and (positional[0] is None or isinstance(positional[0], kind)):
                 value = positional.pop(0)
-            elif not isinstance(value, (kind, NoneType)):
+            elif value is not None and not isinstance(value, kind):
                 positional.append(value)
             found.append(value)
         if positional:

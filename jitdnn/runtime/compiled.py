@@ -1,6 +1,6 @@
 """Machine code behind a checked call. Every front end runs its kernels through this."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
 
 from jitdnn.core.arguments import Signature
@@ -51,14 +51,9 @@ class Compiled:
 
 def compiled(lowered: Lowered) -> Compiled:
     """From the cache, if it is there."""
-    started, is_new = perf_counter(), False
-
-    def create() -> Compiled:
-        nonlocal is_new
-        is_new = True
-        return Compiled(lowered)
-
-    found = cache.primitives.get_or_create(lowered.key, create)
-    if not is_new:
-        found.announce("cache_hit", started)
+    started = perf_counter()
+    found: Compiled | None = cache.primitives.find(lowered.key)
+    if found is None:
+        return cache.primitives.get_or_create(lowered.key, partial(Compiled, lowered))
+    found.announce("cache_hit", started)
     return found

@@ -41,7 +41,8 @@ class Convolution(Layer, _ConvNd):
             given = self.stride, padding, self.dilation, output_padding
             stride, padding, dilation, extra = [per_axis(each, axes) for each in given]
             settings = _Settings(stride, padding, dilation, self.transposed, extra, self.groups)
-            reason = None if settings.fits(batch, weight, bias) else UNSUITED
+            if not settings.fits(batch.shape, weight.shape, None if bias is None else bias.shape):
+                reason = UNSUITED
         if self._declines(reason):
             return None
         y: Tensor = _convolution(batch, weight, bias, *settings[:6], self.jitdnn_algorithm)
@@ -126,34 +127,40 @@ class _Settings(NamedTuple):
     def geometry(self) -> tuple[Ints, Ints, Ints, Ints, bool]:
         """As our operator takes it."""
         stride, padding, dilation, transposed, extra, _, _ = self
-        after = tuple([pad - more for pad, more in zip(padding, extra, strict=True)])
-        return tuple(stride), tuple(dilation), tuple(padding), after, transposed
+        before = after = tuple(padding)
+        if transposed:
+            after = tuple([pad - more for pad, more in zip(padding, extra, strict=True)])
+        return tuple(stride), tuple(dilation), before, after, transposed
 
     def operator(self) -> convolution.Convolution:
         algorithm = convolution_algorithm() if self.algorithm == "auto" else self.algorithm
         return convolution.Convolution(*self.geometry(), algorithm)
 
-    def result_shape(self, x: Tensor, weight: Tensor) -> list[int]:
-        (batch, _, *sizes), (first, second, *kernel) = x.shape, weight.shape
+    def result_shape(self, x: Sequence[int], weight: Sequence[int]) -> list[int]:
+        (batch, _, *sizes), (first, second, *kernel) = x, weight
         channels = second * self.groups if self.transposed else first
         return [batch, channels, *convolution.result_sizes(sizes, kernel, *self.geometry())]
 
-    def fits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    def fits(self, x: Sequence[int], weight: Sequence[int], bias: Sequence[int] | None) -> bool:
+        """Whether they suit tensors of these shapes."""
         stride, padding, dilation, transposed, extra, groups, _ = self
-        axes = x.dim() - 2
+        axes = len(x) - 2
         lengths = {len(stride), len(padding), len(dilation), len(extra)}
-        if weight.dim() != x.dim() or lengths != {axes}:
+        if len(weight) != len(x) or lengths != {axes}:
             return False
         for axis in range(axes):
-            steps = stride[axis], dilation[axis]
-            if min(steps) < 1 or padding[axis] < 0 or not 0 <= extra[axis] < max(steps):
+            if stride[axis] < 1 or dilation[axis] < 1 or padding[axis] < 0 or extra[axis] < 0:
                 return False
-        shape, (first, second) = self.result_shape(x, weight), weight.shape[:2]
+            if extra[axis] >= stride[axis] and extra[axis] >= dilation[axis]:
+                return False
+        shape = self.result_shape(x, weight)
+        for size in shape:
+            if size <= 0:
+                return False
         return (
-            x.shape[1] == (first if transposed else second * groups)
-            and first % groups == 0
-            and all(size > 0 for size in shape)
-            and (bias is None or bias.shape == (shape[1],))
+            x[1] == (weight[0] if transposed else weight[1] * groups)
+            and weight[0] % groups == 0
+            and (bias is None or bias == (shape[1],))
         )
 
 
@@ -172,7 +179,7 @@ def _gives_channels_last(x: Tensor, weight: Tensor, settings: _Settings) -> bool
 @torch_operator(f"convolution(Tensor input, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor")
 def _convolution(fill: Fill, x: Tensor, w: Tensor, bias: Tensor | None, *given: Any) -> Tensor:
     settings = _Settings(*given)
-    y = empty(x, settings.result_shape(x, w), _gives_channels_last(x, w, settings))
+    y = empty(x, settings.result_shape(x.shape, w.shape), _gives_channels_last(x, w, settings))
     operator = settings.operator()
     fill(operator, src=x, weights=operator.from_pytorch(w, settings.groups), bias=bias, dst=y)
     return y

@@ -32,16 +32,18 @@ class Gradient(NamedTuple):
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         others = output[self.outputs :] if isinstance(output, tuple) else ()
-        ctx.mark_non_differentiable(*others)
+        if others:
+            ctx.mark_non_differentiable(*others)
         ctx.set_materialize_grads(False)
-        ctx.read = sorted(set().union(*compress(self.reads, ctx.needs_input_grad)))
-        ctx.save_for_backward(*[inputs[i] for i in ctx.read], *others)
-        ctx.arguments, ctx.layouts = list(inputs), {}
-        for i, each in enumerate(inputs[: len(self.reads)]):
-            if isinstance(each, Tensor):
-                ctx.arguments[i] = None
-                if i not in ctx.read:
-                    ctx.layouts[i] = each.shape, each.stride(), each.dtype
+        read = sorted(set().union(*compress(self.reads, ctx.needs_input_grad)))
+        ctx.save_for_backward(*[inputs[i] for i in read], *others)
+        arguments, layouts = list(inputs), {}
+        for i in range(len(self.reads)):
+            if isinstance(each := inputs[i], Tensor):
+                arguments[i] = None
+                if i not in read:
+                    layouts[i] = each.shape, each.stride(), each.dtype
+        ctx.read, ctx.arguments, ctx.layouts = read, arguments, layouts
 
     def pull_back(self, ctx: Any, *gradients: Tensor | None) -> Gradients:
         saved, arguments = ctx.saved_tensors, list(ctx.arguments)

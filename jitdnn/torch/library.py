@@ -72,7 +72,8 @@ class TorchOperator:
         )
         methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient.pull_back)}
         function: Any = type(f"jitdnn_{self._name}", (torch.autograd.Function,), methods)
-        self._recorded = function.apply
+        # What `Function.apply` adds in Python is for `torch.func`, whose calls are never ours.
+        self._recorded = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def torch_operator(schema: str) -> Callable[[Callable[..., Any]], TorchOperator]:
@@ -84,8 +85,8 @@ def _fill(operator: Operator, **tensors: Tensor | None) -> None:
     """The tensors go by the operator's names. An empty one stands for one that is absent."""
     operator, arrays = _first_equal(operator), {}
     for name, tensor in tensors.items():
-        if tensor is not None and tensor.shape != (0,):
-            arrays[name] = as_array(tensor)
+        if tensor is not None and (array := as_array(tensor)).shape != (0,):
+            arrays[name] = array
     results = tuple([name for name in operator.results + operator.saved if name in arrays])
     with borrowed(torch.get_num_threads()):
         if operator.results[0] in results:
