@@ -20,8 +20,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from jitdnn.codegen.builder import Builder, Function
+from jitdnn.codegen.builder import Builder
 from jitdnn.codegen.index import Index, alignment, constant_part, product, round_up, symbol
+from jitdnn.codegen.scopes import Function
 from jitdnn.codegen.target import CACHE_LINE, Target
 from jitdnn.codegen.tiling import Blocks
 from jitdnn.codegen.value import I32, I64, POINTER, Type, Value

@@ -44,7 +44,8 @@ class Type(NamedTuple):
         return f"splat ({self.element} {text})" if self.lanes else text
 
 
-VOID, POINTER, I32, I64 = Type("void"), Type("ptr"), Type("i32"), Type("i64")
+VOID, POINTER = Type("void"), Type("ptr")
+I1, I32, I64 = Type("i1"), Type("i32"), Type("i64")
 
 
 def _float_literal(number: float, bits: int) -> str:
@@ -67,7 +68,8 @@ class Emitter(Protocol):
     def outlined(self, key: Hashable, body: Callable[..., Value], *arguments: Value) -> Value: ...
 
 
-@dataclass(frozen=True, eq=False)
+# It is never changed, but a frozen class would take three times as long to make.
+@dataclass(eq=False, slots=True)
 class Value:
     """A scalar or vector. Integers compare as signed and shift as unsigned. Floats follow IEEE."""
 

@@ -18,7 +18,7 @@ class Machine(NamedTuple):
     triple: str
     cpu: str
     features: str
-    level: int = 2
+    level: int = 1
 
 
 def object_code(ir: str, machine: Machine) -> bytes:
