@@ -107,7 +107,7 @@ class Function:
         pointer = self.symbol(base, POINTER)
         strides: dict[int, dict[Monomial, int]] = defaultdict(dict)
         rest: dict[int, dict[Monomial, int]] = defaultdict(dict)
-        for monomial, factor in offset.items():
+        for monomial, factor in sorted(offset.items()):
             *others, innermost = sorted(monomial, key=self._depth)
             depth, outside = self._depth(innermost), max(map(self._depth, others), default=0)
             if innermost in self._counters and depth > max(outside, pointer.depth):
