@@ -1,105 +1,147 @@
-"""Loads or stores one vector of a view, for any stride, type and number of elements."""
+"""Loads or stores the vectors of a view, for any stride, type and number of elements."""
 
-from dataclasses import replace
+import math
+from collections.abc import Mapping
 
 from jitdnn.codegen.conversion import element_type, narrow, widen
 from jitdnn.codegen.elements import Element
 from jitdnn.codegen.index import Index, minimum
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.value import Type, Value
+from jitdnn.codegen.value import POINTER, Type, Value
 from jitdnn.codegen.view import Axis, View
 
 # A streaming store needs an address that is a multiple of this, as NumPy's arrays usually have.
 _STREAM_ALIGNMENT = 16
+
+# Positions along some of a view's axes. Along the others it is 0.
+Where = Mapping[str, Index]
 
 
 def is_contiguous(view: View, axis: str, position: int, count: int) -> bool:
     return view[axis].step == 1 and view[axis].run(position) >= count
 
 
-def load(
-    k: KernelBuilder, view: View, axis: str, position: int, count: Index, width: int, to: Element
-) -> Value:
-    """Loads `count` elements along `axis` from `position` on. The other lanes are zero."""
-    type = Type(element_type(view.dtype), width)
-    most = min(count, width) if isinstance(count, int) else width
-    if most > 1 and is_contiguous(view, axis, position, most):
-        return widen(_load_adjacent(k, view.at(**{axis: position}), count, type), view.dtype, to)
-    if isinstance(count, int) and count >= width > 1 and view[axis] == Axis(view[axis].size, 2):
-        return widen(_load_alternate(k, view.at(**{axis: position}), type), view.dtype, to)
-    vector = k.constant(type, 0)
-    for lane in range(most):
-        # Lanes past a run-time count load the last element again, and are cleared below.
-        at = position + (lane if isinstance(count, int) else minimum(lane, count - 1))
-        vector = vector.with_lane(lane, _load(k, view.at(**{axis: at}), Type(type.element)))
-    if not isinstance(count, int):
-        vector = vector.where(lane_mask(k, count, width), 0)
-    return widen(vector, view.dtype, to)
+class Vectors:
+    """The vectors that lie along `axis` of a view.
+
+    It finds the address of the view's first element once. Most others are a constant from there.
+    """
+
+    def __init__(self, k: KernelBuilder, view: View, axis: str) -> None:
+        self._k, self._view, self._axis, self._dtype = k, view, axis, view.dtype
+        self._element = element_type(view.dtype)
+        self._first = view.at(**dict.fromkeys(view.axes, 0))
+        self._address, self._aligned = k.locate(self._first)
+        self._distances: dict[tuple[str, Index], Index] = {}
+
+    def load(self, row: Where, position: int, count: Index, width: int, to: Element) -> Value:
+        """Loads `count` elements from `position` on. The other lanes are zero."""
+        type, axis = Type(self._element, width), self._view[self._axis]
+        most = min(count, width) if isinstance(count, int) else width
+        if most > 1 and is_contiguous(self._view, self._axis, position, most):
+            vector = self._load_adjacent(self._distance(row, position), count, type)
+        elif isinstance(count, int) and count >= width > 1 and axis == Axis(axis.size, 2):
+            vector = self._load_alternate(self._distance(row, position), type)
+        else:
+            vector = self._k.constant(type, 0)
+            for lane in range(most):
+                # Lanes past a run-time count load the last element again, and are cleared below.
+                at = position + (lane if isinstance(count, int) else minimum(lane, count - 1))
+                element = self._load(self._distance(row, at), Type(self._element))
+                vector = vector.with_lane(lane, element)
+            if not isinstance(count, int):
+                vector = vector.where(lane_mask(self._k, count, width), 0)
+        return widen(vector, self._dtype, to)
+
+    def load_broadcast(self, row: Where, width: int, to: Element) -> Value:
+        element = self._load(self._distance(row, 0), Type(self._element))
+        return widen(element, self._dtype, to).broadcast(width)
+
+    def store(self, row: Where, position: int, count: Index, vector: Value) -> None:
+        """Stores the first `count` lanes, from `position` on."""
+        vector, width = narrow(vector, self._dtype), vector.type.lanes
+        most = min(count, width) if isinstance(count, int) else width
+        if most > 1 and is_contiguous(self._view, self._axis, position, most):
+            self._store_adjacent(self._distance(row, position), count, vector)
+            return
+        for lane in range(most):
+            with self._k.when(lane < count):
+                self._store(self._distance(row, position + lane), vector.lane(lane))
+
+    def _distance(self, row: Where, position: Index) -> Index:
+        """From the first element, in elements."""
+        distance: Index = 0
+        for place in (*row.items(), (self._axis, position)):
+            if place not in self._distances:
+                axis = self._view[place[0]]
+                self._distances[place] = axis.offset(place[1]) - axis.offset(0)
+            distance += self._distances[place]
+        return distance
+
+    def _locate(self, distance: Index) -> tuple[Value, int]:
+        if not isinstance(distance, int):
+            return self._k.locate(View(self._view.buffer, {}, self._first.offset + distance))
+        if distance == 0:
+            return self._address, self._aligned
+        size = distance * self._dtype.itemsize
+        address = self._k.define(POINTER, f"getelementptr i8, {self._address}, i64 {size}", "at")
+        return address, math.gcd(self._aligned, size)
+
+    def _load_adjacent(self, distance: Index, count: Index, type: Type) -> Value:
+        k = self._k
+        if isinstance(count, int) and count >= type.lanes:
+            return self._load(distance, type)
+        if isinstance(count, int) and count.bit_count() == 1:
+            part = self._load(distance, Type(type.element, count))
+            return part.shuffle([min(lane, count) for lane in range(type.lanes)], part.like(0))
+        operands = self._locate(distance)[0], lane_mask(k, count, type.lanes), k.constant(type, 0)
+        return k.call(f"llvm.masked.load.{type.suffix}.p0", *operands, returns=type)
+
+    def _load_alternate(self, distance: Index, type: Type) -> Value:
+        """Every second element. The two loads overlap by one, so as not to read past the last."""
+        width = type.lanes
+        low, high = self._load(distance, type), self._load(distance + width - 1, type)
+        return low.shuffle([at if at < width else at + 1 for at in range(0, 2 * width, 2)], high)
+
+    def _store_adjacent(self, distance: Index, count: Index, vector: Value) -> None:
+        k, width = self._k, vector.type.lanes
+        if isinstance(count, int) and count >= width:
+            self._store(distance, vector)
+        elif isinstance(count, int) and (count.bit_count() == 1 or not k.target.mask_registers):
+            self._store(distance, vector.shuffle(range(count)))
+        else:
+            operands = vector, self._locate(distance)[0], lane_mask(k, count, width)
+            k.call(f"llvm.masked.store.{vector.type.suffix}.p0", *operands)
+
+    def _load(self, distance: Index, type: Type) -> Value:
+        address, aligned = self._locate(distance)
+        instruction = f"load {type}, {address}, align {aligned}"
+        return self._k.define(type, instruction, self._view.buffer.name)
+
+    def _store(self, distance: Index, value: Value) -> None:
+        k, size = self._k, value.type.lanes * self._dtype.itemsize
+        address, aligned = self._locate(distance)
+        if not self._view.buffer.is_streamed or size < _STREAM_ALIGNMENT:
+            k.emit(f"store {value}, {address}, align {aligned}")
+            return
+        excess = address.cast("ptrtoint", "i64") & (_STREAM_ALIGNMENT - 1)
+        with k.when(excess > 0):
+            # Were it not volatile, LLVM would merge the two stores into an ordinary one.
+            k.emit(f"store volatile {value}, {address}, align {aligned}")
+        with k.when(excess < 1):
+            k.stream(value, address, _STREAM_ALIGNMENT)
 
 
 def load_broadcast(k: KernelBuilder, view: View, width: int, to: Element) -> Value:
-    return widen(_load(k, view, Type(element_type(view.dtype))), view.dtype, to).broadcast(width)
+    """The view's first element, in every lane."""
+    return Vectors(k, view, "lane").load_broadcast({}, width, to)
 
 
 def store(
     k: KernelBuilder, view: View, axis: str, position: int, count: Index, vector: Value
 ) -> None:
-    """Stores the first `count` lanes, along `axis` from `position` on."""
-    vector, width = narrow(vector, view.dtype), vector.type.lanes
-    most = min(count, width) if isinstance(count, int) else width
-    if most > 1 and is_contiguous(view, axis, position, most):
-        _store_adjacent(k, view.at(**{axis: position}), count, vector)
-        return
-    for lane in range(most):
-        with k.when(lane < count):
-            _store(k, view.at(**{axis: position + lane}), vector.lane(lane))
-
-
-def _load_adjacent(k: KernelBuilder, view: View, count: Index, type: Type) -> Value:
-    if isinstance(count, int) and count >= type.lanes:
-        return _load(k, view, type)
-    if isinstance(count, int) and count.bit_count() == 1:
-        part = _load(k, view, Type(type.element, count))
-        return part.shuffle([min(lane, count) for lane in range(type.lanes)], part.like(0))
-    operands = k.locate(view)[0], lane_mask(k, count, type.lanes), k.constant(type, 0)
-    return k.call(f"llvm.masked.load.{type.suffix}.p0", *operands, returns=type)
-
-
-def _load_alternate(k: KernelBuilder, view: View, type: Type) -> Value:
-    """Loads every second element. The two loads overlap by one, so as not to read past the last."""
-    width = type.lanes
-    low, high = _load(k, view, type), _load(k, replace(view, offset=view.offset + width - 1), type)
-    return low.shuffle([at if at < width else at + 1 for at in range(0, 2 * width, 2)], high)
-
-
-def _store_adjacent(k: KernelBuilder, view: View, count: Index, vector: Value) -> None:
-    width = vector.type.lanes
-    if isinstance(count, int) and count >= width:
-        _store(k, view, vector)
-    elif isinstance(count, int) and (count.bit_count() == 1 or not k.target.mask_registers):
-        _store(k, view, vector.shuffle(range(count)))
-    else:
-        operands = vector, k.locate(view)[0], lane_mask(k, count, width)
-        k.call(f"llvm.masked.store.{vector.type.suffix}.p0", *operands)
-
-
-def _load(k: KernelBuilder, view: View, type: Type) -> Value:
-    address, aligned = k.locate(view)
-    return k.define(type, f"load {type}, {address}, align {aligned}", view.buffer.name)
-
-
-def _store(k: KernelBuilder, view: View, value: Value) -> None:
-    address, aligned = k.locate(view)
-    size = value.type.lanes * view.dtype.itemsize
-    if not view.buffer.is_streamed or size < _STREAM_ALIGNMENT:
-        k.emit(f"store {value}, {address}, align {aligned}")
-        return
-    excess = address.cast("ptrtoint", "i64") & (_STREAM_ALIGNMENT - 1)
-    with k.when(excess > 0):
-        # Were it not volatile, LLVM would merge the two stores into an ordinary one.
-        k.emit(f"store volatile {value}, {address}, align {aligned}")
-    with k.when(excess < 1):
-        k.stream(value, address, _STREAM_ALIGNMENT)
+    """For a view that gets only one vector."""
+    Vectors(k, view, axis).store({}, position, count, vector)
 
 
 def lane_mask(k: KernelBuilder, count: Index, width: int) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from jitdnn.codegen.index import Index, ceil_div, minimum, symbol, terms_of
@@ -175,15 +175,14 @@ class Builder:
     def blocks(self, name: str, blocks: Blocks) -> Iterator[Block]:
         return (blocks[block] for block in self.range(name, blocks.count))
 
-    @contextmanager
-    def when(self, condition: Index | Value) -> Iterator[None]:
+    def when(self, condition: Index | Value) -> AbstractContextManager[object]:
         """A branch, taken if the condition is true or positive. A constant one costs nothing."""
         if isinstance(condition, int):
-            with self._open[-1].scope() as lines:
-                yield
-            if condition:
-                self._open[-1].lines += lines
-            return
+            return nullcontext() if condition else self._open[-1].scope()
+        return self._branch(condition)
+
+    @contextmanager
+    def _branch(self, condition: Index | Value) -> Iterator[None]:
         if not isinstance(condition, Value):
             condition = Value(self, I1, self._open[-1].is_positive(condition).name)
         label = self.fresh("when")

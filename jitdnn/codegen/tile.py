@@ -69,10 +69,14 @@ class TileShape:
         """Loads each register when it is asked for. `zero_tail` clears the lanes past the end."""
         loaded: dict[Position, Value] = {}
         varying = [not view[name].is_constant for name in self.sizes]
+        load = self._loader(view, zero_tail)
         for position in self.positions:
             key = tuple(itertools.compress(position, varying))  # A broadcast is loaded only once.
             if key not in loaded or (zero_tail and view[self.lanes].is_constant):
-                loaded[key] = self._vector(view, position, zero_tail)
+                where = dict(zip(self.sizes, position, strict=True))
+                start = where.pop(self.lanes)
+                row = {name: _clamped(at, self.sizes[name]) for name, at in where.items()}
+                loaded[key] = load(row, start)
             yield loaded[key]
 
     def transposing_axis(self, view: View) -> str | None:
@@ -85,19 +89,23 @@ class TileShape:
                 return name
         return None
 
-    def _vector(self, view: View, position: Position, zero_tail: bool) -> Value:
-        where = dict(zip(self.sizes, position, strict=True))
-        start = where.pop(self.lanes)
-        inside = {name: _clamped(at, self.sizes[name]) for name, at in where.items()}
-        row, count = view.at(**inside), self.sizes[self.lanes] - start
+    def _loader(self, view: View, zero_tail: bool) -> Callable[[access.Where, int], Value]:
+        """The function that loads a register, given its row and its start along the lanes."""
         if view.buffer is INDICES:
-            return self._indices(row, start)
-        if view[self.lanes].is_constant and not zero_tail:
-            return access.load_broadcast(self.k, row, self.width, self.dtype)
-        has_slack = view.buffer.length is not None and view[self.lanes].step == 1
-        if has_slack and not zero_tail and view[self.lanes].run(0) >= start + self.width:
-            count = self.width  # Scratch is padded, so a whole vector can be loaded with no mask.
-        return access.load(self.k, row, self.lanes, start, count, self.width, self.dtype)
+            return lambda row, start: self._indices(view.at(**row), start)
+        vectors, axis = access.Vectors(self.k, view, self.lanes), view[self.lanes]
+        if axis.is_constant and not zero_tail:
+            return lambda row, start: vectors.load_broadcast(row, self.width, self.dtype)
+        # Scratch is padded, so a whole vector can be loaded with no mask.
+        has_slack = view.buffer.length is not None and axis.step == 1 and not zero_tail
+        unmasked = axis.run(0) if has_slack else 0
+
+        def load(row: access.Where, start: int) -> Value:
+            is_whole = start + self.width <= unmasked
+            count = self.width if is_whole else self.sizes[self.lanes] - start
+            return vectors.load(row, start, count, self.width, self.dtype)
+
+        return load
 
     def _indices(self, row: View, start: int) -> Value:
         element, stride = Type(self.vector_type.element), cast(int, row[self.lanes].stride)
@@ -152,13 +160,13 @@ class Tile:
         if axis := shape.transposing_axis(view):
             self.transposed(axis).store(view)
             return
+        vectors = access.Vectors(k, view, shape.lanes)
         for position, vector in self.vectors.items():
             where = dict(zip(shape.sizes, position, strict=True))
             start = where.pop(shape.lanes)
             # A product of conditions is their "and". No tile is empty, so position 0 needs no test.
             with k.when(product(at < shape.sizes[name] for name, at in where.items() if at > 0)):
-                count = shape.sizes[shape.lanes] - start
-                access.store(k, view.at(**where), shape.lanes, start, count, vector)
+                vectors.store(where, start, shape.sizes[shape.lanes] - start, vector)
 
     def transposed(self, lanes: str) -> Tile:
         """The same elements with another axis along the lanes."""

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Protocol, TypeAlias
 
 Operand: TypeAlias = "Value | float"
@@ -48,6 +49,11 @@ VOID, POINTER = Type("void"), Type("ptr")
 I1, I32, I64 = Type("i1"), Type("i32"), Type("i64")
 
 
+@lru_cache(maxsize=1024)
+def _lanes_text(lanes: tuple[int, ...]) -> str:
+    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+
+
 def _float_literal(number: float, bits: int) -> str:
     if bits == 32:
         number = ctypes.c_float(number).value
@@ -64,7 +70,7 @@ class Emitter(Protocol):
     def constant(self, type: Type, number: float) -> Value: ...
     def call(self, callee: str, *arguments: Value, returns: Type = VOID) -> Value: ...
     def variable(self, initial: Value) -> Variable: ...
-    def when(self, condition: Value) -> AbstractContextManager[None]: ...
+    def when(self, condition: Value) -> AbstractContextManager[object]: ...
     def outlined(self, key: Hashable, body: Callable[..., Value], *arguments: Value) -> Value: ...
 
 
@@ -166,11 +172,10 @@ class Value:
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """Picks lanes by number. The lanes of `other` are numbered after this vector's."""
-        chosen = ", ".join(f"i32 {lane}" for lane in lanes)
         second = f"{self.type} poison" if other is None else other
         return self.k.define(
             Type(self.type.element, len(lanes)),
-            f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{chosen}>",
+            f"shufflevector {self}, {second}, {_lanes_text(tuple(lanes))}",
         )
 
     def folded(self, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:

@@ -1,9 +1,11 @@
 """One of a convolution's three tensors, and its way to or from Winograd's points."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from jitdnn.codegen import linear
+from jitdnn.codegen.access import Vectors
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import ceil_div
 from jitdnn.codegen.kernel import KernelBuilder
@@ -93,20 +95,24 @@ class Side:
             for where in k.nest({**runs, **loops, "vector": self.run or vectors}):
                 first = (where.get("run", 0) * self.run + where["vector"]) * lanes
                 where[axis] = Span(first, lanes)
-                inputs, results, last = source.at(**where), result.at(**where), then.at(**where)
-                for place, vector in _transformed(shape, inputs, list(matrices.items())):
-                    last.at(**place)(shape.tile(iter([vector]))).store(results.at(**place))
+                inputs, results = (Vectors(k, view.at(**where), axis) for view in (source, result))
+                load = partial(inputs.load, position=0, count=lanes, width=lanes, to=shape.dtype)
+                last = then.at(**where)
+                for place, vector in _transformed(load, {}, list(matrices.items())):
+                    if last:
+                        vector = last.at(**place)(shape.split(vector)).joined()
+                    results.store(place, 0, lanes, vector)
 
 
 def _transformed(
-    shape: TileShape, source: View, matrices: Sequence[tuple[str, Matrix]]
+    load: Callable[[Place], Value], outer: Place, matrices: Sequence[tuple[str, Matrix]]
 ) -> Iterator[tuple[Place, Value]]:
     """Applies a matrix along each axis. To spare registers, it loads late and yields early."""
     if not matrices:
-        yield {}, next(shape.vectors(source))
+        yield {}, load(outer)
         return
     (axis, matrix), *inner = matrices
-    rows = [list(_transformed(shape, source.at(**{axis: i}), inner)) for i in range(len(matrix[0]))]
+    rows = [list(_transformed(load, {**outer, axis: i}, inner)) for i in range(len(matrix[0]))]
     for column in zip(*rows, strict=True):
         places, vectors = zip(*column, strict=True)
         for i, vector in enumerate(linear.multiply(matrix, vectors)):
