@@ -14,9 +14,10 @@ from jitdnn import memory
 from jitdnn.codegen.target import TARGETS
 from jitdnn.core.keys import key_name
 from jitdnn.core.layout import reach
+from jitdnn.operators import lowering
 from jitdnn.reference import convolution, deconvolution, inner_product, matmul
 from jitdnn.reference.compare import TOLERANCE, relative_error
-from jitdnn.runtime import host, launch, lowered
+from jitdnn.runtime import host, launch, lowered, tuning_records
 
 # "wide" plans for AVX-512's registers but compiles for this CPU, so those tiles run anywhere.
 _BASE_ISAS = [isa for isa in host.runnable_isas() if "_" not in isa]
@@ -54,6 +55,17 @@ def threads(count):
             yield
     finally:
         jitdnn.set_num_threads(before)
+
+
+@contextmanager
+def general_kernels():
+    """Gives every problem the general kernel of its size class, as if its sizes had varied."""
+    tuning_records.forget_lookups()
+    with mock.patch.object(lowering.Problem, "_may_specialise", return_value=False):
+        try:
+            yield
+        finally:
+            tuning_records.forget_lookups()
 
 
 def guarded_bytes(size, at_end=True):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jitdnn.codegen.kernel import generate
-from jitdnn.runtime import code, lowered
+from jitdnn.runtime import cache, code, lowered, tuning_records
 from tests.targets import CPUS, planning_for
 
 settings.register_profile(
@@ -50,6 +50,13 @@ def temporary_disk_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JITDNN_CACHE_DIR", str(shared_by_workers / "cache"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def see_each_layer_anew():
+    """Which kernel a size gets depends on the sizes before it, which must not be another test's."""
+    cache.first_sizes.clear()
+    tuning_records.forget_lookups()
 
 
 @pytest.fixture(autouse=True)

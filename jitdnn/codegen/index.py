@@ -7,9 +7,11 @@ folds away. Division is defined for a non-negative dividend and a positive divis
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
 from functools import reduce
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Index: TypeAlias = "int | Expr"
 
@@ -168,6 +170,9 @@ def product(indices: Iterable[Index]) -> Index:
 
 
 def evaluate(index: Index, values: Mapping[str, int]) -> int:
+    if isinstance(index, int):
+        return index
+
     def value_of(atom: Atom) -> int:
         if not atom.operation:
             return values[atom]
@@ -175,6 +180,37 @@ def evaluate(index: Index, values: Mapping[str, int]) -> int:
 
     terms = terms_of(index).items()
     return sum(factor * math.prod(map(value_of, monomial)) for monomial, factor in terms)
+
+
+class Sizes(dict[str, int]):
+    """The values of symbols. One that has a definition is worked out when it is first needed."""
+
+    def __init__(self, given: Mapping[str, int], definitions: Iterable[tuple[str, Index]]) -> None:
+        super().__init__(given)
+        self._definitions = dict(definitions)
+
+    def __missing__(self, name: str) -> int:
+        self[name] = evaluate(self._definitions[name], self)
+        return self[name]
+
+    def resolved(self, value: Any) -> Any:
+        """The value of an Index. Anything else is left as it is."""
+        return evaluate(value, self) if isinstance(value, Expr) else value
+
+
+def greatest(index: Index) -> int | None:
+    """A bound on an index whose symbols cancel but for rounding, such as `n // 4 * 4 - n`."""
+    terms: dict[Monomial, Fraction] = defaultdict(Fraction)
+    for monomial, factor in terms_of(index).items():
+        is_quotient = len(monomial) == 1 and monomial[0].operation == "quotient"
+        if not is_quotient or not isinstance(divisor := monomial[0].operands[1], int):
+            terms[monomial] += factor
+            continue
+        dividend = monomial[0].operands[0] - (0 if factor > 0 else divisor - 1)
+        for inner, coefficient in terms_of(dividend).items():
+            terms[inner] += Fraction(factor * coefficient, divisor)
+    constant = terms.pop((), 0)
+    return None if any(terms.values()) else math.floor(constant)
 
 
 def magnitude(index: Index) -> int:

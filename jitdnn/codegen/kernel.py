@@ -58,6 +58,8 @@ class Kernel:
     steps: tuple[Step, ...]
     # Whether an output may be the same tensor as an input.
     works_in_place: bool = False
+    # Further symbols, which the kernel works out from its sizes and from earlier ones.
+    definitions: tuple[tuple[str, Index], ...] = ()
 
     @cached_property
     def key(self) -> str:
@@ -87,6 +89,7 @@ def generate(kernel: Kernel) -> Listing:
         k.emit_steps(kernel.steps, header_and_sizes | dict.fromkeys(kernel.tensors, POINTER))
     with k.function("scratch_bytes", {"table": POINTER}, exported=True) as function:
         k.unpack("table", header_and_sizes)
+        k.bind_definitions()
         function.result = k.integer(k.scratch_bytes)
     scratch = {buffer: _padded_bytes(buffer) for buffer in k.scratch_offsets}
     return Listing(k.module(), tuple(k.phases), scratch, k.scratch_bytes)
@@ -108,9 +111,13 @@ class KernelBuilder(Builder):
         """Splits a long list into functions, each of which loads only what it uses of `table`."""
         if len(steps) <= _MOST_STEPS:
             self.unpack("table", table)
+            self.bind_definitions()
             for step in steps:
                 step.emit(self)
             return
+        if self.kernel.definitions:
+            self.unpack("table", table, only=set(self.kernel.sizes))
+            self.bind_definitions()
         for start in range(0, len(steps), _MOST_STEPS):
             with self.function(self.fresh("steps"), {}) as body:
                 for step in steps[start : start + _MOST_STEPS]:
@@ -118,6 +125,10 @@ class KernelBuilder(Builder):
             with self.routine("unpack"):
                 self.unpack("table", table, only=body.parameters)
                 self._call_with_symbols(body)
+
+    def bind_definitions(self) -> None:
+        for name, index in self.kernel.definitions:
+            self.bind(name, self.integer(index))
 
     def parallel(self, phase: str, **grid: Index | Blocks) -> Iterator[dict[str, Any]]:
         """A phase with a task for each point of the grid, whose last axis varies fastest."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from functools import cache
 
 from jitdnn.codegen import access
 from jitdnn.codegen.conversion import compute_type
-from jitdnn.codegen.index import Index, ceil_div, product
+from jitdnn.codegen.index import Index, ceil_div, maximum, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tile import TileShape
@@ -52,6 +53,9 @@ class Reduction:
     lanes: str
     dtype: data_type
     part_length: int = 0
+    # What `fitted` chooses: how many elements along the lanes to expect, and whether to prefetch.
+    usual_breadth: int = sys.maxsize
+    prefetches: bool = False
 
     @staticmethod
     def of(
@@ -81,13 +85,24 @@ class Reduction:
     def guide(self) -> View:
         return next(iter(self.tensors.values()))
 
-    def in_parts(self, *names: str) -> tuple[Reduction, dict[str, View]]:
-        """Cut into parts that are compact in memory, with scratch for each part's results."""
-        guide, (*outer, inner) = self.guide, self.over
-        step = guide[inner].step
-        length = max(_RUN, _TASK_ELEMENTS // max(1, abs(step)) if isinstance(step, int) else 0)
+    def fitted(self, value: Callable[[Index], int]) -> Reduction:
+        """With loops that suit the sizes' usual values. That changes no result."""
+        length = self.part_length or value(self.guide[self.over[-1]].size)
+        breadth = min(value(self.guide[self.lanes].size), _REGISTERS * 16)
+        breadth = 1 << max(breadth - 1, 0).bit_length()
+        return replace(self, usual_breadth=breadth, prefetches=length <= _LONGEST_PREFETCH)
+
+    def compact_length(self, value: Callable[[Index], int]) -> int:
+        """A length for parts that are compact in memory."""
+        inner = self.over[-1]
+        length = max(_RUN, _TASK_ELEMENTS // max(1, abs(value(self.guide[inner].step))))
         if inner == self.lanes and length > 64:
             length -= length % 64  # Whole vectors.
+        return length
+
+    def in_parts(self, length: int, *names: str) -> tuple[Reduction, dict[str, View]]:
+        """Cut into parts of this length, with scratch for each part's results."""
+        guide, (*outer, inner) = self.guide, self.over
         sizes = {name: guide[name].size for name in outer}
         sizes["part"] = ceil_div(guide[inner].size, length)
         sizes |= {name: guide[name].size for name in self.kept}
@@ -98,21 +113,20 @@ class Reduction:
     def groups(self, k: KernelBuilder, phase: str) -> Iterator[Group]:
         """A parallel phase. What is done with the group that it yields is done with each."""
         guide, lanes = self.guide, self.lanes
-        width, size = k.target.lanes(self.dtype), guide[lanes].size
+        width = k.target.lanes(self.dtype)
         for view in self.tensors.values():
             width = view[lanes].vector_width(width)
-        needed = -(-size // width) if isinstance(size, int) else _REGISTERS
-        breadth = width * min(_REGISTERS, 1 << (needed - 1).bit_length())
+        breadth = min(max(self.usual_breadth, width), _REGISTERS * width)
 
         inner = lanes if lanes in self.kept else self.kept[-1]
         cut = tiles(guide[inner].size, breadth if inner == lanes else 1)
         length = product(guide[name].size for name in self.over)
-        per_task = _TASK_ELEMENTS // (length * cut.size) if isinstance(length, int) else 1
+        per_task = _TASK_ELEMENTS // maximum(length * cut.size, 1)
         grid = {name: guide[name].size for name in self.kept if name != inner}
         if self.part_length:
             parts = tiles(guide[self.over[0]].size, 1).in_runs(self.part_length)
             grid["part"], per_task = parts.count, _RUN if inner == lanes else 1
-        for where in k.parallel(phase, **grid, **{inner: cut.in_runs(max(1, per_task))}):
+        for where in k.parallel(phase, **grid, **{inner: cut.in_runs(maximum(1, per_task))}):
             if self.part_length:
                 where[self.over[0]] = parts[where["part"]]
             for span in k.tiles(inner, where[inner].tiles):
@@ -124,8 +138,7 @@ class Reduction:
 
     def _streams(self) -> list[View]:
         """The tensors to prefetch: those that a group reads as short lines."""
-        length = self.part_length or self.guide[self.over[-1]].size
-        if not isinstance(length, int) or length > _LONGEST_PREFETCH:
+        if not self.prefetches:
             return []
         return [
             view
@@ -192,10 +205,11 @@ class Group:
         length = plan.part_length or plan.guide[plan.over[-1]].size
         run_length = _RUN * (self._breadth if self._is_one_line else 1)
         is_short = not plan.over[1:] and isinstance(length, int) and length <= run_length
-        wide = Type(
-            self._type.element if is_short else "double",
-            self._width if self._is_one_line else self._breadth,
-        )
+        # A lone run gives the same bits in either type, if its lanes are added up before it widens.
+        lanes = self._breadth
+        if self._is_one_line:
+            lanes = self._width if plan.over[1:] else 1
+        wide = Type(self._type.element if is_short else "double", lanes)
         totals = [k.variable(k.constant(wide, 0), "total") for _ in range(count)]
         for run in self._runs():
             sums = [k.variable(k.constant(self._type, 0), "sum") for _ in totals]

@@ -65,6 +65,8 @@ class Axis:
         """How many elements from `position` on are sure to be in one block, `step` apart."""
         if not self.blocks:
             return sys.maxsize
+        if not isinstance(self.blocks[-1][0], int):
+            return 1
         position += self.start
         aligned = alignment(position, self.blocks[-1][0])
         return aligned - constant_part(position) % aligned
@@ -82,7 +84,7 @@ class Axis:
 
     def holds_vectors(self, width: int) -> bool:
         """Whether `width` elements from any multiple of `width` on are contiguous."""
-        return self.step == 1 and not (self.blocks and self.blocks[-1][0] % width)
+        return self.step == 1 and (not self.blocks or self.blocks[-1][0] % width == 0)
 
     def vector_width(self, most: int) -> int:
         """`most`, or fewer lanes (but at least 4) if a vector then fits one block and one load."""
@@ -146,14 +148,18 @@ class View:
     def flattened(self, name: str, parts: Sequence[str]) -> View:
         """Like `merged`, but never fails: parts that are not adjacent in memory become blocks.
 
-        The parts must have no blocks of their own, and all but the first a constant size.
+        The parts must have no blocks of their own. If an inner one has a run-time size, so has its
+        block, and the axis then only serves to find single positions.
         """
         inner_first = [self[part] for part in reversed(parts) if self[part].size != 1]
         whole, *outer = inner_first or [_CONSTANT]
+        count = whole.size  # The steps of `whole.stride` that it takes.
         for axis in outer:
-            count = cast(int, whole.size) // math.prod(size for size, _ in whole.blocks)
-            blocks = (count, whole.stride), *whole.blocks
-            whole = axis.joined(whole) or Axis(axis.size * whole.size, axis.stride, blocks)
+            if axis.stride == count * whole.stride:
+                whole, count = replace(whole, size=axis.size * whole.size), axis.size * count
+            else:
+                blocks = (cast(int, count), whole.stride), *whole.blocks
+                whole, count = Axis(axis.size * whole.size, axis.stride, blocks), axis.size
         others = {other: axis for other, axis in self.axes.items() if other not in parts}
         return replace(self, axes={**others, name: whole})
 

@@ -4,6 +4,7 @@ import math
 
 from jitdnn.codegen.elements import Element, Word, is_word, operand_type
 from jitdnn.codegen.target import Target
+from jitdnn.codegen.tiling import can_cover, even_size
 
 # More rows than this would need more address registers than x86 has.
 _MOST_ROWS = 14
@@ -33,6 +34,23 @@ def most_rows(target: Target, vectors: int, factor: Element | None = None) -> in
         free -= vectors + 4  # Each operand is taken apart into two registers.
     # Either a row of vectors stays in registers while the rows pass by, or the other way round.
     return min(_MOST_ROWS, max((free - vectors) // vectors, free // (vectors + 1), 0))
+
+
+def covering_rows(fewest: int, count: int, most: int) -> int:
+    """The height of even tiles, up to `most`, for every number of rows from `fewest` to `count`."""
+    if fewest == count:
+        return even_size(count, most)
+    counts = range(fewest, min(count, most * most) + 1)  # Beyond that, any height will do.
+    heights = range(min(most, count), 0, -1)
+    return next(height for height in heights if all(can_cover(n, height) for n in counts))
+
+
+def tile_heights(count: int, rows: int) -> list[tuple[int, float]]:
+    """The even tiles for `count` rows, and any single rows, as pairs of a count and a height."""
+    if can_cover(count, rows):
+        number = math.ceil(count / rows)
+        return [(number, count / number)]
+    return [(count // rows, rows), (count % rows, 1)]
 
 
 def tile_widths(size: int, vectors: int, lanes: int, is_constant: bool) -> list[tuple[int, int]]:

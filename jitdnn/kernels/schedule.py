@@ -6,13 +6,13 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.index import Index, evaluate, maximum, minimum, product, symbol
+from jitdnn.codegen.index import Index, Sizes, evaluate, maximum, minimum, product, symbol
 from jitdnn.codegen.kernel import WORKERS, Step
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import Axis, Buffer, View
@@ -28,6 +28,10 @@ SERVER_CORES = 64
 WANTED_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 4 * WORKERS)
 # An output of this size would not stay in the last cache until it is read.
 _STREAMED_BYTES = 16 << 20
+# Where along their ranges sizes are sampled. Uneven steps meet different remainders.
+_SAMPLES = 0.07, 0.23, 0.45, 0.61, 0.83, 1
+# What planners add to, and so what a trial has its own copy of.
+_GROWING = "steps", "cycles", "constants", "definitions", "order", "_largest"
 
 
 class _HasCycles(Protocol):
@@ -35,28 +39,57 @@ class _HasCycles(Protocol):
     def cycles(self) -> float: ...
 
 
+T = TypeVar("T")
 Priced = TypeVar("Priced", bound=_HasCycles)
+
+
+class OrderUnavailable(Exception):
+    """No plan for these very sizes adds terms in the order that their size class does."""
 
 
 class Schedule:
     """Collects the steps of one kernel, with the run-time sizes and the tables that they read.
 
-    `outputs` names the buffers that the kernel writes for its caller.
+    For a general kernel, `ranges` has the values that each symbol may take. Planners then estimate
+    at the top of every range, and their steps must be right for all the rest. A specialised kernel
+    has no symbols, and `kept_order` is what `settle` recorded for its class.
     """
 
-    def __init__(self, target: Target, choose: Choices, outputs: Collection[str]) -> None:
-        self.target, self.choose, self._outputs = target, choose, outputs
+    def __init__(
+        self,
+        target: Target,
+        choose: Choices,
+        ranges: Mapping[str, range] | None = None,
+        kept_order: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.target, self.choose = target, choose
+        self.ranges, self.kept_order = ranges or {}, kept_order or {}
+        # The buffers that the kernel writes for its caller.
+        self.outputs: Collection[str] = ()
         self.steps: list[Step] = []
-        self.sizes: dict[str, int] = {}
+        self.constants: dict[str, int] = {}
+        self.definitions: dict[str, Index] = {}
+        self.order: dict[str, Any] = {}
         self.tables: dict[str, NDArray[Any]] = {}
         # A rough idea of the time that the steps take on one core.
         self.cycles = 0.0
+        self._largest = {name: sizes[-1] for name, sizes in self.ranges.items()}
 
     # Values that reach the kernel at launch, so that its code does not depend on them.
 
-    def run_time_size(self, name: str, value: int) -> Index:
-        known = self.sizes.setdefault(name, value)
-        assert known == value, f"{name} names two sizes, {known} and {value}"
+    def run_time_constant(self, name: str, value: int) -> Index:
+        """A number that differs from one size class to the next, which may then share a kernel."""
+        if not self.ranges:
+            return value
+        self.constants[name] = self._largest[name] = value
+        return symbol(name)
+
+    def define(self, name: str, index: Index) -> Index:
+        """A symbol for an index, which the kernel then works out once for all its tasks."""
+        if isinstance(index, int):
+            return index
+        assert name not in self.definitions, f"{name} names two sizes"
+        self.definitions[name], self._largest[name] = index, self.value(index)
         return symbol(name)
 
     def table(self, name: str, values: ArrayLike, dtype: data_type, axes: Sequence[str]) -> View:
@@ -69,8 +102,22 @@ class Schedule:
         return View(Buffer(name, dtype), varying)
 
     def value(self, index: Index) -> int:
-        """What an index comes to in this problem."""
-        return evaluate(index, self.sizes)
+        """What an index comes to in this problem, or in the largest of its class."""
+        return evaluate(index, self._largest)
+
+    def least(self, index: Index) -> int:
+        """What an index comes to in the smallest problem of the class."""
+        return evaluate(index, self._at(0))
+
+    def samples(self) -> list[Sizes]:
+        """The symbols' values in a few problems from across the class, to average estimates on."""
+        return [self._at(share) for share in (_SAMPLES if self.ranges else [0])]
+
+    def _at(self, share: float) -> Sizes:
+        given = {
+            name: sizes[round(share * (len(sizes) - 1))] for name, sizes in self.ranges.items()
+        }
+        return Sizes(given | self.constants, self.definitions.items())
 
     def elements(self, view: View) -> int:
         return self.value(product(view.sizes.values()))
@@ -84,17 +131,40 @@ class Schedule:
     def trial(self) -> Schedule:
         """A copy on which to work out a plan that may not be chosen."""
         trial = copy.copy(self)
-        trial.sizes, trial.steps = dict(self.sizes), list(self.steps)
+        for name in _GROWING:
+            setattr(trial, name, copy.copy(getattr(self, name)))
         trial.choose = self.choose.copy()
         return trial
 
     def adopt(self, trial: Schedule) -> None:
-        self.sizes, self.steps, self.cycles = trial.sizes, trial.steps, trial.cycles
+        order = self.order | trial.order
+        for name in _GROWING:
+            setattr(self, name, getattr(trial, name))
+        self.order = order
         self.choose.made |= trial.choose.made
 
-    def cheapest(self, field: str, options: Mapping[str, Priced], constraint: str) -> Priced:
-        """The option with the lowest estimate, unless the plan names another."""
+    def settle(self, name: str, proposed: T) -> T:
+        """For each decision that affects rounding. A specialised kernel takes that of its class."""
+        self.order[name] = self.kept_order.get(name, proposed)
+        return cast(T, self.order[name])
+
+    def cheapest(
+        self,
+        field: str,
+        options: Mapping[str, Priced],
+        constraint: str,
+        order_of: Callable[[str], object] | None = None,
+    ) -> Priced:
+        """The option with the lowest estimate, unless the plan names another.
+
+        If options round differently, `order_of` takes a name and is equal for those that do not.
+        """
         names = sorted(options, key=lambda name: options[name].cycles)
+        if order_of:
+            order = self.settle(field, order_of(names[0]))
+            names.sort(key=lambda name: order_of(name) != order)
+            if order_of(names[0]) != order:
+                raise OrderUnavailable(field)
         return options[self.choose.among(field, names, constraint)]
 
     def block_room(self, dtype: data_type, share: float) -> int:
@@ -175,7 +245,7 @@ class Schedule:
     @contextmanager
     def staged(self, view: View, space: View | None) -> Iterator[View]:
         """Lets steps use `space` in place of a view, copying an input in or an output out."""
-        is_output = view.buffer.name in self._outputs
+        is_output = view.buffer.name in self.outputs
         if space and not is_output:
             self.copy(view, space)
         yield space or view

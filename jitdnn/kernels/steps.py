@@ -41,9 +41,11 @@ class Sum:
     terms: View
     total: View
     then: Epilogue = field(default_factory=Epilogue)
+    # Whether terms are added one after another, however few the totals are.
+    in_order: bool = False
 
     def emit(self, k: KernelBuilder) -> None:
-        sweep_sum(k, "sum", self.total, self.terms, self.then)
+        sweep_sum(k, "sum", self.total, self.terms, self.then, self.in_order)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         over = ", ".join(name for name in self.terms.axes if name not in self.total.axes)

@@ -6,7 +6,7 @@ Planners then see a shorter K and a wider type, such as 16 words of s8x4 for 64 
 from dataclasses import replace
 
 from jitdnn.codegen.elements import INTEGERS, Element, Word, operand_type, word_of
-from jitdnn.codegen.index import Index, alignment, constant_part
+from jitdnn.codegen.index import Index, alignment, constant_part, round_up
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, View, scratch
@@ -33,10 +33,8 @@ def terms_per_word(target: Target, a: Element, b: Element, run: int, terms: int)
 
 def in_words(schedule: Schedule, a: View, b: View, axis: str, terms: int) -> tuple[View, View]:
     """Both factors with `axis` counted in words, if the target has an instruction for them."""
-    size = a[axis].size
-    if not isinstance(size, int):
-        return a, b
-    count = terms_per_word(schedule.target, a.dtype, b.dtype, size, terms)
+    run = schedule.value(a[axis].size)
+    count = schedule.settle("word", terms_per_word(schedule.target, a.dtype, b.dtype, run, terms))
     if count == 1:
         return a, b
     return _words_of(schedule, a, axis, count), _words_of(schedule, b, axis, count)
@@ -56,12 +54,13 @@ def _words_of(schedule: Schedule, view: View, axis: str, count: int) -> View:
     """The view as words: in place if it can be, or else in a copy that zeros pad to whole words."""
     if words := _as_words(view, axis, count):
         return words
-    size = schedule.value(view[axis].size)
-    padding = -size % count
+    size = view[axis].size
+    padded = round_up(size, count)
     others = {name: length for name, length in view.sizes.items() if name != axis}
-    space = scratch(f"words_{view.buffer.name}", view.dtype, others | {axis: size + padding})
+    space = scratch(f"words_{view.buffer.name}", view.dtype, others | {axis: padded})
+    if padded != size:
+        schedule.copy(None, space.at(**{axis: Span(padded - count, count)}), "the padding of ")
     schedule.copy(view, space.resized(view.sizes))
-    schedule.copy(None, space.at(**{axis: Span(size, padding)}), "the padding of ")
     words = _as_words(space, axis, count)
     assert words
     return words

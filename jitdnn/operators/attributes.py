@@ -1,5 +1,6 @@
 """Checks scales, zero points and post-ops, and turns them into an epilogue."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
-from jitdnn.core.keys import key_name, key_of
+from jitdnn.core.keys import DST, key_name, key_of
 from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.core.tracing import Formula, Traced
 from jitdnn.operators.layouts import row_major
@@ -36,16 +37,52 @@ def check_broadcasts(name: str, dims: Ints, whole: Ints) -> None:
         raise InvalidArgumentsError(f"{name} has dims {dims}, but needs {whole}, or 1 for any dim")
 
 
-def masked_array(kind: str, entry: Masked, name: str, whole: Ints) -> NDArray[Any]:
+def masked_array(entry: Masked, whole: Ints) -> NDArray[Any]:
     """The values, with dims that broadcast to the tensor's."""
-    _, mask, values = entry
-    dims = [size if mask >> dim & 1 else 1 for dim, size in enumerate(whole)]
-    if mask >> len(whole) or len(values) != math.prod(dims):
-        needs = "has no such dim" if mask >> len(whole) else f"needs {math.prod(dims)}"
-        raise InvalidArgumentsError(
-            f"got {len(values)} {kind} with the mask {mask}, but {name} with dims {whole} {needs}"
-        )
-    return np.reshape(values, dims)
+    return np.reshape(entry.values, _dims_of(entry, whole))
+
+
+def check_masks(attributes: Attributes, tensors: Mapping[str, MemoryDesc]) -> None:
+    for kind, entry, name in _masked_tensors(attributes, tensors):
+        whole = tensors[name].dims
+        count, is_beyond = math.prod(_dims_of(entry, whole)), entry.mask >> len(whole)
+        if is_beyond or len(entry.values) != count:
+            needs = "has no such dim" if is_beyond else f"needs {count}"
+            raise InvalidArgumentsError(
+                f"got {len(entry.values)} {kind} with the mask {entry.mask}, "
+                f"but {name} with dims {whole} {needs}"
+            )
+
+
+def masks_of(attributes: Attributes) -> dict[str, tuple[Masked, ...]]:
+    """The scales and zero points, by what messages call them."""
+    scales = Masked(DST, attributes.scale_mask, attributes.scales)
+    return {
+        "output scales": (scales,) if attributes.has_scales else (),
+        "zero points": attributes.zero_points,
+        "scales": attributes.argument_scales,
+    }
+
+
+def masked_dims(attributes: Attributes, tensors: Mapping[str, MemoryDesc]) -> list[tuple[str, int]]:
+    """Each tensor and dim that has a scale or a zero point for every index."""
+    found = []
+    for _, entry, name in _masked_tensors(attributes, tensors):
+        found += [(name, dim) for dim in range(tensors[name].ndims) if entry.mask >> dim & 1]
+    return found
+
+
+def _masked_tensors(
+    attributes: Attributes, names: Collection[str]
+) -> Iterator[tuple[str, Masked, str]]:
+    for kind, entries in masks_of(attributes).items():
+        for entry, name in itertools.product(entries, names):
+            if key_of(name) == entry.argument:
+                yield kind, entry, name
+
+
+def _dims_of(entry: Masked, whole: Ints) -> list[int]:
+    return [size if entry.mask >> dim & 1 else 1 for dim, size in enumerate(whole)]
 
 
 def check_quantization(

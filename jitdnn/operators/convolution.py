@@ -1,11 +1,13 @@
 """Convolution and transposed convolution, which DNNL calls deconvolution."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.index import Index
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import Axis
 from jitdnn.core.enums import algorithm as Algorithm
@@ -26,12 +28,17 @@ from jitdnn.operators.layouts import (
     spatial_axes,
 )
 from jitdnn.operators.operator import Descs, Shapes
+from jitdnn.operators.size_classes import RELATED, DimNames, octave
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_product_types
 from jitdnn.operators.weighted import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Weighted, roles_of
 
 # Channels that fill no more than this share of their vectors are not put in panels.
 _POOR_FILL = 0.7
+# The best Winograd tile for a small image depends on its size, so those have narrow size classes.
+_SMALL_IMAGES = 1, 2, 3, 4, 6, 8, 10, 12, 15, 16
+# A general kernel has scratch for every subgrid, even if an image is shorter than its stride.
+_LONGEST_STRIDE = 32
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,7 @@ class Convolution(Weighted):
             "dst": (batch, outputs, *self.result_sizes(sizes, weights[-len(sizes) :])),
         }
 
-    def result_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[int]:
+    def result_sizes(self, sizes: Sequence[Any], kernel: Sequence[Any]) -> list[int]:
         geometry = self.stride, self.dilation, self.before, self.after, self.transposed
         return result_sizes(sizes, kernel, *geometry)
 
@@ -153,7 +160,32 @@ class Convolution(Weighted):
         layer = Layer(tuple(windows), src, weights, dst, bias, then)
         plan_convolution(schedule, layer, self.algorithm, is_gradient)
 
-    def _windows(self, shapes: Shapes) -> list[Window]:
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        axes = spatial_axes(len(shapes["src"]))
+        return {"src": ["batch", None, *axes], "dst": ["batch", None, *map(_of_dst, axes)]}
+
+    def size_classes(self, sizes: Mapping[str, int], shapes: Shapes) -> Mapping[str, range]:
+        ranges = {"batch": octave(sizes["batch"])} if "batch" in sizes else {}
+        # A dilation interleaves separate images, and it is their size that counts.
+        lengths, axes = {}, spatial_axes(len(shapes["src"]))
+        for axis, stride, dilation in zip(axes, self.stride, self.dilation, strict=True):
+            least = min(sizes.get(axis, 0), sizes.get(_of_dst(axis), 0))
+            if least > dilation and stride <= _LONGEST_STRIDE:
+                lengths[axis] = -(-sizes[axis] // dilation), dilation
+        is_small = len({_image_class(length) for length, _ in lengths.values()}) == 1
+        for axis, (length, dilation) in lengths.items():
+            own = _image_class(length) if is_small else octave(length)
+            ranges[axis] = range((own[0] - 1) * dilation + 1, own[-1] * dilation + 1)
+            if len(ranges[axis]) > 1:
+                ranges[_of_dst(axis)] = RELATED
+        return ranges
+
+    def related_sizes(self, shapes: Mapping[str, Sequence[Index]]) -> Mapping[str, Index]:
+        sizes, axes = shapes["src"][2:], spatial_axes(len(shapes["src"]))
+        results = self.result_sizes(sizes, shapes["weights"][-len(sizes) :])
+        return dict(zip(map(_of_dst, axes), results, strict=True))
+
+    def _windows(self, shapes: Mapping[str, Sequence[Any]]) -> list[Window]:
         """Those of this convolution or, if it is transposed, of the one that it reverses."""
         large, small = shapes["src"][2:], shapes["dst"][2:]
         if self.transposed:
@@ -182,6 +214,17 @@ class Convolution(Weighted):
             pairs = zip("ioksdp", sizes, strict=True)
             parts.append("".join(f"{key}{w.name[0]}{size}" for key, size in pairs))
         return "_".join(parts)
+
+
+def _of_dst(axis: str) -> str:
+    return f"dst.{axis}"
+
+
+def _image_class(size: int) -> range:
+    for low, high in itertools.pairwise(_SMALL_IMAGES):
+        if low < size <= high:
+            return range(low + 1, high + 1)
+    return octave(size)
 
 
 def same_padding(kernel: Sequence[int], dilation: Sequence[int]) -> tuple[Ints, Ints]:

@@ -1,6 +1,6 @@
 """Operators that only move elements."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,8 @@ from jitdnn.core.layout import block_sizes
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.elementwise import numbered_sources
 from jitdnn.operators.layouts import any_axes, like, row_major
-from jitdnn.operators.operator import Descs, Names, Operator, Pass, Shapes, spelled_dims
+from jitdnn.operators.operator import AnyShape, Descs, Names, Pass, Shapes, spelled_dims
+from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 
 # With more run-time sizes in one offset, compile time would grow faster than their number.
@@ -21,7 +22,7 @@ _MOST_SIZES_IN_AN_OFFSET = 8
 
 
 @dataclass(frozen=True)
-class Reorder(Operator):
+class Reorder(AnyShape):
     """A copy between any two layouts and types."""
 
     kind = name = "reorder"
@@ -42,7 +43,7 @@ class Reorder(Operator):
 
 
 @dataclass(frozen=True)
-class Concat(Operator):
+class Concat(AnyShape):
     """Joins `count` sources along an axis."""
 
     axis: int
@@ -74,21 +75,21 @@ class Concat(Operator):
         dst, axis = tensors.view("dst", axes), axes[self.axis]
         start: Index = 0
         for name in self.inputs:
-            # Along the batch, each source has a run-time size of its own.
-            own = [f"{name}.{axis}" if each == axis else each for each in axes]
-            tensors.run_time = own[:1]
-            piece = tensors.view(name, own).renamed(**{own[self.axis]: axis})
+            piece = tensors.view(name, axes)
             schedule.copy(piece, dst.at(**{axis: Span(start, piece[axis].size)}))
             start += piece[axis].size
             if len(terms_of(start)) > _MOST_SIZES_IN_AN_OFFSET:
-                start = schedule.run_time_size(f"{name}.end", schedule.value(start))
+                start = schedule.define(f"{name}.end", start)
+
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return {name: _renamed(len(shapes["dst"]), self.axis, f"{name}.length") for name in shapes}
 
     def notation(self, shapes: Shapes) -> str:
         return spelled_dims(*(shapes[name] for name in self.inputs))
 
 
 @dataclass(frozen=True)
-class Shuffle(Operator):
+class Shuffle(AnyShape):
     """Sees an axis as groups of `group_size`, and transposes it."""
 
     axis: int
@@ -106,12 +107,14 @@ class Shuffle(Operator):
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
         self._transpose(schedule, tensors, ("diff_dst", "diff_src"), "member", "group")
 
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return dict.fromkeys(shapes, _renamed(len(shapes["src"]), self.axis, None))
+
     def _transpose(
         self, schedule: Schedule, tensors: Tensors, names: Sequence[str], outer: str, inner: str
     ) -> None:
         axes = any_axes(len(tensors.shape("src")))
         axis = axes[self.axis]
-        tensors.run_time = {"batch"} - {axis}
         source, result = tensors.views(names, axes).values()
         sizes = {"group": source[axis].size // self.group_size, "member": self.group_size}
 
@@ -125,3 +128,9 @@ class Shuffle(Operator):
                 source.split(axis, {outer: sizes[outer], inner: sizes[inner]}),
                 result.split(axis, {inner: sizes[inner], outer: sizes[outer]}),
             )
+
+
+def _renamed(rank: int, dim: int, name: str | None) -> DimNames:
+    """The usual names for the sizes of a tensor, with another for one dim."""
+    names = any_axes(rank)
+    return [*names[:dim], name, *names[dim + 1 :]]

@@ -1,5 +1,6 @@
 """Operators whose every result depends only on the inputs' elements at its own position."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial, reduce
@@ -21,7 +22,7 @@ from jitdnn.core.tracing import Formula, Number, Traced
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.attributes import check_broadcasts
 from jitdnn.operators.layouts import any_axes, like, row_major
-from jitdnn.operators.operator import Descs, Names, Operator, Pass, Shapes, spelled_dims
+from jitdnn.operators.operator import AnyShape, Descs, Names, Pass, Shapes, spelled_dims
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_types, common_float_type
 
@@ -34,7 +35,30 @@ def numbered_sources(count: int) -> Names:
 
 
 @dataclass(frozen=True)
-class Elementwise(Operator):
+class _Pointwise(AnyShape):
+    def simplified(self, tensors: Descs) -> Descs:
+        """Each tensor is one axis if all but single values are dense and lie alike."""
+        whole = [desc for desc in tensors.values() if math.prod(desc.dims) != 1]
+        if len({(desc.dims, _live_strides(desc)) for desc in whole}) != 1:
+            return tensors
+        size = math.prod(whole[0].dims)
+        is_dense = all(desc.get_size() == size * desc.data_type.itemsize for desc in whole)
+        if not is_dense or any(desc.inner_blocks for desc in tensors.values()):
+            return tensors
+        return {
+            name: MemoryDesc((math.prod(md.dims),), md.data_type) for name, md in tensors.items()
+        }
+
+    def specialises(self, tensors: Descs) -> bool:
+        return tensors["dst" if "dst" in tensors else "diff_src"].ndims > 1
+
+
+def _live_strides(desc: MemoryDesc) -> tuple[int, ...]:
+    return tuple(stride for size, stride in zip(desc.dims, desc.strides, strict=True) if size > 1)
+
+
+@dataclass(frozen=True)
+class Elementwise(_Pointwise):
     """dst = f(src, operands...). The operands broadcast, and get no gradient."""
 
     # The name of an activation, one of DNNL's algorithms, or a traced function.
@@ -103,7 +127,6 @@ class Elementwise(Operator):
         return ALGORITHMS[self.function]
 
     def _views(self, tensors: Tensors, *names: str) -> list[View]:
-        tensors.flatten()
         axes = any_axes(len(tensors.shape("src")))
         views = [tensors.view(name, axes) for name in names]
         return views + [tensors.operand(name, axes) for name in self.inputs[1:]]
@@ -120,7 +143,7 @@ def _usual_algorithms() -> dict[Formula, tuple[algorithm, float]]:
 
 
 @dataclass(frozen=True)
-class Binary(Operator):
+class Binary(_Pointwise):
     """Arithmetic on two tensors of one rank, which both broadcast. Each may have scales."""
 
     algorithm: algorithm
@@ -166,7 +189,7 @@ class Binary(Operator):
 
 
 @dataclass(frozen=True)
-class WeightedSum(Operator):
+class WeightedSum(_Pointwise):
     """dst = the sum of scales[i] * source i. Other scales share the code."""
 
     scales: tuple[float, ...]

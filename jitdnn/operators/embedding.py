@@ -1,6 +1,6 @@
 """Embedding: rows of a table, picked by their indices."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from jitdnn.codegen.target import Target
 from jitdnn.kernels.gather import plan_gather, plan_segment_sum
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.operator import Apply, Descs, Operator, Shapes, Values
+from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 
 
@@ -31,8 +32,13 @@ class Embedding(Operator):
     def layouts(self, tensors: Descs, target: Target) -> Descs:
         return tensors
 
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return {"weights": ["rows", None], "indices": ["places"], "dst": ["places", None]}
+
+    def specialises(self, tensors: Descs) -> bool:
+        return False
+
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
-        tensors.run_time = "row", "place"
         table, indices = (
             tensors.view("weights", ["row", "column"]),
             tensors.view("indices", ["place"]),
@@ -68,8 +74,14 @@ class SegmentSum(Operator):
     def layouts(self, tensors: Descs, target: Target) -> Descs:
         return tensors
 
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        matrices = {"src": ["places", None], "dst": ["rows", None]}
+        return {**matrices, "order": ["places"], "edges": ["edge_count"]}
+
+    def specialises(self, tensors: Descs) -> bool:
+        return False
+
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
-        tensors.run_time = "row", "place", "edge"
         terms, result = (
             tensors.view("src", ["place", "column"]),
             tensors.view("dst", ["row", "column"]),

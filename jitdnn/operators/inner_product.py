@@ -1,6 +1,7 @@
 """The inner product, which is PyTorch's linear layer."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
@@ -15,6 +16,7 @@ from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.words import less_zero_point, terms_per_word
 from jitdnn.operators.layouts import laid_out, row_major, spatial_axes, spelled_image
 from jitdnn.operators.operator import Descs, Shapes
+from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_product_types
 from jitdnn.operators.weighted import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Weighted, roles_of
@@ -81,6 +83,9 @@ class InnerProduct(Weighted):
             else:
                 plan_product(schedule, x, dst, w, Epilogue(), axes=("feature", "output", "batch"))
                 schedule.sum(dst, bias)
+
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return {"src": ["batch", *[None] * (len(shapes["src"]) - 1)], "dst": ["batch", None]}
 
     def notation(self, shapes: Shapes) -> str:
         return f"{spelled_image(shapes['src'])}oc{shapes['weights'][0]}"

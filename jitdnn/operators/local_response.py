@@ -1,12 +1,14 @@
 """Local response normalization."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jitdnn.codegen.target import Target
 from jitdnn.kernels.local_response import Response, plan_response
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.layouts import any_axes, image_axes, like, row_major
-from jitdnn.operators.operator import Descs, Operator
+from jitdnn.operators.operator import Descs, Operator, Shapes
+from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import common_float_type
 
@@ -30,6 +32,9 @@ class LocalResponse(Operator):
     def layouts(self, tensors: Descs, target: Target) -> Descs:
         common_float_type(tensors)
         return {name: like(md, row_major(tensors["src"])) for name, md in tensors.items()}
+
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return {name: ["batch", *[None] * (len(shape) - 1)] for name, shape in shapes.items()}
 
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         rank = len(tensors.shape("src"))

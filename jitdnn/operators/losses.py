@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.target import Target
@@ -15,6 +16,7 @@ from jitdnn.kernels.rows.planner import plan_rows
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.layouts import any_axes
 from jitdnn.operators.operator import Descs, Names, Operator, Pass, Shapes
+from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 
 # The target of a position that does not count.
@@ -65,6 +67,11 @@ class CrossEntropy(Operator):
         results = {"diff_src": views.pop("diff_src")}
         plan_rows(schedule, partial(self._backward, self._spread(tensors)), views, results)
 
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        batch, _, *space = any_axes(len(shapes["src"]))
+        losses = [batch, *space] if self.reduction == "none" else [None]
+        return {"src": [batch, None, *space], "target": [batch, *space], "dst": losses}
+
     def _forward(
         self, spread: float, positions: list[str], src: Traced, target: Traced, **at: Traced
     ) -> dict[str, Number]:
@@ -92,7 +99,7 @@ class CrossEntropy(Operator):
         return {"diff_src": where(target > IGNORED, (power * scale - wanted) * slope, 0)}
 
     def _spread(self, tensors: Tensors) -> float:
-        return self.smoothing / max(1, tensors.shape("src")[1])
+        return self.smoothing / max(1, cast(int, tensors.shape("src")[1]))
 
     def _views(self, tensors: Tensors) -> dict[str, View]:
         shape = tensors.shape("src")

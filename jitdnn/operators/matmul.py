@@ -1,6 +1,6 @@
 """Matrix multiplication, with batch dims that broadcast."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any, cast
@@ -15,6 +15,7 @@ from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.words import less_zero_point
 from jitdnn.operators.layouts import row_major
 from jitdnn.operators.operator import Apply, Descs, Operator, Shapes, Values, spelled_dims
+from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_product_types
 
@@ -61,7 +62,6 @@ class MatMul(Operator):
 
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         batches = [f"batch{dim}" for dim in range(len(tensors.shape("dst")) - 2)]
-        tensors.run_time = [*batches, "m"]
 
         def factor(name: str, *matrix: str) -> View:
             whole = tensors.view(name, [*batches, *matrix])
@@ -85,6 +85,11 @@ class MatMul(Operator):
                 src, dst, *operands = cast(list[View], views)
                 then = Epilogue(then.formula, tuple(operands))
         plan_product(schedule, src, weights, dst, then, axes="mnk")
+
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        batches = [f"batch{dim}" for dim in range(len(shapes["dst"]) - 2)]
+        matrices = {"src": "mk", "weights": "kn", "bias": "mn", "dst": "mn"}
+        return {name: [*batches, *matrix] for name, matrix in matrices.items()}
 
     def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
         a, b, dy, found = tensors["src"], tensors["weights"], tensors["diff_dst"], {}

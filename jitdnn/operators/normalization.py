@@ -19,6 +19,7 @@ from jitdnn.kernels.rows.planner import plan_rows
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.layouts import any_axes, laid_out, like, row_major
 from jitdnn.operators.operator import Descs, Names, Operator, Pass, Shapes
+from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import common_float_type
 
@@ -125,6 +126,20 @@ class Normalization(Operator):
             schedule, partial(self._backward, axes, _SHRINK[views["src"].dtype]), views, results
         )
 
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        """All but the channels. The length that a layer norm takes its mean over may vary."""
+        data: list[str | None] = [*any_axes(len(shapes["src"]))]
+        for dim in self.weights_dims:
+            if dim in self.statistics_dims:
+                data[dim] = None
+        weights = [data[dim] for dim in self.weights_dims]
+        return {
+            **dict.fromkeys(("src", "dst", "workspace"), data),
+            **dict.fromkeys(STATISTICS, tuple(data[dim] for dim in self.statistics_dims)),
+            **dict.fromkeys(("weights", "bias"), weights),
+            "scale_shift": [None, *weights],
+        }
+
     def _forward(self, axes: _Axes, shrink: float, src: Traced, **at: Traced) -> dict[str, Number]:
         given = (at["mean"], at["variance"]) if self.is_given else along.moments(src, axes.row)
         mean, variance, gap, scale, _ = self._standardized(axes, shrink, src, *given)
@@ -212,6 +227,9 @@ class RunningStatistics(Operator):
 
     def layouts(self, tensors: Descs, target: Target) -> Descs:
         return tensors
+
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return dict.fromkeys(STATISTICS, ("batch", None))
 
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         shares = tensors.view("shares", ["which"])

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
 
+from jitdnn.codegen.index import Index
 from jitdnn.codegen.target import Target
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.layout import Ints
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.operators.layouts import channels_last, is_channels_last, like, row_major
+from jitdnn.operators.layouts import any_axes, channels_last, is_channels_last, like, row_major
+from jitdnn.operators.size_classes import DimNames, octave
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import common_float_type
 
@@ -111,6 +113,35 @@ class Operator:
         """Adds the steps that compute the results."""
         raise NotImplementedError
 
+    # Sizes that vary from call to call. By default none does, and each shape has its own kernel.
+
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        """For the tensors that have any, a name for each size that a general kernel leaves open."""
+        return {}
+
+    def size_classes(self, sizes: Mapping[str, int], shapes: Shapes) -> Mapping[str, range]:
+        """For each of those sizes, the range that shares a plan with it."""
+        return {name: octave(size) for name, size in sizes.items()}
+
+    def related_sizes(self, shapes: Mapping[str, Sequence[Index]]) -> Mapping[str, Index]:
+        """The sizes whose range is `RELATED`, in terms of the others."""
+        return {}
+
+    @property
+    def layer_key(self) -> str:
+        """Its `key`, less any setting that only repeats a size."""
+        return self.key
+
+    def simplified(self, tensors: Descs) -> Descs:
+        """The same memory under fewer dims, if more shapes then share a kernel."""
+        return tensors
+
+    def specialises(self, tensors: Descs) -> bool:
+        """Whether knowing the sizes gains enough to be worth a kernel."""
+        return True
+
+    # The gradient.
+
     @property
     def passes(self) -> tuple[Pass, ...]:
         return (Pass(("src", "diff_dst"), ("diff_src",)),)
@@ -201,6 +232,25 @@ class Backward(Operator):
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         self.forward.plan_backward(schedule, tensors)
 
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return self.forward.run_time_dims(shapes)
+
+    def size_classes(self, sizes: Mapping[str, int], shapes: Shapes) -> Mapping[str, range]:
+        return self.forward.size_classes(sizes, shapes)
+
+    def related_sizes(self, shapes: Mapping[str, Sequence[Index]]) -> Mapping[str, Index]:
+        return self.forward.related_sizes(shapes)
+
+    @property
+    def layer_key(self) -> str:
+        return f"{self.forward.layer_key} {self.own}"
+
+    def simplified(self, tensors: Descs) -> Descs:
+        return self.forward.simplified(tensors)
+
+    def specialises(self, tensors: Descs) -> bool:
+        return self.forward.specialises(tensors)
+
     @property
     def name(self) -> str:
         is_only_pass = len(self.forward.passes) == 1
@@ -216,6 +266,18 @@ class Backward(Operator):
 
     def notation(self, shapes: Shapes) -> str:
         return self.forward.notation(shapes)
+
+
+@dataclass(frozen=True)
+class AnyShape(Operator):
+    """An operator whose tensors have one rank, and may vary in every dim."""
+
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return {name: any_axes(len(shape)) for name, shape in shapes.items()}
+
+    def size_classes(self, sizes: Mapping[str, int], shapes: Shapes) -> Mapping[str, range]:
+        # The three or four channels of an image are too few to loop over.
+        return {name: octave(size, exact_up_to=4) for name, size in sizes.items()}
 
 
 def alike(tensors: Descs) -> dict[str, MemoryDesc]:

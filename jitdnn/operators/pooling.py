@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from jitdnn.kernels.stencil.step import Combine
 from jitdnn.kernels.stencil.window import Window
 from jitdnn.operators.layouts import channels_last, image_axes, spatial_axes
 from jitdnn.operators.operator import Descs, Operator, Pass, Shapes, alike
+from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_types
 
@@ -77,6 +78,12 @@ class Resizing(Operator):
         check_types(images, _INTEGERS if self.kind == "pooling" and "dst" in tensors else ())
         return {**tensors, **alike(images)}
 
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return {name: ["batch", *[None] * (len(shape) - 1)] for name, shape in shapes.items()}
+
+    def _inputs(self, tensors: Tensors) -> Ints:
+        return cast(Ints, tensors.shape("src")[2:])
+
     def _images(self, tensors: Tensors, *names: str) -> list[View]:
         return [tensors.view(name, image_axes(2 + len(self.sizes))) for name in names]
 
@@ -105,7 +112,7 @@ class MaxPooling(Resizing):
         then = tensors.epilogue(dst)
         if schedule.elements(dst):
             reads = [
-                w.forward() for w in self.windows.along_axes(tensors.shape("src")[2:], self.sizes)
+                w.forward() for w in self.windows.along_axes(self._inputs(tensors), self.sizes)
             ]
             winners = tensors.optional("workspace", list(dst.axes))
             plan(schedule, Combine.MAX, src, dst, reads, winners=winners, then=then)
@@ -113,7 +120,7 @@ class MaxPooling(Resizing):
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
         dx, dy, winners = self._images(tensors, "diff_src", "diff_dst", "workspace")
         if schedule.elements(dx):
-            windows = self.windows.along_axes(tensors.shape("src")[2:], self.sizes)
+            windows = self.windows.along_axes(self._inputs(tensors), self.sizes)
             plan(schedule, Combine.SUM, dy, dx, [w.backward() for w in windows], winners=winners)
 
 
@@ -132,7 +139,7 @@ class AveragePooling(Resizing):
         then = tensors.epilogue(dst)
         if not schedule.elements(dst):
             return
-        reads, divisors = self._boxes(tensors.shape("src")[2:])
+        reads, divisors = self._boxes(self._inputs(tensors))
         pairs = list(zip(reads, divisors, strict=True))
         if self.divisor is None and all(np.array_equal(each.count, own) for each, own in pairs):
             plan(schedule, Combine.MEAN, src, dst, reads, then=then)
@@ -150,7 +157,7 @@ class AveragePooling(Resizing):
         dx, dy = self._images(tensors, "diff_src", "diff_dst")
         if not schedule.elements(dx):
             return
-        inputs = tensors.shape("src")[2:]
+        inputs = self._inputs(tensors)
         reads, divisors = self._boxes(inputs)
         if self.windows:
             readers = [w.backward() for w in self.windows.along_axes(inputs, self.sizes)]

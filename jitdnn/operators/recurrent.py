@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.target import Target
@@ -20,6 +20,7 @@ from jitdnn.kernels.register_tiles import panel_width
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.layouts import laid_out, row_major
 from jitdnn.operators.operator import Apply, Descs, Names, Operator, Pass, Shapes, Values
+from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import common_float_type
 
@@ -60,6 +61,9 @@ class _Recurrent(Operator):
         "bias",
         "seq_lengths",
     )
+
+    def specialises(self, tensors: Descs) -> bool:
+        return False
 
     def _float_type(self, tensors: Descs) -> data_type:
         others = "workspace", "seq_lengths"
@@ -123,8 +127,15 @@ class RecurrentNetwork(_Recurrent):
         planner = Planner(schedule, self.network, self._views(tensors, names))
         planner.backward(overwrites=not self.accumulates)
 
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return {
+            **dict.fromkeys(("src_layer", "dst_layer"), ("time", "batch", None)),
+            **dict.fromkeys(SOURCES[1:] + RESULTS[1:], (None, None, "batch", None)),
+            "seq_lengths": ["batch"],
+            "workspace": [f"workspace.dim{dim}" for dim in range(len(shapes.get("workspace", ())))],
+        }
+
     def _views(self, tensors: Tensors, names: Names) -> dict[str, View]:
-        tensors.run_time = "time", "batch"
         views = tensors.views(["seq_lengths"], ["batch"])
         for name in names:
             if "weights" in name:
@@ -218,9 +229,18 @@ class RecurrentLayer(_Recurrent):
             direction = rnn_direction.bidirectional_concat
         return Network(CELLS[self.cell], direction, 1, units, units)
 
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        lead = ("batch", "time") if self.batch_first else ("time", "batch")
+        return {
+            **dict.fromkeys(("src_layer", "dst_layer"), (*lead, None)),
+            **dict.fromkeys(SOURCES[1:] + RESULTS[1:], (None, "batch", None)),
+            "seq_lengths": ["batch"],
+            "workspace": [None, "workspace.length", "batch", None],
+        }
+
     def _planner(self, schedule: Schedule, tensors: Tensors) -> LayerPlanner:
-        tensors.run_time = "time", "batch"
-        network = self._network({n: tensors.shape(n) for n in PARAMETERS if n in tensors})
+        shapes = {name: cast(Ints, tensors.shape(name)) for name in PARAMETERS if name in tensors}
+        network = self._network(shapes)
         gated = tensors.views([n for n in PARAMETERS if "weight" in n], ["unit", "term"])
         gated |= tensors.views([n for n in PARAMETERS if "bias" in n], ["unit"])
         gated |= tensors.views(gradients_of(WEIGHTS[:2]), ["direction", "unit", "term"])

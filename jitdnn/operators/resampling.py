@@ -32,7 +32,7 @@ class Resampling(Resizing):
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
         dx, dy = self._images(tensors, "diff_src", "diff_dst")
         if schedule.elements(dy):
-            readers = list(map(adjoint, self._reads(tensors), tensors.shape("src")[2:]))
+            readers = list(map(adjoint, self._reads(tensors), self._inputs(tensors)))
             plan(schedule, Combine.SUM, dy, dx, readers)
         else:
             schedule.copy(None, dx)
@@ -40,7 +40,7 @@ class Resampling(Resizing):
     def _reads(self, tensors: Tensors) -> list[Reads]:
         along = self._linear if self.mode == "linear" else self._nearest
         steps = self.steps or [None] * len(self.sizes)
-        return list(map(along, tensors.shape("src")[2:], self.sizes, steps))
+        return list(map(along, self._inputs(tensors), self.sizes, steps))
 
     def _nearest(self, inputs: int, outputs: int, step: float | None) -> Reads:
         numbers, halves = np.arange(outputs), 1 if self.mode == "nearest-exact" else 0

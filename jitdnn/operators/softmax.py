@@ -1,6 +1,6 @@
 """Softmax and its logarithm."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from jitdnn.core import traced_reductions as along
@@ -9,7 +9,8 @@ from jitdnn.core.tracing import Traced
 from jitdnn.kernels.rows.planner import plan_rows
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.layouts import any_axes
-from jitdnn.operators.operator import Apply, Backward, Operator, Pass, Values
+from jitdnn.operators.operator import Apply, Backward, Operator, Pass, Shapes, Values
+from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 
 
@@ -34,6 +35,9 @@ class Softmax(Operator):
         axes = any_axes(len(tensors.shape("src")))
         inputs = tensors.views(["src", "dst", "diff_dst"], axes)
         plan_rows(schedule, self._backward, inputs, tensors.views(["diff_src"], axes))
+
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return dict.fromkeys(shapes, any_axes(len(shapes["src"])))
 
     def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
         if tensors["dst"].dtype.itemsize >= 4:

@@ -99,6 +99,9 @@ class LruCache:
 
 primitives = LruCache()
 kernels = LruCache()
+# The sizes at which each layer was first seen, and the general plan for each size class.
+first_sizes = LruCache()
+plans = LruCache()
 
 
 @dataclass(frozen=True)
@@ -136,8 +139,8 @@ def cache_info() -> CacheInfo:
 
 def cache_clear() -> None:
     """Empty the in-memory caches and reset their counters. Existing primitives keep working."""
-    primitives.clear()
-    kernels.clear()
+    for each in primitives, kernels, first_sizes, plans:
+        each.clear()
 
 
 def set_primitive_cache_capacity(n: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from numpy.typing import NDArray
 
 from jitdnn.codegen.hot_loops import HotLoop, hot_loops
-from jitdnn.codegen.index import evaluate
+from jitdnn.codegen.index import Sizes, evaluate
 from jitdnn.codegen.kernel import Kernel, generate
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.core.arguments import Parameter
@@ -82,7 +82,10 @@ class Lowered:
 
     def launch_sizes(self) -> dict[str, int]:
         """The value of every run-time symbol, at today's thread count."""
-        return {"workers": min(settings.get_num_threads(), self.most_workers), **self.sizes}
+        return self._sizes_with(min(settings.get_num_threads(), self.most_workers))
+
+    def _sizes_with(self, workers: int) -> Sizes:
+        return Sizes({"workers": workers, **self.sizes}, self.kernel.definitions)
 
     def scratch_bytes(self) -> int:
         """What a call needs at today's thread count."""
@@ -93,7 +96,7 @@ class Lowered:
         workers, known = self.launch_sizes()["workers"], self._with_scratchpad
         if workers not in known:
             needed = generate(self.kernel).scratch_bytes
-            size = max(evaluate(needed, {**self.sizes, "workers": n + 1}) for n in range(workers))
+            size = max(evaluate(needed, self._sizes_with(n + 1)) for n in range(workers))
             scratchpad = Parameter("scratchpad", MemoryDesc((size + CACHE_LINE,), "u8"), True)
             extended = replace(
                 self, parameters=(*self.parameters, scratchpad), scratchpad_workers=workers

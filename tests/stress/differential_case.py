@@ -4,6 +4,7 @@ import shlex
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import click
@@ -16,7 +17,7 @@ from jitdnn.cli.problems import tensor
 from jitdnn.cli.problems.plans import PlanRequest, takes_plans
 from jitdnn.cli.selection.arguments import selects_problems
 from jitdnn.runtime import launch
-from tests.check import guarded_bytes, threads
+from tests.check import general_kernels, guarded_bytes, threads
 from tests.stress.differential_isa import command_for, draw_isa, using
 from tests.stress.differential_problems import draw_arguments
 
@@ -101,24 +102,33 @@ def _guard_pages(at_end):
 
 
 def fault_of(case):
-    """What is wrong with the results, or nothing. The one kernel runs against each guard."""
+    """What is wrong with the results, or nothing. Each kernel runs against each guard.
+
+    Under the default plan, the specialised kernel and the general one must give the same bits.
+    """
     with case.opened() as (problem, plan), threads(THREADS):
-        primitive, _ = own_side.create(problem, plan)
+        primitives = {"specialised": own_side.create(problem, plan)[0]}
+        if not plan.fields:
+            with general_kernels():
+                primitives["general"] = own_side.create(problem, plan)[0]
         originals = random_inputs(problem)
         expected, bits = problem.reference(originals), []
-        for count, at_end in (THREADS, True), (1, False):
+        for kernel, (count, at_end) in product(primitives, [(THREADS, True), (1, False)]):
             jitdnn.set_num_threads(count)
             with _guard_pages(at_end):
                 inputs = random_inputs(problem)
-                side = own_side.own_side(problem, primitive, inputs)
+                side = own_side.own_side(problem, primitives[kernel], inputs)
                 outputs = side.outputs()
             error, limit = judge(problem, side.implementation, outputs, expected)
+            run = f"the {kernel} kernel with {count} thread(s)"
             if not error <= limit:
-                return f"error {error:.3g} is over {limit:.3g} with {count} thread(s)"
+                return f"error {error:.3g} is over {limit:.3g} in {run}"
             if _bits(inputs) != _bits(originals):
-                return "an input was overwritten"
+                return f"an input was overwritten by {run}"
             bits.append(_bits(outputs))
-    return "" if bits[0] == bits[1] else f"1 and {THREADS} threads give different bits"
+            if bits[-1] != bits[0]:
+                return f"{run} gives other bits than the specialised one with {THREADS}"
+    return ""
 
 
 def _bits(arrays):

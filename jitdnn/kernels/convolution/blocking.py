@@ -1,11 +1,10 @@
 """Cuts a convolution's output pixels into blocks that fit the cache."""
 
 import bisect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from jitdnn.codegen.index import Index
+from jitdnn.codegen.index import Index, ceil_div, evaluate, maximum, minimum, product
 from jitdnn.codegen.tiling import Blocks, tiles
 from jitdnn.kernels.convolution.window import Window
 from jitdnn.kernels.schedule import Schedule
@@ -14,8 +13,6 @@ from jitdnn.kernels.schedule import Schedule
 _FEWEST_PIXELS = 192
 # Rows are cut at multiples of this, so that vectors of any width stay whole.
 _ROW_GRAIN = 16
-# The most images in a block. The real batch size is known only at launch.
-_MOST_IMAGES = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -27,9 +24,10 @@ class PixelBlocks:
 
     grid: Mapping[str, Blocks]
     cut: str
-    # The most that a block can have of each axis, whatever the batch size.
-    longest: Mapping[str, int]
-    # The sizes that blocks have in this problem, from the smallest to the largest.
+    # The most that a block has of each axis, which scratch must hold.
+    longest: Mapping[str, Index]
+    # For estimates: what that comes to, and sizes that blocks have, ending with the largest.
+    largest: Mapping[str, int]
     shapes: Sequence[Mapping[str, int]]
 
 
@@ -40,34 +38,56 @@ def block_pixels(
     fits: Callable[[Mapping[str, int]], bool],
     wanted: int = 1,
     row_grain: int = _ROW_GRAIN,
+    are_summed: bool = False,
 ) -> PixelBlocks:
-    """The largest blocks that `fits` accepts, or smaller ones to give `wanted` in all."""
-    positions = {w.name: w.positions for w in windows}
-    extents: dict[str, Index] = {"batch": batch, **positions}
-    names, longest = list(extents), {"batch": _MOST_IMAGES if batch != 1 else 1, **positions}
-    # Cut the outermost axis of which some length fits.
-    for cut in names:
-        grain = min(row_grain, longest[cut]) if cut == names[-1] else 1
-        lengths = range(grain, longest[cut] + grain, grain)
-        fitting = bisect.bisect(lengths, False, key=lambda n: not fits(longest | {cut: n}))
-        # If only one image fits, cutting its rows gives the same block and can also give smaller.
-        if fitting >= (2 if cut == "batch" else 1) or cut == names[-1]:
-            longest[cut] = min(longest[cut], lengths[max(fitting - 1, 0)])
-            break
-        longest[cut] = 1
+    """The largest blocks that `fits` accepts, or smaller ones to give `wanted` in all.
 
+    If they `are_summed`, as K blocks, they affect the rounding.
+    """
+    extents: dict[str, Index] = {"batch": batch, **{w.name: w.positions for w in windows}}
+    names = list(extents)
+    cut, length = _cut({name: schedule.value(n) for name, n in extents.items()}, fits, row_grain)
+    if are_summed:
+        cut = schedule.settle("pixels.cut", cut)
     outer, inner = names[: names.index(cut)], names[names.index(cut) + 1 :]
-    extent, units = schedule.value(extents[cut]), tiles(extents[cut], grain)
-    desired = math.ceil(wanted / math.prod(schedule.value(extents[name]) for name in outer))
-    affordable = extent * math.prod(longest[name] for name in inner) // _FEWEST_PIXELS
-    count = min(desired, affordable, schedule.value(units.count))
-    count = max(count, math.ceil(extent / longest[cut]))
-    is_whole = count == 1 and isinstance(extents[cut], int)
-    blocks = units.in_blocks(1 if is_whole else schedule.run_time_size(f"{cut}.blocks", count))
+    units = tiles(extents[cut], 1 if inner else row_grain)
+    inside = product(extents[name] for name in inner)
+
+    # A smaller image of the same size class has more of its rows in a block.
+    pixels = schedule.run_time_constant("block.pixels", length * schedule.value(inside))
+    desired = ceil_div(wanted, product(extents[name] for name in outer))
+    count = minimum(minimum(desired, extents[cut] * inside // _FEWEST_PIXELS), units.count)
+    count = maximum(count, ceil_div(extents[cut], pixels // inside))
+    if are_summed:
+        count = schedule.settle("pixels.blocks", count)
+    blocks = units.in_blocks(schedule.define(f"{cut}.blocks", count))
 
     grid = {name: tiles(extents[name], 1).in_runs(1) for name in outer} | {cut: blocks}
     grid |= {name: tiles(extents[name], 1).in_blocks(1) for name in inner}
-    shortest = schedule.value(units.count) // count * grain
-    last = schedule.value(blocks[count - 1].size)
-    sizes = {min(shortest, extent), schedule.value(blocks.longest), last}
-    return PixelBlocks(grid, cut, longest, [longest | {cut: min(n, extent)} for n in sorted(sizes)])
+    longest: dict[str, Index] = {**extents, **dict.fromkeys(outer, 1)}
+    longest[cut] = schedule.define(f"{cut}.longest", minimum(blocks.longest, extents[cut]))
+    largest = {name: schedule.value(size) for name, size in longest.items()}
+    if isinstance(blocks.count, int) and isinstance(inside, int):
+        shortest = minimum(units.count // blocks.count * units.size, extents[cut])
+        lengths = map(schedule.value, {shortest, longest[cut], blocks[blocks.count - 1].size})
+        shapes = [largest | {cut: n} for n in sorted(lengths)]
+    else:
+        real = [s for s in schedule.samples() if all(evaluate(n, s) > 0 for n in extents.values())]
+        shapes = [{name: evaluate(n, sizes) for name, n in longest.items()} for sizes in real]
+    return PixelBlocks(grid, cut, longest, largest, shapes)
+
+
+def _cut(
+    extents: Mapping[str, int], fits: Callable[[Mapping[str, int]], bool], row_grain: int
+) -> tuple[str, int]:
+    """The outermost axis of which some length fits, and the longest that does."""
+    block, row = dict(extents), list(extents)[-1]
+    for cut, extent in extents.items():
+        grain = min(row_grain, extent) if cut == row else 1
+        lengths = range(grain, extent + grain, grain)
+        fitting = bisect.bisect(lengths, False, key=lambda n: not fits(block | {cut: n}))
+        # If only one image fits, cutting its rows gives the same block and can also give smaller.
+        if fitting >= (2 if cut == "batch" else 1) or cut == row:
+            break
+        block[cut] = 1
+    return cut, lengths[max(fitting - 1, 0)]

@@ -47,6 +47,8 @@ class DirectConvolution:
     # The axes that a register tile spans, flattened into one that is called pixel.
     pixel_axes: tuple[str, ...]
     pixels_per_tile: int
+    # Whether even tiles of that size are known to cover every block.
+    is_covered: bool
     # The axis along the vectors: output, group or pixel.
     vector_axis: str
     unroll: int
@@ -121,8 +123,10 @@ class DirectConvolution:
         return Prefetcher(k, [src, dst], turns)
 
     def _pixels(self, task: Task) -> Tiles:
-        cut = tiles if self.vector_axis == "pixel" else even_tiles
-        return cut(product(task[name].size for name in self.pixel_axes), self.pixels_per_tile)
+        pixels = product(task[name].size for name in self.pixel_axes)
+        if self.vector_axis == "pixel":
+            return tiles(pixels, self.pixels_per_tile)
+        return even_tiles(pixels, self.pixels_per_tile, self.is_covered)
 
     def _loops(self, task: Task) -> tuple[Loops, Loops]:
         """The loops outside that over the tiles of pixels, and the loops inside it."""
@@ -185,7 +189,7 @@ class DirectConvolution:
         where: dict[str, Span] = dict(task)
         for w in self.layer.windows:
             start, size = task[w.name].start * w.subgrids, task[w.name].size * w.subgrids
-            if w.outputs % w.subgrids:
+            if w.outputs % w.subgrids != 0:
                 size = minimum(size, w.outputs - start)
             where[w.name] = Span(start, size)
             blocks = ((w.subgrids, sums[w.subgrid].stride),) if w.subgrids > 1 else ()

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jitdnn.codegen.contract import can_accumulate
 from jitdnn.codegen.elements import operand_type
+from jitdnn.codegen.index import Index, symbol
 from jitdnn.codegen.kernel import points
 from jitdnn.codegen.tiling import Blocks, Span, can_cover, even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
@@ -18,7 +19,13 @@ from jitdnn.kernels.convolution.direct import DirectConvolution, split_subgrids
 from jitdnn.kernels.convolution.form import FORM_CONSTRAINT, Candidate, Form, block_scratch, forms
 from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
 from jitdnn.kernels.convolution.patch import Patch
-from jitdnn.kernels.register_tiles import most_rows, panel_vectors, tile_widths, unroll_for
+from jitdnn.kernels.register_tiles import (
+    most_rows,
+    panel_vectors,
+    tile_heights,
+    tile_widths,
+    unroll_for,
+)
 from jitdnn.kernels.schedule import SERVER_CORES, Schedule
 from jitdnn.kernels.words import in_words
 
@@ -46,7 +53,9 @@ def plan_direct(schedule: Schedule, layer: Layer) -> None:
             candidates[form.name] = _Candidate(schedule, layer, form, has_patch=True)
         if is_readable and not (reads_padding and form.spans_rows):
             candidates[f"{form.name}_in_place"] = _Candidate(schedule, layer, form, has_patch=False)
-    best = schedule.cheapest("form", candidates, FORM_CONSTRAINT)
+    best = schedule.cheapest(
+        "form", candidates, FORM_CONSTRAINT, lambda name: candidates[name].k_blocks
+    )
     step = best.step()
     schedule.adopt(best.schedule)
     if step.layer.weights is not layer.weights:
@@ -75,6 +84,7 @@ class _Candidate(Candidate):
     def __init__(self, schedule: Schedule, layer: Layer, form: Form, has_patch: bool) -> None:
         super().__init__(schedule, layer, form)
         schedule, self.has_patch = self.schedule, has_patch
+        self.is_specialised = not schedule.ranges
         self.patch_axis = "input" if self.vector_axis == "output" else self.along
         # Weights that overflow L2 are fetched again for each block, so blocks should be large.
         # Smaller weights stay in L2 if the blocks leave them space.
@@ -96,12 +106,17 @@ class _Candidate(Candidate):
 
         is_pixel = self.vector_axis == "pixel"
         axes = [w.name for w in self.windows[-2:]] if is_pixel else list(self.blocks.longest)
-        spanned = tuple(name for name in axes if self.blocks.longest[name] > 1)
+        spanned = tuple(name for name in axes if self.blocks.largest[name] > 1)
         self.pixel_axes = spanned if spanned and form.spans_rows else (self.row.name,)
         # How many pixels the register tiles must cover, in each shape of block.
         self.counts = [math.prod(s[name] for name in self.pixel_axes) for s in self.blocks.shapes]
         self.tile = min(self._pixel_tiles() if is_pixel else self._channel_tiles())
         self.outputs = self._largest_outputs()
+
+    @property
+    def k_blocks(self) -> tuple[Index, ...]:
+        """Where each one starts."""
+        return tuple(self.inputs[number].start for number in range(cast(int, self.inputs.count)))
 
     def step(self) -> DirectConvolution:
         layer, blocks = self.layer, self.blocks
@@ -109,7 +124,7 @@ class _Candidate(Candidate):
         grid["output"] = self.output_blocks(points(grid))
         patch, packed_dst, packed_weights = Patch(self.windows, None), None, None
         if self.has_patch:
-            patch = self.patch(self.channels("group", "input"))
+            patch = self.patch(self.channels("group", "input"), self.unfolding(blocks.largest))
         if not self.writes_in_place:
             name, pixels = f"packed_{layer.dst.buffer.name}", {**self.subgrids, **blocks.longest}
             channels = self.channels("group", "output")
@@ -127,6 +142,7 @@ class _Candidate(Candidate):
             self.inputs,
             self.pixel_axes,
             self.tile.pixels,
+            self.is_specialised,
             self.vector_axis,
             unroll=unroll_for(self.target, layer.src.dtype) if is_usual and layer.inputs > 1 else 1,
             lookahead=2 * self.tile.pixels if self.has_sparse_pixels else 0,
@@ -141,7 +157,7 @@ class _Candidate(Candidate):
         products = schedule.value(self.pixels) * schedule.elements(layer.weights)
         cycles = products * self.tile.cycles_per_product
         if self.has_patch:
-            cycles += self.patch_cycles(self.blocks.longest[self.row.name])
+            cycles += self.patch_cycles(self.blocks.largest[self.row.name])
         if not self.writes_in_place:
             each = self.copy_cycles(layer.dst, self.along)
             if self.vector_axis == "pixel" and self.row.subgrids > 1:
@@ -156,7 +172,7 @@ class _Candidate(Candidate):
     def writes_in_place(self) -> bool:
         """Whether register tiles are stored straight to dst, and not to scratch first."""
         dst, then = self.layer.dst, self.layer.then
-        if any(w.outputs % w.subgrids for w in self.windows):
+        if any(w.outputs % w.subgrids != 0 for w in self.windows):
             return False
         sums = split_subgrids(dst, self.windows).flattened("pixel", self.pixel_axes)
         axis = sums[self.vector_axis]
@@ -171,7 +187,7 @@ class _Candidate(Candidate):
         layer, capacity = self.layer, self.capacity // longest(self.groups)
         most = layer.outputs + self.tile.outputs
         if not self.writes_in_place:
-            most = min(most, capacity // self._output_pixels(self.blocks.longest))
+            most = min(most, capacity // self._output_pixels(self.blocks.largest))
         if self.packs_weights_in_tasks:
             most = min(most, capacity // (longest(self.inputs) * math.prod(layer.taps.values())))
         cut = even_tiles if self.vector_axis == "pixel" else tiles
@@ -210,7 +226,7 @@ class _Candidate(Candidate):
         return is_in_place and longest(self.groups) > self.groups.tiles.size
 
     def _fits(self, block: Mapping[str, int]) -> bool:
-        inputs = math.prod(self.patch_sizes(block).values()) * longest(self.inputs)
+        inputs = self.patch_pixels(block) * longest(self.inputs)
         outputs = self._output_pixels(block) * min(self.layer.outputs, _BLOCK_VECTORS * self.lanes)
         return max(inputs, outputs) * longest(self.groups) <= self.capacity
 
@@ -220,7 +236,9 @@ class _Candidate(Candidate):
     def _pixel_tiles(self) -> Iterator[_RegisterTile]:
         """The register tiles whose rows are outputs, and whose columns are vectors of pixels."""
         layer, target, blocks = self.layer, self.target, self.blocks
-        is_constant = blocks.cut not in self.pixel_axes or blocks.grid[blocks.cut].count == 1
+        is_constant = all(
+            isinstance(blocks.grid[n][symbol("any")].size, int) for n in self.pixel_axes
+        )
         start = costs.TILE_START.cycles(target) / (layer.inputs * self.taps)
         if layer.inputs > 1:
             start += costs.LOOP_START.cycles(target) / longest(self.inputs)
@@ -268,10 +286,12 @@ class _Candidate(Candidate):
         counts = self.counts
         if not self.has_patch and self.row.reads_padding:
             # Whole tiles cover the interior of a row, and the other pixels go one at a time.
-            interior = self.schedule.value(self.row.interior(Span(0, self.row.positions)).size)
-            whole = min(interior, counts[-1]) // rows * len(counts)
+            positions = self.row.positions
+            edges = self.schedule.value(positions - self.row.interior(Span(0, positions)).size)
+            if self.blocks.cut == self.row.name and self.blocks.grid[self.row.name].count != 1:
+                edges = 0  # Most blocks have none.
+            whole = sum(max(count - edges, 0) // rows for count in counts)
             return [(whole, rows), (max(0, sum(counts) - whole * rows), 1)]
-        if not all(can_cover(count, rows) for count in counts):
+        if self.is_specialised and not all(can_cover(count, rows) for count in counts):
             return []
-        number = sum(math.ceil(count / rows) for count in counts)
-        return [(number, sum(counts) / number)]
+        return [pair for count in counts for pair in tile_heights(count, rows)]

@@ -1,11 +1,11 @@
 """The ways to vectorise a direct convolution, and what its two planners share about each."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from jitdnn.codegen.elements import Element, operand_type
-from jitdnn.codegen.index import Index, ceil_div, clamp
+from jitdnn.codegen.index import Index, ceil_div, clamp, product
 from jitdnn.codegen.tiling import Blocks, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.kernels import costs
@@ -56,7 +56,7 @@ class Candidate:
         self.row = layer.windows[-1]
         # Vectors of pixels lie along the rows of the image.
         self.along = self.row.name if self.vector_axis == "pixel" else self.vector_axis
-        self.pixels = layer.src["batch"].size * math.prod(w.positions for w in self.windows)
+        self.pixels = layer.src["batch"].size * product(w.positions for w in self.windows)
         # Prefetching repays its instructions only for data that is far larger than L2.
         self.has_large_data = schedule.overflows_l2(layer.src, layer.dst, times=12)
 
@@ -80,17 +80,28 @@ class Candidate:
         height = self.windows[-2]
         return [self.row.name, height.name] if height.step > 1 else [self.row.name]
 
-    def patch_sizes(self, block: Mapping[str, int]) -> dict[str, int]:
-        """The pixels of a block's patch, which also unfolds any axis that this makes shorter."""
-        shifts, positions = {}, {"batch": block["batch"]}
+    def unfolding(self, block: Mapping[str, int]) -> tuple[str, ...]:
+        """Those axes, and any along which unfolding makes this block's patch shorter."""
+        return tuple(
+            w.name
+            for w in self.windows
+            if w.name in self.unfolded or w.used_shifts * block[w.name] < w.reach(block[w.name])
+        )
+
+    def patch_sizes(self, block: Mapping[str, Index], unfolded: Sequence[str]) -> dict[str, Index]:
+        shifts: dict[str, Index] = {}
+        positions = {"batch": block["batch"]}
         for w in self.windows:
-            positions[w.name] = stretch = cast(int, w.reach(block[w.name]))
-            if w.name in self.unfolded or w.used_shifts * block[w.name] < stretch:
+            positions[w.name] = w.reach(block[w.name])
+            if w.name in unfolded:
                 shifts[w.tap], positions[w.name] = w.used_shifts, block[w.name]
         return shifts | positions
 
-    def patch(self, channels: Mapping[str, int]) -> Patch:
-        src, pixels = self.layer.src, self.patch_sizes(self.blocks.longest)
+    def patch_pixels(self, block: Mapping[str, int]) -> int:
+        return cast(int, product(self.patch_sizes(block, self.unfolding(block)).values()))
+
+    def patch(self, channels: Mapping[str, int], unfolded: Sequence[str]) -> Patch:
+        src, pixels = self.layer.src, self.patch_sizes(self.blocks.longest, unfolded)
         name, dtype = f"patch_{src.buffer.name}", operand_type(src.dtype)
         return Patch(self.windows, block_scratch(name, dtype, pixels, channels, self.patch_axis))
 
@@ -107,8 +118,8 @@ class Candidate:
 
     def patch_cycles(self, row_length: int) -> float:
         """Filling all the patches, which each block of outputs does anew."""
-        layer, block = self.layer, self.blocks.longest
-        growth = math.prod(self.patch_sizes(block).values()) / math.prod(block.values())
+        layer, block = self.layer, self.blocks.largest
+        growth = self.patch_pixels(block) / math.prod(block.values())
         elements = self.pixels * layer.groups * layer.inputs * self.outputs.count
         cycles = self.copy_cycles(layer.src, self.patch_axis)
         if self.vector_axis == "pixel":
@@ -126,7 +137,7 @@ class Candidate:
 
 
 def block_scratch(
-    name: str, dtype: Element, pixels: Mapping[str, int], channels: Mapping[str, int], finest: str
+    name: str, dtype: Element, pixels: Mapping[str, Index], channels: Mapping[str, int], finest: str
 ) -> View:
     """A worker's scratch for a block, in which the axis `finest` is contiguous."""
     if finest not in channels:

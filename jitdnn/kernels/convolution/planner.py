@@ -64,13 +64,15 @@ def _plan_best_method(schedule: Schedule, layer: Layer, algorithm: str, is_gradi
         planners["winograd"] = partial(plan_winograd, is_gradient=is_gradient)
     trials = {name: schedule.trial() for name in planners if algorithm in (name, "auto")}
     for name, trial in trials.items():
-        planners[name](trial, layer)
+        if schedule.kept_order.get("method", name) == name:
+            planners[name](trial, layer)
+        else:
+            trial.cycles = math.inf  # It cannot be chosen, but the plan still names it.
     # Forcing a field that only one method has chooses that method.
     trials = {n: t for n, t in trials.items() if t.choose.unused() in ([], ["method"])} or trials
     constraint = obstacle if algorithm == "auto" else "the caller's algorithm says so"
-    schedule.adopt(
-        schedule.cheapest("method", trials, constraint or "the other fields belong to it")
-    )
+    constraint = constraint or "the other fields belong to it"
+    schedule.adopt(schedule.cheapest("method", trials, constraint, order_of=str))
 
 
 def _plan_direct_data(schedule: Schedule, layer: Layer) -> None:
@@ -126,7 +128,8 @@ def _plan_pointwise(schedule: Schedule, layer: Layer) -> bool:
     if not src or not dst or src["pixel"] != dst["pixel"] or src["pixel"].step != 1:
         return False
     # Small images do better in tiles that run on from one image into the next.
-    if schedule.value(src["pixel"].size) < _LARGE_IMAGE and src["batch"].size != 1:
+    is_small = schedule.value(src["pixel"].size) < _LARGE_IMAGE and src["batch"].size != 1
+    if schedule.settle("is_small", is_small):
         return False
     weights = layer.weights.at(group=0, **dict.fromkeys(layer.taps, 0))
     operands = [view.at(group=0).merged("pixel", spatial) for view in layer.then.operands]

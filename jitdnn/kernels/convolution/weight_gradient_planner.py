@@ -33,12 +33,18 @@ _DOT_COLUMNS = 4
 
 
 def plan_weight_gradient(schedule: Schedule, layer: Layer) -> None:
+    # Loops that skip the padding may add the other terms in another order.
+    windows = tuple(
+        replace(w, assumes_padding=schedule.settle(f"{w.name}.padding", w.reads_padding))
+        for w in layer.windows
+    )
+    layer = replace(layer, windows=windows)
     candidates = {
         form.name: _Candidate(schedule, layer, form)
         for form in forms(layer)
         if form.vector_axis == "pixel" or not form.spans_rows
     }
-    best = schedule.cheapest("form", candidates, FORM_CONSTRAINT)
+    best = schedule.cheapest("form", candidates, FORM_CONSTRAINT, order_of=str)
     step = best.step()
     schedule.adopt(best.schedule)
     schedule.add(step, best.cycles)
@@ -91,7 +97,8 @@ class _Candidate(Candidate):
         area = 2 * self.capacity // (taps * longest(self.groups))
         self.inputs = at_most(inputs, min(max(_FEWEST_CHANNELS, math.isqrt(area)), _MOST_CHANNELS))
         self.outputs = at_most(outputs, min(area // longest(self.inputs), _MOST_CHANNELS))
-        self.blocks = block_pixels(self.schedule, layer.src["batch"].size, self.windows, self._fits)
+        batch = layer.src["batch"].size
+        self.blocks = block_pixels(self.schedule, batch, self.windows, self._fits, are_summed=True)
 
     def step(self) -> WeightGradient:
         layer, dtype = self.layer, self.layer.sum_type
@@ -99,7 +106,8 @@ class _Candidate(Candidate):
         blocks, tasks = points(self.blocks.grid), self.groups.count * self.inputs.count
         count = minimum(self.pixels // _SHORTEST_PART, SERVER_CORES // (tasks * self.outputs.count))
         count = maximum(1, minimum(count, blocks))
-        parts = tiles(blocks, 1).in_blocks(count if self.schedule.value(count) > 1 else 1)
+        count = self.schedule.settle("parts", count if self.schedule.value(count) > 1 else 1)
+        parts = tiles(blocks, 1).in_blocks(self.schedule.define("parts", count))
         outputs = self.output_blocks(parts.count * tasks)
 
         weights, bias, packed_weights = layer.weights, layer.bias, None
@@ -169,7 +177,7 @@ class _Candidate(Candidate):
         is_ready = self.reads_in_place or (is_near and operand_type(dst.dtype) is dst.dtype)
         if is_ready and dst[self.along].holds_vectors(self.lanes):
             return None
-        sizes = self.channels("group", "output") | dict(self.blocks.longest)
+        sizes = {**self.channels("group", "output"), **self.blocks.longest}
         return scratch(f"packed_{dst.buffer.name}", self.layer.sum_type, sizes, self.panel, True)
 
     def _padded_patch(self) -> Patch:
@@ -177,10 +185,11 @@ class _Candidate(Candidate):
         if self.patch_axis == "input" and channels["input"] % (2 * line) == 0:
             # An odd number of cache lines between pixels keeps them in different cache sets.
             channels["input"] += line
-        return self.patch(channels)
+        unfolded = self.schedule.settle("unfolded", self.unfolding(self.blocks.largest))
+        return self.patch(channels, unfolded)
 
     def _fits(self, block: Mapping[str, int]) -> bool:
-        pixels, patch = math.prod(block.values()), math.prod(self.patch_sizes(block).values())
+        pixels, patch = math.prod(block.values()), self.patch_pixels(block)
         elements = patch * longest(self.inputs) + pixels * longest(self.outputs)
         most_pixels = self.depth if self.vector_axis == "output" else self.depth * self.lanes
         return elements * longest(self.groups) <= self.capacity and pixels <= most_pixels

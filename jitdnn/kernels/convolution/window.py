@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import cast
+from functools import cached_property
 
-from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum
+from jitdnn.codegen.index import Index, ceil_div, clamp, greatest, maximum, minimum
 from jitdnn.codegen.tiling import Span
 
 
@@ -35,13 +35,15 @@ class Window:
     """
 
     name: str
-    inputs: int
-    outputs: int
+    inputs: Index
+    outputs: Index
     taps: int
     stride: int
     dilation: int
     padding: int
     transposed: bool = False
+    # Whether its loops must be those for a window that reads padding, even if it reads none.
+    assumes_padding: bool = False
 
     def transpose(self) -> Window:
         return replace(self, inputs=self.outputs, outputs=self.inputs, transposed=True)
@@ -57,11 +59,13 @@ class Window:
 
     @property
     def subgrids(self) -> int:
-        return min(self.stride, self.outputs) if self.transposed else 1
+        if not self.transposed:
+            return 1
+        return min(self.stride, self.outputs) if isinstance(self.outputs, int) else self.stride
 
     @property
-    def positions(self) -> int:
-        return cast(int, ceil_div(self.outputs, self.subgrids))
+    def positions(self) -> Index:
+        return ceil_div(self.outputs, self.subgrids)
 
     @property
     def step(self) -> int:
@@ -110,9 +114,11 @@ class Window:
         """How many taps the subgrid with the most has."""
         return math.ceil(self.taps / abs(self.weight_step))
 
-    @property
+    @cached_property
     def reads_padding(self) -> bool:
-        return self.origin < 0 or bool(self.origin + self.reach(self.positions) > self.inputs)
+        """For run-time sizes, whether it may."""
+        overrun = greatest(self.origin + self.reach(self.positions) - self.inputs)
+        return self.assumes_padding or self.origin < 0 or overrun is None or overrun > 0
 
     def first_input(self, position: Index) -> Index:
         return self.origin + position * self.step

@@ -1,15 +1,16 @@
 """Chooses the register tile of a matrix product, and what to pack, by estimating each way."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from jitdnn.codegen.elements import sum_type
+from jitdnn.codegen.index import Index, evaluate
 from jitdnn.codegen.target import CACHE_LINE, Target
-from jitdnn.codegen.tiling import even_size
 from jitdnn.codegen.view import View
 from jitdnn.kernels import costs
-from jitdnn.kernels.register_tiles import most_rows, panel_vectors, tile_widths
+from jitdnn.kernels.register_tiles import covering_rows, most_rows, panel_vectors, tile_widths
 from jitdnn.kernels.schedule import Schedule
 
 # K blocks are long enough to make a tile's start and end cheap, and short enough to stay in L1.
@@ -22,9 +23,8 @@ _SOME_REUSE = 4
 _LITTLE_REUSE, _SHORT_DEPTH = 12, 64
 # With much reuse b is packed even if it is not scattered, so that its vectors are aligned.
 _MUCH_REUSE = 64
-# Tiles of 12 rows cover every count above 121, so new batch sizes need no new kernel. Tiles of 14
-# do so only above 169, so they must be clearly faster to be chosen.
-_STEADY_ROWS, _UNSTEADY_MARGIN = 12, 1.05
+# Tiles with more rows than this must also beat those with this many.
+_TALL = 12
 # Addresses this far apart share a set of the L1 cache.
 _SET_PERIOD = 4096
 
@@ -55,15 +55,21 @@ class Form:
         return self.depth == _STREAMED_DEPTH
 
 
-def best_form(schedule: Schedule, a: View, b: View, result: View) -> Form:
+def best_form(schedule: Schedule, a: View, b: View, result: View, adds_to_result: bool) -> Form:
     forms = [
         *_outer_products(schedule, a, b, result, is_transposed=False),
         *_outer_products(schedule, transposed(b), transposed(a), transposed(result), True),
         *_dot_products(schedule, a, b),
     ]
     named = {form.name: form for form in forms}
-    form = schedule.cheapest("form", named, "a tile must fit the registers and the layouts")
-    return replace(form, depth=schedule.depth(form.depth))
+
+    def order_of(name: str) -> object:
+        # The old result comes first or last in a sum, as the way that the result lies allows.
+        return named[name].vector_axis, adds_to_result and named[name].transposed
+
+    constraint = "a tile must fit the registers and the layouts"
+    form = schedule.cheapest("form", named, constraint, order_of)
+    return replace(form, depth=schedule.depth(schedule.settle("depth", form.depth)))
 
 
 def transposed(view: View) -> View:
@@ -76,11 +82,16 @@ def _outer_products(
     """The forms in which each step along K multiplies single elements of a by vectors of b."""
     target, lanes = schedule.target, schedule.target.lanes(sum_type(a.dtype))
     m, n, k = (schedule.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
-    is_constant = isinstance(b["n"].size, int)
     block = b["n"].blocks[-1][0] if b["n"].blocks else 0
     scattered_a, scattered_b = _is_scattered(schedule, a), _is_scattered(schedule, b)
 
-    for rows, vectors in _tile_shapes(target, a, m, math.ceil(n / lanes), is_constant):
+    kept_depth = schedule.kept_order.get("depth")
+
+    def repays_packing(reuse: int) -> bool:
+        """For a scattered factor. Reading it in place goes with short K blocks, and only those."""
+        return reuse > _SOME_REUSE if kept_depth is None else kept_depth != _STREAMED_DEPTH
+
+    for rows, vectors in _tile_shapes(schedule, a, b, lanes, is_transposed):
         columns = vectors * lanes
         row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / columns)
         if vectors > panel_vectors(target) and row_tiles > 1 and column_tiles > 1:
@@ -88,21 +99,18 @@ def _outer_products(
         fits_blocks = block % lanes == 0 and (block % columns == 0 or columns % block == 0)
         packs_a = (
             bool(a["k"].blocks or a["m"].blocks)
-            or (scattered_a and column_tiles > _SOME_REUSE)
+            or (scattered_a and repays_packing(column_tiles))
             or costs.repays_widening(target, a.dtype, column_tiles, is_broadcast=True)
         )
         packs_b = (
             bool(b["k"].blocks)
             or (n > 1 and not (b["n"].step == 1 and fits_blocks))
-            or (scattered_b and row_tiles > _SOME_REUSE)
+            or (scattered_b and repays_packing(row_tiles))
             or (n > columns and not block and row_tiles > _MUCH_REUSE)
             or costs.repays_widening(target, b.dtype, row_tiles)
         )
 
-        step = sum(
-            count * costs.micro_kernel_cycles(target, m / row_tiles, width)
-            for count, width in tile_widths(n, vectors, lanes, is_constant)
-        )
+        step = _step_cycles(schedule, m / row_tiles, b["n"].size, vectors, lanes)
         cycles = row_tiles * k * step + m * n * _move_cycles(target, result, "n", "m", lanes)
         if packs_b:
             cycles += k * n * _move_cycles(target, b, "n", "k", lanes)
@@ -119,23 +127,40 @@ def _outer_products(
             cycles += costs.MOVE.cycles(target, k // depth * m * n / lanes)
         if scattered_b and packs_b and row_tiles < _LITTLE_REUSE:
             depth = _SHORT_DEPTH
-        if rows > _STEADY_ROWS and not isinstance(a["m"].size, int) and row_tiles > 1:
-            cycles *= _UNSTEADY_MARGIN
         yield Form(cycles, is_transposed, "n", rows, columns, depth, packs_a, packs_b)
 
 
 def _tile_shapes(
-    target: Target, a: View, rows: int, vectors: int, is_constant: bool
+    schedule: Schedule, a: View, b: View, lanes: int, is_transposed: bool
 ) -> Iterator[tuple[int, int]]:
-    """The register tiles worth trying for a result of `rows` by `vectors`, in the same units."""
-    # Wider tiles than usual suit few rows, and narrower ones a run-time count of columns.
-    widths = {min(width, vectors) for width in (panel_vectors(target), 4, 8)}
-    if not is_constant:
+    """The register tiles worth trying, in rows and vectors."""
+    target, rows, columns = schedule.target, a["m"].size, b["n"].size
+    # Wider tiles than usual suit few rows, and narrower ones a batch or a length along the vectors.
+    widths = {panel_vectors(target), 4, 8}
+    if is_transposed or not isinstance(columns, int):
         widths |= {1, 2}
-    for width in sorted(widths):
+    vectors = math.ceil(schedule.value(columns) / lanes)
+    for width in sorted({min(width, vectors) for width in widths}):
         if most := most_rows(target, width, a.dtype):
-            for height in sorted({even_size(rows, most), even_size(rows, min(most, _STEADY_ROWS))}):
+            counts = schedule.least(rows), schedule.value(rows)
+            for height in sorted({covering_rows(*counts, h) for h in (most, min(most, _TALL))}):
                 yield height, width
+
+
+def _step_cycles(schedule: Schedule, rows: float, n: Index, vectors: int, lanes: int) -> float:
+    """One step along K for a row of tiles. For a run-time `n`, it is scaled from several."""
+    each = []
+    for sizes in schedule.samples():
+        columns = evaluate(n, sizes)
+        widths = tile_widths(columns, vectors, lanes, is_constant=True)
+        if not isinstance(n, int):
+            full, rest = divmod(math.ceil(columns / lanes), vectors)
+            widths = [(full, vectors), (rest, 1)]
+        cycles = sum(
+            count * costs.micro_kernel_cycles(schedule.target, rows, w) for count, w in widths
+        )
+        each.append(cycles / columns)
+    return statistics.fmean(each) * schedule.value(n)
 
 
 def _dot_products(schedule: Schedule, a: View, b: View) -> Iterator[Form]:
@@ -145,7 +170,8 @@ def _dot_products(schedule: Schedule, a: View, b: View) -> Iterator[Form]:
     target, lanes = schedule.target, schedule.target.lanes(sum_type(a.dtype))
     m, n, k = (schedule.value(size) for size in (a["m"].size, b["n"].size, a["k"].size))
     for columns in sorted({min(n, 4), min(n, 8)}):
-        rows = even_size(m, min(most_rows(target, columns, a.dtype), 8))
+        most = min(most_rows(target, columns, a.dtype), 8)
+        rows = covering_rows(schedule.least(a["m"].size), m, most)
         row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / columns)
         height = m / row_tiles
         step = costs.micro_kernel_cycles(target, height, columns)

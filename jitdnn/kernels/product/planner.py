@@ -1,5 +1,7 @@
 """Plans a matrix product: its form, its cache blocks and its tasks."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from jitdnn.codegen.contract import can_accumulate
@@ -42,32 +44,34 @@ def plan_product(
         schedule.fill(result, then)
         return
     a, b = in_words(schedule, a, b, "k", schedule.value(a["k"].size))
-    form = best_form(schedule, a, b, result)
+    form = best_form(schedule, a, b, result, then == Epilogue().after_adding(result))
     if form.transposed:
         a, b = transposed(b), transposed(a)
         result, then = transposed(result), then.viewed(transposed)
 
-    tiling = {"m": even_tiles(a["m"].size, form.rows), "n": tiles(b["n"].size, form.columns)}
+    grain = schedule.target.lanes(sum_type(a.dtype)) if form.vector_axis == "n" else 0
+    tiling = {"m": even_tiles(a["m"].size, form.rows), "n": tiles(b["n"].size, form.columns, grain)}
     batches = product(size for name, size in result.sizes.items() if name not in ("m", "n"))
-    parts = _split_k(schedule, a["k"].size, batches * loop_count(tiling))
+    count = _count_parts(schedule, a["k"].size, batches * loop_count(tiling))
+    parts = tiles(a["k"].size, _PART_GRAIN).in_blocks(1 if count is None else count)
     cycles = form.cycles * schedule.value(batches)
-    if parts.count == 1:
+    if count is None:
         schedule.add(_product(schedule, form, a, b, result, then, tiling, parts), cycles)
         return
     sizes = {"part": parts.count, **_innermost(result.sizes, "n")}
     sums = scratch("parts", sum_type(a.dtype), sizes)
     schedule.add(_product(schedule, form, a, b, sums, Epilogue(), tiling, parts), cycles)
     cycles = costs.sum_cycles(schedule.target, schedule.elements(sums))
-    schedule.add(Sum(sums, result, then), cycles)
+    schedule.add(Sum(sums, result, then, in_order=True), cycles)
 
 
-def _split_k(schedule: Schedule, k: Index, result_tiles: Index) -> Blocks:
-    """Cuts K into parts for separate tasks, if the result has too few tiles for a large server.
+def _count_parts(schedule: Schedule, k: Index, result_tiles: Index) -> Index | None:
+    """K is cut into parts for separate tasks if the result has too few tiles for a large server.
 
     The thread count plays no part in this, so that it cannot change the order of summation.
     """
     count = maximum(minimum(k // _SHORTEST_PART, SERVER_CORES // result_tiles), 1)
-    return tiles(k, _PART_GRAIN).in_blocks(count if schedule.value(count) > 1 else 1)
+    return schedule.settle("parts", count if schedule.value(count) > 1 else None)
 
 
 def _product(
@@ -95,7 +99,7 @@ def _product(
     is_summable = can_accumulate(sums, result, then)
     accumulates = not packs_result and is_summable and then == Epilogue().after_adding(result)
     # Partial sums must not be rounded, nor replace an old result that the epilogue reads.
-    if schedule.value(a["k"].size) > form.depth:
+    if has_k_blocks := schedule.value(a["k"].size) > form.depth:
         packs_result |= not is_summable or (then.reads(result) and not accumulates)
 
     # A block of the inner axis's factor stays in L2 while the other factor streams past it.
@@ -133,6 +137,7 @@ def _product(
         blocks,
         parts,
         form.depth,
+        has_k_blocks,
         unroll_for(schedule.target, a.dtype),
         task_packs and schedule.prefetches(schedule.overflows_l2(a, b)),
         packed_a,

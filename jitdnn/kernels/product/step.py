@@ -39,6 +39,8 @@ class Product:
     parts: Blocks
     # The length of a K block.
     depth: int
+    # Whether K may be longer than that.
+    has_k_blocks: bool
     unroll: int
     # Whether it prefetches the next block that it will pack.
     prefetches: bool
@@ -61,11 +63,14 @@ class Product:
         part = self.parts[task.get("part", 0)]
         a, b = self.a.at(**task, k=part), self.b.at(**task, k=part)
         loops = {name: task[name].tiles for name in self.blocks}
-        # If b and the result are both scratch, a short last tile is made whole to need no masks.
+        # If b and the result are both scratch, a short last vector is made whole to need no masks.
         has_panels = b.buffer.length is not None and b["n"].run(0) in (sys.maxsize, loops["n"].size)
-        if self.packed_result and (self.packed_b or has_panels):
-            loops["n"] = task["n"].rounded_up().tiles
-        for k_block in k.blocks("depth", part.tiles.in_blocks(ceil_div(part.size, self.depth))):
+        if self.packed_result and (self.packed_b or has_panels) and self.vector_axis == "n":
+            loops["n"] = task["n"].rounded_up(k.target.lanes(sum_type(a.dtype))).tiles
+        # Only the smallest results, whose sizes are always constants, may interleave their sums.
+        in_order = self.result["m"].size * self.result["n"].size not in (1, 2)
+        count = ceil_div(part.size, self.depth) if self.has_k_blocks else 1
+        for k_block in k.blocks("depth", part.tiles.in_blocks(count)):
             left = pack(k, a.at(k=k_block), self.packed_a)
             right = pack(k, b.at(k=k_block), self.packed_b)
             coming = self._packed_next(k, k_block, part) if self.prefetches else []
@@ -78,7 +83,9 @@ class Product:
                     next_panel = right.at(n=tile["n"].moved(tile["n"].size))
                     ahead = share_of_panel(next_panel, "k", tile["m"], loops["m"], self.unroll)
                 dtype = sum_type(a.dtype)
-                sums = contract(k, factors, ["k"], self.vector_axis, dtype, self.unroll, [ahead])
+                sums = contract(
+                    k, factors, ["k"], self.vector_axis, dtype, self.unroll, [ahead], in_order
+                )
                 continues = self.accumulates or k_block.start > 0
                 is_last = k_block.stop >= part.size
                 accumulate(sums, result.at(**tile), continues, is_last, then.at(**tile))

@@ -3,13 +3,13 @@
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.index import ceil_div, clamp, minimum
 from jitdnn.codegen.kernel import WORKERS
-from jitdnn.codegen.tiling import even_size, even_tiles, tiles
+from jitdnn.codegen.tiling import even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.enums import rnn_direction
 from jitdnn.kernels import costs
 from jitdnn.kernels.recurrence.network import Network, forward_panel
 from jitdnn.kernels.recurrence.step import Backward, Recurrence
-from jitdnn.kernels.register_tiles import most_rows, panel_width, unroll_for
+from jitdnn.kernels.register_tiles import covering_rows, most_rows, panel_width, unroll_for
 from jitdnn.kernels.schedule import Schedule
 
 # With few samples, a register tile takes more panels, until it has this many independent sums.
@@ -50,7 +50,7 @@ def plan_recurrence(
         weights = packed
 
     vectors = gates * panel // lanes
-    rows = even_size(batch, most_rows(target, vectors))
+    rows = covering_rows(schedule.least(records["batch"].size), batch, most_rows(target, vectors))
     panels = max(1, _FEWEST_SUMS // (rows * vectors))
     samples, units = even_tiles(records["batch"].size, rows), tiles(network.units, panel * panels)
 
@@ -58,7 +58,7 @@ def plan_recurrence(
     # only if it lets each keep its own weights in L2.
     elements = schedule.elements(weights) // network.directions
     cycles = int(costs.product_cycles(target, batch, elements / lanes))
-    most = schedule.run_time_size("step.workers", costs.useful_threads(target, cycles))
+    most = schedule.run_time_constant("step.workers", costs.useful_threads(target, cycles))
     most, threads = minimum(most, units.count), ceil_div(WORKERS, network.directions)
     if elements * weights.dtype.itemsize > target.l2_bytes:
         by_unit = minimum(threads, most)

@@ -8,10 +8,10 @@ once. Otherwise some values are computed first, into scratch:
 - sums of rows that would make poor tasks, which are found in parts and then pooled.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,8 +35,6 @@ Axes = frozenset[str]
 _LONGEST_STRIDED_ROW = 1024
 # So are long rows that are too few to share among threads.
 _FEW_ROWS, _LONG_ROW = 32, 1 << 15
-# In those tests a run-time size counts as this, so that one kernel serves all its values.
-_TYPICAL_BATCH = 8
 
 
 def plan_rows(
@@ -243,22 +241,19 @@ class _Planner:
         kinds = [self._steps[number][0].kind for number in usual]
         if not usual or not over or "max" in kinds:
             return []
-        length, rows = self._typical_size(over), product(self._sizes[a] for a in axes - over)
+        length, rows = self._size(over), self._size(axes - over)
         innermost = [axis for axis in self._guide.by_stride() if axis in axes][-1:]
-        is_unbounded = not all(isinstance(self._sizes[axis], int) for axis in over)
-        is_strided = over.isdisjoint(innermost) and (is_unbounded or length > _LONGEST_STRIDED_ROW)
-        if not is_strided and not (
-            isinstance(rows, int) and rows < _FEW_ROWS and length >= _LONG_ROW
-        ):
+        is_strided = over.isdisjoint(innermost) and length > _LONGEST_STRIDED_ROW
+        needs_parts = is_strided or (rows < _FEW_ROWS and length >= _LONG_ROW)
+        if not self._schedule.settle(f"parts of {usual}", needs_parts):
             return []
         if kinds[0] != "sum":
             return [n for n in usual if self._steps[n][1:] == self._steps[usual[0]][1:]]
         sums = [number for number, kind in zip(usual, kinds, strict=True) if kind == "sum"]
         return [n for n in sums if {*self._pending([n])}.intersection(usual) == {n}]
 
-    def _typical_size(self, axes: Axes) -> int:
-        sizes = (self._sizes[axis] for axis in axes)
-        return math.prod(size if isinstance(size, int) else _TYPICAL_BATCH for size in sizes)
+    def _size(self, axes: Axes) -> int:
+        return self._schedule.value(product(self._sizes[axis] for axis in axes))
 
     # Steps.
 
@@ -304,7 +299,9 @@ class _Planner:
         function, inputs = self._function(own)
         totals = {f"total{number}": self._scratch(number) for number in numbers}
         whole = self._reduction(inputs, totals, over, axes)
-        parts, partials = whole.in_parts(*(f"value{number}" for number in own))
+        length = whole.compact_length(self._schedule.value)
+        length = self._schedule.settle(f"length of {numbers}", length)
+        parts, partials = whole.in_parts(length, *(f"value{number}" for number in own))
         self._add(Rows(Formula.of_several(function, len(inputs)), parts, (*inputs,), (*partials,)))
 
         across = [*whole.over, "part"]
@@ -325,6 +322,7 @@ class _Planner:
 
     def _add(self, step: Rows) -> None:
         schedule, elements = self._schedule, self._schedule.elements(step.reduction.guide)
+        step = replace(step, reduction=step.reduction.fitted(schedule.value))
         schedule.add(step, costs.rows_cycles(schedule.target, elements))
 
     def _function(

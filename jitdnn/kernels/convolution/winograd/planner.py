@@ -1,11 +1,11 @@
 """Plans Winograd's algorithm: the size of its tiles, its blocks, and what tasks share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import cast
 
-from jitdnn.codegen.index import Index, ceil_div, clamp, round_up
+from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum, product, round_up
 from jitdnn.codegen.kernel import WORKERS
 from jitdnn.codegen.tiling import Blocks, can_cover, tiles
 from jitdnn.codegen.view import View, odd_lines, scratch
@@ -18,7 +18,7 @@ from jitdnn.kernels.convolution.winograd.sampling import Sampling, residues, sam
 from jitdnn.kernels.convolution.winograd.side import Side
 from jitdnn.kernels.convolution.winograd.step import BLOCKS, Winograd, block_counts
 from jitdnn.kernels.convolution.winograd.tiles import CONSTRAINT, Tiling, tilings
-from jitdnn.kernels.register_tiles import most_rows, panel_width, unroll_for
+from jitdnn.kernels.register_tiles import most_rows, panel_width, tile_heights, unroll_for
 from jitdnn.kernels.schedule import SERVER_CORES, Schedule
 
 # A block has enough Winograd tiles to repay fetching the transformed weights, or their sums.
@@ -37,7 +37,7 @@ _COUNTS = range(1, 1 << 12)
 
 
 def plan_winograd(schedule: Schedule, layer: Layer, is_gradient: bool) -> None:
-    tiling = schedule.cheapest("tile", tilings(schedule, layer, is_gradient), CONSTRAINT)
+    tiling = schedule.cheapest("tile", tilings(schedule, layer, is_gradient), CONSTRAINT, str)
     if is_gradient:
         best = _Candidate(schedule, layer, tiling, shared=None)
     else:
@@ -79,7 +79,10 @@ class _Candidate:
             [s.window for s in self.of_src],
             lambda block: math.prod(block.values()) * self.residues <= most_tiles,
             row_grain=1,
+            are_summed=self.is_gradient,
         )
+        # No block of any size in the class has more positions than this.
+        self.most_positions = max(1, most_tiles // self.residues)
         self.tile_counts = [math.prod(s.values()) * self.residues for s in self.blocks.shapes]
         self.counts = block_counts(self.blocks.grid, self.inputs, self.outputs)
 
@@ -127,10 +130,11 @@ class _Candidate:
         count: Index = 1
         if self.is_gradient:
             tasks = self.layer.groups * self.inputs.count * self.outputs.count
-            most = min(self.tiling.tiles // _SHORTEST_PART, SERVER_CORES // cast(int, tasks))
-            if (wanted := min(most, self.schedule.value(self.counts["tile"]))) > 1:
-                count = self.schedule.run_time_size("parts", wanted)
-        return tiles(self.counts[self.k_axis], 1).in_blocks(count)
+            positions = product(s.window.positions for s in self.of_src)
+            count = self.layer.src["batch"].size * positions * self.residues // _SHORTEST_PART
+            count = maximum(1, minimum(minimum(count, SERVER_CORES // tasks), self.counts["tile"]))
+            count = self.schedule.settle("parts", count if self.schedule.value(count) > 1 else 1)
+        return tiles(self.counts[self.k_axis], 1).in_blocks(self.schedule.define("parts", count))
 
     @cached_property
     def outputs_per_task(self) -> Blocks:
@@ -162,7 +166,7 @@ class _Candidate:
             self.outputs_per_task,
             self.parts,
             self._register_rows(),
-            True,
+            self.is_gradient or not schedule.ranges,
             unroll_for(self.target, self.dtype),
             schedule.prefetches(schedule.overflows_l2(layer.src, layer.weights, layer.dst)),
         )
@@ -175,8 +179,16 @@ class _Candidate:
         counts = self.tile_counts
         if self.is_gradient:
             counts = [cast(int, self.inputs[n].size) for n in range(cast(int, self.inputs.count))]
-        heights = range(most_rows(self.target, self.panel // self.lanes), 0, -1)
+        vectors = self.panel // self.lanes
+        heights = range(most_rows(self.target, vectors), 0, -1)
+        if self.schedule.ranges and not self.is_gradient:
+            # Blocks of run-time sizes may leave single rows, so the tallest is not always the best.
+            return min(heights, key=lambda rows: self._step_cycles(rows, vectors))
         return next(h for h in heights if all(can_cover(count, h) for count in counts))
+
+    def _step_cycles(self, rows: int, vectors: int) -> float:
+        pairs = [pair for count in self.tile_counts for pair in tile_heights(count, rows)]
+        return sum(n * costs.micro_kernel_cycles(self.target, h, vectors) for n, h in pairs)
 
     def _side(
         self, view: View, axes: Sequence[Sampling], matrix: Sequence[str], is_shared: bool
@@ -184,7 +196,9 @@ class _Candidate:
         """`matrix` names the two axes that the tensor has in the products."""
         along, run = ("output", self.panel) if "output" in matrix else ("input", self.lanes)
         is_data, name = "tile" in matrix, view.buffer.name
-        rows = dict(self.blocks.longest) if is_data else {"input": longest(self.inputs)}
+        rows: dict[str, Index] = {"input": longest(self.inputs)}
+        if is_data:
+            rows = dict(self.blocks.longest)
         channels = round_up(longest(self.outputs if along == "output" else self.inputs), run)
 
         # No patch is needed if there is no padding, and the channels come in whole runs.
@@ -201,17 +215,27 @@ class _Candidate:
             channels = self.outputs_per_task.longest if along == "output" else channels
         by_stride = {s.way_axis: s.ways for s in axes if s.has_subgrids}
         by_dilation = {s.way_axis: s.ways for s in axes if s.ways > 1 and not s.has_subgrids}
-        sizes = {**by_stride, **rows, **by_dilation}
         # The right factor is read in panels, and weights are transformed a panel at a time.
-        if matrix[0] == "output" or not is_data:
-            layout = scratch("", self.dtype, {along: channels, **sizes}, (along, run))
-        else:
-            if self.is_gradient:  # Each step along K goes to a new row, so keep those apart.
-                channels = odd_lines(channels, self.dtype)
-            layout = scratch("", self.dtype, {**sizes, along: channels})
+        has_panels = matrix[0] == "output" or not is_data
+        if (
+            self.is_gradient and not has_panels
+        ):  # Each step along K is to a new row: keep them apart.
+            channels = odd_lines(channels, self.dtype)
+
+        def matrix_of(rows: Mapping[str, Index]) -> View:
+            sizes = {**by_stride, **rows, **by_dilation}
+            if has_panels:
+                return scratch("", self.dtype, {along: channels, **sizes}, (along, run))
+            return scratch("", self.dtype, {**sizes, along: channels})
+
+        layout = space = matrix_of(rows)
+        if (
+            is_data and self.schedule.ranges
+        ):  # A constant distance needs no register for each point.
+            space = matrix_of({"tile": self.most_positions})
         # There is one such matrix for each point. A transform takes a cache line of each, so an odd
         # number of lines between the matrices keeps those in different cache sets.
-        length = odd_lines(cast(Index, layout.buffer.length), self.dtype)
+        length = odd_lines(cast(Index, space.buffer.length), self.dtype)
         sizes = {**shared, **{s.point: len(s.matrix) for s in axes}, "element": length}
         points = scratch(f"points_{name}", self.dtype, sizes, per_worker=not is_shared)
         points = points.at(element=0).with_axes(**layout.axes)

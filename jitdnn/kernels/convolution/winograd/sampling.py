@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jitdnn.codegen.index import Index, ceil_div
 from jitdnn.kernels.convolution.window import Window
 from jitdnn.kernels.convolution.winograd.matrices import Matrix, transforms
 
@@ -59,16 +61,17 @@ def obstacle(w: Window) -> str | None:
         return f"the stride along {w.name} is larger than the kernel"
     if residues(w) > 1 and w.stride > 1:
         return f"{w.name} is dilated, and also strided"
-    if residues(w) > max(w.inputs, w.outputs, 1):
+    # A size is left for run time only if it is larger than the dilation.
+    if isinstance(w.inputs, int) and residues(w) > max(w.inputs, cast(int, w.outputs), 1):
         return f"the dilation along {w.name} is longer than the axis"
     return None
 
 
-def periods(w: Window, size: int) -> int:
+def periods(w: Window, size: int) -> Index:
     """How many groups of interleaved tiles, of `size` outputs each, cover the axis."""
     if w.transposed:
-        return math.ceil((w.outputs + w.padding % w.stride) / (size * residues(w) * w.stride))
-    return math.ceil(w.outputs / (size * residues(w)))
+        return ceil_div(w.outputs + w.padding % w.stride, size * residues(w) * w.stride)
+    return ceil_div(w.outputs, size * residues(w))
 
 
 def samplings(w: Window, size: int) -> tuple[Sampling, Sampling, Sampling]:
@@ -78,7 +81,7 @@ def samplings(w: Window, size: int) -> tuple[Sampling, Sampling, Sampling]:
     by_either = by_stride if w.stride > 1 else by_dilation
 
     def sampling(
-        extent: int, origin: int, count: int, way: tuple[str, int], matrix: NDArray[np.float64]
+        extent: Index, origin: int, count: Index, way: tuple[str, int], matrix: NDArray[np.float64]
     ) -> Sampling:
         axis, ways = way
         window = Window(w.name, extent, count, len(matrix[0]) * ways, size * ways, 1, -origin)
