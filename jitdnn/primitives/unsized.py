@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 
 from jitdnn.codegen.target import Target
 from jitdnn.core.arguments import Parameter
-from jitdnn.core.attributes import Attributes, Masked
+from jitdnn.core.attributes import Attributes
 from jitdnn.core.buffers import as_array
 from jitdnn.core.choices import Fields
 from jitdnn.core.descriptor import MemoryDesc, describe
 from jitdnn.core.errors import InvalidArgumentsError, speaking_of
-from jitdnn.core.keys import DST, key_of
 from jitdnn.core.layout import RUNTIME_DIM_VAL
 from jitdnn.core.memory import memory
-from jitdnn.operators.attributes import masked_array, post_op_operands
+from jitdnn.operators.attributes import check_masks, masked_dims, post_op_operands
 from jitdnn.operators.operator import Descs
 from jitdnn.primitives.operation import OperationDesc, operation_name
 from jitdnn.runtime import cache, tuning_records
@@ -89,18 +88,12 @@ class Unsized:
 
 def _check_masks(attributes: Attributes, tensors: Descs) -> None:
     """Scales and zero points are given at creation, so the dims along which they vary are too."""
-    masked = [("zero points", entry) for entry in attributes.zero_points]
-    if attributes.has_scales:
-        masked.append(("output scales", Masked(DST, attributes.scale_mask, attributes.scales)))
-    names = {key_of(name): name for name in tensors}
-    for kind, entry in masked:
-        name = names[entry.argument]
-        for dim, size in enumerate(tensors[name].dims):
-            if size == RUNTIME_DIM_VAL and entry.mask >> dim & 1:
-                raise InvalidArgumentsError(
-                    f"the {kind} vary along dim {dim} of {name}, so that dim cannot be {size}"
-                )
-        masked_array(kind, entry, name, tensors[name].dims)
+    for name, dim in masked_dims(attributes, tensors):
+        if (size := tensors[name].dims[dim]) == RUNTIME_DIM_VAL:
+            raise InvalidArgumentsError(
+                f"scales or zero points vary along dim {dim} of {name}, so it cannot be {size}"
+            )
+    check_masks(attributes, tensors)
 
 
 def _sized(parameter: Parameter, value: _Tensor) -> MemoryDesc:
