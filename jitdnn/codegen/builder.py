@@ -104,7 +104,9 @@ class Builder:
         parameters: Mapping[str, Type],
         exported: bool = False,
         pointer_attributes: Callable[[str], str] = lambda name: "",
+        is_cold: bool = False,
     ) -> Iterator[Function]:
+        """LLVM spends less time on a cold function, whose speed must not matter."""
         function = Function(name, self.fresh, self._parameter)
         for parameter, type in parameters.items():
             function.symbol(parameter, type)
@@ -118,7 +120,8 @@ class Builder:
         )
         type = VOID if function.result is None else function.result.type
         linkage = "" if exported else "internal "
-        head = f"define {linkage}{type} @{name}({listed}) #0 {{"
+        attributes = "#0 optnone noinline" if is_cold else "#0"
+        head = f"define {linkage}{type} @{name}({listed}) {attributes} {{"
         self._definitions.append("\n".join([head, "entry:", *function.body, "}"]))
 
     def outlined(self, key: Hashable, body: Callable[..., Value], *arguments: Value) -> Value:
