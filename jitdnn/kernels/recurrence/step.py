@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from jitdnn.codegen.contract import contract, share_of_panel
 from jitdnn.codegen.index import Index, evaluate, maximum, minimum, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.tile import Tile, TileShape
-from jitdnn.codegen.tiling import Block, Blocks, Span
+from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles
 from jitdnn.codegen.value import Operand, Value
 from jitdnn.codegen.view import Axis, View
 from jitdnn.kernels.recurrence.cells import Cell, Stage
@@ -49,6 +50,9 @@ class Recurrence:
     samples: Blocks
     units: Blocks
     unroll: int
+    # A worker's scratch for one register tile, from which the cell then takes a sample at a time.
+    # That is far less code, and suits a tile whose rows have several vectors for the cell.
+    sums: View | None
 
     def emit(self, k: KernelBuilder) -> None:
         equations, steps = self.cell.equations, self.records["time"].size
@@ -86,33 +90,36 @@ class Recurrence:
             operand = self.records.at(time=time - distance, slot=slot, unit=0)
             operand, over = operand.with_axes(term=Axis(weights["term"].size, 1)), ["term"]
 
+        def multiply(samples: Span, units: Span, following: Span) -> Tile:
+            factors = operand.at(**task).at(batch=samples), weights.at(unit=units)
+            panel = weights.at(unit=following)
+            corner = {
+                "direction": task["direction"],
+                "batch": task["batch"].start + samples.start,
+                "unit": task["unit"].start + units.start,
+                # Backward, this step's records were read as the last step's `before`.
+                "time": time - onward if self.backward else time,
+            }
+            ahead = (
+                share_of_panel(panel, "term", samples, task["batch"].tiles, self.unroll),
+                _each_slot(self.records.at(**corner), samples, weights["term"].size),
+            )
+            return contract(k, factors, over, "unit", operand.dtype, self.unroll, ahead)
+
         for units, following in _back_and_forth(k, task["unit"], step):
-            for rows in k.tiles("batch", task["batch"].tiles):
-                factors = operand.at(**task).at(batch=rows), weights.at(unit=units)
-                panel = weights.at(unit=following)
-                corner = {
+            product = partial(multiply, units=units, following=following)
+            if self.sums:
+                space = self.sums.resized({"unit": units.size})
+                cells = _sample_by_sample(k, task["batch"].tiles, product, space)
+            else:
+                cells = _in_registers(k, task["batch"].tiles, product, len(stage.gates))
+            for samples, products in cells:
+                where = {
                     "direction": task["direction"],
-                    "batch": task["batch"].start + rows.start,
-                    "unit": task["unit"].start + units.start,
-                    # Backward, this step's records were read as the last step's `before`.
-                    "time": time - onward if self.backward else time,
+                    "batch": samples.moved(task["batch"].start),
+                    "unit": units.moved(task["unit"].start),
                 }
-                ahead = (
-                    share_of_panel(panel, "term", rows, task["batch"].tiles, self.unroll),
-                    _each_slot(self.records.at(**corner), rows, weights["term"].size),
-                )
-                sums = contract(k, factors, over, "unit", operand.dtype, self.unroll, ahead)
-                products = [sums]
-                if not self.backward:
-                    products = [sums.at("gate", gate) for gate in range(len(stage.gates))]
-                for group in _row_groups(products[0]):
-                    where = {
-                        "direction": task["direction"],
-                        "batch": Span(task["batch"].start + rows.start + group.start, len(group)),
-                        "unit": units.moved(task["unit"].start),
-                    }
-                    tiles = [tile.at("batch", group) for tile in products]
-                    self._apply(stage, where, time, onward, tiles)
+                self._apply(stage, where, time, onward, products)
 
     def _apply(
         self, stage: Stage, where: dict[str, Any], time: Index, onward: Index, products: list[Tile]
@@ -201,6 +208,31 @@ def _each_slot(records: View, rows: Span, depth: Index) -> View:
     # It stays at each slot for a power of two of steps, so that finding the next needs no division.
     pause = 1 << max(0, (upper_bound(depth) // lines).bit_length() - 1)
     return records.at(slot=0).with_axes(term=Axis(depth, records["slot"].stride, ((pause, 0),)))
+
+
+def _in_registers(
+    k: KernelBuilder, cut: Tiles, multiply: Callable[[Span], Tile], gates: int
+) -> Iterator[tuple[Span, list[Tile]]]:
+    """The samples that the cell takes together, with their product for each gate."""
+    for samples in k.tiles("batch", cut):
+        sums = multiply(samples)
+        products = [sums.at("gate", gate) for gate in range(gates)]
+        for group in _row_groups(products[0]):
+            span = Span(samples.start + group.start, len(group))
+            yield span, [tile.at("batch", group) for tile in products]
+
+
+def _sample_by_sample(
+    k: KernelBuilder, cut: Tiles, multiply: Callable[[Span], Tile], space: View
+) -> Iterator[tuple[Span, list[Tile]]]:
+    """The same for one product, which waits in `space`. The cell's code is written only once."""
+    sizes = {"batch": 1, "unit": space["unit"].size}
+    shape = TileShape(k, sizes, "unit", k.target.lanes(space.dtype), space.dtype)
+    for block in k.blocks("tile", cut.in_runs(1)):
+        for samples in k.tiles("batch", block.tiles):
+            multiply(samples.moved(block.start)).store(space.at(batch=samples))
+        for sample in k.range("sample", block.size):
+            yield Span(block.start + sample, 1), [shape.load(space.at(batch=Span(sample, 1)))]
 
 
 def _row_groups(tile: Tile) -> list[range]:

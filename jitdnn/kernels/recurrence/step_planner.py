@@ -67,6 +67,9 @@ def plan_recurrence(
         by_sample = minimum(threads, samples.count)
         by_unit = clamp(threads // by_sample, 1, most)
     is_reversed = network.direction is rnn_direction.unidirectional_right2left
+    sums = None
+    if backward:
+        sums = scratch("step_sums", dtype, {"batch": rows, "unit": units.size}, per_worker=True)
     step = Recurrence(
         network.cell,
         records,
@@ -78,5 +81,6 @@ def plan_recurrence(
         samples.in_blocks(by_sample),
         units.in_blocks(by_unit),
         unroll_for(target, dtype),
+        sums,
     )
     schedule.add(step, cycles * schedule.value(records["time"].size) * network.directions)
