@@ -74,6 +74,7 @@ from jitdnn.runtime.cache import cache_clear, cache_info, set_primitive_cache_ca
 from jitdnn.runtime.export import export
 from jitdnn.runtime.settings import get_num_threads, set_num_threads, set_verbose
 from jitdnn.tuning.tuner import TuningResult, tune
+from jitdnn.tuning.warm_up import WarmUpResult, warm_up
 
 __version__ = "0.1.0"
 
@@ -87,6 +88,7 @@ __all__ = [
     "OutOfMemoryError",
     "TuningResult",
     "UnimplementedError",
+    "WarmUpResult",
     "algorithm",
     "batch_normalization_backward",
     "batch_normalization_forward",
@@ -152,5 +154,6 @@ __all__ = [
     "tune",
     "vanilla_rnn_backward",
     "vanilla_rnn_forward",
+    "warm_up",
 ]
 __all__ += _keys.__all__

@@ -27,7 +27,7 @@ from jitdnn.operators.attributes import check_masks, masked_dims, post_op_operan
 from jitdnn.operators.operator import Descs, Operator, Shapes
 from jitdnn.operators.size_classes import DimNames, Layout, SizeClass, classify, named_sizes
 from jitdnn.operators.tensors import Tensors
-from jitdnn.runtime import cache, tuning_records
+from jitdnn.runtime import cache, tuning_records, warming
 from jitdnn.runtime.lowered import Label, Lowered, Origin
 
 
@@ -75,7 +75,12 @@ class Problem:
         return default
 
     def _forced(self, forced: Fields, origin: Origin) -> Lowered:
-        return self._lowered(self._specialised(forced, order=None), {}, 1, origin)
+        return self._for_these_sizes(self._specialised(forced, order=None), origin)
+
+    def _for_these_sizes(self, specialised: _Planned, origin: Origin) -> Lowered:
+        lowered = self._lowered(specialised, {}, 1, origin)
+        warming.note_specialised(lowered)
+        return lowered
 
     def _default(self, may_generalize: bool) -> Lowered:
         names = self._dim_names()
@@ -89,15 +94,23 @@ class Problem:
             known = Sizes({**values, **general.constants}, general.kernel.definitions)
             order = {name: known.resolved(value) for name, value in general.order.items()}
             with suppress(OrderUnavailable):
-                return self._lowered(self._specialised({}, order), {}, 1, "default")
-        return self._lowered(general, values, size_class.share_of_largest(values), "default")
+                specialised = self._specialised({}, order)
+                if not may_generalize or warming.may_specialise(layer, specialised.kernel):
+                    return self._for_these_sizes(specialised, "default")
+        lowered = self._lowered(general, values, size_class.share_of_largest(values), "default")
+        warming.note_general(lowered, layer, sizes | values, size_class)
+        return lowered
 
     def _may_specialise(
         self, layer: Hashable, sizes: Mapping[str, int], may_generalize: bool
     ) -> bool:
         if not self.operator.specialises(self._descs):
             return False
-        return not may_generalize or cache.first_sizes.get_or_create(layer, lambda: sizes) == sizes
+        if not may_generalize:
+            return True
+        if warming.is_recording():
+            return False
+        return cache.first_sizes.get_or_create(layer, lambda: sizes) == sizes
 
     def _general(self, size_class: SizeClass) -> _Planned:
         layouts, ranges = dict(size_class.layouts), dict(size_class.ranges)

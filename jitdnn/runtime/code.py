@@ -2,19 +2,22 @@
 
 import ctypes
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from jitdnn.codegen.kernel import Kernel, generate
 from jitdnn.codegen.target import Target
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.runtime import cache, compilers, disk_cache, host, llvm, perf_map, settings
 
+# The disk cache's entries for the code that is no kernel, such as the thread pool's.
+runtime_entries: dict[str, bytes] = {}
+
 
 class KernelCode:
     """A kernel's two functions, which take its table as bytes. `run` releases the GIL."""
 
     def __init__(self, loaded: llvm.LoadedObject) -> None:
-        self._loaded = loaded
+        self._loaded, self.object_code = loaded, loaded.code
         self.address = loaded.address("run")
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.address)
         self.scratch_bytes = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(
@@ -27,9 +30,9 @@ def kernel_code(kernel: Kernel) -> KernelCode:
     key = kernel.key
 
     def create() -> KernelCode:
-        loaded, compiled = load(key, kernel.target, lambda: generate(kernel).llvm_ir)
+        code, compiled = _object_code(key, kernel.target, lambda: generate(kernel).llvm_ir)
         cache.kernels.count("compiles" if compiled else "disk_hits")
-        return KernelCode(loaded)
+        return KernelCode(_loaded(key, kernel.target, code))
 
     return cache.kernels.find(key) or cache.kernels.get_or_create(key, create)
 
@@ -45,7 +48,7 @@ def kernel_codes(kernels: Iterable[Kernel]) -> list[KernelCode]:
             keys.append(key := kernel.key)
             if key in found or key in jobs:
                 continue
-            if cache.kernels.find(key) or disk_cache.load(_disk_key(key, kernel.target)):
+            if cache.kernels.find(key) or is_on_disk(kernel):
                 found[key] = kernel_code(kernel)
             else:
                 jobs[key] = compilers.Job(generate(kernel).llvm_ir, kernel.target)
@@ -62,13 +65,32 @@ def kernel_codes(kernels: Iterable[Kernel]) -> list[KernelCode]:
     return [found[key] for key in keys]
 
 
-def load(key: str, target: Target, write_ir: Callable[[], str]) -> tuple[llvm.LoadedObject, bool]:
+def is_on_disk(kernel: Kernel) -> bool:
+    return disk_cache.load(_disk_key(kernel.key, kernel.target)) is not None
+
+
+def disk_entries(kernels: Sequence[Kernel]) -> dict[str, bytes]:
+    """What the disk cache must hold for these kernels."""
+    return {
+        _disk_key(kernel.key, kernel.target): found.object_code
+        for kernel, found in zip(kernels, kernel_codes(kernels), strict=True)
+    }
+
+
+def load(key: str, target: Target, write_ir: Callable[[], str]) -> llvm.LoadedObject:
+    """A part of the runtime's own code."""
+    code, _ = _object_code(key, target, write_ir)
+    runtime_entries[_disk_key(key, target)] = code
+    return _loaded(key, target, code)
+
+
+def _object_code(key: str, target: Target, write_ir: Callable[[], str]) -> tuple[bytes, bool]:
     """The code for `key`, and whether it had to be compiled."""
     code = stored = disk_cache.load(_disk_key(key, target))
     if code is None:
         code = compilers.object_code(write_ir(), target)
         disk_cache.store(_disk_key(key, target), code)
-    return _loaded(key, target, code), stored is None
+    return code, stored is None
 
 
 def _keep(key: str, target: Target, code: bytes) -> KernelCode:

@@ -13,8 +13,9 @@ from pathlib import Path
 import llvmlite
 from llvmlite.binding import llvm_version_info
 
+from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.system import ignoring_os_errors, others_can_write
-from jitdnn.runtime.private_files import files_in, read_private, write_whole
+from jitdnn.runtime.private_files import files_in, make_writable_folder, read_private, write_whole
 from jitdnn.runtime.settings import cache_directory, cache_limit
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
@@ -63,6 +64,19 @@ def store(key: str, payload: bytes) -> None:
         if not others_can_write(path.parent.stat()):
             _make_room(path.parent, len(payload) + _CHECKSUM_SIZE)
             write_whole(path, _checksum(path, payload) + payload)
+
+
+def writable_folder(caller: str) -> Path:
+    """The folder, made if need be. Raises if an entry there would be lost or ignored."""
+    if (folder := cache_directory()) is None:
+        raise InvalidArgumentsError(
+            f"{caller}: the cache folder is off; set JITDNN_CACHE_DIR to one"
+        )
+    refusal = f"{caller}: cannot keep code in {folder}"
+    if _FINGERPRINT is None:
+        raise InvalidArgumentsError(f"{refusal}: jitdnn is installed without its source files")
+    make_writable_folder(folder, refusal)
+    return folder
 
 
 def usage() -> tuple[int, int]:

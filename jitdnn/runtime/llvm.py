@@ -92,7 +92,7 @@ class LoadedObject:
 
     @sheltered
     def __init__(self, code: bytes, target: Target) -> None:
-        self._code = code
+        self.code = code
         with _lock:
             while _dead:
                 _engines.pop(_dead.pop()).close()
@@ -117,7 +117,7 @@ class LoadedObject:
     @sheltered
     def functions(self) -> list[LoadedFunction]:
         """Every function of an ELF object, internal ones included."""
-        with _lock, binding.ObjectFileRef.from_data(self._code) as file:
+        with _lock, binding.ObjectFileRef.from_data(self.code) as file:
             tables = {s.name(): s.data() for s in file.sections() if s.name() in _ELF_TABLES}
         symbols, names = (tables[name] for name in _ELF_TABLES)
         found = [

@@ -6,6 +6,7 @@ import stat
 import tempfile
 from pathlib import Path
 
+from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.system import ignoring_os_errors, open_without_waiting, others_can_write
 
 
@@ -30,6 +31,17 @@ def write_whole(path: Path, content: bytes) -> None:
         os.replace(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)
+
+
+def make_writable_folder(folder: Path, refusal: str) -> None:
+    """Raises, with a message that starts so, if a file there would be lost or never read."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()  # Raises unless files can be made there.
+    except OSError as failure:
+        raise InvalidArgumentsError(f"{refusal}: {failure.strerror}") from failure
+    if others_can_write(folder.stat()):
+        raise InvalidArgumentsError(f"{refusal}: others can write it")
 
 
 def files_in(folder: Path | None, names: re.Pattern[str]) -> list[Path]:

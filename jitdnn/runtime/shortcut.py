@@ -108,13 +108,18 @@ class _MethodDef(ctypes.Structure):
     )
 
 
+def load_entry_point() -> None:
+    """Does now what the first call would."""
+    _entry_point()
+
+
 @cache
 def _entry_point() -> _Enter:
     """The generated function as a Python builtin, if this interpreter's objects are as it needs."""
     if not _describes_objects(_LAYOUT):
         return _decline
     target = host.target_for(host.runnable_isas()[0])
-    loaded, _ = code.load(f"entry for {_LAYOUT}", target, lambda: entry.entry_ir(target, _LAYOUT))
+    loaded = code.load(f"entry for {_LAYOUT}", target, lambda: entry.entry_ir(target, _LAYOUT))
     definition = _MethodDef(b"enter", loaded.address("enter"), _METH_FASTCALL, None)
     # A daemon thread may be inside the function while the interpreter frees its objects.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((loaded, definition, _OBJECTS)))

@@ -36,7 +36,7 @@ def entry_point(function: str) -> int:
 @cache
 def _code() -> llvm.LoadedObject:
     target = host.target_for(host.runnable_isas()[0])
-    loaded, _ = code.load("thread pool", target, lambda: pool.pool_ir(target))
+    loaded = code.load("thread pool", target, lambda: pool.pool_ir(target))
     # Workers outlive the interpreter's objects, so their code must never be freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
     return loaded

@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -16,7 +15,7 @@ from typing import Any
 
 from jitdnn.codegen.target import TARGETS, Target
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.system import cpu_model, ignoring_os_errors, others_can_write
+from jitdnn.core.system import cpu_model, ignoring_os_errors
 from jitdnn.runtime import private_files
 from jitdnn.runtime.settings import cache_directory
 
@@ -65,15 +64,9 @@ def writable_folder() -> Path:
     """The records' folder, made if need be. Raises if a record there would be lost or ignored."""
     if (folder := _folder()) is None:
         raise InvalidArgumentsError("tune: the cache folder is off; set JITDNN_CACHE_DIR to one")
-    try:
+    with ignoring_os_errors():  # Made on the way to the other, it would not be private.
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()  # Raises unless files can be made there.
-    except OSError as failure:
-        message = f"tune: cannot keep records in {folder}: {failure.strerror}"
-        raise InvalidArgumentsError(message) from failure
-    if others_can_write(folder.stat()):
-        raise InvalidArgumentsError(f"tune: cannot keep records in {folder}: others can write it")
+    private_files.make_writable_folder(folder, f"tune: cannot keep records in {folder}")
     return folder
 
 

@@ -1,1 +1,1 @@
-"""Finds the fastest plan for a problem by timing the alternatives."""
+"""Work that is done ahead of time: finding the fastest plan, and filling the disk cache."""
