@@ -185,7 +185,7 @@ def test_scales_and_zero_points_vary_along_fixed_dims():
         a, b, c = numbers(m, k, dtype=np.uint8), numbers(k, 3, dtype=np.int8), numbers(m, 3)
         primitive({SRC: a, WEIGHTS: b, DST: c})
         assert np.array_equal(c, (a - 2.0) @ b * [1, 2, 4])
-    with pytest.raises(InvalidArgumentsError, match="scales vary along dim 1 of dst"):
+    with pytest.raises(InvalidArgumentsError, match="vary along dim 1 of dst"):
         product_pd(src, memory.desc((R, R), "s8"), f32((R, R)), attr=attr)
     with pytest.raises(InvalidArgumentsError, match="got 3 output scales"):
         product_pd(src, memory.desc((R, 4), "s8"), f32((R, 4)), attr=attr)
