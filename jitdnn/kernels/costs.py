@@ -4,6 +4,7 @@ The Target's `Rates` say how fast the processor is. The numbers here say how muc
 code does for each thing counted. They were fitted to profiles, and only serve to compare plans.
 """
 
+import math
 from typing import NamedTuple
 
 from jitdnn.codegen.elements import Element, is_word, operand_type
@@ -127,10 +128,14 @@ def overflow_cycles(cycles: float, fullness: float) -> float:
     return cycles * max(1, fullness) ** 2
 
 
-def winograd_product_cycles(target: Target, rows: int, vectors: int, depth: int) -> float:
+def winograd_product_cycles(
+    target: Target, rows: int, vectors: int, depth: int, points: int
+) -> float:
     """Winograd's products, whose short sums each take 3 steps to start and run 14% below peak."""
     rows_paid = max(rows, _fewest_busy_rows(target) + 1)
-    return product_cycles(target, rows_paid, vectors * (depth + 3)) * 1.14
+    # A block has a matrix for each point, and more of them than F(4x4, 3x3) has crowd the caches.
+    crowding = max(1, math.sqrt(points / 36))
+    return product_cycles(target, rows_paid, vectors * (depth + 3)) * 1.14 * crowding
 
 
 def winograd_transform_cycles(target: Target, vectors: int, points: int, of_weights: bool) -> float:

@@ -1,6 +1,5 @@
 """Convolution and transposed convolution, which DNNL calls deconvolution."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,15 +27,13 @@ from jitdnn.operators.layouts import (
     spatial_axes,
 )
 from jitdnn.operators.operator import Descs, Shapes
-from jitdnn.operators.size_classes import RELATED, DimNames, octave
+from jitdnn.operators.size_classes import RELATED, DimNames, image_classes, octave
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_product_types
 from jitdnn.operators.weighted import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Weighted, roles_of
 
 # Channels that fill no more than this share of their vectors are not put in panels.
 _POOR_FILL = 0.7
-# The best Winograd tile for a small image depends on its size, so those have narrow size classes.
-_SMALL_IMAGES = 1, 2, 3, 4, 6, 8, 10, 12, 15, 16
 # A general kernel has scratch for every subgrid, even if an image is shorter than its stride.
 _LONGEST_STRIDE = 32
 
@@ -166,18 +163,15 @@ class Convolution(Weighted):
 
     def size_classes(self, sizes: Mapping[str, int], shapes: Shapes) -> Mapping[str, range]:
         ranges = {"batch": octave(sizes["batch"])} if "batch" in sizes else {}
-        # A dilation interleaves separate images, and it is their size that counts.
-        lengths, axes = {}, spatial_axes(len(shapes["src"]))
+        axes = spatial_axes(len(shapes["src"]))
+        lengths, dilations = {}, {}
         for axis, stride, dilation in zip(axes, self.stride, self.dilation, strict=True):
             least = min(sizes.get(axis, 0), sizes.get(_of_dst(axis), 0))
             if least > dilation and stride <= _LONGEST_STRIDE:
-                lengths[axis] = -(-sizes[axis] // dilation), dilation
-        is_small = len({_image_class(length) for length, _ in lengths.values()}) == 1
-        for axis, (length, dilation) in lengths.items():
-            own = _image_class(length) if is_small else octave(length)
-            ranges[axis] = range((own[0] - 1) * dilation + 1, own[-1] * dilation + 1)
-            if len(ranges[axis]) > 1:
-                ranges[_of_dst(axis)] = RELATED
+                lengths[axis], dilations[axis] = sizes[axis], dilation
+        for axis, own in image_classes(lengths, dilations).items():
+            if len(own) > 1:
+                ranges[axis], ranges[_of_dst(axis)] = own, RELATED
         return ranges
 
     def related_sizes(self, shapes: Mapping[str, Sequence[Index]]) -> Mapping[str, Index]:
@@ -218,13 +212,6 @@ class Convolution(Weighted):
 
 def _of_dst(axis: str) -> str:
     return f"dst.{axis}"
-
-
-def _image_class(size: int) -> range:
-    for low, high in itertools.pairwise(_SMALL_IMAGES):
-        if low < size <= high:
-            return range(low + 1, high + 1)
-    return octave(size)
 
 
 def same_padding(kernel: Sequence[int], dilation: Sequence[int]) -> tuple[Ints, Ints]:

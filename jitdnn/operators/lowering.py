@@ -75,22 +75,32 @@ class Problem:
         return default
 
     def _forced(self, forced: Fields, origin: Origin) -> Lowered:
-        return self._for_these_sizes(self._specialised(forced, order=None), origin)
+        """A plan that was read from a default kernel, specialised or general, gives that kernel."""
+        default = self._default(may_generalize=False)
+        if forced.items() <= default.plan.items():
+            return replace(default, origin=origin)
+        try:
+            return self._for_these_sizes(self._specialised(forced, order=None), origin)
+        except InvalidArgumentsError:
+            general = self._default(may_generalize=True, may_specialise=False)
+            if forced.items() <= general.plan.items():
+                return replace(general, origin=origin)
+            raise
 
     def _for_these_sizes(self, specialised: _Planned, origin: Origin) -> Lowered:
         lowered = self._lowered(specialised, {}, 1, origin)
         warming.note_specialised(lowered)
         return lowered
 
-    def _default(self, may_generalize: bool) -> Lowered:
+    def _default(self, may_generalize: bool, may_specialise: bool = True) -> Lowered:
         names = self._dim_names()
         sizes = named_sizes(self._descs, names, masked_dims(self.attributes, self.tensors))
         ranges = self.operator.size_classes(sizes, shapes_of(self._descs))
         if (found := classify(self._descs, names, ranges)) is None:
-            return self._forced({}, "default")
+            return self._for_these_sizes(self._specialised({}, order=None), "default")
         (size_class, values), layer = found, self._layer(names, sizes)
         general = cache.plans.get_or_create((layer, size_class), lambda: self._general(size_class))
-        if self._may_specialise(layer, sizes | values, may_generalize):
+        if may_specialise and self._may_specialise(layer, sizes | values, may_generalize):
             known = Sizes({**values, **general.constants}, general.kernel.definitions)
             order = {name: known.resolved(value) for name, value in general.order.items()}
             with suppress(OrderUnavailable):

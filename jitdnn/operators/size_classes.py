@@ -7,6 +7,7 @@ planned from the class alone, and is found by it, so no size outside the ranges 
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
@@ -27,6 +28,10 @@ _SHORT_STRIDE = 4
 _TYPICAL_GAP = range(1024, 1025)
 # The range of a size that follows from others, as that of a convolution's result does.
 RELATED = range(1, SIZE_LIMIT)
+# The largest side of an image in each class. Small images suit other methods than large ones.
+_IMAGE_SIDES = 0, 1, 2, 4, 8, *(4**power for power in range(2, 29))
+_DILATED_SIDES = tuple(sorted({*_IMAGE_SIDES, 3, 6, 12}))
+_WIDEST_ASPECT = 2.5
 
 
 def octave(size: int, exact_up_to: int = 2) -> range:
@@ -35,6 +40,33 @@ def octave(size: int, exact_up_to: int = 2) -> range:
         return range(size, size + 1)
     top = 1 << (size - 1).bit_length()
     return range(top // 2 + 1, top + 1)
+
+
+def image_classes(sizes: Mapping[str, int], dilations: Mapping[str, int]) -> dict[str, range]:
+    """Wide ranges for the sides of an image, since a network compiles a kernel for each layer.
+
+    The longest side decides for all that are near it. The bounds are powers of two, so that all the
+    layers of a network pass them at the same sizes of its input.
+    """
+    if any(dilation > 1 for dilation in dilations.values()):
+        return {axis: _dilated_class(size, dilations[axis]) for axis, size in sizes.items()}
+    longest, ranges = max(sizes.values(), default=0), {}
+    for axis, size in sizes.items():
+        own = _between(longest if size * _WIDEST_ASPECT > longest else size, _IMAGE_SIDES)
+        is_shared = len(sizes) > 1 and size * _WIDEST_ASPECT > longest and len(own) > 1
+        ranges[axis] = range(int(own[0] / _WIDEST_ASPECT) + 1, own.stop) if is_shared else own
+    return ranges
+
+
+def _dilated_class(size: int, dilation: int) -> range:
+    """A dilation interleaves small images, whose size decides which Winograd tile fits them."""
+    own = _between(-(-size // dilation), _DILATED_SIDES)
+    return range((own[0] - 1) * dilation + 1, own[-1] * dilation + 1)
+
+
+def _between(size: int, bounds: Sequence[int]) -> range:
+    top = bisect.bisect_left(bounds, size)
+    return range(bounds[top - 1] + 1, bounds[top] + 1)
 
 
 class Stride(NamedTuple):
@@ -99,11 +131,12 @@ class SizeClass(NamedTuple):
 
     def share_of_largest(self, values: Mapping[str, int]) -> float:
         """Roughly how much work a problem is, beside the largest in the class."""
-        share = 1.0
-        for name, sizes in self.ranges:
-            if sizes not in (_TYPICAL_GAP, RELATED):
-                share *= values[name] / sizes[-1]
-        return max(share, 1 / 8)
+        ranges, shares = dict(self.ranges), []
+        for _, layout in self.layouts:
+            names = [name for name in layout.dims if isinstance(name, str)]
+            if names and all(ranges[name] != RELATED for name in names):
+                shares.append(prod(values[name] / ranges[name][-1] for name in names))
+        return min(shares, default=1)
 
 
 def named_sizes(

@@ -95,7 +95,7 @@ def test_a_long_sum_keeps_its_accuracy():
 def test_a_long_axis_can_be_reduced_in_parts():
     x, total = numbers(2, 20_000), blank(2)
     whole = Reduction.of({"x": view_of("x", x, "row column")}, over=["column"])
-    parts, partials = whole.in_parts("sum")
+    parts, partials = whole.in_parts(whole.compact_length(int), "sum")
     assert partials["sum"]["part"].size > 1
 
     def emit(k):

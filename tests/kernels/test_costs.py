@@ -75,7 +75,7 @@ PROBLEMS = {
 
 
 def planned(problem, rates=AVX2.rates, **forced):
-    schedule = Schedule(replace(AVX2, rates=rates), Choices(forced), ())
+    schedule = Schedule(replace(AVX2, rates=rates), Choices(forced))
     problem(schedule)
     return schedule
 

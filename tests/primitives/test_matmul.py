@@ -72,7 +72,7 @@ def test_rows_and_batches_are_run_time_values(kernels):
         descs = (memory.desc((batch, *dims), "f32") for dims in [(rows, 64), (64, 64), (rows, 64)])
         return jitdnn.matmul.primitive_desc(jitdnn.matmul.desc(*descs), jitdnn.engine()).llvm_ir()
 
-    assert ir(3, 96) == ir(11, 120)
+    assert ir(5, 100) != ir(3, 96) == ir(11, 120)
 
 
 @pytest.mark.parametrize(

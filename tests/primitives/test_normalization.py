@@ -152,10 +152,11 @@ def test_in_place(name, tag):
 def test_batch_sizes_share_code(name, tag, kernels):
     kind, layouts = (
         kind_of(name, "backward"),
-        [memory.desc((n, 9, 37), "f32", tag) for n in (2, 99)],
+        [memory.desc((n, 9, 37), "f32", tag) for n in (5, 40, 99)],
     )
-    few, many = (describe(kind, kind.desc(prop_kind.backward, md, md, 0.1, S)) for md in layouts)
-    assert few.llvm_ir() == many.llvm_ir()
+    descs = (kind.desc(prop_kind.backward, md, md, 0.1, S) for md in layouts)
+    first, few, many = (describe(kind, desc) for desc in descs)
+    assert first.llvm_ir() != few.llvm_ir() == many.llvm_ir()
 
 
 def test_the_workspace_does_not_depend_on_the_layout_of_the_data():

@@ -32,7 +32,7 @@ def toy(monkeypatch):
         if method == "b":
             number += 100 * int(choose.among("unroll", ["1", "2"], "registers"))
         choose.among("label", ["x", "y"], "there are no others")
-        schedule.run_time_size("number", number)
+        schedule.constants["number"] = number
         src, dst = (tensors.view(name, ["i"]) for name in ("src", "dst"))
         schedule.map((lambda x: x + x) if method == "wrong" else (lambda x: x), dst, src)
 

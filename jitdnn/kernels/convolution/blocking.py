@@ -39,10 +39,12 @@ def block_pixels(
     wanted: int = 1,
     row_grain: int = _ROW_GRAIN,
     are_summed: bool = False,
+    most_pixels: int = 0,
 ) -> PixelBlocks:
     """The largest blocks that `fits` accepts, or smaller ones to give `wanted` in all.
 
-    If they `are_summed`, as K blocks, they affect the rounding.
+    If they `are_summed`, as K blocks, they affect the rounding. If `fits` only counts pixels,
+    `most_pixels` is the most that it accepts.
     """
     extents: dict[str, Index] = {"batch": batch, **{w.name: w.positions for w in windows}}
     names = list(extents)
@@ -54,7 +56,8 @@ def block_pixels(
     inside = product(extents[name] for name in inner)
 
     # A smaller image of the same size class has more of its rows in a block.
-    pixels = schedule.run_time_constant("block.pixels", length * schedule.value(inside))
+    most_pixels = max(most_pixels, length * schedule.value(inside))
+    pixels = schedule.run_time_constant("block.pixels", most_pixels)
     desired = ceil_div(wanted, product(extents[name] for name in outer))
     count = minimum(minimum(desired, extents[cut] * inside // _FEWEST_PIXELS), units.count)
     count = maximum(count, ceil_div(extents[cut], pixels // inside))

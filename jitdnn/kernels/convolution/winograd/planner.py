@@ -73,16 +73,16 @@ class _Candidate:
         inputs, outputs, most_tiles = self._block_sizes()
         self.inputs = at_most(tiles(layer.inputs, self.lanes), inputs)
         self.outputs = at_most(tiles(layer.outputs, self.panel), outputs)
+        self.most_positions = max(1, most_tiles // self.residues)
         self.blocks = block_pixels(
             self.schedule,
             layer.src["batch"].size,
             [s.window for s in self.of_src],
-            lambda block: math.prod(block.values()) * self.residues <= most_tiles,
+            lambda block: math.prod(block.values()) <= self.most_positions,
             row_grain=1,
             are_summed=self.is_gradient,
+            most_pixels=self.most_positions,
         )
-        # No block of any size in the class has more positions than this.
-        self.most_positions = max(1, most_tiles // self.residues)
         self.tile_counts = [math.prod(s.values()) * self.residues for s in self.blocks.shapes]
         self.counts = block_counts(self.blocks.grid, self.inputs, self.outputs)
 

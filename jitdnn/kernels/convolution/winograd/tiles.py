@@ -12,7 +12,6 @@ from typing import NamedTuple
 from jitdnn.codegen.elements import INTEGERS
 from jitdnn.kernels import costs
 from jitdnn.kernels.convolution.layer import Layer
-from jitdnn.kernels.convolution.window import Window
 from jitdnn.kernels.convolution.winograd import sampling
 from jitdnn.kernels.convolution.winograd.matrices import MOST_POINTS, magnification
 from jitdnn.kernels.register_tiles import panel_width
@@ -22,8 +21,6 @@ from jitdnn.kernels.schedule import Schedule
 _MOST_MAGNIFICATION = 40
 # Transforms are unrolled, so their code grows with the points.
 _MOST_POINTS_IN_ALL = 100
-# Up to this length, the sizes of a class are near enough for the largest to stand for them.
-_EXACT_LENGTH = 16
 CONSTRAINT = "it has a size for each spatial axis, and is limited by accuracy and code size"
 
 
@@ -78,9 +75,9 @@ def tilings(schedule: Schedule, layer: Layer, is_gradient: bool) -> dict[str, Ti
         return Transform(vectors, cycles)
 
     for sizes in _sizes(layer):
-        along = (_tiles_along(schedule, *each) for each in zip(windows, sizes, strict=True))
-        tiles = round(schedule.value(layer.src["batch"].size) * math.prod(along))
-        points = _points(layer, sizes)
+        points, tiles = _points(layer, sizes), schedule.value(layer.src["batch"].size)
+        for w, size in zip(windows, sizes, strict=True):
+            tiles *= schedule.value(sampling.periods(w, size)) * sampling.residues(w)
         src, dst = transform(tiles * inputs, points), transform(tiles * outputs, points)
         weights = transform(layer.inputs * src_subgrids * outputs, points, not is_gradient)
         columns = layer.groups * points * outputs
@@ -90,18 +87,9 @@ def tilings(schedule: Schedule, layer: Layer, is_gradient: bool) -> dict[str, Ti
         else:
             m, n, k = tiles, columns, layer.inputs * src_subgrids
             right, result = weights, dst
-        cycles = costs.winograd_product_cycles(target, m, n, k)
+        cycles = costs.winograd_product_cycles(target, m, n, k, points)
         found["x".join(map(str, sizes))] = Tiling(sizes, points, tiles, cycles, src, right, result)
     return found
-
-
-def _tiles_along(schedule: Schedule, w: Window, size: int) -> float:
-    periods = schedule.value(sampling.periods(w, size))
-    length = schedule.value(sampling.periods(w, 1))
-    if length <= _EXACT_LENGTH or isinstance(w.outputs, int):
-        return periods * sampling.residues(w)
-    # A size class has every remainder, so on average half of the last tile is wasted.
-    return (length + (size - 1) / 2) / size * sampling.residues(w)
 
 
 def _sizes(layer: Layer) -> Iterator[tuple[int, ...]]:
