@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
-from jitdnn.codegen.formula import compute, is_long
+from jitdnn.codegen.formula import Computation, is_long
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.tile import Tile
 from jitdnn.codegen.tiling import Span
@@ -32,9 +31,7 @@ class Epilogue:
     def __call__(self, tile: Tile) -> Tile:
         if self.formula is None:
             return tile
-        return tile.map(
-            partial(compute, self.formula), *self.operands, interleave=is_long(self.formula)
-        )
+        return tile.map(Computation(self.formula), *self.operands, interleave=is_long(self.formula))
 
     def after(self, function: Callable[..., Value], arity: int) -> Callable[..., Value]:
         """For `sweep`, with the operands after the function's own sources."""
@@ -44,7 +41,7 @@ class Epilogue:
     @property
     def function(self) -> Callable[..., Value] | None:
         """For `sweep`, with the operands after the source."""
-        return None if self.formula is None else partial(compute, self.formula)
+        return None if self.formula is None else Computation(self.formula)
 
     def at(self, **where: Index | Span) -> Epilogue:
         return self.viewed(lambda view: view.at(**where))

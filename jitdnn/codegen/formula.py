@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
@@ -37,9 +38,19 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
 }
 
 
+@dataclass(frozen=True)
+class Computation:
+    """A formula as a function of vectors."""
+
+    formula: Formula
+
+    def __call__(self, first: Value, *others: Value | Loader) -> Value:
+        return compute(self.formula, first, *others)
+
+
 def traced(function: Callable[..., Number], arity: int) -> Callable[..., Value]:
     """A function of traced values, which have more operations, as one of vectors."""
-    return partial(compute, Formula.of(function, arity))
+    return Computation(Formula.of(function, arity))
 
 
 def is_long(formula: Formula) -> bool:

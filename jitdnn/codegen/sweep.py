@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import mul
 
+from jitdnn.codegen.access import is_contiguous
 from jitdnn.codegen.contract import contract
 from jitdnn.codegen.conversion import compute_type, finishing_type
 from jitdnn.codegen.elements import Element, is_word
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.index import Index, clamp, magnitude, maximum
+from jitdnn.codegen.formula import Computation, is_long
+from jitdnn.codegen.index import Index, clamp, magnitude, maximum, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.tile import INTERLEAVED, TileShape
 from jitdnn.codegen.tiling import Blocks, Span, Tiles, tiles
@@ -46,7 +48,11 @@ def sweep(
     nest = _Nest.over(
         views, min(k.target.lanes(dtype), _WIDEST_TRANSPOSE), INTERLEAVED if function else 1
     )
-    for result, *operands in nest.tiles(k, views, phase):
+    places = nest.tiles(k, views, phase)
+    if not over:
+        places = (line for tile in places for line in nest.lines_if_scattered(k, tile))
+    is_short = isinstance(function, Computation) and not is_long(function.formula)
+    for result, *operands in places:
         spread = [name for name in nest.tiled if result[name].size != 1]
         lanes, width = (spread[0], nest.width) if spread else (nest.tiled[0], 1)
         shape = TileShape(k, result.sizes, lanes, width, dtype)
@@ -54,7 +60,9 @@ def sweep(
             tile = contract(k, operands[:1], over, lanes, dtype)
         else:
             tile = shape.load(operands[0]) if operands else shape.zeros()
-        (tile.map(function, *operands[1:], interleave=True) if function else tile).store(result)
+        if function:
+            tile = tile.map(function, *operands[1:], interleave=not is_short)
+        tile.store(result)
 
 
 def pack(k: KernelBuilder, block: View, space: View | None) -> View:
@@ -144,6 +152,27 @@ class _Nest:
         for where in k.parallel(phase, **self._tasks()):
             cuts = {name: block.tiles for name, block in where.items()}
             yield from self._descend(k, [view.at(**where) for view in views], cuts, self.loops)
+
+    def lines_if_scattered(
+        self, k: KernelBuilder, views: Sequence[View]
+    ) -> Iterator[Sequence[View]]:
+        """A square tile as a loop over its lines, unless whole vectors can be transposed.
+
+        Elements that go one by one gain nothing from the square, which is very much code.
+        """
+        sizes = {name: views[0][name].size for name in self.tiled if views[0][name].size != 1}
+        dense = [
+            name
+            for name, size in sizes.items()
+            if any(is_contiguous(view, name, 0, upper_bound(size)) for view in views)
+        ]
+        if len(sizes) < 2 or len(dense) == 2:
+            yield views
+            return
+        lanes = (dense or self.tiled)[0]
+        [across] = sizes.keys() - {lanes}
+        for line in k.range(across, sizes[across]):
+            yield [view.at(**{across: Span(line, 1)}) for view in views]
 
     def _descend(
         self,

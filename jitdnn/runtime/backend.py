@@ -34,7 +34,7 @@ def optimized(ir: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
     """
     with ExitStack() as owned:
         context = owned.enter_context(binding.create_context())
-        generator = owned.enter_context(target_machine(machine))
+        generator = _generator(machine)
         module = owned.enter_context(binding.parse_assembly(ir, context))
         module.data_layout = str(generator.target_data)
         module.verify()
@@ -52,6 +52,12 @@ def target_machine(machine: Machine) -> Any:
         reloc="pic",
         codemodel="small",
     )
+
+
+@cache
+def _generator(machine: Machine) -> Any:
+    """Kept, because LLVM takes a millisecond to set each new one up for its first function."""
+    return target_machine(machine)
 
 
 @cache

@@ -18,11 +18,20 @@ from tests.codegen.harness import blank, numbers, run, view_of
         numbers(3, 19, 21),
         numbers(3, 21, 19).transpose(0, 2, 1),
         numbers(3, 40, 64)[:, 1:39:2, :0:-3],
+        numbers(3, 42, 57)[:, ::2, ::3].transpose(0, 2, 1),
         np.broadcast_to(numbers(19, 1), (3, 19, 21)),
         numbers(1, 1, 1),
         numbers(2, 150, 170).transpose(0, 2, 1),
     ],
-    ids=["dense", "transposed", "strided", "broadcast", "one element", "several tasks"],
+    ids=[
+        "dense",
+        "transposed",
+        "strided",
+        "scattered",
+        "broadcast",
+        "one element",
+        "several tasks",
+    ],
 )
 def test_with_no_function_it_copies_from_any_layout(x):
     y = blank(*x.shape)

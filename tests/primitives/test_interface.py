@@ -150,7 +150,7 @@ def test_inspection():
     kind, desc = inner_product_desc("forward", (64, 256), 128, ("any",) * 3)
     pd = kind.primitive_desc(desc, jitdnn.engine(isa="avx2"))
     assert "register tiles of 6 x 16 outer products" in " ".join(pd.explain().split())
-    for promise in "<8 x float>", "llvm.fma", "noalias", "llvm.loop":
+    for promise in "<8 x float>", "llvm.fma", "noalias", "phi i64":
         assert promise in pd.llvm_ir()
     assert "alloca <8 x float>" in pd.llvm_ir()
     assert "alloca <8 x float>" not in pd.llvm_ir(optimized=True)
