@@ -9,7 +9,7 @@ import pytest
 
 import jitdnn
 from jitdnn import DST, SRC, WEIGHTS, memory
-from jitdnn.runtime import code
+from jitdnn.runtime import code, tuning_records
 from tests.check import inner_product_desc
 from tests.targets import every_target
 
@@ -29,6 +29,7 @@ def works(primitive):
 def empty_caches(tmp_path, monkeypatch):
     monkeypatch.setenv("JITDNN_CACHE_DIR", str(tmp_path))
     jitdnn.cache_clear()
+    tuning_records.forget_lookups()
     yield
     jitdnn.set_primitive_cache_capacity(1024)
 
@@ -39,11 +40,11 @@ def counts():
 
 
 def test_memory_then_disk_then_the_compiler():
-    layer(batch=700), layer(batch=700), layer(batch=1400)
-    assert counts() == (1, 2, 1, 0)
+    layer(batch=600), layer(batch=700), layer(batch=700), layer(batch=800)
+    assert counts() == (1, 3, 2, 0)
     jitdnn.cache_clear()
-    layer(batch=2100)
-    assert counts() == (0, 1, 0, 1)
+    layer(batch=600), layer(batch=900)
+    assert counts() == (0, 2, 0, 2)
 
 
 def test_another_process_finds_the_code_on_disk():
@@ -92,7 +93,7 @@ def test_code_calls_no_library(isa, types):
 
 @every_target
 def test_batches_of_one_size_class_share_a_kernel(kernels):
-    """The counts in this file rest on that."""
-    for batch in 700, 1400, 2100:
+    """The counts in this file rest on that. The first batch has a kernel of its own."""
+    for batch in 600, 700, 800, 900:
         layer(batch)
-    assert len(kernels) == 1
+    assert len(kernels) == 2
