@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitdnn.core.buffers import address_of, as_array
-from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.descriptor import MemoryDesc, outline_of, reach_of
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints, flat_factors
 from jitdnn.core.memory import memory
@@ -41,26 +41,13 @@ def in_place_outputs(parameters: Sequence[Parameter], in_place: InPlace) -> dict
 
 def check_writable_layout(name: str, desc: MemoryDesc) -> None:
     """Refuse a layout for an output unless each element has an address of its own."""
-    if not desc.strides or 0 in desc.dims or _is_nested(desc):
+    if outline_of(desc).is_dense or not desc.strides or 0 in desc.dims:
         return
     subject = f"{name} has dims {desc.dims} and strides {desc.strides}"
     if any(size > 1 and stride <= 0 for size, stride in flat_factors(desc)):
         raise InvalidArgumentsError(f"{subject}, but zero and negative strides are for inputs only")
     if may_overlap_itself(desc):
         raise InvalidArgumentsError(f"{subject}, but the elements of an output must not overlap")
-
-
-def _is_nested(desc: MemoryDesc) -> bool:
-    """The usual case, which is quick to tell: each stride steps over all the dims inside it."""
-    if desc.inner_blocks:
-        return False
-    extent = 1
-    for stride, size in sorted(zip(desc.strides, desc.dims, strict=True)):
-        if size > 1:
-            if stride < extent:
-                return False
-            extent = stride * size
-    return True
 
 
 class Signature:
@@ -129,7 +116,7 @@ class _Slot:
         self.is_output = parameter.is_output
         self.dtype, self.itemsize = desc.data_type.numpy_dtype, desc.data_type.itemsize
         self.is_empty = 0 in desc.dims
-        self.first, self.end = (offset * self.itemsize for offset in desc.reach)
+        self.first, self.end = (offset * self.itemsize for offset in reach_of(desc))
         # No array has the strides of a blocked layout.
         self.byte_strides = () if desc.inner_blocks else self._in_bytes(desc.strides)
 
@@ -199,7 +186,7 @@ class _Slot:
                 f"has the layout {given}, but the primitive expects {desc}; reorder it first"
             )
         offset = desc.offset0 - given.offset0 if is_parent else 0
-        (first, end), (given_first, given_end) = desc.reach, given.reach
+        (first, end), (given_first, given_end) = reach_of(desc), reach_of(given)
         if offset + first < given_first or offset + end > given_end:
             raise self.refusal(f"is {given}, which does not contain the submemory {desc}")
         return offset

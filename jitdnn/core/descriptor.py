@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -24,6 +24,7 @@ from jitdnn.core.layout import (
     reshaped_layout,
     with_runtime_names,
 )
+from jitdnn.core.outline import Outline, dense_outline, outlined
 from jitdnn.core.tags import MAX_RANK, Blocks, format_tag, parse_tag, spell_tag
 
 # Below this size, generated code can scale and add offsets without overflowing 64 bits.
@@ -53,7 +54,6 @@ class MemoryDesc:
         inner_blocks: The dense innermost tile as (dim, size) pairs, outermost first.
         offset0: Where a submemory starts in its parent, in elements.
         has_runtime_dims: Whether a dim or a stride is `RUNTIME_DIM_VAL`.
-        reach: The lowest offset from element 0 and one past the highest, in elements.
     """
 
     dims: Ints
@@ -63,10 +63,13 @@ class MemoryDesc:
     inner_blocks: Blocks
     offset0: int
     has_runtime_dims: bool
-    reach: tuple[int, int]
     # Only a submemory takes a larger memory as its argument, even when it starts at offset 0.
     _is_submemory: bool
     _identity: tuple[object, ...]
+    # What `reach` and `outlined` give. A descriptor with run-time dims has none.
+    _reach: tuple[int, int]
+    _outline: Outline
+    _measures: Ints
 
     def __init__(
         self,
@@ -114,7 +117,7 @@ class MemoryDesc:
             return RUNTIME_SIZE_VAL
         if not self.strides or 0 in self.dims or self.offset0:
             return 0
-        first, end = self.reach
+        first, end = self._reach
         blocks = block_sizes(self.ndims, self.inner_blocks)
         whole_steps = (
             size // block * stride
@@ -201,15 +204,17 @@ class MemoryDesc:
             return "memory.desc()"
         layout = repr(self.tag)
         if self.strides:
-            padded, dense = dense_layout(self.dims, *parse_tag(self.tag))
-            if _live_strides(self.strides, self.padded_dims) != _live_strides(dense, padded):
+            padded, gapless = dense_layout(self.dims, *parse_tag(self.tag))
+            if _live_strides(self.strides, self.padded_dims) != _live_strides(gapless, padded):
                 layout = f"{layout}, strides=" if self.inner_blocks else ""
                 layout += str(self.strides)
         offset = f", offset0={self.offset0}" if self._is_submemory else ""
         return f"memory.desc({self.dims}, {self.data_type.name!r}, {layout}{offset})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*_FIELDS, "_identity")}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """What follows from the fields is worked out again, as earlier releases stored less."""
         vars(self).update(vars(_assembled(*[state[name] for name in _FIELDS])))
 
     def _replace(self, **changes: Any) -> MemoryDesc:
@@ -221,6 +226,12 @@ class MemoryDesc:
                 f"{method}: {self} has dims or strides that only a call gives; "
                 "make a new descriptor instead"
             )
+
+
+# For the rest of the package, which needs them in a hurry.
+reach_of: Callable[[MemoryDesc], tuple[int, int]] = operator.attrgetter("_reach")
+outline_of: Callable[[MemoryDesc], Outline] = operator.attrgetter("_outline")
+measures_of: Callable[[MemoryDesc], Ints] = operator.attrgetter("_measures")
 
 
 def describe(array: NDArray[Any]) -> MemoryDesc:
@@ -258,11 +269,46 @@ def described(dims: Ints, dtype: DataType, layout: str | Ints) -> MemoryDesc:
             )
     elif layout:
         return _assembled(dims, dtype, _one_per_dim("strides", layout, dims), dims)
+    if not blocks:
+        return dense(dims, dtype, order)
     padded, strides = dense_layout(dims, order, blocks)
     return _assembled(dims, dtype, strides, padded, blocks)
 
 
-def _assembled(
+def dense(dims: Ints, dtype: DataType, order: Sequence[int]) -> MemoryDesc:
+    """With no gaps or blocks. Every new size makes some, so the usual case takes one short loop."""
+    strides, inside_out, step = [1] * len(dims), [], 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= dims[dim]
+        if dims[dim] > 1:
+            inside_out.append(dim)
+    if min(dims) < 1 or step * dtype.itemsize >= SIZE_LIMIT:
+        padded, usual_strides = dense_layout(dims, order, ())
+        return _assembled(dims, dtype, usual_strides, padded)
+    desc = _with_fields(dims, dtype, tuple(strides), dims)
+    derived = desc.__dict__
+    derived["_reach"], derived["_measures"] = (0, step), dims
+    derived["_outline"] = dense_outline(dtype, len(dims), *inside_out)
+    return desc
+
+
+def _assembled(*fields: Any) -> MemoryDesc:
+    """From the values of `_FIELDS`."""
+    desc = _with_fields(*fields)
+    derived = desc.__dict__
+    if RUNTIME_DIM_VAL in desc.dims or RUNTIME_DIM_VAL in desc.strides:
+        strides = derived["strides"] = with_runtime_names(desc.strides)
+        derived["_identity"] = *desc._identity[:2], strides, *desc._identity[3:]
+        derived["has_runtime_dims"] = True
+        return desc
+    derived["_reach"] = reach(desc)
+    _check_size(desc)
+    derived["_outline"], derived["_measures"] = outlined(desc, desc.data_type)
+    return desc
+
+
+def _with_fields(
     dims: Ints,
     dtype: DataType,
     strides: Ints,
@@ -271,7 +317,7 @@ def _assembled(
     offset0: int = 0,
     is_submemory: bool = False,
 ) -> MemoryDesc:
-    desc = object.__new__(MemoryDesc)
+    desc, live = object.__new__(MemoryDesc), _live_strides(strides, padded)
     fields = desc.__dict__
     fields["dims"] = dims
     fields["data_type"] = dtype
@@ -279,22 +325,15 @@ def _assembled(
     fields["padded_dims"] = padded
     fields["inner_blocks"] = blocks
     fields["offset0"] = offset0
+    fields["has_runtime_dims"] = False
     fields["_is_submemory"] = is_submemory
-    fields["has_runtime_dims"] = RUNTIME_DIM_VAL in dims or RUNTIME_DIM_VAL in strides
-    if desc.has_runtime_dims:
-        live = fields["strides"] = with_runtime_names(strides)
-        fields["reach"] = 0, 0
-    else:
-        live = _live_strides(strides, padded)
-        fields["reach"] = reach(desc)
-        _check_size(desc)
     fields["_identity"] = dims, dtype._name_, live, padded, blocks, offset0, int(is_submemory)
     return desc
 
 
 def _check_size(desc: MemoryDesc) -> None:
     count, strides = prod(filter(None, desc.padded_dims)), desc.strides
-    first, end = desc.reach
+    first, end = desc._reach
     extent = max(end - first, max(strides), -min(strides)) if strides else count
     if count >= SIZE_LIMIT or extent * desc.data_type.itemsize >= SIZE_LIMIT:
         spaced = f" with strides {strides}" if strides else ""

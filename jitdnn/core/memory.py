@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from jitdnn.core import buffers, data_types, tags
-from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.descriptor import MemoryDesc, reach_of
 from jitdnn.core.engine import Engine, checked_engine
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import factors, flat_factors
@@ -172,7 +172,7 @@ def _restored_from_values(md: MemoryDesc, engine: Engine, values: NDArray[Any]) 
 
 def _placement(md: MemoryDesc) -> tuple[int, int]:
     """The byte of a buffer at which element 0 lies, and the least size of that buffer."""
-    first, end = md.reach
+    first, end = reach_of(md)
     if first == end:
         return 0, 0
     start = max(md.offset0, -first)  # negative strides reach back from element 0

@@ -14,6 +14,7 @@ import numpy as np
 from jitdnn.codegen import entry
 from jitdnn.core import system
 from jitdnn.core.arguments import InPlace, Parameter, in_place_outputs
+from jitdnn.core.descriptor import reach_of
 from jitdnn.core.errors import OutOfMemoryError
 from jitdnn.core.memory import memory
 from jitdnn.core.tags import MAX_RANK
@@ -87,7 +88,7 @@ class Shortcut:
                 id(dtype.numpy_dtype),
                 dtype.itemsize,
                 -1 if desc.inner_blocks else len(dims),
-                *desc.reach,
+                *reach_of(desc),
                 *dims,
                 *desc.strides,
             )
