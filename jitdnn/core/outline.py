@@ -13,7 +13,7 @@ _SHORT_STRIDE = 4
 
 
 class Outline(NamedTuple):
-    """With the tensor's measures, which are its dims and then its long gaps, it gives the layout."""
+    """It gives the layout together with the measures: the dims, and then the long gaps."""
 
     data_type: data_type
     # For each dim 0, 1, or 2 for any more.

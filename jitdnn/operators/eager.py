@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
-from functools import partial
-from math import prod
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -15,20 +14,19 @@ from numpy.typing import NDArray
 from jitdnn.core.attributes import Attributes
 from jitdnn.core.buffers import ALIGNMENT, address_of
 from jitdnn.core.data_types import as_data_type
-from jitdnn.core.descriptor import MemoryDesc, describe
+from jitdnn.core.descriptor import MemoryDesc, describe, described, reach_of
 from jitdnn.core.engine import Engine
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.layout import dense_layout
 from jitdnn.core.memory import memory
-from jitdnn.operators.cache_keys import operator_key
+from jitdnn.core.tags import spell_tag
 from jitdnn.operators.copies import Reorder
 from jitdnn.operators.elementwise import Elementwise
-from jitdnn.operators.lowering import Problem, shapes_of
+from jitdnn.operators.lowering import Problem
 from jitdnn.operators.operator import Descs, Names, Operator
 from jitdnn.operators.weighted import Weighted
 from jitdnn.runtime import cache, host, tuning_records
 from jitdnn.runtime.compiled import Compiled, compiled
-from jitdnn.runtime.lowered import Label, Lowered
+from jitdnn.runtime.lowered import Lowered
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -36,6 +34,7 @@ Arrays = Mapping[str, Array | None]
 
 # Below this many bytes, aligning a result takes longer than it saves.
 _WORTH_ALIGNING = 16 << 10
+_NO_ATTRIBUTES = Attributes()
 
 # While it is set, each kernel that runs is added to this list.
 watcher: ContextVar[list[Lowered] | None] = ContextVar("watcher", default=None)
@@ -53,7 +52,7 @@ class Constant(np.ndarray[Any, Any]):
         key = self.strides, desc.identity()
         if key not in self.copies:
             copy, tensors = memory(desc, Engine()), {"src": describe(self), "dst": desc}
-            compiled(lower(Reorder(), tensors, Attributes()))((np.asarray(self), copy))
+            compiled(lower(Reorder(), tensors, _NO_ATTRIBUTES))((np.asarray(self), copy))
             self.copies[key] = copy
         return self.copies[key]
 
@@ -87,9 +86,8 @@ def prepare(
         if array is not None:
             parts += name, type(array), array.shape, array.strides, array.dtype
     key = tuple(parts)
-    return cache.primitives.find(key) or cache.primitives.get_or_create(
-        key, partial(Call, operator, tensors, results, dtype, then)
-    )
+    call: Call | None = cache.primitives.find(key)
+    return call or cache.primitives.add(key, Call(operator, tensors, results, dtype, then))
 
 
 class Call:
@@ -104,28 +102,34 @@ class Call:
         then: Elementwise | None,
     ) -> None:
         arrays = {name: array for name, array in tensors.items() if array is not None}
+        descs, self._constants = {}, []
         for name in operator.inputs:
-            if name not in arrays and name not in operator.optional:
+            if name in arrays:
+                descs[name] = describe(arrays[name])
+                if type(arrays[name]) is Constant:
+                    self._constants.append(name)
+            elif name not in operator.optional:
                 raise InvalidArgumentsError(f"{operator.name}: {name} is missing or empty")
-        inputs = {name: describe(arrays[name]) for name in operator.inputs if name in arrays}
-        self._constants = [name for name in inputs if type(arrays[name]) is Constant]
+        self.results, self._allocators = {}, {}
+        for name in results:
+            if name in arrays:
+                self.results[name] = describe(arrays[name])
+            else:
+                own_type = dtype if name == results[0] else None
+                self.results[name] = _new_result(operator, name, arrays, own_type)
+            self._allocators[name] = _allocator(self.results[name])
+        descs |= self.results
         # Only a forward pass gains from weights in a layout of its own.
-        self._packs = isinstance(operator, Weighted) and "weights" in self._constants
-        if self._packs:
-            inputs["weights"] = MemoryDesc(inputs["weights"].dims, arrays["weights"].dtype, "any")
-        self.results = {
-            name: _result(operator, name, arrays, dtype if name == results[0] else None)
-            for name in results
-        }
-        operands = then.inputs[1:] if then else ()
-        attributes = (
-            then.as_post_op([describe(arrays[n]) for n in operands]) if then else Attributes()
-        )
-        lowered = lower(operator, inputs | self.results, attributes)
+        packs = "weights" in self._constants and isinstance(operator, Weighted)
+        if packs:
+            descs["weights"] = described(descs["weights"].dims, descs["weights"].data_type, "any")
+        attributes, operands = _NO_ATTRIBUTES, then.inputs[1:] if then else ()
+        if then:
+            attributes = _as_post_op(then, *[describe(arrays[name]) for name in operands])
+        lowered = lower(operator, descs, attributes)
+        self._packed = lowered.parameters[[*descs].index("weights")].desc if packs else None
         self._compiled = Compiled(lowered, aligned_inputs=False)
-        self._layouts = {parameter.name: parameter.desc for parameter in lowered.parameters}
-        self._in_order = itemgetter(*inputs, *results, *operands)
-        self._allocators = {name: _allocator(desc) for name, desc in self.results.items()}
+        self._in_order = itemgetter(*descs, *operands)
 
     def run(self, tensors: Arrays) -> dict[str, Array]:
         values: dict[str, Any] = {**tensors}
@@ -136,9 +140,9 @@ class Call:
             results[name] = values[name]
         for name in self._constants:
             values[name] = np.asarray(values[name])
-        if self._packs:
+        if self._packed:
             weights: Any = tensors["weights"]
-            values["weights"] = weights.laid_out(self._layouts["weights"])
+            values["weights"] = weights.laid_out(self._packed)
         self._compiled(self._in_order(values))
         if (watched := watcher.get()) is not None:
             watched.append(self._compiled.lowered)
@@ -146,41 +150,42 @@ class Call:
 
 
 def lower(operator: Operator, tensors: Descs, attributes: Attributes) -> Lowered:
-    problem = operator.notation(shapes_of(tensors))
-    words = operator.name, operator.kind, operator.direction, str(attributes), operator.settings
-    key = operator_key(operator, tensors, attributes)
-    return Problem(
-        operator, tensors, attributes, host.host_target(), Label(*words, problem), key
-    ).lower()
+    return Problem(operator, tensors, attributes, host.host_target()).lower()
 
 
-def _result(
+@lru_cache(maxsize=256)
+def _as_post_op(then: Elementwise, *operands: MemoryDesc) -> Attributes:
+    return then.as_post_op(operands)
+
+
+def _new_result(
     operator: Operator, name: str, arrays: Mapping[str, Array], dtype: DType | None
 ) -> MemoryDesc:
-    if name in arrays:
-        return describe(arrays[name])
     own = name.removeprefix("diff_")
     if own in arrays:
         model = arrays[own]
         shape, stored = model.shape, as_data_type(model.dtype)
     else:
-        model = arrays[operator.inputs[0]]
-        shape = operator.shapes({name: array.shape for name, array in arrays.items()})[own]
-        types = {name: as_data_type(array.dtype) for name, array in arrays.items()}
-        stored = operator.result_type(name, types)
-    order: Sequence[int] | None = None
-    if len(shape) == model.ndim:
-        order = operator.result_order(name, model.shape, model.strides)
-    strides = dense_layout(shape, order or range(len(shape)), ())[1]
-    return MemoryDesc(shape, stored if dtype is None else dtype, strides)
+        model, shapes, types = arrays[operator.inputs[0]], {}, {}
+        for each, array in arrays.items():
+            shapes[each], types[each] = array.shape, as_data_type(array.dtype)
+        shape, stored = operator.shapes(shapes)[own], operator.result_type(name, types)
+    if dtype is not None:
+        stored = as_data_type(dtype)
+    if len(shape) == model.ndim and (
+        order := operator.result_order(name, model.shape, model.strides)
+    ):
+        return described(shape, stored, spell_tag(tuple(order), ()))
+    return described(shape, stored, ())
 
 
 def _allocator(desc: MemoryDesc) -> Callable[[], Array]:
     """Makes uninitialized arrays with a strided layout."""
-    shape, dtype, size = desc.dims, desc.data_type.numpy_dtype, desc.get_size()
-    strides = tuple(step * dtype.itemsize for step in desc.strides)
-    if not prod(shape):
+    shape, dtype = desc.dims, desc.data_type.numpy_dtype
+    size = reach_of(desc)[1] * dtype.itemsize
+    if not size:
         return partial(np.empty, shape, dtype)
+    strides = tuple([step * dtype.itemsize for step in desc.strides])
     if size < _WORTH_ALIGNING:
         return lambda: np.ndarray(shape, dtype, None, 0, strides)
 

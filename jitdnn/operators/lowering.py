@@ -5,10 +5,11 @@ general kernel of their size class. The class fixes the order of every sum, and 
 keeps to it, so both give the same bits.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from math import prod
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -19,16 +20,19 @@ from jitdnn.codegen.target import Target
 from jitdnn.core.arguments import Parameter, check_writable_layout
 from jitdnn.core.attributes import Attributes
 from jitdnn.core.choices import Choice, Choices, Fields
-from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.descriptor import MemoryDesc, measures_of, outline_of
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, speaking_of
 from jitdnn.kernels import costs
 from jitdnn.kernels.schedule import OrderUnavailable, Schedule
 from jitdnn.operators.attributes import check_masks, masked_dims, post_op_operands
+from jitdnn.operators.cache_keys import operator_key
 from jitdnn.operators.operator import Descs, Operator, Shapes
-from jitdnn.operators.size_classes import DimNames, Layout, SizeClass, classify, named_sizes
+from jitdnn.operators.size_classes import DimNames, Family, Layout, SizeClass
 from jitdnn.operators.tensors import Tensors
 from jitdnn.runtime import cache, tuning_records, warming
 from jitdnn.runtime.lowered import Label, Lowered, Origin
+
+_ABSENT = MemoryDesc()
 
 
 class _Planned(NamedTuple):
@@ -43,26 +47,65 @@ class _Planned(NamedTuple):
     order: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Problem:
-    """All that a kernel is made for. `tensors` has the inputs and then the results."""
+class _Class(NamedTuple):
+    """What the problems of a size class share."""
 
-    operator: Operator
-    tensors: Descs
-    attributes: Attributes
-    target: Target
-    label: Label
-    cache_key: str
+    size_class: SizeClass
+    general: _Planned
+    largest_tensors: Mapping[tuple[str, ...], int]
+    # All but the layouts and the sizes that may vary. As text, it remembers its hash.
+    layer: str
+
+    def share_of_largest(self, values: Mapping[str, int]) -> float:
+        """Roughly how much work a problem is, beside the largest in the class."""
+        share = 1.0
+        for names, largest in self.largest_tensors.items():
+            share = min(share, prod(map(values.__getitem__, names)) / largest)
+        return share
+
+
+class Problem:
+    """All that a kernel is made for. `tensors` has the inputs and then the results.
+
+    Every new size makes one, so what only people and tuning records need waits until they ask.
+    """
+
+    def __init__(
+        self, operator: Operator, tensors: Descs, attributes: Attributes, target: Target
+    ) -> None:
+        self.operator, self.tensors = operator, tensors
+        self.attributes, self.target = attributes, target
+
+    @property
+    def name(self) -> str:
+        return self.operator.name
+
+    @cached_property
+    def label(self) -> Label:
+        operator = self.operator
+        words = operator.kind, operator.direction, str(self.attributes), operator.settings
+        return Label(self.name, *words, operator.notation(shapes_of(self.tensors)))
+
+    @cached_property
+    def cache_key(self) -> str:
+        return operator_key(self.operator, self.tensors, self.attributes)
+
+    def identity(self) -> Hashable:
+        return self.operator.key, tuple(self.tensors.items()), self.attributes
 
     def lower(self, forced: Fields | None = None) -> Lowered:
         """With None, a tuned plan is used if there is one, and a general kernel if sizes vary."""
-        with speaking_of(self.label.name):
+        with speaking_of(self.name):
+            self._lay_out()
             if forced:
                 return self._forced(forced, "forced")
             if forced is not None:
                 return self._default(may_generalize=False)
-            tuned = tuning_records.load(self.cache_key, self.target)
-            return self._default(may_generalize=True) if tuned is None else self._tuned(tuned)
+            if tuning_records.exist():
+                tuned = tuning_records.load(self.cache_key, self.target)
+                if tuned is not None:
+                    return self._tuned(tuned)
+            return self._default(may_generalize=True)
 
     def _tuned(self, tuned: Fields) -> Lowered:
         with suppress(InvalidArgumentsError, UnimplementedError):
@@ -93,34 +136,66 @@ class Problem:
         return lowered
 
     def _default(self, may_generalize: bool, may_specialise: bool = True) -> Lowered:
-        names = self._dim_names()
-        sizes = named_sizes(self._descs, names, masked_dims(self.attributes, self.tensors))
-        ranges = self.operator.size_classes(sizes, shapes_of(self._descs))
-        if (found := classify(self._descs, names, ranges)) is None:
+        measures: list[int] = []
+        for desc in self._descs.values():
+            measures += measures_of(desc)
+        family = self._family()
+        sizes = family.sizes(measures)
+        ranges = self.operator.size_classes(sizes, self._shapes)
+        if (found := family.sort(measures, ranges)) is None:
             return self._for_these_sizes(self._specialised({}, order=None), "default")
-        (size_class, values), layer = found, self._layer(names, sizes)
-        general = cache.plans.get_or_create((layer, size_class), lambda: self._general(size_class))
-        if may_specialise and self._may_specialise(layer, sizes | values, may_generalize):
+        key, values = found
+        own: _Class = cache.plans.find(key) or cache.plans.get_or_create(
+            key, partial(self._class, family, measures, ranges)
+        )
+        sizes |= values
+        general = own.general
+        if may_specialise and self._may_specialise(own.layer, sizes, may_generalize):
             known = Sizes({**values, **general.constants}, general.kernel.definitions)
             order = {name: known.resolved(value) for name, value in general.order.items()}
             with suppress(OrderUnavailable):
                 specialised = self._specialised({}, order)
-                if not may_generalize or warming.may_specialise(layer, specialised.kernel):
+                if not may_generalize or warming.may_specialise(own.layer, specialised.kernel):
                     return self._for_these_sizes(specialised, "default")
-        lowered = self._lowered(general, values, size_class.share_of_largest(values), "default")
-        warming.note_general(lowered, layer, sizes | values, size_class)
+        lowered = self._lowered(general, values, own.share_of_largest(values), "default")
+        if warming.is_recording():
+            warming.note_general(lowered, own.layer, sizes, own.size_class)
         return lowered
 
-    def _may_specialise(
-        self, layer: Hashable, sizes: Mapping[str, int], may_generalize: bool
-    ) -> bool:
+    def _family(self) -> Family:
+        descs, target = self._descs, self.target
+        # The entry holds the target, so that its id stays its own. Its hash would take long.
+        key = (
+            self.name,
+            self.operator.layer_key,
+            self._unsized_attributes(),
+            id(target),
+            *descs,
+            *map(outline_of, descs.values()),
+        )
+        if (entry := cache.families.find(key)) is None:
+            family = Family(descs, self._dim_names(), masked_dims(self.attributes, self.tensors))
+            entry = cache.families.get_or_create(key, lambda: (family, target))
+        found: Family = entry[0]
+        return found
+
+    def _class(
+        self, family: Family, measures: Sequence[int], ranges: Mapping[str, range]
+    ) -> _Class:
+        size_class = family.size_class(measures, ranges)
+        settings = self.name, self.operator.layer_key, self._unsized_attributes(), self.target
+        layer = repr((*settings, *family.fixed_dims(measures)))
+        return _Class(size_class, self._general(size_class), size_class.largest_tensors(), layer)
+
+    def _may_specialise(self, layer: str, sizes: dict[str, int], may_generalize: bool) -> bool:
         if not self.operator.specialises(self._descs):
             return False
         if not may_generalize:
             return True
         if warming.is_recording():
             return False
-        return cache.first_sizes.get_or_create(layer, lambda: sizes) == sizes
+        first = cache.first_sizes.find(layer) or cache.first_sizes.get_or_create(layer, sizes.copy)
+        return first == sizes
 
     def _general(self, size_class: SizeClass) -> _Planned:
         layouts, ranges = dict(size_class.layouts), dict(size_class.ranges)
@@ -137,13 +212,14 @@ class Problem:
         self, layouts: Mapping[str, Layout], symbols: Mapping[str, Index], schedule: Schedule
     ) -> _Planned:
         operator = self.operator
+        operator.layouts(self.tensors, self.target)  # It checks the types.
         schedule.outputs = {each.name for each in self._parameters if each.is_output}
         tensors = Tensors(schedule, layouts, symbols, self.attributes)
         operator.plan(schedule, tensors)
         schedule.choose.check_all_used()
         tensors.clear_padding()
         kernel = Kernel(
-            self.label.name,
+            self.name,
             self.target,
             flush_subnormals=operator.flushes_subnormals and self.attributes.flush_subnormals,
             sizes=tuple(sorted([*schedule.ranges, *schedule.constants])),
@@ -162,7 +238,7 @@ class Problem:
     ) -> Lowered:
         """`share` is the problem's part of the work that the plan was estimated for."""
         return Lowered(
-            self.label,
+            self,
             self._parameters,
             self.operator.in_place,
             planned.kernel,
@@ -171,64 +247,68 @@ class Problem:
             costs.useful_workers(planned.cycles * share),
             planned.choices,
             origin,
-            self.cache_key,
-            self.lower,
         )
 
     def _dim_names(self) -> dict[str, DimNames]:
         """Gradients vary as their tensors do, and the operands of post-ops as dst does."""
-        own, names = self.operator.run_time_dims(shapes_of(self._descs)), {}
+        own, names = self.operator.run_time_dims(self._shapes), {}
         for name in self._descs:
             model = name.removeprefix("diff_") if name in self.tensors else "dst"
             if model in own:
                 names[name] = own[model]
         return names
 
-    def _layer(self, names: Mapping[str, DimNames], sizes: Mapping[str, int]) -> Hashable:
-        """All of the problem but its layouts and the sizes that may vary."""
-        attributes, fixed = self.attributes, []
-        if any(entry.operands for entry in attributes.post_ops):
-            chain = tuple(replace(entry, operands=()) for entry in attributes.post_ops)
-            attributes = replace(attributes, post_ops=chain)
-        for tensor, desc in self._descs.items():
-            dims = list[int | str](desc.dims)
-            for dim, name in enumerate(names.get(tensor, ())):
-                if name and name in sizes:
-                    dims[dim] = name
-            fixed.append((tensor, desc.data_type, *dims))
-        return self.label.name, self.operator.layer_key, attributes, self.target, *fixed
+    def _unsized_attributes(self) -> Attributes:
+        """Without the post-ops' tensors, which are among the parameters."""
+        attributes = self.attributes
+        if len(self._parameters) == len(self.tensors):
+            return attributes
+        chain = [each.with_operands([_ABSENT] * len(each.operands)) for each in attributes.post_ops]
+        return replace(attributes, post_ops=tuple(chain))
 
-    @cached_property
-    def _descs(self) -> dict[str, MemoryDesc]:
-        """The tensors as the kernel takes them."""
-        descs = {parameter.name: parameter.desc for parameter in self._parameters}
-        if masked_dims(self.attributes, self.tensors):
-            return descs
-        return dict(self.operator.simplified(descs))
+    def _lay_out(self) -> None:
+        """Finds the parameters, and the tensors as the kernel takes them.
 
-    @cached_property
-    def _parameters(self) -> tuple[Parameter, ...]:
-        """Generated code trusts the shapes, so they are checked here whoever the caller is."""
-        operator, parameters = self.operator, []
-        expected = operator.shapes(shapes_of(self.tensors))
-        # The plan has no say in layouts, so that tuning never outdates a copy of the weights.
-        laid_out = operator.layouts(self.tensors, self.target)
+        Generated code trusts the shapes, so they are checked here whoever the caller is. The types
+        are checked when a plan is made, and a problem finds only a plan that was made for its own.
+        """
+        operator, tensors, attributes = self.operator, self.tensors, self.attributes
+        shapes = shapes_of(tensors)
+        expected, inputs = operator.shapes(shapes), operator.inputs
+        for desc in tensors.values():
+            if not desc.strides:
+                # The plan has no say, so that tuning never outdates a copy of the weights.
+                tensors = operator.layouts(tensors, self.target)
+                break
+        parameters, descs = [], {}
         for name in self.tensors:
-            desc, is_output = laid_out[name], name not in operator.inputs
+            desc = descs[name] = tensors[name]
             if (dims := expected.get(name.removeprefix("diff_"), desc.dims)) != desc.dims:
                 raise InvalidArgumentsError(
                     f"{name} has dims {desc.dims}, but the other tensors give {dims}"
                 )
-            if is_output:
+            if is_output := name not in inputs:
                 check_writable_layout(name, desc)
             parameters.append(Parameter(name, desc, is_output))
-        if self.attributes.post_ops:
-            parameters += post_op_operands(self.attributes, laid_out["dst"])
-        check_masks(self.attributes, self.tensors)
-        return tuple(parameters)
+        if attributes.post_ops:
+            for operand in post_op_operands(attributes, tensors["dst"]):
+                parameters.append(operand)
+                descs[operand.name] = operand.desc
+        is_masked = False
+        if attributes.has_scales or attributes.zero_points or attributes.argument_scales:
+            check_masks(attributes, tensors)
+            is_masked = bool(masked_dims(attributes, tensors))
+        taken = descs if is_masked else operator.simplified(descs)
+        if taken is not descs or len(descs) > len(tensors):
+            shapes = shapes_of(taken)
+        self._parameters, self._descs, self._shapes = tuple(parameters), taken, shapes
 
 
 def shapes_of(tensors: Descs) -> Shapes:
     """A gradient stands in for its tensor, if that is not there."""
-    shapes = {name.removeprefix("diff_"): desc.dims for name, desc in tensors.items()}
-    return shapes | {name: desc.dims for name, desc in tensors.items() if name in shapes}
+    shapes = {}
+    for name, desc in tensors.items():
+        own = name.removeprefix("diff_")
+        if own == name or own not in shapes:
+            shapes[own] = desc.dims
+    return shapes

@@ -105,7 +105,10 @@ class Operator:
         return channels_last(len(shape)) if is_channels_last(shape, strides) else None
 
     def layouts(self, tensors: Descs, target: Target) -> Descs:
-        """Checks the types, and gives the tensors with the best layout in place of each `any`."""
+        """Checks the types, and gives the tensors with the best layout in place of each `any`.
+
+        What it refuses must not depend on the sizes, as it is not asked again for each.
+        """
         common_float_type(tensors)
         return alike(tensors)
 
@@ -116,7 +119,10 @@ class Operator:
     # Sizes that vary from call to call. By default none does, and each shape has its own kernel.
 
     def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
-        """For the tensors that have any, a name for each size that a general kernel leaves open."""
+        """For the tensors that have any, a name for each size that a general kernel leaves open.
+
+        The names may depend on the ranks, but not on the sizes.
+        """
         return {}
 
     def size_classes(self, sizes: Mapping[str, int], shapes: Shapes) -> Mapping[str, range]:

@@ -8,23 +8,22 @@ planned from the class alone, and is found by it, so no size outside the ranges 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.view import Axis
 from jitdnn.core.data_types import data_type
-from jitdnn.core.descriptor import SIZE_LIMIT, MemoryDesc
+from jitdnn.core.descriptor import SIZE_LIMIT, MemoryDesc, measures_of, outline_of
 from jitdnn.core.layout import block_sizes
+from jitdnn.core.outline import Outline
 from jitdnn.core.tags import Blocks
 
 # For each dim of a tensor, the name of its size if that may vary. Equal names mean equal sizes,
 # except that a dim of 1 may broadcast.
 DimNames = Sequence[str | None]
-# A stride of up to this, as in `x[::2]`, stays a constant even if it leaves gaps.
-_SHORT_STRIDE = 4
-# Planners take any other gap to be this long, so that one plan serves them all.
+# Planners take any long gap to be this long, so that one plan serves them all.
 _TYPICAL_GAP = range(1024, 1025)
 # The range of a size that follows from others, as that of a convolution's result does.
 RELATED = range(1, SIZE_LIMIT)
@@ -91,17 +90,18 @@ class Layout(NamedTuple):
     @staticmethod
     def of(desc: MemoryDesc) -> Layout:
         """With nothing left for run time."""
-        padding = tuple(
-            whole - size for whole, size in zip(desc.padded_dims, desc.dims, strict=True)
+        return Layout.measured(outline_of(desc), measures_of(desc))
+
+    @staticmethod
+    def measured(outline: Outline, measures: Sequence[int | str]) -> Layout:
+        rank = len(outline.dims)
+        gaps, strides = iter(measures[rank:]), []
+        for dim, sign, gap in outline.strides:
+            strides.append(Stride(dim, sign, next(gaps) if gap is None else gap))
+        dims = tuple(measures[:rank])
+        return Layout(
+            outline.data_type, dims, outline.padding, outline.inner_blocks, tuple(strides)
         )
-        blocks = block_sizes(desc.ndims, desc.inner_blocks)
-        extent, strides = prod(blocks), []
-        for dim in sorted(range(desc.ndims), key=lambda dim: abs(desc.strides[dim])):
-            count, stride = -(-desc.padded_dims[dim] // blocks[dim]), desc.strides[dim]
-            if count > 1 and stride and 0 not in desc.dims:
-                strides.append(Stride(dim, 1 if stride > 0 else -1, abs(stride) - extent))
-                extent = abs(stride) * count
-        return Layout(desc.data_type, desc.dims, padding, desc.inner_blocks, tuple(strides))
 
     def shape(self, sizes: Mapping[str, Index]) -> tuple[Index, ...]:
         return tuple(sizes[size] if isinstance(size, str) else size for size in self.dims)
@@ -129,60 +129,105 @@ class SizeClass(NamedTuple):
     layouts: tuple[tuple[str, Layout], ...]
     ranges: tuple[tuple[str, range], ...]
 
-    def share_of_largest(self, values: Mapping[str, int]) -> float:
-        """Roughly how much work a problem is, beside the largest in the class."""
-        ranges, shares = dict(self.ranges), []
+    def largest_tensors(self) -> dict[tuple[str, ...], int]:
+        """The named dims of each tensor that the work grows with, and their greatest product."""
+        ranges, largest = dict(self.ranges), {}
         for _, layout in self.layouts:
-            names = [name for name in layout.dims if isinstance(name, str)]
+            names = tuple(name for name in layout.dims if isinstance(name, str))
             if names and all(ranges[name] != RELATED for name in names):
-                shares.append(prod(values[name] / ranges[name][-1] for name in names))
-        return min(shares, default=1)
+                largest[names] = prod(ranges[name][-1] for name in names)
+        return largest
 
 
-def named_sizes(
-    descs: Mapping[str, MemoryDesc],
-    names: Mapping[str, DimNames],
-    fixed: Collection[tuple[str, int]],
-) -> dict[str, int]:
-    """The value of each named size, unless a tensor has that dim in blocks or among `fixed`."""
-    sizes: dict[str, int] = {}
-    for tensor, own in names.items():
-        for name, size in zip(own, descs[tensor].dims, strict=True):
-            if name is not None and sizes.get(name, 1) == 1:
-                sizes[name] = size
-    blocked = [(tensor, dim) for tensor in names for dim, _ in descs[tensor].inner_blocks]
-    for tensor, dim in *blocked, *fixed:
-        if tensor in names:
-            sizes.pop(names[tensor][dim] or "", None)
-    return sizes
+class Family:
+    """The problems of one operator whose tensors have the same outlines.
 
+    What tells them apart is the measures of all their tensors, in one list. A family knows what
+    each of those means, so that sorting a problem into its class takes a few microseconds.
+    """
 
-def classify(
-    descs: Mapping[str, MemoryDesc], names: Mapping[str, DimNames], ranges: Mapping[str, range]
-) -> tuple[SizeClass, dict[str, int]] | None:
-    """The class of these tensors and their run-time values, or None if they are in no class."""
-    varying = {name: sizes for name, sizes in ranges.items() if len(sizes) > 1}
-    layouts, values = [], dict[str, int]()
-    for tensor, desc in descs.items():
-        layout = Layout.of(desc)
-        if tensor in names:
-            dims: list[int | str] = list(desc.dims)
-            for dim, (name, size) in enumerate(zip(names[tensor], desc.dims, strict=True)):
-                if name in varying and size != 1:
-                    known = values.setdefault(name, size)
-                    assert known == size, f"{name} names two sizes, {known} and {size}"
-                    dims[dim] = name
-            strides = []
-            for dim, sign, gap in layout.strides:
-                assert isinstance(gap, int)
-                if gap < 0:  # Its elements overlap, so the order of its axes could change.
-                    return None
-                if gap and abs(desc.strides[dim]) > _SHORT_STRIDE:
-                    name = f"{tensor}.gap{dim}"
-                    values[name], varying[name], gap = gap, _TYPICAL_GAP, name
-                strides.append(Stride(dim, sign, gap))
-            layout = layout._replace(dims=tuple(dims), strides=tuple(strides))
-        layouts.append((tensor, layout))
-    if not values:
-        return None
-    return SizeClass(tuple(layouts), tuple(varying.items())), values
+    def __init__(
+        self,
+        descs: Mapping[str, MemoryDesc],
+        names: Mapping[str, DimNames],
+        fixed: Collection[tuple[str, int]],
+    ) -> None:
+        """A size does not vary if a tensor has that dim in blocks, or among the `fixed`."""
+        self._outlines = {tensor: outline_of(desc) for tensor, desc in descs.items()}
+        blocked = [(tensor, dim) for tensor in names for dim, _ in descs[tensor].inner_blocks]
+        pinned = {names[tensor][dim] for tensor, dim in (*blocked, *fixed) if tensor in names}
+        # For each tensor, the name of each measure that may vary.
+        self._names: dict[str, list[str | None]] = {}
+        # Where each named size and gap is among the measures, and where the others are.
+        self._sizes: dict[str, int] = {}
+        self._gaps: dict[str, int] = {}
+        self._constants: list[int] = []
+        self._repeats: list[tuple[int, int]] = []
+        self._overlaps = False
+        measures: list[int] = []
+        for tensor, desc in descs.items():
+            own = self._names[tensor] = [None] * len(measures_of(desc))
+            if tensor in names:
+                strides = self._outlines[tensor].strides
+                dims = [None if name in pinned else name for name in names[tensor]]
+                own[:] = *dims, *(f"{tensor}.gap{dim}" for dim, _, gap in strides if gap is None)
+                self._overlaps |= any(gap is not None and gap < 0 for _, _, gap in strides)
+            for number, (name, size) in enumerate(zip(own, measures_of(desc), strict=True)):
+                place = len(measures)
+                measures.append(size)
+                if name is None:
+                    self._constants.append(place)
+                elif number >= desc.ndims:
+                    self._gaps[name] = place
+                elif name not in self._sizes or measures[self._sizes[name]] == 1:
+                    self._sizes[name] = place
+                elif size != 1:
+                    self._repeats.append((place, self._sizes[name]))
+
+    def sizes(self, measures: Sequence[int]) -> dict[str, int]:
+        """The value of each named size."""
+        return {name: measures[place] for name, place in self._sizes.items()}
+
+    def sort(
+        self, measures: Sequence[int], ranges: Mapping[str, range]
+    ) -> tuple[Hashable, dict[str, int]] | None:
+        """A key that is equal for the problems of a class, and this problem's run-time values.
+
+        None if it is in no class. If elements overlap, the order of the axes could change.
+        """
+        key: list[object] = [self]
+        key += map(measures.__getitem__, self._constants)
+        values = {}
+        for name, place in self._sizes.items():
+            size, own = measures[place], ranges.get(name, ())
+            if len(own) > 1:
+                assert size in own, f"{name} is {size}, which is not in {own}"
+                values[name] = size
+            key.append(own if name in values else size)
+        for name, place in self._gaps.items():
+            values[name] = measures[place]
+        for place, first in self._repeats:
+            if measures[place] != measures[first]:
+                return None
+        return (tuple(key), values) if values and not self._overlaps else None
+
+    def size_class(self, measures: Sequence[int], ranges: Mapping[str, range]) -> SizeClass:
+        varying = {name: sizes for name, sizes in ranges.items() if len(sizes) > 1}
+        varying |= dict.fromkeys(self._gaps, _TYPICAL_GAP)
+        remaining, layouts = iter(measures), []
+        for tensor, outline in self._outlines.items():
+            own: list[int | str] = []
+            for name, size in zip(self._names[tensor], remaining, strict=False):
+                is_broadcast = size == 1 and name not in self._gaps
+                own.append(name if name in varying and not is_broadcast else size)
+            layouts.append((tensor, Layout.measured(outline, own)))
+        return SizeClass(tuple(layouts), tuple(varying.items()))
+
+    def fixed_dims(self, measures: Sequence[int]) -> list[tuple[object, ...]]:
+        """Each tensor with its type and its dims, with a name for any that may vary."""
+        remaining = iter(measures)
+        found: list[tuple[object, ...]] = []
+        for tensor, outline in self._outlines.items():
+            own = [name or size for name, size in zip(self._names[tensor], remaining, strict=False)]
+            found.append((tensor, outline.data_type, *own[: len(outline.dims)]))
+        return found

@@ -1,9 +1,9 @@
 """What all operation descriptors share: their constructor, and the checks on parameters."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from enum import Enum, IntFlag
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from numbers import Integral
 from types import NoneType
 from typing import Any, ClassVar, NoReturn, Self, cast
@@ -118,16 +118,6 @@ class OperationDesc:
         found = {name: self._get(name) for name in names}
         return {name: tensor for name, tensor in found.items() if not tensor.is_zero()}
 
-    def _problem(self, tensors: Descs, attributes: Attributes, target: Target) -> Problem:
-        """What there is to lower, with the `tensors` that it describes."""
-        operator = self._operator()
-        direction = self.prop_kind.name if hasattr(self, "prop_kind") else operator.direction
-        words = operator.kind, direction, str(attributes), self._settings(), self._notation()
-        label = Label(operation_name(type(self)), *words)
-        return Problem(
-            operator, tensors, attributes, target, label, descriptor_key(self, attributes)
-        )
-
     def _get(self, name: str) -> MemoryDesc:
         """The tensor that the operator calls so. One field may describe several."""
         fields = vars(self)
@@ -205,6 +195,38 @@ class OperationDesc:
         if not isinstance(value, int) or is_foreign or not 0 <= value <= sum(kind):
             self._refuse(f"flags must be a combination of {kind.__name__}, but got {value!r}")
         return kind(value)
+
+
+class DescribedProblem(Problem):
+    """People and tuning records know it by its descriptor."""
+
+    def __init__(
+        self, desc: OperationDesc, tensors: Descs, attributes: Attributes, target: Target
+    ) -> None:
+        super().__init__(desc._operator(), tensors, attributes, target)
+        self._desc = desc
+
+    @property
+    def desc(self) -> OperationDesc:
+        return self._desc
+
+    @property
+    def name(self) -> str:
+        return operation_name(type(self._desc))
+
+    @cached_property
+    def label(self) -> Label:
+        desc, operator = self.desc, self.operator
+        direction = desc.prop_kind.name if hasattr(desc, "prop_kind") else operator.direction
+        words = str(self.attributes), desc._settings(), desc._notation()
+        return Label(self.name, operator.kind, direction, *words)
+
+    @cached_property
+    def cache_key(self) -> str:
+        return descriptor_key(self.desc, self.attributes)
+
+    def identity(self) -> Hashable:
+        return self.desc, self.attributes
 
 
 def operation_name(nested_class: type) -> str:

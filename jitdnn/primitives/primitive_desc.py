@@ -23,7 +23,7 @@ from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, error,
 from jitdnn.operators.attributes import check_quantization
 from jitdnn.operators.cache_keys import descriptor_key
 from jitdnn.operators.layouts import like
-from jitdnn.primitives.operation import ABSENT, OperationDesc, operation_name
+from jitdnn.primitives.operation import ABSENT, DescribedProblem, OperationDesc, operation_name
 from jitdnn.primitives.unsized import Unsized
 from jitdnn.runtime import host, tuning_records
 from jitdnn.runtime.lowered import Lowered
@@ -168,7 +168,7 @@ class PrimitiveDesc:
         plan = None if forced is None else dict(forced)
         if any(each.has_runtime_dims for each in descs):
             return Unsized(desc, attributes, target, plan), tuple(own)
-        return desc._problem(tensors, attributes, target).lower(plan), tuple(own)
+        return DescribedProblem(desc, tensors, attributes, target).lower(plan), tuple(own)
 
     def _check_values(self, args: Mapping[int, Any]) -> None:
         """Refuses a call whose `SEQ_LENGTHS` have the right form, but make no sense."""

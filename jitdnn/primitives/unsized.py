@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from jitdnn.core.layout import RUNTIME_DIM_VAL
 from jitdnn.core.memory import memory
 from jitdnn.operators.attributes import check_masks, masked_dims, post_op_operands
 from jitdnn.operators.operator import Descs
-from jitdnn.primitives.operation import OperationDesc, operation_name
+from jitdnn.primitives.operation import DescribedProblem, OperationDesc, operation_name
 from jitdnn.runtime import cache, tuning_records
 from jitdnn.runtime.compiled import Compiled
 
@@ -64,9 +63,7 @@ class Unsized:
                 value = tensors[i] = as_array(value, f"{self._name}: {self.parameters[i].name}")
             parts += value.shape, value.strides
         key = tuple(parts)
-        code = cache.primitives.find(key) or cache.primitives.get_or_create(
-            key, partial(self._compile, tensors)
-        )
+        code = cache.primitives.find(key) or cache.primitives.add(key, self._compile(tensors))
         # It checks every argument as any primitive does, so the key need not tell all.
         code(tuple(tensors))
 
@@ -79,11 +76,19 @@ class Unsized:
         attributes = self._attributes
         if operands := self.parameters[len(tensors) :]:
             attributes = _with_operands(attributes, [sized.get(each.name) for each in operands])
-        desc = copy(self._desc)
-        for name, tensor in tensors.items():
-            desc._set(f"{name}_desc", tensor)
-        desc._check()
-        return Compiled(desc._problem(tensors, attributes, self.target).lower(self._plan))
+        problem = _SizedProblem(self._desc, tensors, attributes, self.target)
+        return Compiled(problem.lower(self._plan))
+
+
+class _SizedProblem(DescribedProblem):
+    """That of a descriptor with run-time dims, for the tensors of one call."""
+
+    @property
+    def desc(self) -> OperationDesc:
+        sized = copy(self._desc)
+        for name, tensor in self.tensors.items():
+            sized._set(f"{name}_desc", tensor)
+        return sized
 
 
 def _check_masks(attributes: Attributes, tensors: Descs) -> None:

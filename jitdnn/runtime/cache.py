@@ -70,6 +70,15 @@ class LruCache:
         finally:
             self._creations.pop(key, None)
 
+    def add(self, key: Hashable, value: T) -> T:
+        """Keeps a value that was missing, and is so quick to make that threads need not wait."""
+        with self._lock:
+            self.counts["misses"] += 1
+            self._entries[key] = value
+            while len(self._entries) > self.capacity:
+                self._entries.popitem(last=False)
+        return value
+
     def count(self, event: str) -> None:
         """Add one to a counter."""
         with self._lock:
@@ -99,8 +108,10 @@ class LruCache:
 
 primitives = LruCache()
 kernels = LruCache()
-# The sizes at which each layer was first seen, and the general plan for each size class.
+# The sizes at which each layer was first seen, how to sort problems of each outline into size
+# classes, and the general plan for each class.
 first_sizes = LruCache()
+families = LruCache()
 plans = LruCache()
 
 
@@ -139,7 +150,7 @@ def cache_info() -> CacheInfo:
 
 def cache_clear() -> None:
     """Empty the in-memory caches and reset their counters. Existing primitives keep working."""
-    for each in primitives, kernels, first_sizes, plans:
+    for each in primitives, kernels, first_sizes, families, plans:
         each.clear()
 
 

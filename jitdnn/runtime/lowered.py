@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -35,11 +35,23 @@ class Label(NamedTuple):
     problem: str
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+class Source(Protocol):
+    """The problem that was lowered."""
+
+    @property
+    def label(self) -> Label: ...
+    @property
+    def cache_key(self) -> str: ...
+    def identity(self) -> Hashable: ...
+    def lower(self, forced: Fields | None) -> Lowered: ...
+
+
+# It never changes, but a frozen one would take three times as long to make.
+@dataclass(eq=False, repr=False)
 class Lowered:
     """A kernel, and the run-time sizes that fit it to one problem. Many problems share a kernel."""
 
-    label: Label
+    source: Source
     parameters: tuple[Parameter, ...]
     # Each input and output that may be the same tensor.
     in_place: tuple[tuple[str, str], ...]
@@ -51,10 +63,6 @@ class Lowered:
     useful_workers: int
     choices: Mapping[str, Choice]
     origin: Origin
-    # Names the problem under any plan, in any process. Tuning records are filed under it.
-    cache_key: str
-    # Lowers the same problem with some fields forced, or with None under its tuned plan.
-    replan: Callable[[Fields | None], Lowered]
     # If the caller gives the scratch, it is sized for this many workers. Otherwise this is 0.
     scratchpad_workers: int = 0
 
@@ -62,14 +70,29 @@ class Lowered:
         return f"<{self.label.name} {self.label.problem}>"
 
     @property
+    def label(self) -> Label:
+        return self.source.label
+
+    @property
+    def cache_key(self) -> str:
+        """Names the problem under any plan, in any process. Tuning records are filed under it."""
+        return self.source.cache_key
+
+    def replan(self, forced: Fields | None) -> Lowered:
+        """The same problem with some fields forced, or with None under its tuned plan."""
+        return self.source.lower(forced)
+
+    @property
     def plan(self) -> Fields:
         """The value of each of the plan's fields."""
         return MappingProxyType({field: choice.value for field, choice in self.choices.items()})
 
     @cached_property
-    def key(self) -> str:
-        """Equal exactly when two may share compiled code. As text, it remembers its hash."""
-        return f"{self.cache_key} {self.kernel.target} {self.plan} {self.scratchpad_workers}"
+    def key(self) -> Hashable:
+        """Equal exactly when two may share compiled code. In a frozenset, it remembers its hash."""
+        plan = tuple([choice.value for choice in self.choices.values()])
+        parts = self.source.identity(), self.kernel.key, plan, self.scratchpad_workers
+        return frozenset([parts])
 
     @property
     def implementation(self) -> str:

@@ -79,7 +79,8 @@ def may_specialise(layer: Hashable, specialised: Kernel) -> bool:
 
 def note_specialised(lowered: Lowered) -> None:
     """For a kernel that no other size is known to share."""
-    _note(lowered, lowered.cache_key)
+    if is_recording():
+        _note(lowered, lowered.cache_key)
 
 
 def note_general(

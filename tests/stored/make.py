@@ -110,7 +110,10 @@ def record_keys():
         (ops.matmul, [x, numbers(6, 3)], {}),
     ]
     tuning_records.forget_lookups()
-    with mock.patch.object(tuning_records, "load", return_value=None) as load:
+    with (
+        mock.patch.object(tuning_records, "exist", return_value=True),
+        mock.patch.object(tuning_records, "load", return_value=None) as load,
+    ):
         for op, arguments, options in calls:
             y, pullback = ops.vjp(op, *arguments, **options)
             pullback(y)
