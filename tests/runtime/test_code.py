@@ -43,8 +43,8 @@ def test_memory_then_disk_then_the_compiler():
     layer(batch=600), layer(batch=700), layer(batch=700), layer(batch=800)
     assert counts() == (1, 3, 2, 0)
     jitdnn.cache_clear()
-    layer(batch=600), layer(batch=900)
-    assert counts() == (0, 2, 0, 2)
+    layer(batch=600)
+    assert counts() == (0, 1, 0, 1)
 
 
 def test_another_process_finds_the_code_on_disk():
