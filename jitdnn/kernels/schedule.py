@@ -30,6 +30,8 @@ WANTED_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 4 * WORKERS)
 _STREAMED_BYTES = 16 << 20
 # Where along their ranges sizes are sampled. Uneven steps meet different remainders.
 _SAMPLES = 0.07, 0.23, 0.45, 0.61, 0.83, 1
+# A range of no more sizes than this is not worth finding the middle of.
+_NARROW = 32
 # What planners add to, and so what a trial has its own copy of.
 _GROWING = "steps", "cycles", "constants", "definitions", "order", "_largest"
 
@@ -105,6 +107,14 @@ class Schedule:
         """What an index comes to in this problem, or in the largest of its class."""
         return evaluate(index, self._largest)
 
+    def typical(self, index: Index) -> int:
+        """As `value`, but in the middle of a range that spans more than an octave."""
+        given = dict(self.constants)
+        for name, sizes in self.ranges.items():
+            is_wide = len(sizes) > _NARROW and sizes[-1] > 2 * sizes[0]
+            given[name] = sizes[-1] // 2 if is_wide else sizes[-1]
+        return evaluate(index, Sizes(given, self.definitions.items()))
+
     def least(self, index: Index) -> int:
         """What an index comes to in the smallest problem of the class."""
         return evaluate(index, self._at(0))
@@ -123,7 +133,7 @@ class Schedule:
         return self.value(product(view.sizes.values()))
 
     def overflows_l2(self, *views: View, times: int = 1) -> bool:
-        size = sum(self.elements(view) * view.dtype.itemsize for view in views)
+        size = self.typical(sum(product(v.sizes.values()) * v.dtype.itemsize for v in views))
         return size > times * self.target.l2_bytes
 
     # Decisions, each of which a person or the tuner may overrule.

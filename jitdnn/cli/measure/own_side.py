@@ -15,11 +15,14 @@ from jitdnn.cli.problems.plans import TUNED_PLAN, PlanRequest, origin_of
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Array, Arrays, allocate
 from jitdnn.core.keys import key_of
+from jitdnn.runtime import cache
 
 
 def create(problem: Problem, plan: PlanRequest = TUNED_PLAN) -> tuple[Any, Creation]:
     """The primitive, and what it cost from the descriptors on."""
     engine = jitdnn.engine()
+    # Each problem gets its specialised kernel, whichever problems came before it.
+    cache.first_sizes.clear()
     for tensor in problem.tensors.values():
         _ = tensor.numpy_dtype  # The first bf16 imports a package, which is no part of the cost.
     before, start = jitdnn.cache_info(), time.perf_counter()

@@ -1,6 +1,7 @@
 """Cuts a convolution's output pixels into blocks that fit the cache."""
 
 import bisect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -44,11 +45,14 @@ def block_pixels(
     """The largest blocks that `fits` accepts, or smaller ones to give `wanted` in all.
 
     If they `are_summed`, as K blocks, they affect the rounding. If `fits` only counts pixels,
-    `most_pixels` is the most that it accepts.
+    `most_pixels` is the most that it accepts, and no block has more.
     """
     extents: dict[str, Index] = {"batch": batch, **{w.name: w.positions for w in windows}}
     names = list(extents)
-    cut, length = _cut({name: schedule.value(n) for name, n in extents.items()}, fits, row_grain)
+    # Without a strict limit, the largest images of a size class may have blocks that overflow.
+    value = schedule.value if most_pixels else schedule.typical
+    usual = {name: max(1, value(extent)) for name, extent in extents.items()}
+    cut, length = _cut(usual, fits, row_grain)
     if are_summed:
         cut = schedule.settle("pixels.cut", cut)
     outer, inner = names[: names.index(cut)], names[names.index(cut) + 1 :]
@@ -56,11 +60,11 @@ def block_pixels(
     inside = product(extents[name] for name in inner)
 
     # A smaller image of the same size class has more of its rows in a block.
-    most_pixels = max(most_pixels, length * schedule.value(inside))
+    most_pixels = max(most_pixels, length * math.prod(usual[name] for name in inner))
     pixels = schedule.run_time_constant("block.pixels", most_pixels)
     desired = ceil_div(wanted, product(extents[name] for name in outer))
     count = minimum(minimum(desired, extents[cut] * inside // _FEWEST_PIXELS), units.count)
-    count = maximum(count, ceil_div(extents[cut], pixels // inside))
+    count = maximum(count, ceil_div(extents[cut], maximum(pixels // inside, 1)))
     if are_summed:
         count = schedule.settle("pixels.blocks", count)
     blocks = units.in_blocks(schedule.define(f"{cut}.blocks", count))
