@@ -15,7 +15,7 @@ from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.words import less_zero_point
 from jitdnn.operators.layouts import row_major
 from jitdnn.operators.operator import Apply, Descs, Operator, Shapes, Values, spelled_dims
-from jitdnn.operators.size_classes import DimNames
+from jitdnn.operators.size_classes import DimNames, octave
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_product_types
 
@@ -90,6 +90,13 @@ class MatMul(Operator):
         batches = [f"batch{dim}" for dim in range(len(shapes["dst"]) - 2)]
         matrices = {"src": "mk", "weights": "kn", "bias": "mn", "dst": "mn"}
         return {name: [*batches, *matrix] for name, matrix in matrices.items()}
+
+    def size_classes(self, sizes: Mapping[str, int], shapes: Shapes) -> Mapping[str, range]:
+        ranges = {name: octave(size) for name, size in sizes.items()}
+        # A few columns have a class for each count of the widest vectors that they fill.
+        if 32 < sizes.get("n", 0) <= 64:
+            ranges["n"] = range(33, 49) if sizes["n"] <= 48 else range(49, 65)
+        return ranges
 
     def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
         a, b, dy, found = tensors["src"], tensors["weights"], tensors["diff_dst"], {}

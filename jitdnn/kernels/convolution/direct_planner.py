@@ -209,7 +209,7 @@ class _Candidate(Candidate):
     @property
     def packs_weights_in_tasks(self) -> bool:
         """With one or two blocks of pixels, packing for each beats a trip through memory."""
-        return self.packs_weights and self.schedule.value(points(self.blocks.grid)) <= 2
+        return self.packs_weights and self.schedule.typical(points(self.blocks.grid)) <= 2
 
     def _panels(self, task_sizes: Mapping[str, int]) -> View:
         """Scratch for packed weights: a task's share of them, or with no sizes given all."""

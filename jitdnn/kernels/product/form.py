@@ -25,6 +25,8 @@ _LITTLE_REUSE, _SHORT_DEPTH = 12, 64
 _MUCH_REUSE = 64
 # Tiles with more rows than this must also beat those with this many.
 _TALL = 12
+# Rows that lie a run-time distance apart each need an address register.
+_MOST_ADDRESSES = 8
 # Addresses this far apart share a set of the L1 cache.
 _SET_PERIOD = 4096
 
@@ -43,6 +45,8 @@ class Form:
     depth: int
     packs_a: bool = False
     packs_b: bool = False
+    # The width of the tiles that cover a run-time remainder of the columns; 0 for one full tile.
+    grain: int = 0
 
     @property
     def name(self) -> str:
@@ -110,7 +114,12 @@ def _outer_products(
             or costs.repays_widening(target, b.dtype, row_tiles)
         )
 
-        step = _step_cycles(schedule, m / row_tiles, b["n"].size, vectors, lanes)
+        # A tile of one vector is slow under a mask, which it needs unless both ends are scratch.
+        is_masked = not packs_b or result["n"].step == 1
+        grain = vectors // 2 if is_masked and vectors % 2 == 0 else 1
+        if schedule.least(b["n"].size) > columns - lanes and n <= columns:
+            grain = vectors
+        step = _step_cycles(schedule, m / row_tiles, b["n"].size, vectors, grain, lanes)
         cycles = row_tiles * k * step + m * n * _move_cycles(target, result, "n", "m", lanes)
         if packs_b:
             cycles += k * n * _move_cycles(target, b, "n", "k", lanes)
@@ -127,7 +136,9 @@ def _outer_products(
             cycles += costs.MOVE.cycles(target, k // depth * m * n / lanes)
         if scattered_b and packs_b and row_tiles < _LITTLE_REUSE:
             depth = _SHORT_DEPTH
-        yield Form(cycles, is_transposed, "n", rows, columns, depth, packs_a, packs_b)
+        yield Form(
+            cycles, is_transposed, "n", rows, columns, depth, packs_a, packs_b, grain * lanes
+        )
 
 
 def _tile_shapes(
@@ -137,17 +148,22 @@ def _tile_shapes(
     target, rows, columns = schedule.target, a["m"].size, b["n"].size
     # Wider tiles than usual suit few rows, and narrower ones a batch or a length along the vectors.
     widths = {panel_vectors(target), 4, 8}
-    if is_transposed or not isinstance(columns, int):
+    has_fixed_rows = isinstance(a["m"].step, int) and isinstance(a["k"].size, int)
+    if is_transposed and has_fixed_rows:
         widths |= {1, 2}
     vectors = math.ceil(schedule.value(columns) / lanes)
     for width in sorted({min(width, vectors) for width in widths}):
         if most := most_rows(target, width, a.dtype):
+            if not has_fixed_rows:
+                most = min(most, _MOST_ADDRESSES)
             counts = schedule.least(rows), schedule.value(rows)
             for height in sorted({covering_rows(*counts, h) for h in (most, min(most, _TALL))}):
                 yield height, width
 
 
-def _step_cycles(schedule: Schedule, rows: float, n: Index, vectors: int, lanes: int) -> float:
+def _step_cycles(
+    schedule: Schedule, rows: float, n: Index, vectors: int, grain: int, lanes: int
+) -> float:
     """One step along K for a row of tiles. For a run-time `n`, it is scaled from several."""
     each = []
     for sizes in schedule.samples():
@@ -155,12 +171,11 @@ def _step_cycles(schedule: Schedule, rows: float, n: Index, vectors: int, lanes:
         widths = tile_widths(columns, vectors, lanes, is_constant=True)
         if not isinstance(n, int):
             full, rest = divmod(math.ceil(columns / lanes), vectors)
-            widths = [(full, vectors), (rest, 1)]
-        cycles = sum(
-            count * costs.micro_kernel_cycles(schedule.target, rows, w) for count, w in widths
-        )
-        each.append(cycles / columns)
-    return statistics.fmean(each) * schedule.value(n)
+            widths = [(full, vectors), (math.ceil(rest / grain), grain)]
+        steps = (count * costs.micro_kernel_cycles(schedule.target, rows, w) for count, w in widths)
+        each.append(sum(steps) / columns)
+    # The largest size of a class is a power of two, and about as common as all the others.
+    return (statistics.fmean(each) + each[-1]) / 2 * schedule.value(n)
 
 
 def _dot_products(schedule: Schedule, a: View, b: View) -> Iterator[Form]:

@@ -49,8 +49,10 @@ def plan_product(
         a, b = transposed(b), transposed(a)
         result, then = transposed(result), then.viewed(transposed)
 
-    grain = schedule.target.lanes(sum_type(a.dtype)) if form.vector_axis == "n" else 0
-    tiling = {"m": even_tiles(a["m"].size, form.rows), "n": tiles(b["n"].size, form.columns, grain)}
+    tiling = {
+        "m": even_tiles(a["m"].size, form.rows),
+        "n": tiles(b["n"].size, form.columns, form.grain),
+    }
     batches = product(size for name, size in result.sizes.items() if name not in ("m", "n"))
     count = _count_parts(schedule, a["k"].size, batches * loop_count(tiling))
     parts = tiles(a["k"].size, _PART_GRAIN).in_blocks(1 if count is None else count)
