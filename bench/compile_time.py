@@ -1,6 +1,6 @@
 """Compares the cold compile time of every listed shape with that of another checkout.
 
-    python bench/compile_time.py ../old [--match REGEX] [--rounds 3]
+    python bench/compile_time.py ../old [--match REGEX] [--rounds 2]
 
 A compile is planning, writing IR, LLVM and loading, with every cache empty. The checkouts take
 turns, each in a process of its own, and a shape counts with its least CPU time. It prints a
@@ -43,14 +43,16 @@ def child_for(root):
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), use_checkout, (root,))
 
 
-def least_seconds(children, problem, rounds):
-    """For each child, the quickest of its compiles of the problem."""
-    stated = problem.driver, problem.text, problem.settings.changed()
-    turns = [
-        [child.submit(compile_seconds, *stated).result() for child in children]
-        for _ in range(rounds)
-    ]
-    return [min(seconds) for seconds in zip(*turns, strict=True)]
+def one_round(roots, problems):
+    """For each problem, its seconds in each checkout. New processes remember no earlier plan."""
+    with child_for(roots[0]) as here, child_for(roots[1]) as other:
+
+        def both(driver, text, settings):
+            stated = driver, text, settings
+            return [child.submit(compile_seconds, *stated).result() for child in (here, other)]
+
+        both("ip", "mb3ic5oc7", {})  # LLVM starts up in a process's first compile.
+        return [both(each.driver, each.text, each.settings.changed()) for each in problems]
 
 
 def print_row(name, pairs):
@@ -62,7 +64,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("other", type=Path, help="the other checkout")
     parser.add_argument("--match", default="", help="keep only the shapes whose label matches")
-    parser.add_argument("--rounds", type=int, default=3, help="compiles of each shape on each side")
+    parser.add_argument("--rounds", type=int, default=2, help="compiles of each shape on each side")
     arguments = parser.parse_args()
     if not (arguments.other / "jitdnn" / "__init__.py").is_file():
         parser.error(f"{arguments.other} is no checkout of jitdnn: it has no jitdnn package")
@@ -72,13 +74,13 @@ def main():
     cases = [case for case in listed_problems() if re.search(arguments.match, case.id)]
     if not cases:
         parser.error(f"no shape's label matches {arguments.match!r}")
+    roots = Path(__file__).resolve().parents[1], arguments.other.resolve()
+    problems = [case.values[0] for case in cases]
+    rounds = [one_round(roots, problems) for _ in range(arguments.rounds)]
     groups = defaultdict(list)
-    this_checkout = Path(__file__).resolve().parents[1]
-    with child_for(this_checkout) as here, child_for(arguments.other.resolve()) as other:
-        for case in cases:
-            [problem] = case.values
-            group = f"{case.id.partition('-')[0]} {problem.settings.dir}"
-            groups[group].append(least_seconds([here, other], problem, arguments.rounds))
+    for case, problem, *turns in zip(cases, problems, *rounds, strict=True):
+        least = [min(seconds) for seconds in zip(*turns, strict=True)]
+        groups[f"{case.id.partition('-')[0]} {problem.settings.dir}"].append(least)
 
     print("| Shapes | Kernels | Median ms, here | Median ms, other | Ratio |")
     print("|---|---|---|---|---|")

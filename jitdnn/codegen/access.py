@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from jitdnn.codegen.conversion import element_type, narrow, widen
 from jitdnn.codegen.elements import Element
-from jitdnn.codegen.index import Index, minimum
+from jitdnn.codegen.index import Index, minimum, terms_of
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.value import POINTER, Type, Value
+from jitdnn.codegen.value import Type, Value
 from jitdnn.codegen.view import Axis, View
 
 # A streaming store needs an address that is a multiple of this, as NumPy's arrays usually have.
@@ -24,14 +24,16 @@ def is_contiguous(view: View, axis: str, position: int, count: int) -> bool:
 class Vectors:
     """The vectors that lie along `axis` of a view.
 
-    It finds the address of the view's first element once. Most others are a constant from there.
+    It finds the address of the view's first element, and reaches the others from there. So a loop
+    moves one pointer for a whole tile, even if the strides are run-time values.
     """
 
     def __init__(self, k: KernelBuilder, view: View, axis: str) -> None:
         self._k, self._view, self._axis, self._dtype = k, view, axis, view.dtype
         self._element = element_type(view.dtype)
-        self._first = view.at(**dict.fromkeys(view.axes, 0))
-        self._address, self._aligned = k.locate(self._first)
+        address, self._aligned = k.locate(view.at(**dict.fromkeys(view.axes, 0)))
+        self._first = k.fresh(view.buffer.name)
+        k.bind(self._first, address)
         self._distances: dict[tuple[str, Index], Index] = {}
 
     def load(self, row: Where, position: int, count: Index, width: int, to: Element) -> Value:
@@ -79,13 +81,10 @@ class Vectors:
         return distance
 
     def _locate(self, distance: Index) -> tuple[Value, int]:
-        if not isinstance(distance, int):
-            return self._k.locate(View(self._view.buffer, {}, self._first.offset + distance))
-        if distance == 0:
-            return self._address, self._aligned
-        size = distance * self._dtype.itemsize
-        address = self._k.define(POINTER, f"getelementptr i8, {self._address}, i64 {size}", "at")
-        return address, math.gcd(self._aligned, size)
+        """The address, and the alignment that it has."""
+        offset = distance * self._dtype.itemsize
+        aligned = math.gcd(self._aligned, *terms_of(offset).values())
+        return self._k.address(self._first, offset), aligned
 
     def _load_adjacent(self, distance: Index, count: Index, type: Type) -> Value:
         k = self._k
