@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
@@ -28,7 +30,7 @@ SERVER_CORES = 64
 WANTED_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 4 * WORKERS)
 # An output of this size would not stay in the last cache until it is read.
 _STREAMED_BYTES = 16 << 20
-# Where along their ranges sizes are sampled. Uneven steps meet different remainders.
+# Where along an octave sizes are sampled. Uneven steps meet different remainders.
 _SAMPLES = 0.07, 0.23, 0.45, 0.61, 0.83, 1
 # A range of no more sizes than this is not worth finding the middle of.
 _NARROW = 32
@@ -43,6 +45,22 @@ class _HasCycles(Protocol):
 
 T = TypeVar("T")
 Priced = TypeVar("Priced", bound=_HasCycles)
+
+
+def _middle(sizes: range) -> int:
+    is_wide = len(sizes) > _NARROW and sizes[-1] > 2 * sizes[0]
+    return sizes[-1] // 2 if is_wide else sizes[-1]
+
+
+def _sample(share: float, sizes: range) -> int:
+    top = _middle(sizes)
+    bottom = max(sizes[0], top // 2 + 1)
+    return bottom + round(share * (top - bottom))
+
+
+def class_mean(estimates: Sequence[float]) -> float:
+    """Of an estimate for each sample. The last is a power of two, and by far the most common."""
+    return (statistics.fmean(estimates) + 2 * estimates[-1]) / 3
 
 
 class OrderUnavailable(Exception):
@@ -68,6 +86,8 @@ class Schedule:
         self.ranges, self.kept_order = ranges or {}, kept_order or {}
         # The buffers that the kernel writes for its caller.
         self.outputs: Collection[str] = ()
+        # Sizes that follow from the symbols.
+        self.related: Collection[Index] = ()
         self.steps: list[Step] = []
         self.constants: dict[str, int] = {}
         self.definitions: dict[str, Index] = {}
@@ -109,24 +129,20 @@ class Schedule:
 
     def typical(self, index: Index) -> int:
         """As `value`, but in the middle of a range that spans more than an octave."""
-        given = dict(self.constants)
-        for name, sizes in self.ranges.items():
-            is_wide = len(sizes) > _NARROW and sizes[-1] > 2 * sizes[0]
-            given[name] = sizes[-1] // 2 if is_wide else sizes[-1]
-        return evaluate(index, Sizes(given, self.definitions.items()))
+        return evaluate(index, self._at(_middle))
 
     def least(self, index: Index) -> int:
         """What an index comes to in the smallest problem of the class."""
-        return evaluate(index, self._at(0))
+        return evaluate(index, {name: sizes[0] for name, sizes in self.ranges.items()})
 
     def samples(self) -> list[Sizes]:
-        """The symbols' values in a few problems from across the class, to average estimates on."""
-        return [self._at(share) for share in (_SAMPLES if self.ranges else [0])]
+        """The symbols' values in a few problems up to the typical one, to average estimates on."""
+        return [self._at(partial(_sample, share)) for share in (_SAMPLES if self.ranges else [1])]
 
-    def _at(self, share: float) -> Sizes:
-        given = {
-            name: sizes[round(share * (len(sizes) - 1))] for name, sizes in self.ranges.items()
-        }
+    def _at(self, pick: Callable[[range], int]) -> Sizes:
+        given = {name: pick(sizes) for name, sizes in self.ranges.items()}
+        if any(evaluate(size, given) < 1 for size in self.related if not isinstance(size, int)):
+            given = self._largest  # An image of those sizes would be smaller than its kernel.
         return Sizes(given | self.constants, self.definitions.items())
 
     def elements(self, view: View) -> int:

@@ -201,8 +201,10 @@ class Problem:
         layouts, ranges = dict(size_class.layouts), dict(size_class.ranges)
         symbols: dict[str, Index] = {name: symbol(name) for name in ranges}
         shapes = {name.removeprefix("diff_"): own.shape(symbols) for name, own in layouts.items()}
-        symbols |= self.operator.related_sizes(shapes)
-        return self._plan(layouts, symbols, Schedule(self.target, Choices({}), ranges))
+        related = self.operator.related_sizes(shapes)
+        schedule = Schedule(self.target, Choices({}), ranges)
+        schedule.related = related.values()
+        return self._plan(layouts, {**symbols, **related}, schedule)
 
     def _specialised(self, forced: Fields, order: Mapping[str, Any] | None) -> _Planned:
         layouts = {name: Layout.of(desc) for name, desc in self._descs.items()}

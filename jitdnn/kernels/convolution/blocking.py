@@ -51,7 +51,7 @@ def block_pixels(
     names = list(extents)
     # Without a strict limit, the largest images of a size class may have blocks that overflow.
     value = schedule.value if most_pixels else schedule.typical
-    usual = {name: max(1, value(extent)) for name, extent in extents.items()}
+    usual = {name: value(extent) for name, extent in extents.items()}
     cut, length = _cut(usual, fits, row_grain)
     if are_summed:
         cut = schedule.settle("pixels.cut", cut)
@@ -79,8 +79,8 @@ def block_pixels(
         lengths = map(schedule.value, {shortest, longest[cut], blocks[blocks.count - 1].size})
         shapes = [largest | {cut: n} for n in sorted(lengths)]
     else:
-        real = [s for s in schedule.samples() if all(evaluate(n, s) > 0 for n in extents.values())]
-        shapes = [{name: evaluate(n, sizes) for name, n in longest.items()} for sizes in real]
+        samples = schedule.samples()
+        shapes = [{name: evaluate(n, sizes) for name, n in longest.items()} for sizes in samples]
     return PixelBlocks(grid, cut, longest, largest, shapes)
 
 

@@ -1,7 +1,6 @@
 """Chooses the register tile of a matrix product, and what to pack, by estimating each way."""
 
 import math
-import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -11,7 +10,7 @@ from jitdnn.codegen.target import CACHE_LINE, Target
 from jitdnn.codegen.view import View
 from jitdnn.kernels import costs
 from jitdnn.kernels.register_tiles import covering_rows, most_rows, panel_vectors, tile_widths
-from jitdnn.kernels.schedule import Schedule
+from jitdnn.kernels.schedule import Schedule, class_mean
 
 # K blocks are long enough to make a tile's start and end cheap, and short enough to stay in L1.
 _DEPTH, _DOT_DEPTH = 512, 2048
@@ -174,8 +173,7 @@ def _step_cycles(
             widths = [(full, vectors), (math.ceil(rest / grain), grain)]
         steps = (count * costs.micro_kernel_cycles(schedule.target, rows, w) for count, w in widths)
         each.append(sum(steps) / columns)
-    # The largest size of a class is a power of two, and about as common as all the others.
-    return (statistics.fmean(each) + each[-1]) / 2 * schedule.value(n)
+    return class_mean(each) * schedule.value(n)
 
 
 def _dot_products(schedule: Schedule, a: View, b: View) -> Iterator[Form]:

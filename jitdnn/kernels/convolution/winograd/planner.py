@@ -17,7 +17,7 @@ from jitdnn.kernels.convolution.patch import Patch
 from jitdnn.kernels.convolution.winograd.sampling import Sampling, residues, samplings, subgrids
 from jitdnn.kernels.convolution.winograd.side import Side
 from jitdnn.kernels.convolution.winograd.step import BLOCKS, Winograd, block_counts
-from jitdnn.kernels.convolution.winograd.tiles import CONSTRAINT, Tiling, tilings
+from jitdnn.kernels.convolution.winograd.tiles import CONSTRAINT, Tiling, class_factor, tilings
 from jitdnn.kernels.register_tiles import most_rows, panel_width, tile_heights, unroll_for
 from jitdnn.kernels.schedule import SERVER_CORES, Schedule
 
@@ -45,7 +45,7 @@ def plan_winograd(schedule: Schedule, layer: Layer, is_gradient: bool) -> None:
             name: _Candidate(schedule, layer, tiling, name) for name in ("weights", "src")
         }
         best = schedule.cheapest("shares", candidates, "those are the two factors")
-    best.add_steps()
+    best.add_steps(_MARGIN * class_factor(schedule, layer, is_gradient, tiling))
     schedule.adopt(best.schedule)
 
 
@@ -106,7 +106,7 @@ class _Candidate:
 
     @cached_property
     def cycles(self) -> float:
-        tiling, value, shared_vectors = self.tiling, self.schedule.value, 0
+        tiling, value, shared_vectors = self.tiling, self.schedule.typical, 0
         cycles = tiling.product_cycles + tiling.result.cycles * value(self.parts.count)
         for name, factor, readers in (
             ("src", tiling.src, value(self.counts["output"])),
@@ -145,7 +145,7 @@ class _Candidate:
         others = self.layer.groups * self.parts.count * self.counts[self.m_axis]
         return axis.in_blocks(clamp(ceil_div(WORKERS, others), self.outputs.count, axis.count))
 
-    def add_steps(self) -> None:
+    def add_steps(self, margin: float) -> None:
         layer, schedule, weights = self.layer, self.schedule, self.layer.weights
         if self.parts.count != 1:
             weights = layer.weight_parts(self.parts.count, ("output", self.panel))
@@ -170,7 +170,7 @@ class _Candidate:
             unroll_for(self.target, self.dtype),
             schedule.prefetches(schedule.overflows_l2(layer.src, layer.weights, layer.dst)),
         )
-        schedule.add(step, _MARGIN * self.cycles)
+        schedule.add(step, margin * self.cycles)
         if self.parts.count != 1:
             schedule.sum(weights, layer.weights)
 

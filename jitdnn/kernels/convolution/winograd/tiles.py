@@ -5,17 +5,19 @@ A Winograd tile is a small box of outputs, such as 4 x 4, that one set of transf
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from jitdnn.codegen.elements import INTEGERS
+from jitdnn.codegen.index import Index, evaluate, product
 from jitdnn.kernels import costs
 from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.winograd import sampling
 from jitdnn.kernels.convolution.winograd.matrices import MOST_POINTS, magnification
 from jitdnn.kernels.register_tiles import panel_width
-from jitdnn.kernels.schedule import Schedule
+from jitdnn.kernels.schedule import Schedule, class_mean
 
 # This keeps the error in f32 well under 1e-4 of the largest result.
 _MOST_MAGNIFICATION = 40
@@ -61,35 +63,61 @@ def obstacle(layer: Layer) -> str | None:
 
 def tilings(schedule: Schedule, layer: Layer, is_gradient: bool) -> dict[str, Tiling]:
     """Each tiling by its name in a plan, such as "4x4"."""
-    target, windows, found = schedule.target, layer.windows, {}
+    return {
+        "x".join(map(str, sizes)): _tiling(schedule, layer, is_gradient, sizes, schedule.typical)
+        for sizes in _sizes(layer)
+    }
+
+
+def class_factor(schedule: Schedule, layer: Layer, is_gradient: bool, usual: Tiling) -> float:
+    """Scales an estimate for the typical image of a size class to the largest, as others are.
+
+    It counts in that smaller images waste more of their tiles, and use each weight less often.
+    """
+    pixels = layer.src["batch"].size * product(w.outputs for w in layer.windows)
+    each = []
+    for sample in schedule.samples():
+        value = partial(evaluate, values=sample)
+        each.append(
+            _tiling(schedule, layer, is_gradient, usual.sizes, value).cycles / value(pixels)
+        )
+    return class_mean(each) * schedule.value(pixels) / usual.cycles
+
+
+def _tiling(
+    schedule: Schedule,
+    layer: Layer,
+    is_gradient: bool,
+    sizes: tuple[int, ...],
+    value: Callable[[Index], int],
+) -> Tiling:
+    target, windows = schedule.target, layer.windows
     lanes, panel = target.lanes(layer.sum_type), panel_width(target, layer.sum_type)
     src_subgrids, dst_subgrids = sampling.subgrids(windows)
     run = panel if layer.outputs > panel else lanes
     # These count the vectors of channels, for one group at one point.
     inputs = math.ceil(layer.inputs / lanes) * src_subgrids
     outputs = math.ceil(layer.outputs / run) * run // lanes * dst_subgrids
+    points, tiles = _points(layer, sizes), value(layer.src["batch"].size)
+    for w, size in zip(windows, sizes, strict=True):
+        tiles *= value(sampling.periods(w, size)) * sampling.residues(w)
 
-    def transform(vectors: int, points: int, of_weights: bool = False) -> Transform:
+    def transform(vectors: int, of_weights: bool = False) -> Transform:
         vectors *= layer.groups * points
         cycles = costs.winograd_transform_cycles(target, vectors, points, of_weights)
         return Transform(vectors, cycles)
 
-    for sizes in _sizes(layer):
-        points, tiles = _points(layer, sizes), schedule.value(layer.src["batch"].size)
-        for w, size in zip(windows, sizes, strict=True):
-            tiles *= schedule.value(sampling.periods(w, size)) * sampling.residues(w)
-        src, dst = transform(tiles * inputs, points), transform(tiles * outputs, points)
-        weights = transform(layer.inputs * src_subgrids * outputs, points, not is_gradient)
-        columns = layer.groups * points * outputs
-        if is_gradient:
-            m, n, k = layer.inputs, columns * src_subgrids, tiles
-            right, result = dst, weights
-        else:
-            m, n, k = tiles, columns, layer.inputs * src_subgrids
-            right, result = weights, dst
-        cycles = costs.winograd_product_cycles(target, m, n, k, points)
-        found["x".join(map(str, sizes))] = Tiling(sizes, points, tiles, cycles, src, right, result)
-    return found
+    src, dst = transform(tiles * inputs), transform(tiles * outputs)
+    weights = transform(layer.inputs * src_subgrids * outputs, not is_gradient)
+    columns = layer.groups * points * outputs
+    if is_gradient:
+        m, n, k = layer.inputs, columns * src_subgrids, tiles
+        right, result = dst, weights
+    else:
+        m, n, k = tiles, columns, layer.inputs * src_subgrids
+        right, result = weights, dst
+    cycles = costs.winograd_product_cycles(target, m, n, k, points)
+    return Tiling(sizes, points, tiles, cycles, src, right, result)
 
 
 def _sizes(layer: Layer) -> Iterator[tuple[int, ...]]:
