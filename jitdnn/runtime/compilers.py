@@ -78,7 +78,8 @@ class _Compilers:
     def submit(self, job: Job) -> None:
         """Queues a job, which its owner must then wait for or cancel."""
         with self._changed:
-            self._queue.append(job)
+            if job.is_wanted:  # After an interrupt, its owner's `cancel` may get here first.
+                self._queue.append(job)
             self._changed.notify_all()
         self._start_workers()
 

@@ -212,6 +212,8 @@ def interrupt_a_list():
 
     with pytest.raises(KeyboardInterrupt):
         code.kernel_codes(kernels())
+    compilers.cancel([late := copy_job(5)])
+    compilers.submit(late)
     assert compilers._compilers._queue == []
     check_copy(3)
     wait_until(lambda: not children())
