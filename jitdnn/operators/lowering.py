@@ -239,12 +239,13 @@ class Problem:
         self, planned: _Planned, values: Mapping[str, int], share: float, origin: Origin
     ) -> Lowered:
         """`share` is the problem's part of the work that the plan was estimated for."""
+        settings = self.operator.run_time_settings if values else {}
         return Lowered(
             self,
             self._parameters,
             self.operator.in_place,
             planned.kernel,
-            {**values, **planned.constants},
+            {**values, **planned.constants, **settings},
             planned.tables,
             costs.useful_workers(planned.cycles * share),
             planned.choices,

@@ -138,6 +138,11 @@ class Operator:
         """Its `key`, less any setting that only repeats a size."""
         return self.key
 
+    @property
+    def run_time_settings(self) -> Mapping[str, int]:
+        """Settings that `layer_key` omits. Each replaces the `run_time_constant` of its name."""
+        return {}
+
     def simplified(self, tensors: Descs) -> Descs:
         """The same memory under fewer dims, if more shapes then share a kernel."""
         return tensors
@@ -250,6 +255,10 @@ class Backward(Operator):
     @property
     def layer_key(self) -> str:
         return f"{self.forward.layer_key} {self.own}"
+
+    @property
+    def run_time_settings(self) -> Mapping[str, int]:
+        return self.forward.run_time_settings
 
     def simplified(self, tensors: Descs) -> Descs:
         return self.forward.simplified(tensors)
