@@ -151,6 +151,28 @@ def run_guarded(kind, pd, values):
     return results[0]
 
 
+def check_general(kind, desc, reference):
+    """As `check`, on the general kernel, which must give the bits that the specialised one does."""
+    rng, specialised = np.random.default_rng(0), describe(kind, desc)
+    with general_kernels():
+        general = check(kind, describe(kind, desc), reference)
+    assert general.__lowered__.sizes
+    assert not specialised.__lowered__.sizes
+    inputs = {key: random_values(desc_of(general, key), rng) for key in general.inputs}
+    results = (run_guarded(kind, pd, inputs).values() for pd in (specialised, general))
+    for one, other in zip(*results, strict=True):
+        assert one.tobytes() == other.tobytes(), general.explain()
+
+
+@contextmanager
+def small_tasks():
+    """Plans for a tiny cache, so that small images are cut into several tasks."""
+    with mock.patch.object(
+        host, "host_target", return_value=replace(host.host_target(), l2_bytes=8 << 10)
+    ):
+        yield
+
+
 def check_post_ops(kind, make_pd, reference):
     """Scales, then a binary, a sum, an activation and a function, after whatever the kind computes.
 

@@ -39,7 +39,7 @@ def sweep(
 
     With no function it copies the one input, and with no input it writes zeros. Given the name of
     a `phase` it is a parallel phase of its own; otherwise it runs inside the current task. The
-    first input may have further axes, `over` which it is summed first.
+    first input may have further axes, `over` which it is summed first, term by term.
     """
     views = _merge_axes([out, *inputs])
     types = {view.dtype for view in views}
@@ -57,7 +57,7 @@ def sweep(
         lanes, width = (spread[0], nest.width) if spread else (nest.tiled[0], 1)
         shape = TileShape(k, result.sizes, lanes, width, dtype)
         if over:
-            tile = contract(k, operands[:1], over, lanes, dtype)
+            tile = contract(k, operands[:1], over, lanes, dtype, in_order=True)
         else:
             tile = shape.load(operands[0]) if operands else shape.zeros()
         if function:

@@ -1,14 +1,14 @@
 """Local response normalization, whose sums are over a sliding window and so are not rows."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.formula import traced
-from jitdnn.codegen.index import magnitude
+from jitdnn.codegen.index import Index, magnitude, maximum, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import sweep
 from jitdnn.codegen.tiling import Blocks, Span, tiles
@@ -148,16 +148,14 @@ def plan_response(
     """The result is the response or, given `diff_dst`, the gradient of src."""
     if not (elements := schedule.elements(result)):
         return
-    lengths = {name: schedule.value(src[name].size) for name in reach}
-    reach = {n: (min(a, lengths[n] - 1), min(b, lengths[n] - 1)) for n, (a, b) in reach.items()}
-    order, grid = sorted(result.axes, key=lambda name: magnitude(result[name].step)), {}
-    budget = _BLOCK_ELEMENTS // math.prod(lengths.values())
-    for name in (name for name in order if name not in reach):
-        size, grain = src[name].size, _VECTOR_GRAIN if result[name].step == 1 else 1
-        length = max(1, budget // grain) * grain
-        lengths[name] = length = min(length, size) if isinstance(size, int) else length
-        grid[name], budget = tiles(size, length).in_runs(1), budget // length
-    sizes = {name: lengths[name] for name in reversed(order)}
+    farthest = {name: schedule.value(src[name].size) - 1 for name in reach}
+    reach = {n: (min(a, farthest[n]), min(b, farthest[n])) for n, (a, b) in reach.items()}
+    for outer, inner in itertools.pairwise(result.by_stride()):
+        views = [src, diff_dst or src, result, *then.operands]
+        if outer not in reach and inner not in reach and (merged := _merged(views, outer, inner)):
+            src, diff_dst, result = merged[0], diff_dst and merged[1], merged[2]
+            then = replace(then, operands=tuple(merged[3:]))
+    grid, sizes = _cut(schedule, result, reach)
     padded = {name: size + 2 * _radii(reach).get(name, 0) for name, size in sizes.items()}
 
     def space(dtype: data_type) -> _Scratch:
@@ -166,7 +164,44 @@ def plan_response(
             scratch(f"{dtype.name}_powers", dtype, {"value": 2, **sizes}, per_worker=True),
         )
 
-    dtype, tasks = compute_type(src.dtype), dict(reversed(grid.items()))
+    dtype = compute_type(src.dtype)
     wide_space = None if dtype is data_type.f64 else space(data_type.f64)
-    step = _Normalize(src, diff_dst, result, then, response, reach, tasks, space(dtype), wide_space)
+    step = _Normalize(src, diff_dst, result, then, response, reach, grid, space(dtype), wide_space)
     schedule.add(step, costs.formula_cycles(schedule.target, elements, 24))
+
+
+def _merged(views: Sequence[View], outer: str, inner: str) -> list[View] | None:
+    """With two axes as one, so that a block need not end where a row does."""
+    merged = []
+    for view in views:
+        present = [name for name in (outer, inner) if name in view.axes]
+        whole = view.merged(inner, present) if present else view
+        if whole is None or len(present) == 1:
+            return None
+        merged.append(whole)
+    return merged
+
+
+def _cut(
+    schedule: Schedule, result: View, reach: Reach
+) -> tuple[dict[str, Blocks], dict[str, Index]]:
+    """The grid of tasks and the sizes of the largest, both from the outermost axis inwards.
+
+    A task's elements decide whether it computes in f64. So a general kernel works the lengths out
+    from its run-time sizes, and cuts exactly where a specialised one does.
+    """
+    order = sorted(result.axes, key=lambda name: magnitude(result[name].step))
+    sizes = {name: result[name].size for name in reach}
+    budget, grid = _BLOCK_ELEMENTS // product(sizes.values()), {}
+    for name in (name for name in order if name not in reach):
+        size, grain = result[name].size, _VECTOR_GRAIN if result[name].step == 1 else 1
+        length = maximum(1, budget // grain) * grain
+        if name != order[-1] and schedule.value(size) <= schedule.value(length):
+            # The largest problem leaves the least budget, so the axis is whole in all of them.
+            grid[name], sizes[name] = tiles(size, 1).in_blocks(1), size
+        else:
+            if schedule.least(length) == grain:
+                length = grain
+            grid[name], sizes[name] = tiles(size, 1).in_runs(length), minimum(length, size)
+        budget //= sizes[name]
+    return dict(reversed(grid.items())), {name: sizes[name] for name in reversed(order)}

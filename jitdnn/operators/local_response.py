@@ -34,7 +34,8 @@ class LocalResponse(Operator):
         return {name: like(md, row_major(tensors["src"])) for name, md in tensors.items()}
 
     def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
-        return {name: ["batch", *[None] * (len(shape) - 1)] for name, shape in shapes.items()}
+        batch, *others = any_axes(len(shapes["src"]))
+        return dict.fromkeys(shapes, (batch, None, *others[1:]))
 
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         rank = len(tensors.shape("src"))
