@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from jitdnn.codegen.index import Index
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View
 from jitdnn.core.data_types import data_type
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.kernels.stencil.planner import Reads, adjoint, plan
+from jitdnn.kernels.stencil.axis import Divisor
+from jitdnn.kernels.stencil.planner import plan
+from jitdnn.kernels.stencil.reads import Adaptive
 from jitdnn.kernels.stencil.step import Combine
 from jitdnn.kernels.stencil.window import Window
 from jitdnn.operators.layouts import channels_last, image_axes, spatial_axes
@@ -45,14 +46,16 @@ class Windows(NamedTuple):
             counts.append(count)
         return tuple(counts)
 
-    def along_axes(self, inputs: Ints, outputs: Ints) -> list[Window]:
+    def along_axes(self, inputs: Sequence[Index], outputs: Sequence[Index]) -> list[Window]:
         is_whole = all(len(each) == len(inputs) for each in self)
         if (
             not is_whole
             or min(*self.kernel, *self.stride, *self.dilation) < 1
             or min(self.padding) < 0
         ):
-            raise InvalidArgumentsError(f"an input of {inputs} pixels cannot have {self}")
+            raise InvalidArgumentsError(
+                f"an input with {len(inputs)} spatial axes cannot have {self}"
+            )
         places = [math.prod(self.kernel[axis + 1 :]) for axis in range(len(inputs))]
         fields = inputs, outputs, self.kernel, self.stride, self.dilation, self.padding, places
         return [Window(*axis) for axis in zip(spatial_axes(2 + len(inputs)), *fields, strict=True)]
@@ -79,10 +82,25 @@ class Resizing(Operator):
         return {**tensors, **alike(images)}
 
     def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
-        return {name: ["batch", *[None] * (len(shape) - 1)] for name, shape in shapes.items()}
+        axes = spatial_axes(2 + len(self.sizes))
+        resized = ["batch", None, *(f"dst.{axis}" for axis in axes)]
+        return {"src": ["batch", None, *axes], "dst": resized, "workspace": resized}
 
-    def _inputs(self, tensors: Tensors) -> Ints:
-        return cast(Ints, tensors.shape("src")[2:])
+    @cached_property
+    def layer_key(self) -> str:
+        return repr((type(self).__name__, self._unsized_settings))
+
+    @property
+    def _unsized_settings(self) -> object:
+        raise NotImplementedError
+
+    def _pixels(self, tensors: Tensors) -> tuple[Sequence[Index], Sequence[Index]]:
+        """The spatial sizes of src and of dst. A general plan must not use `sizes`."""
+        return tensors.shape("src")[2:], tensors.shape("dst")[2:]
+
+    def _axes(self, tensors: Tensors) -> list[tuple[str, Index, Index]]:
+        """The name of each spatial axis, and its sizes in src and in dst."""
+        return list(zip(spatial_axes(2 + len(self.sizes)), *self._pixels(tensors), strict=True))
 
     def _images(self, tensors: Tensors, *names: str) -> list[View]:
         return [tensors.view(name, image_axes(2 + len(self.sizes))) for name in names]
@@ -96,6 +114,10 @@ class MaxPooling(Resizing):
 
     kind = "pooling"
     saved = ("workspace",)
+
+    @property
+    def _unsized_settings(self) -> object:
+        return self.windows
 
     def result_type(self, name: str, types: Mapping[str, data_type]) -> data_type:
         if name != "workspace":
@@ -111,16 +133,14 @@ class MaxPooling(Resizing):
         src, dst = self._images(tensors, "src", "dst")
         then = tensors.epilogue(dst)
         if schedule.elements(dst):
-            reads = [
-                w.forward() for w in self.windows.along_axes(self._inputs(tensors), self.sizes)
-            ]
+            reads = self.windows.along_axes(*self._pixels(tensors))
             winners = tensors.optional("workspace", list(dst.axes))
             plan(schedule, Combine.MAX, src, dst, reads, winners=winners, then=then)
 
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
         dx, dy, winners = self._images(tensors, "diff_src", "diff_dst", "workspace")
         if schedule.elements(dx):
-            windows = self.windows.along_axes(self._inputs(tensors), self.sizes)
+            windows = self.windows.along_axes(*self._pixels(tensors))
             plan(schedule, Combine.SUM, dy, dx, [w.backward() for w in windows], winners=winners)
 
 
@@ -134,57 +154,34 @@ class AveragePooling(Resizing):
 
     kind = "pooling"
 
+    @property
+    def _unsized_settings(self) -> object:
+        return self.windows, self.counts_padding, self.divisor
+
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         src, dst = self._images(tensors, "src", "dst")
         then = tensors.epilogue(dst)
-        if not schedule.elements(dst):
-            return
-        reads, divisors = self._boxes(self._inputs(tensors))
-        pairs = list(zip(reads, divisors, strict=True))
-        if self.divisor is None and all(np.array_equal(each.count, own) for each, own in pairs):
-            plan(schedule, Combine.MEAN, src, dst, reads, then=then)
-        elif not any(map(np.ptp, divisors)):
-            divisor = math.prod(int(own[0]) for own in divisors)
-            plan(schedule, Combine.MEAN, src, dst, reads, divisor=divisor, then=then)
-        else:
-            weighted = [
-                replace(each, label=np.arange(len(own)), label_step=0, weights=1 / own)
-                for each, own in pairs
-            ]
-            plan(schedule, Combine.SUM, src, dst, weighted, then=then)
+        if schedule.elements(dst):
+            reads, divisors = self._boxes(tensors)
+            plan(schedule, Combine.MEAN, src, dst, reads, divisors=divisors, then=then)
 
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
         dx, dy = self._images(tensors, "diff_src", "diff_dst")
-        if not schedule.elements(dx):
-            return
-        inputs = self._inputs(tensors)
-        reads, divisors = self._boxes(inputs)
-        if self.windows:
-            readers = [w.backward() for w in self.windows.along_axes(inputs, self.sizes)]
+        if schedule.elements(dx) and schedule.elements(dy):
+            reads, divisors = self._boxes(tensors)
+            readers = [each.backward() for each in reads]
+            plan(schedule, Combine.SHARES, dy, dx, readers, divisors=divisors)
         else:
-            readers = list(map(adjoint, reads, inputs))
-        weighted = [
-            replace(each, label=each.first, label_step=each.step, weights=1 / own)
-            for each, own in zip(readers, divisors, strict=True)
-        ]
-        plan(schedule, Combine.SUM, dy, dx, weighted)
+            schedule.copy(None, dx)
 
-    def _boxes(self, inputs: Ints) -> tuple[list[Reads], list[NDArray[Any]]]:
+    def _boxes(self, tensors: Tensors) -> tuple[Sequence[Window | Adaptive], Sequence[Divisor]]:
         """Along each axis, the inputs that each output sums, and its factor of the divisor."""
         if self.windows is None:
-            reads = list(map(_adaptive, inputs, self.sizes))
-            return reads, [each.count for each in reads]
-        windows = self.windows.along_axes(inputs, self.sizes)
-        reads = [window.forward() for window in windows]
+            adaptive = [Adaptive(*axis) for axis in self._axes(tensors)]
+            return adaptive, adaptive
+        windows = self.windows.along_axes(*self._pixels(tensors))
         if self.divisor is not None:
-            shares = [self.divisor, *[1] * (len(inputs) - 1)]
-            return reads, list(map(np.full, self.sizes, shares))
+            return windows, [self.divisor, *[1] * (len(windows) - 1)]
         if self.counts_padding:
-            return reads, [window.padded_counts() for window in windows]
-        return reads, [each.count for each in reads]
-
-
-def _adaptive(inputs: int, outputs: int) -> Reads:
-    numbers = np.arange(outputs)
-    first = numbers * inputs // outputs
-    return Reads(first, -(-(numbers + 1) * inputs // outputs) - first, numbers)
+            return windows, [window.over_padding() for window in windows]
+        return windows, windows

@@ -1,16 +1,20 @@
 """Resampling to other spatial sizes, by nearest neighbour or by linear interpolation."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.kernels.stencil.planner import Reads, adjoint, plan
+from jitdnn.kernels.stencil.planner import plan
+from jitdnn.kernels.stencil.sampling import Linear, Nearest, Sampling, bits_of
 from jitdnn.kernels.stencil.step import Combine
+from jitdnn.operators.layouts import spatial_axes
+from jitdnn.operators.operator import Shapes
 from jitdnn.operators.pooling import Resizing
 from jitdnn.operators.tensors import Tensors
+
+# A step comes from a few operations in f64, so it may miss its bounds by this factor.
+_ROUNDING = 1 + 2**-40
 
 
 @dataclass(frozen=True)
@@ -23,43 +27,53 @@ class Resampling(Resizing):
 
     kind = "resampling"
 
+    def shapes(self, given: Shapes) -> Shapes:
+        """A kernel sizes its patches on the ratio of the sizes, so the steps must be near it."""
+        shapes, src = super().shapes(given), given["src"]
+        if self.steps is not None:
+            axes = zip(src[2:], self.sizes, self.steps, strict=False)
+            if len(self.steps) != len(self.sizes) or not all(_fits(*axis) for axis in axes):
+                raise InvalidArgumentsError(
+                    f"src has dims {src}, so steps of {self.steps} do not give {self.sizes} pixels"
+                )
+        return shapes
+
+    @property
+    def _unsized_settings(self) -> object:
+        return self.mode, self.steps is None, self.aligns_corners
+
+    @property
+    def run_time_settings(self) -> Mapping[str, int]:
+        if self.steps is None or self.aligns_corners:
+            return {}
+        axes = zip(spatial_axes(2 + len(self.steps)), self.steps, strict=True)
+        return {f"{axis}.spacing": bits_of(step) for axis, step in axes}
+
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         src, dst = self._images(tensors, "src", "dst")
         then = tensors.epilogue(dst)
         if schedule.elements(dst):
-            plan(schedule, Combine.SUM, src, dst, self._reads(tensors), then=then)
+            plan(schedule, Combine.BLEND, src, dst, self._reads(schedule, tensors), then=then)
 
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
         dx, dy = self._images(tensors, "diff_src", "diff_dst")
         if schedule.elements(dy):
-            readers = list(map(adjoint, self._reads(tensors), self._inputs(tensors)))
+            readers = [each.backward() for each in self._reads(schedule, tensors)]
             plan(schedule, Combine.SUM, dy, dx, readers)
         else:
             schedule.copy(None, dx)
 
-    def _reads(self, tensors: Tensors) -> list[Reads]:
-        along = self._linear if self.mode == "linear" else self._nearest
-        steps = self.steps or [None] * len(self.sizes)
-        return list(map(along, self._inputs(tensors), self.sizes, steps))
+    def _reads(self, schedule: Schedule, tensors: Tensors) -> list[Sampling]:
+        settings, reads = self.run_time_settings, list[Sampling]()
+        for axis, inputs, outputs in self._axes(tensors):
+            name = f"{axis}.spacing"
+            spacing = schedule.run_time_constant(name, settings[name]) if settings else None
+            if self.mode == "linear":
+                reads.append(Linear(axis, inputs, outputs, spacing, self.aligns_corners))
+            else:
+                reads.append(Nearest(axis, inputs, outputs, spacing, self.mode == "nearest-exact"))
+        return reads
 
-    def _nearest(self, inputs: int, outputs: int, step: float | None) -> Reads:
-        numbers, halves = np.arange(outputs), 1 if self.mode == "nearest-exact" else 0
-        if step is None:
-            places = (2 * numbers + halves) * inputs // (2 * outputs)
-        else:  # PyTorch finds the places in f32, which decides the ties.
-            places = ((numbers + halves / 2) * np.float32(step)).astype(np.float32).astype(int)
-        return Reads(np.minimum(places, inputs - 1), np.ones_like(numbers), numbers)
 
-    def _linear(self, inputs: int, outputs: int, step: float | None) -> Reads:
-        """An input of weight 0 is not read, so that its infinity makes no NaN."""
-        numbers = np.arange(outputs)
-        places: NDArray[Any]  # An output lies at places / unit.
-        if self.aligns_corners or inputs == outputs:
-            places, unit = numbers * (inputs - 1), max(outputs - 1, 1)
-        elif step is None:
-            places, unit = (2 * numbers + 1) * inputs - outputs, 2 * outputs
-        else:
-            places, unit = (numbers + 0.5) * step - 0.5, 1
-        first, rest = np.divmod(np.clip(places, 0, (inputs - 1) * unit), unit)
-        weights = np.stack([unit - rest, rest], axis=1).ravel() / unit
-        return Reads(first.astype(int), np.where(rest > 0, 2, 1), 2 * numbers, weights=weights)
+def _fits(inputs: int, outputs: int, step: float) -> bool:
+    return outputs * step <= inputs * _ROUNDING and inputs <= (outputs + 1) * step * _ROUNDING

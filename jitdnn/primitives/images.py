@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from jitdnn.core.layout import Ints
 from jitdnn.kernels.stencil.window import Window
@@ -90,14 +90,14 @@ class WindowDesc(ImageDesc):
 
 def output_count(w: Window, right: int) -> int:
     """DNNL divides towards zero, so a first window may overhang."""
-    spare = w.inputs + w.padding + right - (w.taps - 1) * w.dilation - 1
+    spare = cast(int, w.inputs) + w.padding + right - (w.taps - 1) * w.dilation - 1
     steps = spare // w.stride if spare >= 0 else -(-spare // w.stride)
     return steps + 1
 
 
 def reach(w: Window) -> int:
     """The number of inputs up to the end of the last window."""
-    return (w.outputs - 1) * w.stride + (w.taps - 1) * w.dilation + 1 - w.padding
+    return cast(int, w.reach(w.outputs)) - w.padding
 
 
 def spelled_window(w: Window, right: int) -> str:

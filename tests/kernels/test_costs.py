@@ -57,7 +57,7 @@ def recurrence(schedule):
 def pooling(schedule):
     source = scratch("source", F32, {"batch": 2, "channel": 16, "w": 8})
     result = scratch("result", F32, {"batch": 2, "channel": 16, "w": 4})
-    reads = PoolWindow("w", 8, 4, 2, 2, 1, 0, 1).forward()
+    reads = PoolWindow("w", 8, 4, 2, 2, 1, 0, 1)
     stencil.plan(schedule, Combine.MAX, source, result, [reads])
 
 

@@ -11,6 +11,7 @@ from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.operators.normalization import Normalization
 from jitdnn.operators.pooling import AveragePooling, Windows
 from jitdnn.operators.recurrent import RecurrentLayer
+from jitdnn.operators.resampling import Resampling
 from tests.primitives.test_narrow_layers import assert_rounded_once
 
 BF16 = ml_dtypes.bfloat16
@@ -74,6 +75,7 @@ def test_narrow_statistics_and_gradients_are_not_read_back():
         ),
         (AveragePooling((2,), Windows((2,), (1,), (0,), (-1,))), {"src": (1, 2, 5)}, "cannot have"),
         (AveragePooling((2, 2)), {"src": (1, 2, 5)}, "src has dims"),
+        (Resampling((4,), "linear", (9.0,)), {"src": (1, 2, 50)}, "steps of"),
     ],
 )
 def test_what_would_lead_a_kernel_astray_is_refused(operator, tensors, cause):

@@ -9,6 +9,8 @@ from jitdnn import ops
 from jitdnn.operators import eager
 from jitdnn.operators.embedding import Embedding
 from jitdnn.reference import normalization, pooling, softmax
+from tests.check import general_kernels
+from tests.targets import every_float_target
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
@@ -39,6 +41,44 @@ def test_pooling_matches_the_reference(op, algorithm):
     assert_allclose(dx, pooling.backward(X, dy, **geometry), **CLOSE)
     assert is_channels_last(y)
     assert is_channels_last(dx)
+
+
+RESIZINGS = [
+    (ops.max_pool, {"kernel_size": 3, "stride": 2, "ceil_mode": True}),
+    (ops.avg_pool, {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
+    (ops.adaptive_avg_pool, {"output_size": 1}),
+    (ops.adaptive_avg_pool, {"output_size": 7}),
+    (ops.interpolate, {"scale_factor": 1.5}),
+    (ops.interpolate, {"size": 48, "mode": "bilinear"}),
+    (ops.local_response_norm, {"size": 5}),
+]
+
+
+def both_directions(op, x, options):
+    y, pullback = ops.vjp(op, x, **options)
+    return y, pullback(y)[0]
+
+
+@every_float_target
+@pytest.mark.parametrize(("op", "options"), RESIZINGS)
+def test_many_image_sizes_share_a_few_kernels(kernels, op, options):
+    for size in np.random.default_rng(0).integers(20, 91, (60, 2)):
+        both_directions(op, np.empty((1, 16, *size), np.float32), options)
+    assert len(kernels) <= 2 * 4
+
+
+@pytest.mark.parametrize(("op", "options"), RESIZINGS[1:6])
+def test_bits_do_not_depend_on_the_sizes_that_came_before(op, options):
+    """The two images are in one size class, and only the second needs a global sum in f64."""
+    rng = np.random.default_rng(0)
+    images = [rng.normal(size=(1, h, w, 4)).astype(np.float32) for h, w in [(34, 20), (63, 31)]]
+    images = [image.transpose(0, 3, 1, 2) for image in images]
+    with general_kernels():
+        general = [both_directions(op, image, options) for image in images]
+    for image, results in zip(images, general, strict=True):
+        jitdnn.cache_clear()
+        for one, other in zip(both_directions(op, image, options), results, strict=True):
+            assert one.tobytes() == other.tobytes()
 
 
 def test_batch_norm_matches_the_reference_and_updates_statistics():

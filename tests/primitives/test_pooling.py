@@ -12,7 +12,16 @@ from jitdnn.kernels.stencil.window import Window
 from jitdnn.primitives.pooling.classes import pooling_backward, pooling_forward
 from jitdnn.reference import pooling
 from jitdnn.reference.compare import TOLERANCE, relative_error
-from tests.check import ISAS, check_post_ops, describe, random_values, run_guarded
+from tests.check import (
+    ISAS,
+    check_general,
+    check_post_ops,
+    describe,
+    general_kernels,
+    random_values,
+    run_guarded,
+    small_tasks,
+)
 
 MAX, INCLUDE, EXCLUDE = "pooling_max", "pooling_avg_include_padding", "pooling_avg_exclude_padding"
 TRAINING = jitdnn.prop_kind.forward_training
@@ -70,6 +79,24 @@ def test_matches_the_reference(algorithm, dims, geometry, tags, dtype):
     check_both(algorithm, dims, *geometry, tags=tags, dtype=dtype)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "geometry", "tag"),
+    [(MAX, (2, 1, 1, 1), "nchw"), (MAX, (2, 2, 1), "nhwc"), (EXCLUDE, (3, 2, 1), "nchw")],
+)
+def test_a_general_kernel_at_every_edge_of_a_task(algorithm, geometry, tag):
+    with small_tasks(), general_kernels():
+        for height, width in [(size, 26 - size) for size in range(9, 18)] + [(1, 9), (9, 0)]:
+            if width or algorithm == MAX:
+                check_both(algorithm, (2, 9, height, width), *geometry, tags=(tag, tag))
+
+
+@pytest.mark.parametrize(("dims", "kernel"), [((2, 9, 7, 10), 3), ((1, 4, 33, 35), 33)])
+def test_a_general_kernel_gives_the_same_bits(dims, kernel):
+    arguments, named = problem(EXCLUDE, dims, kernel, 2, 1)
+    desc = pooling_forward.desc(TRAINING, *arguments)
+    check_general(pooling_forward, desc, partial(pooling.forward, **named))
+
+
 @pytest.mark.parametrize("isa", ISAS)
 def test_ties_nan_and_infinity(isa):
     values = np.array([-np.inf, -1, 2, np.nan], np.float32)
@@ -88,11 +115,18 @@ def test_padding_never_wins():
 @given(st.tuples(*[st.integers(1, 9)] * 5, st.integers(0, 9)))
 def test_both_directions_list_exactly_the_real_taps(sizes):
     def listed(reads):
-        return {
-            (at, reads.first[at] + tap * reads.step, reads.label[at] + tap * reads.label_step)
-            for at, count in enumerate(reads.count)
-            for tap in range(count)
-        }
+        found = set()
+        for at in range(reads.outputs):
+            first, count, label, _ = reads.run(None, at)
+            assert reads.fixed_count in (None, count)
+            assert count <= reads.most_taps(reads.inputs, reads.outputs)
+            for tap in range(count):
+                position = first + tap * reads.step
+                found.add((at, position, label + tap * reads.label_step))
+                for earlier in range(at + 1):
+                    start = reads.run(None, earlier).start
+                    assert start <= position < start + reads.reach(at + 1 - earlier)
+        return found
 
     w = Window("width", *sizes, 1)
     taps = {
@@ -100,7 +134,8 @@ def test_both_directions_list_exactly_the_real_taps(sizes):
         for o, tap in np.ndindex(w.outputs, w.taps)
         if 0 <= (i := o * w.stride + tap * w.dilation - w.padding) < w.inputs
     }
-    assert listed(w.forward()) == taps
+    assert listed(w) == taps
+    assert w.has_empty_window() == (len({o for o, _, _ in taps}) < w.outputs)
     assert listed(w.backward()) == {(i, o, tap) for o, i, tap in taps}
 
 

@@ -7,7 +7,7 @@ from jitdnn import memory
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.primitives.resampling import resampling_backward, resampling_forward
 from jitdnn.reference import resampling
-from tests.check import check, check_post_ops, describe
+from tests.check import check, check_general, check_post_ops, describe, general_kernels, small_tasks
 
 NEAREST, LINEAR = jitdnn.algorithm.resampling_nearest, jitdnn.algorithm.resampling_linear
 forward_desc = partial(resampling_forward.desc, jitdnn.prop_kind.forward_training)
@@ -26,6 +26,10 @@ SOURCE = memory.desc((2, 11, 4, 10), "f32", "nhwc")
     ],
 )
 def test_matches_the_reference(algorithm, dims, sizes, tags, dtype):
+    check_both(algorithm, dims, sizes, tags, dtype)
+
+
+def check_both(algorithm, dims, sizes, tags=("nchw", "nchw"), dtype="f32"):
     src, dst = memory.desc(dims, dtype, tags[0]), memory.desc(dims[:2] + sizes, dtype, tags[1])
     pd = describe(resampling_forward, forward_desc(algorithm, src, dst))
     reference = partial(resampling.forward, algorithm=algorithm.name, dst_dims=dst.dims)
@@ -33,6 +37,23 @@ def test_matches_the_reference(algorithm, dims, sizes, tags, dtype):
     pd = describe(resampling_backward, resampling_backward.desc(algorithm, src, dst))
     reference = partial(resampling.backward, algorithm=algorithm.name, src_dims=dims)
     check(resampling_backward, pd, reference)
+
+
+@pytest.mark.parametrize("algorithm", [NEAREST, LINEAR])
+def test_a_general_kernel_at_every_edge_of_a_task(algorithm):
+    with small_tasks(), general_kernels():
+        for size in range(9, 17):
+            check_both(algorithm, (2, 9, size, 25 - size), (48 - 2 * size, 5 + size % 4))
+        check_both(algorithm, (2, 9, 1, 9), (9, 1))
+        check_both(algorithm, (2, 9, 9, 9), (0, 9))
+
+
+def test_a_general_kernel_gives_the_same_bits():
+    dst = memory.desc((2, 11, 9, 5), "f32", "nchw")
+    reference = partial(resampling.forward, algorithm=LINEAR.name, dst_dims=dst.dims)
+    check_general(resampling_forward, forward_desc(LINEAR, SOURCE, dst), reference)
+    reference = partial(resampling.backward, algorithm=LINEAR.name, src_dims=SOURCE.dims)
+    check_general(resampling_backward, resampling_backward.desc(LINEAR, SOURCE, dst), reference)
 
 
 def test_post_ops():

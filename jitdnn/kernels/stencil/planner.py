@@ -1,22 +1,21 @@
-"""Cuts a stencil into tiles and tasks, and turns what each output reads into tables."""
+"""Cuts a stencil into tiles and tasks."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.elements import Element
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.tiling import even_size, tiles
+from jitdnn.codegen.index import Index, ceil_div, minimum, product
+from jitdnn.codegen.tiling import Blocks, even_size, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.data_types import data_type
 from jitdnn.kernels import costs
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.kernels.stencil.step import Combine, Stencil, StencilAxis
+from jitdnn.kernels.stencil.axis import Divisor, StencilAxis, Tabulate
+from jitdnn.kernels.stencil.reads import Reads
+from jitdnn.kernels.stencil.step import Combine, Stencil
 
 # A sum of more taps than this is made in f64, to stay accurate.
 _LONGEST_F32_SUM = 1024
@@ -27,40 +26,14 @@ _TASK_CHANNELS = 512
 
 
 @dataclass(frozen=True)
-class Reads:
-    """Along one axis, output o reads input `first[o] + tap * step` for each tap below `count[o]`.
-
-    That tap has the label `label[o] + tap * label_step`, which indexes `weights` if there are any.
-    """
-
-    first: NDArray[Any]
-    count: NDArray[Any]
-    label: NDArray[Any]
-    step: int = 1
-    label_step: int = 1
-    weights: NDArray[Any] | None = None
-
-    def patches(self, length: int) -> tuple[NDArray[Any], int]:
-        """For blocks of `length` outputs: where each one's inputs start, and the longest reach."""
-        edges, reads = np.arange(0, len(self.first), length), self.count > 0
-        stops = np.where(reads, self.first + (self.count - 1) * self.step + 1, 0)
-        end = stops.max()
-        starts = np.minimum.reduceat(np.where(reads, self.first, end), edges)
-        longest = max(1, int((np.maximum.reduceat(stops, edges) - starts).max()))
-        return np.minimum(starts, max(end - longest, 0)), longest
-
-
-def adjoint(reads: Reads, inputs: int) -> Reads:
-    """For a gradient: the outputs that read each input, which must be neighbours."""
-    numbers = np.arange(inputs)
-    first = np.searchsorted(reads.first + reads.count, numbers, "right")
-    count = np.searchsorted(reads.first, numbers, "right") - first
-    # Each pair of an input and an output that reads it gets a label, in the order of the inputs.
-    label, weights = count.cumsum() - count, None
-    if reads.weights is not None:
-        readers = np.arange(count.sum()) + (first - label).repeat(count)
-        weights = reads.weights[reads.label[readers] + numbers.repeat(count) - reads.first[readers]]
-    return Reads(first, count, label, weights=weights)
+class _Job:
+    combine: Combine
+    source: View
+    result: View
+    reads: Sequence[Reads]
+    winners: View | None
+    divisors: Sequence[Divisor | None]
+    then: Epilogue
 
 
 def plan(
@@ -71,17 +44,41 @@ def plan(
     reads: Sequence[Reads],
     *,
     winners: View | None = None,
-    divisor: int | None = None,
+    divisors: Sequence[Divisor] | None = None,
     then: Epilogue | None = None,
 ) -> None:
-    """Adds the step, for a result that is not empty."""
-    target, then = schedule.target, then or Epilogue()
-    names, channels = list(result.axes)[2:], schedule.value(result["channel"].size)
-    taps = math.prod(int(each.count.max()) for each in reads)
-    dtype = compute_type(*(view.dtype for view in (source, result, *then.operands)))
-    if combine is not Combine.MAX and taps > _LONGEST_F32_SUM:
-        dtype = data_type.f64
+    """Adds the steps, for a result that is not empty. An average and its gradient need divisors."""
+    factors = [None] * len(reads) if divisors is None else [*map(_simplified, divisors)]
+    job = _Job(combine, source, result, reads, winners, factors, then or Epilogue())
+    dtype = compute_type(*(view.dtype for view in (source, result, *job.then.operands)))
+    taps = product(each.most_taps(each.inputs, each.outputs) for each in reads)
+    most_taps = product(
+        each.most_taps(schedule.value(each.inputs), schedule.least(each.outputs)) for each in reads
+    )
+    is_exact = combine is Combine.MAX or dtype is data_type.f64
+    if is_exact or schedule.value(most_taps) <= _LONGEST_F32_SUM:
+        width = _add_steps(schedule, job, dtype)
+    elif isinstance(taps, int):
+        width = _add_steps(schedule, job, data_type.f64)
+    else:
+        # The sizes decide, as they do for a specialised kernel, so that the bits are the same.
+        with schedule.when(taps > _LONGEST_F32_SUM):
+            _add_steps(schedule, job, data_type.f64)
+        with schedule.when(taps <= _LONGEST_F32_SUM):
+            width = _add_steps(schedule, job, dtype)
+    target = schedule.target
+    each = costs.STENCIL_TAP.cycles(target, schedule.value(taps)) + costs.MOVE.cycles(target)
+    schedule.cycles += schedule.elements(result) / width * each
 
+
+def _simplified(divisor: Divisor) -> Divisor:
+    return divisor if isinstance(divisor, int) else divisor.fixed_count or divisor
+
+
+def _add_steps(schedule: Schedule, job: _Job, dtype: data_type) -> int:
+    """Gives the width of their vectors."""
+    target, source, result = schedule.target, job.source, job.result
+    channels = schedule.value(result["channel"].size)
     width = _width(target.lanes(dtype), channels, source, result)
     stage_source, stage_result = (
         width > 1 and schedule.elements(view) > 0 and not view["channel"].holds_vectors(width)
@@ -89,37 +86,56 @@ def plan(
     )
     is_staged = stage_source or stage_result
     # Half of the registers hold results, or results and their winners.
-    most = target.registers // (4 if winners and combine is Combine.MAX else 2)
+    most = target.registers // (4 if job.winners and job.combine is Combine.MAX else 2)
     most = min(most, _PATCH_VECTORS if is_staged else _TILE_VECTORS)
     cut = tiles(channels, even_size(math.ceil(channels / width), most) * width)
     is_channels_last = not (is_staged or source["channel"].blocks or result["channel"].blocks)
     groups = cut.in_runs(max(1, _TASK_CHANNELS // cut.size) if is_channels_last else 1)
     pixel_bytes = min(schedule.value(groups.longest), channels) * dtype.itemsize
-    lengths = _task_lengths(reads, target.l2_bytes // 2 // pixel_bytes)
+    lengths = _task_lengths(schedule, job.reads, target.l2_bytes // 2 // pixel_bytes)
 
-    def patch(name: str, stored: Element, sizes: Sequence[int]) -> View:
-        box = dict(zip(names, sizes, strict=True))
+    axes = []
+    for own, length, divisor in zip(job.reads, lengths, job.divisors, strict=True):
+        # The sides of a square share their tables.
+        reads = job.reads[job.reads.index(own)]
+        # A transpose is quicker if it knows that rows are whole, as it then takes them as one.
+        wants_whole = is_staged and own is not job.reads[0]
+        blocks = _blocks(schedule, f"{dtype.name}.{own.name}", reads.outputs, length, wants_whole)
+        reach = _reach(schedule, reads, blocks) if stage_source else 0
+        weights = shares = None
+        if reads.weight_count != 0:
+            weights = scratch(f"{reads.name}_weights", dtype, {"label": reads.weight_count})
+        if job.combine is Combine.SHARES and isinstance(divisor, Reads):
+            shares = scratch(f"{reads.name}_shares", dtype, {"input": reads.inputs})
+        axes.append(StencilAxis(own.name, reads, blocks, reach, weights, divisor, shares))
+
+    def patch(name: str, stored: Element, box: dict[str, Index]) -> View:
         return scratch(name, stored, {**box, "channel": cut.size}, per_worker=True)
 
-    axes = tuple(_axis(schedule, dtype, *each) for each in zip(names, reads, lengths, strict=True))
-    reach = _reach(reads, lengths)
+    source_patch = result_patch = None
+    if stage_source:
+        source_patch = patch("source_patch", source.dtype, {a.name: a.reach for a in axes})
+    if stage_result:
+        # The epilogue comes after this patch, and must see values that are not yet rounded.
+        stored = dtype if job.then else result.dtype
+        result_patch = patch("result_patch", stored, {a.name: a.blocks.longest for a in axes})
+    if tabulated := tuple(axis for axis in axes if axis.has_tables):
+        schedule.add(Tabulate(tabulated), 0)
     step = Stencil(
-        combine,
+        job.combine,
         source,
         result,
-        winners,
-        axes,
+        job.winners,
+        tuple(axes),
         groups,
         width,
         dtype,
-        patch("source_patch", source.dtype, reach) if stage_source else None,
-        # The epilogue comes after this patch, and must see values that are not yet rounded.
-        patch("result_patch", dtype if then else result.dtype, lengths) if stage_result else None,
-        divisor,
-        then,
+        source_patch,
+        result_patch,
+        job.then,
     )
-    each = costs.STENCIL_TAP.cycles(target, taps) + costs.MOVE.cycles(target)
-    schedule.add(step, schedule.elements(result) / width * each)
+    schedule.add(step, 0)
+    return width
 
 
 def _width(lanes: int, channels: int, *views: View) -> int:
@@ -129,34 +145,37 @@ def _width(lanes: int, channels: int, *views: View) -> int:
     return min(lanes, 1 << (channels - 1).bit_length())
 
 
-def _reach(reads: Sequence[Reads], lengths: Sequence[int]) -> list[int]:
-    return [each.patches(length)[1] for each, length in zip(reads, lengths, strict=True)]
-
-
-def _task_lengths(reads: Sequence[Reads], capacity: int) -> list[int]:
+def _task_lengths(schedule: Schedule, reads: Sequence[Reads], capacity: int) -> list[int]:
     """Halves a task, outermost axis first, until it reads and writes `capacity` pixels at most."""
-    lengths = [len(each.first) for each in reads]
+
+    def reach(along: Reads, length: int) -> int:
+        return schedule.value(minimum(along.reach(length), along.inputs))
+
+    lengths = [schedule.value(each.outputs) for each in reads]
     # Cutting an axis shorter than a window would mostly add overlap.
     for axis, each in enumerate(reads):
         while (
-            math.prod(lengths) + math.prod(_reach(reads, lengths)) > capacity
+            math.prod(lengths) + math.prod(map(reach, reads, lengths)) > capacity
             and lengths[axis] > 1
-            and (each.patches(lengths[axis])[1] >= 2 * each.patches(1)[1] or lengths[axis] > 8)
+            and (reach(each, lengths[axis]) >= 2 * reach(each, 1) or lengths[axis] > 8)
         ):
             lengths[axis] = (lengths[axis] + 1) // 2
     return lengths
 
 
-def _axis(
-    schedule: Schedule, dtype: data_type, name: str, reads: Reads, length: int
-) -> StencilAxis:
-    outputs, most = len(reads.first), int(reads.count.max())
-    starts = reads.patches(length)[0].repeat(length)[:outputs]
-    rows = np.stack([reads.first, reads.count, reads.label, starts], axis=1)
-    table = schedule.table(f"{name}_reads", rows, data_type.s32, ["output", "column"])
-    weights = None
-    if reads.weights is not None and reads.weights.size:
-        weights = schedule.table(f"{name}_weights", reads.weights, dtype, ["label"])
-    count = most if reads.count.min() == most else None
-    blocks = tiles(outputs, 1).in_runs(length)
-    return StencilAxis(name, blocks, table, reads.step, reads.label_step, weights, count)
+def _blocks(
+    schedule: Schedule, name: str, outputs: Index, length: int, wants_whole: bool
+) -> Blocks:
+    """Blocks of at most `length` outputs. Where they are cut makes no difference to the code."""
+    if length == schedule.value(outputs) and (wants_whole or isinstance(outputs, int)):
+        return tiles(outputs, 1).in_blocks(1)
+    count = ceil_div(outputs, schedule.run_time_constant(f"{name}.longest", length))
+    return tiles(outputs, 1).in_runs(schedule.define(f"{name}.length", ceil_div(outputs, count)))
+
+
+def _reach(schedule: Schedule, reads: Reads, blocks: Blocks) -> Index:
+    """A task that reads most of an axis copies all of it."""
+    reach = reads.reach(blocks.longest)
+    if blocks.count == 1 and 4 * schedule.value(reach) >= 3 * schedule.least(reads.inputs):
+        return reads.inputs
+    return minimum(reach, reads.inputs)

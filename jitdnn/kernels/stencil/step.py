@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import NamedTuple
 
-from jitdnn.codegen import access
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.index import Index, product
+from jitdnn.codegen.index import Index, evaluate, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import pack, sweep
 from jitdnn.codegen.tile import Tile, TileShape, TileVariable
@@ -15,45 +15,26 @@ from jitdnn.codegen.tiling import Blocks, Span
 from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import View
 from jitdnn.core.data_types import data_type
-
-COLUMNS = ("first", "count", "label", "patch_start")
-# The innermost loop over taps is unrolled if it always has this many or fewer.
-_MOST_UNROLLED = 3
+from jitdnn.kernels.stencil.axis import StencilAxis
+from jitdnn.kernels.stencil.reads import Run
 
 
 class Combine(Enum):
     SUM = "sum"
     MEAN = "mean"
     MAX = "maximum"
+    # The gradient of a mean: each input counts divided by its own divisor.
+    SHARES = "sum of shares"
+    # A sum that is never empty, and that keeps the sign of a zero.
+    BLEND = "blend"
 
 
-@dataclass(frozen=True)
-class StencilAxis:
-    """`Reads` as the kernel sees them. `table` has a row of `COLUMNS` for each output."""
-
-    name: str
-    blocks: Blocks
-    table: View
-    step: int
-    label_step: int
-    weights: View | None
-    # The number of inputs, if it is the same for every output.
-    count: int | None
-
-    def look_up(self, k: KernelBuilder, output: Index, column: str) -> Index:
-        cell = self.table.at(output=output, column=COLUMNS.index(column))
-        entry = access.load_broadcast(k, cell, 1, cell.dtype).lane(0)
-        return k.index(f"{self.name}.{column}", entry.cast("sext", "i64"))
-
-
-@dataclass(frozen=True)
-class _Run:
-    """The inputs of one output along one axis."""
+class _Output(NamedTuple):
+    """An output along one axis."""
 
     axis: StencilAxis
-    first: Index
-    count: Index
-    label: Index
+    position: Index
+    run: Run
 
 
 @dataclass(frozen=True)
@@ -76,8 +57,6 @@ class Stencil:
     dtype: data_type
     source_patch: View | None
     result_patch: View | None
-    # What a mean divides by, if not the number of its inputs.
-    divisor: int | None
     then: Epilogue
 
     def emit(self, k: KernelBuilder) -> None:
@@ -91,14 +70,14 @@ class Stencil:
             # Winners have the shape of a maximum's result, and of its gradient's source.
             where = task if self.combine is Combine.MAX else planes
             winners = self.winners.at(**where) if self.winners else None
-            for pixel, runs in _outputs(k, self.axes, task):
+            for pixel, box in _outputs(k, self.axes, task):
                 for span in k.tiles("channel", task["channel"].tiles):
                     shape = TileShape(k, {"channel": span.size}, "channel", self.width, self.dtype)
                     place, inputs = {**pixel, "channel": span}, source.at(channel=span)
                     if self.combine is Combine.MAX:
-                        tile = _maximum(shape, runs, inputs, winners and winners.at(**place))
+                        tile = _maximum(shape, box, inputs, winners and winners.at(**place))
                     else:
-                        tile = self._sum(shape, runs, inputs, winners and winners.at(channel=span))
+                        tile = self._sum(shape, box, inputs, winners and winners.at(channel=span))
                     if not self.result_patch:
                         tile = then.at(**place)(tile)
                     tile.store(out.at(**place))
@@ -107,7 +86,7 @@ class Stencil:
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         source, result = self.source.buffer.name, self.result.buffer.name
-        box = " x ".join(str(axis.blocks.longest) for axis in self.axes)
+        box = " x ".join(str(evaluate(axis.blocks.longest, sizes)) for axis in self.axes)
         text = (
             f"Set each element of {result} to a {self.combine.value} over {source}, in "
             f"{self.dtype.name}, {self.channels.tiles.size} channels at a time. A task takes "
@@ -122,18 +101,17 @@ class Stencil:
         """Copies what the task reads to the patch, and views that with the source's positions."""
         if not (patch := self.source_patch):
             return planes
-        starts = {a.name: a.look_up(k, task[a.name].start, "patch_start") for a in self.axes}
-        box = planes.at(**{name: Span(at, patch[name].size) for name, at in starts.items()})
-        copy = pack(k, box, patch)
-        return copy.at(**{name: Span(-at, planes[name].size) for name, at in starts.items()})
+        box = {axis.name: axis.inputs_of(k, task[axis.name]) for axis in self.axes}
+        copy = pack(k, planes.at(**box), patch)
+        return copy.at(**{name: Span(-span.start, planes[name].size) for name, span in box.items()})
 
     def _sum(
-        self, shape: TileShape, runs: Sequence[_Run], source: View, winners: View | None
+        self, shape: TileShape, box: Sequence[_Output], source: View, winners: View | None
     ) -> Tile:
         k = shape.k
         # Adding to -0 changes nothing, so a lone tap is copied exactly.
-        total = _filled(shape, -0.0 if all(run.count == 1 for run in runs) else 0.0)
-        for where, number, weight in _taps(shape, runs):
+        total = _filled(shape, -0.0 if self.combine is Combine.BLEND else 0.0)
+        for where, number, weight in _taps(shape, self.combine, box):
             terms = shape.load(source.at(**where))
             if winners:
                 found = replace(shape, dtype=winners.dtype).vectors(winners.at(**where))
@@ -145,19 +123,24 @@ class Stencil:
             for register, term in zip(total.registers, terms.vectors.values(), strict=True):
                 old = register.get()
                 register.set(old + term if weight is None else old.add_product(term, weight))
-        if self.combine is Combine.SUM:
+        if self.combine is not Combine.MEAN:
             return total.get()
-        count = k.integer(self.divisor or product(run.count for run in runs))
+        count = k.integer(product(_divisor(k, output) for output in box))
         divisor = count.cast("sitofp", shape.vector_type.element).broadcast(shape.width)
         return total.get().map(lambda value: value / divisor)
 
 
-def _maximum(shape: TileShape, runs: Sequence[_Run], source: View, winners: View | None) -> Tile:
+def _divisor(k: KernelBuilder, output: _Output) -> Index:
+    axis, position, run = output
+    return run.count if axis.divisor == axis.reads else axis.divisor_at(k, position)
+
+
+def _maximum(shape: TileShape, box: Sequence[_Output], source: View, winners: View | None) -> Tile:
     """The winner is the last NaN, or else the first maximum."""
     best = _filled(shape, -math.inf)
-    first = _number(shape, sum(run.label for run in runs))
+    first = _number(shape, sum(output.run.label for output in box))
     numbers = TileVariable(shape.tile(first for _ in shape.positions))
-    for where, number, _ in _taps(shape, runs):
+    for where, number, _ in _taps(shape, Combine.MAX, box):
         tap, values = _number(shape, number), shape.vectors(source.at(**where))
         for largest, winner, x in zip(best.registers, numbers.registers, values, strict=True):
             old, integer = largest.get(), tap.type.element
@@ -175,35 +158,36 @@ def _maximum(shape: TileShape, runs: Sequence[_Run], source: View, winners: View
 
 def _outputs(
     k: KernelBuilder, axes: Sequence[StencilAxis], task: Mapping[str, Span]
-) -> Iterator[tuple[dict[str, Index], list[_Run]]]:
+) -> Iterator[tuple[dict[str, Index], list[_Output]]]:
     """Loops over a task's pixels. Gives each one's place in the task, and what it reads."""
     if not axes:
         yield {}, []
         return
     axis, span = axes[0], task[axes[0].name]
     for at in k.range(axis.name, span.size):
-        first, count, label = (axis.look_up(k, span.start + at, name) for name in COLUMNS[:3])
-        run = _Run(axis, first, count if axis.count is None else axis.count, label)
-        for pixel, runs in _outputs(k, axes[1:], task):
-            yield {axis.name: at, **pixel}, [run, *runs]
+        own = _Output(axis, span.start + at, axis.run(k, span.start + at))
+        for pixel, box in _outputs(k, axes[1:], task):
+            yield {axis.name: at, **pixel}, [own, *box]
 
 
 def _taps(
-    shape: TileShape, runs: Sequence[_Run], weight: Value | None = None
+    shape: TileShape, combine: Combine, box: Sequence[_Output], weight: Value | None = None
 ) -> Iterator[tuple[dict[str, Index], Index, Value | None]]:
     """Loops over a box. Gives each input's position, its tap's number and its weight."""
-    if not runs:
+    if not box:
         yield {}, 0, weight
         return
-    k, run, axis = shape.k, runs[0], runs[0].axis
-    unroll = axis.count if len(runs) == 1 and axis.count and axis.count <= _MOST_UNROLLED else 1
-    for tap in k.range(f"{axis.name}_tap", run.count, unroll):
-        label, scale = run.label + tap * axis.label_step, weight
-        if axis.weights:
-            own = access.load_broadcast(k, axis.weights.at(label=label), shape.width, shape.dtype)
+    axis, _, run = box[0]
+    for tap in axis.taps(shape.k, run, is_innermost=len(box) == 1):
+        position = run.first + tap * axis.reads.step
+        label, scale = run.label + tap * axis.reads.label_step, weight
+        own = (
+            axis.share(shape, position) if combine is Combine.SHARES else axis.weight(shape, label)
+        )
+        if own is not None:
             scale = own if weight is None else own * weight
-        for where, number, whole in _taps(shape, runs[1:], scale):
-            yield {axis.name: run.first + tap * axis.step, **where}, label + number, whole
+        for where, number, whole in _taps(shape, combine, box[1:], scale):
+            yield {axis.name: position, **where}, label + number, whole
 
 
 def _filled(shape: TileShape, number: float) -> TileVariable:

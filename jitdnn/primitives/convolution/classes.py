@@ -1,7 +1,7 @@
 """The six public classes. A deconvolution takes the same parameters as a convolution."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 from jitdnn.core.choices import Forced
 from jitdnn.core.descriptor import MemoryDesc
@@ -34,7 +34,7 @@ class _Desc(WindowDesc):
     def _forward(self) -> Convolution:
         _, stride, before, dilation = self._windows(())
         # DNNL allows several sizes for one padding_r, so the exact padding follows from the sizes.
-        after = tuple(reach(window) - window.inputs for window in self._along_axes())
+        after = tuple(reach(window) - cast(int, window.inputs) for window in self._along_axes())
         method = self.algorithm.name.partition("_")[2]
         return Convolution(stride, dilation, before, after, self._is_deconvolution, method)
 

@@ -37,7 +37,7 @@ class _Desc(WindowDesc):
         for w, right in zip(self._along_axes(), self.padding_r, strict=True):
             if max(output_count(w, right), 0) != w.outputs:
                 self._refuse_size(w, right)
-            if excludes_padding and not w.forward().count.all():
+            if excludes_padding and w.has_empty_window():
                 self._refuse(
                     f"{w.name} {w.inputs} with {spelled_window(w, right)} has a window wholly in "
                     "the padding, so pooling_avg_exclude_padding has nothing to average"
