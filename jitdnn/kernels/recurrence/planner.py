@@ -83,10 +83,15 @@ class Planner:
         schedule, equations, network = self.schedule, self.equations, self.network
         above = self._sequence("diff_layer", network.units)
         diff_src, diff_dst = self.views.get("diff_src_layer"), self.views.get("diff_dst_layer")
-        for direction in range(network.directions):
-            half = diff_dst and self._half(diff_dst, direction)
-            schedule.copy(half, above.at(direction=direction))
+        if diff_dst and (in_place := self._in_place_of(above, diff_dst)):
+            above = in_place
+        else:
+            for direction in range(network.directions):
+                half = diff_dst and self._half(diff_dst, direction)
+                schedule.copy(half, above.at(direction=direction))
         below = self._sequence("diff_layer", self.src["unit"].size)
+        if diff_src and (in_place := self._in_place_of(below, diff_src)):
+            below = in_place
         slots = {"slot": len(equations.gradient_slots), "unit": network.units}
         gradients = scratch("diff_gates", self.dtype, self.sizes | slots)
         states = {"slot": len(equations.states), "unit": network.units}
@@ -112,8 +117,9 @@ class Planner:
             weights = self.views["weights_layer"].at(layer=layer)
             self._through(self._gates(gradients, 0, equations.gates), weights, below, None)
 
-        halves = [below.at(direction=direction) for direction in range(network.directions)]
-        self._masked_copy(diff_src, *halves)
+        if below.buffer != diff_src.buffer:
+            halves = [below.at(direction=direction) for direction in range(network.directions)]
+            self._masked_copy(diff_src, *halves)
 
     def _state_gradients(self, layer: Index, gradients: View, carry: View) -> None:
         if cell := self._optional("diff_src_iter_c", layer):
@@ -196,11 +202,23 @@ class Planner:
 
     def _layer_input(self, layer: Index, previous: View) -> View:
         inputs = self._sequence("layer_input", self.src["unit"].size)
+        if in_place := self._in_place_of(inputs, self.src):
+            return in_place.renamed(unit="term")
         with self.schedule.when(layer < 1):
             self._masked_copy(inputs, self.src)
         with self.schedule.when(layer > 0):
             self.schedule.copy(self._slot(previous, "h"), inputs)
         return inputs.renamed(unit="term")
+
+    def _in_place_of(self, sequence: View, tensor: View) -> View | None:
+        """The tensor as a lone layer's `sequence` of scratch, if a copy would change nothing."""
+        is_lone = self.network.layers == self.network.directions == 1
+        if not is_lone or self.mask or tensor.dtype is not sequence.dtype:
+            return None
+        for name, axis in tensor.axes.items():
+            if axis.size != 1 and axis != sequence[name]:
+                return None
+        return View(tensor.buffer, sequence.axes, tensor.offset)
 
     def _masked_copy(self, destination: View, *terms: View) -> None:
         """The sum of one or two views, and zero past each sample's end."""

@@ -10,8 +10,8 @@ from typing import Any
 from jitdnn.codegen.contract import contract, share_of_panel
 from jitdnn.codegen.index import Index, evaluate, maximum, minimum, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.tile import Tile, TileShape
-from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles
+from jitdnn.codegen.tile import INTERLEAVED, Tile, TileShape
+from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, tiles
 from jitdnn.codegen.value import Operand, Value
 from jitdnn.codegen.view import Axis, View
 from jitdnn.kernels.recurrence.cells import Cell, Stage
@@ -113,11 +113,11 @@ class Recurrence:
                 cells = _sample_by_sample(k, task["batch"].tiles, product, space)
             else:
                 cells = _in_registers(k, task["batch"].tiles, product, len(stage.gates))
-            for samples, products in cells:
+            for samples, part, products in cells:
                 where = {
                     "direction": task["direction"],
                     "batch": samples.moved(task["batch"].start),
-                    "unit": units.moved(task["unit"].start),
+                    "unit": part.moved(task["unit"].start + units.start),
                 }
                 self._apply(stage, where, time, onward, products)
 
@@ -210,29 +210,40 @@ def _each_slot(records: View, rows: Span, depth: Index) -> View:
     return records.at(slot=0).with_axes(term=Axis(depth, records["slot"].stride, ((pause, 0),)))
 
 
+# What the cell takes together: samples, units of the register tile, and each gate's product.
+Piece = tuple[Span, Span, list[Tile]]
+
+
 def _in_registers(
     k: KernelBuilder, cut: Tiles, multiply: Callable[[Span], Tile], gates: int
-) -> Iterator[tuple[Span, list[Tile]]]:
-    """The samples that the cell takes together, with their product for each gate."""
+) -> Iterator[Piece]:
+    """Gives the cell the products straight from the micro-kernel."""
     for samples in k.tiles("batch", cut):
         sums = multiply(samples)
         products = [sums.at("gate", gate) for gate in range(gates)]
         for group in _row_groups(products[0]):
             span = Span(samples.start + group.start, len(group))
-            yield span, [tile.at("batch", group) for tile in products]
+            yield (
+                span,
+                Span(0, sums.shape.sizes["unit"]),
+                [tile.at("batch", group) for tile in products],
+            )
 
 
 def _sample_by_sample(
     k: KernelBuilder, cut: Tiles, multiply: Callable[[Span], Tile], space: View
-) -> Iterator[tuple[Span, list[Tile]]]:
-    """The same for one product, which waits in `space`. The cell's code is written only once."""
-    sizes = {"batch": 1, "unit": space["unit"].size}
-    shape = TileShape(k, sizes, "unit", k.target.lanes(space.dtype), space.dtype)
+) -> Iterator[Piece]:
+    """Leaves the product in `space`, so that one copy of the cell's code serves every tile."""
+    lanes = k.target.lanes(space.dtype)
+    parts = tiles(space["unit"].size, INTERLEAVED * lanes)
     for block in k.blocks("tile", cut.in_runs(1)):
         for samples in k.tiles("batch", block.tiles):
             multiply(samples.moved(block.start)).store(space.at(batch=samples))
         for sample in k.range("sample", block.size):
-            yield Span(block.start + sample, 1), [shape.load(space.at(batch=Span(sample, 1)))]
+            for part in k.tiles("unit", parts):
+                sums = space.at(batch=Span(sample, 1), unit=part)
+                tile = TileShape(k, sums.sizes, "unit", lanes, space.dtype).load(sums)
+                yield Span(block.start + sample, 1), part, [tile]
 
 
 def _row_groups(tile: Tile) -> list[range]:
