@@ -170,16 +170,22 @@ def product(indices: Iterable[Index]) -> Index:
 
 
 def evaluate(index: Index, values: Mapping[str, int]) -> int:
+    return _evaluate(index, values, {})
+
+
+def _evaluate(index: Index, values: Mapping[str, int], known: dict[Atom, int]) -> int:
+    """`known` has the operations that are worked out so far, since most occur many times."""
     if isinstance(index, int):
         return index
-
-    def value_of(atom: Atom) -> int:
-        if not atom.operation:
-            return values[atom]
-        return OPERATIONS[atom.operation](*(evaluate(part, values) for part in atom.operands))
-
-    terms = terms_of(index).items()
-    return sum(factor * math.prod(map(value_of, monomial)) for monomial, factor in terms)
+    total = 0
+    for monomial, term in index.terms.items():
+        for atom in monomial:
+            if atom.operation and atom not in known:
+                a, b = (_evaluate(operand, values, known) for operand in atom.operands)
+                known[atom] = OPERATIONS[atom.operation](a, b)
+            term *= known[atom] if atom.operation else values[atom]
+        total += term
+    return total
 
 
 class Sizes(dict[str, int]):

@@ -85,9 +85,9 @@ def points(grid: Grid) -> Index:
 def generate(kernel: Kernel) -> Listing:
     k = KernelBuilder(kernel)
     header_and_sizes = HEADER | dict.fromkeys(kernel.sizes, I64)
-    with k.function("run", {"table": POINTER}, exported=True):
+    with k.function("run", {"table": POINTER}, exported=True, is_cold=True):
         k.emit_steps(kernel.steps, header_and_sizes | dict.fromkeys(kernel.tensors, POINTER))
-    with k.function("scratch_bytes", {"table": POINTER}, exported=True) as function:
+    with k.function("scratch_bytes", {"table": POINTER}, exported=True, is_cold=True) as function:
         k.unpack("table", header_and_sizes)
         k.bind_definitions()
         function.result = k.integer(k.scratch_bytes)
@@ -119,7 +119,7 @@ class KernelBuilder(Builder):
             self.unpack("table", table, only=set(self.kernel.sizes))
             self.bind_definitions()
         for start in range(0, len(steps), _MOST_STEPS):
-            with self.function(self.fresh("steps"), {}) as body:
+            with self.function(self.fresh("steps"), {}, is_cold=True) as body:
                 for step in steps[start : start + _MOST_STEPS]:
                     step.emit(self)
             with self.routine("unpack"):
@@ -135,7 +135,7 @@ class KernelBuilder(Builder):
         with self._phase(phase, points(grid)):
             for number in self.range("task", symbol("last") - symbol("first")):
                 self._task = grid, symbol("first") + number
-                yield self.point(*self._task)
+                yield self.point(*self._task, wraps=False)
 
     def later_task(self, distance: Index) -> dict[str, Any]:
         """The point of the task `distance` after this one. It serves to prefetch for that task."""
@@ -150,12 +150,17 @@ class KernelBuilder(Builder):
             yield
         self._call_with_symbols(body)
 
-    def point(self, grid: Grid, number: Index) -> dict[str, Any]:
-        """The grid's point of this number: for each axis a position, or a `Block` of `Blocks`."""
+    def point(self, grid: Grid, number: Index, wraps: bool = True) -> dict[str, Any]:
+        """The grid's point of this number: for each axis a position, or a `Block` of `Blocks`.
+
+        If it `wraps`, a number past the last point starts again. That takes one more division.
+        """
         where: dict[str, Any] = dict.fromkeys(grid)
+        outermost = next((name for name in grid if points({name: grid[name]}) != 1), None)
         for name, cut in reversed(list(grid.items())):
             count = points({name: cut})
-            position = 0 if count == 1 else self.index(name, self.integer(number % count))
+            rest = number if name == outermost and not wraps else number % count
+            position = 0 if count == 1 else self.index(name, self.integer(rest))
             where[name] = cut[position] if isinstance(cut, Blocks) else position
             number //= count
         return where
@@ -207,7 +212,7 @@ class KernelBuilder(Builder):
             if self._has_streamed:
                 self.emit("fence seq_cst")  # Other threads may otherwise see such stores late.
         captured = {name: v.type for name, v in body.parameters.items() if name not in share}
-        with self.function(f"{name}.tasks", {"frame": POINTER} | share) as tasks:
+        with self.function(f"{name}.tasks", {"frame": POINTER} | share, is_cold=True) as tasks:
             self.unpack("frame", captured)
             self._call_in_own_float_mode(body)
         self._launch(tasks, captured, count)
