@@ -173,11 +173,12 @@ class Tile:
         shape, width = replace(self.shape, lanes=lanes), self.shape.width
         old, new = (list(shape.sizes).index(name) for name in (self.shape.lanes, lanes))
         unused = Value(shape.k, shape.vector_type, "poison")
+        is_square = shape.sizes[lanes] == shape.sizes[self.shape.lanes] == width
         vectors: dict[Position, Value] = {}
         for corner in self.vectors:
             if corner[new] % width == 0:
                 rows = [self.vectors.get(_moved(corner, new, i), unused) for i in range(width)]
-                for i, column in enumerate(_transpose(rows)):
+                for i, column in enumerate(_transpose(rows, is_square)):
                     vectors[_moved(corner, old, i)] = column
         return shape.tile(vectors[position] for position in shape.positions)
 
@@ -220,8 +221,12 @@ def _moved(position: Position, axis: int, distance: int) -> Position:
     return (*position[:axis], position[axis] + distance, *position[axis + 1 :])
 
 
-def _transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transposes a square with cheap shuffles: swaps of 16-byte groups, then unpacks in them."""
+def _transpose(rows: Sequence[Value], is_whole: bool) -> list[Value]:
+    """Transposes a square with cheap shuffles: swaps of 16-byte groups, then unpacks in them.
+
+    If the whole square is used, LLVM can find no better shuffles, but would search for long.
+    A fence after each stage, which is no instruction, keeps it from that.
+    """
     width, rows = len(rows), list(rows)
     group = min(width, 128 // rows[0].type.bits)
     distance = width // 2
@@ -237,5 +242,7 @@ def _transpose(rows: Sequence[Value]) -> list[Value]:
                 a, b = rows[low], rows[low + distance]
                 rows[low] = a.shuffle(source, b)
                 rows[low + distance] = a.shuffle([lane + shift for lane in source], b)
+        if is_whole and rows[0].type.is_float:
+            rows = [row.intrinsic("arithmetic.fence") for row in rows]
         distance //= 2
     return rows
