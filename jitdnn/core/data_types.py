@@ -1,7 +1,7 @@
 """Element types, and their NumPy counterparts."""
 
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -72,3 +72,9 @@ def as_data_type(value: data_type | DTypeLike) -> data_type:
     raise InvalidArgumentsError(
         f"unsupported data type {value!r}; expected one of {known}, in native byte order"
     )
+
+
+@lru_cache(maxsize=64)
+def data_type_of(dtype: np.dtype[Any]) -> data_type:
+    """`as_data_type` for an array's type, which is quicker."""
+    return as_data_type(dtype)

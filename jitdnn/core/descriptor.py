@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike, NDArray
 
-from jitdnn.core.data_types import as_data_type
+from jitdnn.core.data_types import as_data_type, data_type_of
 from jitdnn.core.data_types import data_type as DataType
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.core.layout import (
@@ -236,11 +236,11 @@ measures_of: Callable[[MemoryDesc], Ints] = operator.attrgetter("_measures")
 
 def describe(array: NDArray[Any]) -> MemoryDesc:
     """An array as it lies."""
-    dtype = as_data_type(array.dtype)
+    shape, dtype = array.shape, data_type_of(array.dtype)
     # The strides of empty arrays and of axes of 1 mean nothing, and must not sway a planner.
     if array.flags.c_contiguous:
-        return described(array.shape, dtype, ())
-    return described(array.shape, dtype, tuple([step // dtype.itemsize for step in array.strides]))
+        return dense(shape, dtype, None)
+    return described(shape, dtype, tuple([step // dtype.itemsize for step in array.strides]))
 
 
 @lru_cache(maxsize=1024)
@@ -258,57 +258,66 @@ def described(dims: Ints, dtype: DataType, layout: str | Ints) -> MemoryDesc:
                 f"memory.desc: dims {dims} need a tag or strides; any needs all dims to be known"
             )
         return _assembled(dims, dtype, (), dims)
-    order: Sequence[int] = range(len(dims))
-    blocks: Blocks = ()
-    if isinstance(layout, str):
-        order, blocks = parse_tag(layout)
-        if len(order) != len(dims):
-            raise InvalidArgumentsError(
-                f"memory.desc: tag {layout!r} has rank {len(order)}, "
-                f"but dims {dims} have rank {len(dims)}"
-            )
-    elif layout:
+    if not isinstance(layout, str):
+        if not layout:
+            return dense(dims, dtype, None)
         return _assembled(dims, dtype, _one_per_dim("strides", layout, dims), dims)
+    order, blocks = parse_tag(layout)
+    if len(order) != len(dims):
+        raise InvalidArgumentsError(
+            f"memory.desc: tag {layout!r} has rank {len(order)}, "
+            f"but dims {dims} have rank {len(dims)}"
+        )
     if not blocks:
         return dense(dims, dtype, order)
     padded, strides = dense_layout(dims, order, blocks)
     return _assembled(dims, dtype, strides, padded, blocks)
 
 
-def dense(dims: Ints, dtype: DataType, order: Sequence[int]) -> MemoryDesc:
-    """With no gaps or blocks. Every new size makes some, so the usual case takes one short loop."""
-    strides, inside_out, step = [1] * len(dims), [], 1
-    for dim in reversed(order):
+@lru_cache(maxsize=1024)
+def dense(dims: Ints, dtype: DataType, order: Ints | None) -> MemoryDesc:
+    """With no gaps or blocks, and the dims in this order from the outermost; None is row-major.
+
+    Every new size makes some, so the usual case takes one short loop.
+    """
+    rank = len(dims)
+    if not 0 < rank <= MAX_RANK:
+        return described(dims, dtype, ())
+    strides, live, inside_out, step = [1] * rank, [0] * rank, [], 1
+    for dim in reversed(order or range(rank)):
         strides[dim] = step
-        step *= dims[dim]
         if dims[dim] > 1:
+            live[dim] = step
             inside_out.append(dim)
+        step *= dims[dim]
     if min(dims) < 1 or step * dtype.itemsize >= SIZE_LIMIT:
-        padded, usual_strides = dense_layout(dims, order, ())
+        dims = _checked_dims(dims, may_be_runtime=True)
+        padded, usual_strides = dense_layout(dims, order or range(rank), ())
         return _assembled(dims, dtype, usual_strides, padded)
-    desc = _with_fields(dims, dtype, tuple(strides), dims)
+    desc = _with_fields(tuple(live), dims, dtype, tuple(strides), dims)
     derived = desc.__dict__
     derived["_reach"], derived["_measures"] = (0, step), dims
-    derived["_outline"] = dense_outline(dtype, len(dims), *inside_out)
+    derived["_outline"] = dense_outline(dtype, rank, *inside_out)
     return desc
 
 
-def _assembled(*fields: Any) -> MemoryDesc:
+def _assembled(dims: Ints, dtype: DataType, strides: Ints, padded: Ints, *rest: Any) -> MemoryDesc:
     """From the values of `_FIELDS`."""
-    desc = _with_fields(*fields)
-    derived = desc.__dict__
-    if RUNTIME_DIM_VAL in desc.dims or RUNTIME_DIM_VAL in desc.strides:
-        strides = derived["strides"] = with_runtime_names(desc.strides)
-        derived["_identity"] = *desc._identity[:2], strides, *desc._identity[3:]
-        derived["has_runtime_dims"] = True
+    if RUNTIME_DIM_VAL in dims or RUNTIME_DIM_VAL in strides:
+        strides = with_runtime_names(strides)
+        desc = _with_fields(strides, dims, dtype, strides, padded, *rest)
+        vars(desc)["has_runtime_dims"] = True
         return desc
+    desc = _with_fields(_live_strides(strides, padded), dims, dtype, strides, padded, *rest)
+    derived = desc.__dict__
     derived["_reach"] = reach(desc)
     _check_size(desc)
-    derived["_outline"], derived["_measures"] = outlined(desc, desc.data_type)
+    derived["_outline"], derived["_measures"] = outlined(desc, dtype)
     return desc
 
 
 def _with_fields(
+    live_strides: Ints,
     dims: Ints,
     dtype: DataType,
     strides: Ints,
@@ -317,7 +326,7 @@ def _with_fields(
     offset0: int = 0,
     is_submemory: bool = False,
 ) -> MemoryDesc:
-    desc, live = object.__new__(MemoryDesc), _live_strides(strides, padded)
+    desc, name = object.__new__(MemoryDesc), dtype._name_
     fields = desc.__dict__
     fields["dims"] = dims
     fields["data_type"] = dtype
@@ -327,7 +336,7 @@ def _with_fields(
     fields["offset0"] = offset0
     fields["has_runtime_dims"] = False
     fields["_is_submemory"] = is_submemory
-    fields["_identity"] = dims, dtype._name_, live, padded, blocks, offset0, int(is_submemory)
+    fields["_identity"] = dims, name, live_strides, padded, blocks, offset0, int(is_submemory)
     return desc
 
 

@@ -79,10 +79,15 @@ def broadcast_dims(a: Ints, b: Ints) -> Ints | None:
     """The dims that both stretch to, or None unless they have one rank, and dims equal or 1."""
     if len(a) != len(b):
         return None
-    pairs = list(zip(a, b, strict=True))
-    if any(x != y and 1 not in (x, y) for x, y in pairs):
-        return None
-    return tuple(y if x == 1 else x for x, y in pairs)
+    if a == b:
+        return a
+    dims = list(a)
+    for dim, size in enumerate(b):
+        if dims[dim] == 1:
+            dims[dim] = size
+        elif size != 1 and size != dims[dim]:
+            return None
+    return tuple(dims)
 
 
 def flat_factors(layout: Layout) -> list[tuple[int, int]]:

@@ -1,8 +1,8 @@
 """A layout less its sizes: what the tensors have in common that one general kernel can serve."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
 
 from jitdnn.core.data_types import data_type
 from jitdnn.core.layout import Ints, Layout, block_sizes
@@ -12,8 +12,12 @@ from jitdnn.core.tags import Blocks
 _SHORT_STRIDE = 4
 
 
-class Outline(NamedTuple):
-    """It gives the layout together with the measures: the dims, and then the long gaps."""
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """It gives the layout together with the measures: the dims, and then the long gaps.
+
+    Equal ones are nearly always one object, and compare by identity so as to make quick keys.
+    """
 
     data_type: data_type
     # For each dim 0, 1, or 2 for any more.
@@ -26,6 +30,9 @@ class Outline(NamedTuple):
     strides: tuple[tuple[int, int, int | None], ...]
     # Whether the elements fill their range of memory, once each and with no negative stride.
     is_dense: bool
+
+
+_shared = lru_cache(maxsize=1024)(Outline)
 
 
 def outlined(layout: Layout, dtype: data_type) -> tuple[Outline, Ints]:
@@ -47,13 +54,13 @@ def outlined(layout: Layout, dtype: data_type) -> tuple[Outline, Ints]:
             strides.append((dim, sign, gap))
         is_forward = is_forward and sign > 0 and not gap
         extent = step * count
-    outline = Outline(
+    outline = _shared(
         dtype,
         tuple([size if size < 2 else 2 for size in dims]),
         tuple([padded[dim] - size for dim, size in enumerate(dims)]),
         layout.inner_blocks,
         tuple(strides),
-        is_dense=is_forward and bool(layout.strides) and extent == prod(dims),
+        is_forward and bool(layout.strides) and extent == prod(dims),
     )
     return outline, tuple(measures)
 
@@ -63,4 +70,4 @@ def dense_outline(dtype: data_type, rank: int, *inside_out: int) -> Outline:
     """That of a tensor with no gaps or blocks, whose dims of more than 1 lie in this order."""
     dims = tuple([2 if dim in inside_out else 1 for dim in range(rank)])
     strides = tuple([(dim, 1, 0) for dim in inside_out])
-    return Outline(dtype, dims, (0,) * rank, (), strides, is_dense=True)
+    return _shared(dtype, dims, (0,) * rank, (), strides, True)

@@ -24,6 +24,10 @@ class PostOp:
     formula: Formula
     operands: tuple[MemoryDesc, ...] = ()
 
+    def __hash__(self) -> int:
+        """A formula's hash would take longer than the rest of a lookup. Equality looks at it."""
+        return hash((self.kind, len(self.formula.steps), self.operands))
+
     def key_of(self, operand: int) -> int:
         """What is combined with `ATTR_MULTIPLE_POST_OP(i)` to make the operand's key."""
         return SRC_1 if self.kind is primitive_kind.binary else MULTIPLE_SRC + operand

@@ -51,7 +51,6 @@ def parse_tag(text: str) -> tuple[tuple[int, ...], Blocks]:
     )
 
 
-@lru_cache(maxsize=1024)
 def spell_tag(order: tuple[int, ...], blocks: Blocks) -> str:
     """The inverse of `parse_tag`, in the letters a, b, c..."""
     blocked = {dim for dim, _ in blocks}

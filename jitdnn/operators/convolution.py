@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from jitdnn.codegen.epilogue import Epilogue
@@ -61,22 +62,30 @@ class Convolution(Weighted):
 
     def shapes(self, given: Shapes) -> Shapes:
         src, weights = given["src"], given["weights"]
-        axes = {len(src) - 2, *map(len, (self.stride, self.dilation, self.before, self.after))}
-        has_ranks = axes in ({1}, {2}, {3}) and len(weights) - len(src) in (0, 1)
-        if not has_ranks or min(*weights, *self.stride, *self.dilation) < 1 or min(self.before) < 0:
+        axes = len(src) - 2
+        if axes != self._axes or len(weights) - axes not in (2, 3) or min(weights) < 1:
             raise InvalidArgumentsError(f"src {src} and weights {weights} do not suit {self}")
-        batch, _, *sizes = src
-        *groups, outputs, inputs = weights[: -len(sizes)]
-        inputs, outputs = inputs * math.prod(groups), outputs * math.prod(groups)
+        groups = weights[0] if len(weights) > len(src) else 1
+        outputs, inputs, sizes = weights[-axes - 2] * groups, weights[-axes - 1] * groups, src[2:]
         return {
-            "src": (batch, inputs, *sizes),
+            "src": (src[0], inputs, *sizes),
             "bias": (outputs,),
-            "dst": (batch, outputs, *self.result_sizes(sizes, weights[-len(sizes) :])),
+            "dst": (src[0], outputs, *self.result_sizes(sizes, weights[-axes:])),
         }
 
+    @cached_property
+    def _axes(self) -> int | None:
+        """The number of spatial axes, if the settings make sense."""
+        counts = set(map(len, (self.stride, self.dilation, self.before, self.after)))
+        if counts not in ({1}, {2}, {3}):
+            return None
+        is_valid = min(*self.stride, *self.dilation) >= 1 and min(self.before) >= 0
+        return counts.pop() if is_valid else None
+
     def result_sizes(self, sizes: Sequence[Any], kernel: Sequence[Any]) -> list[int]:
-        geometry = self.stride, self.dilation, self.before, self.after, self.transposed
-        return result_sizes(sizes, kernel, *geometry)
+        return result_sizes(
+            sizes, kernel, self.stride, self.dilation, self.before, self.after, self.transposed
+        )
 
     def from_pytorch(self, weights: Any, groups: int) -> Any:
         """A view of (out, in / groups, taps...) or, if transposed, (in, out / groups, taps...)."""
@@ -224,8 +233,8 @@ def result_sizes(sizes: Sequence[int], kernel: Sequence[int], *geometry: Any) ->
     """`geometry` is the first five fields of a `Convolution`. PyTorch's may be symbols."""
     stride, dilation, before, after, transposed = geometry
     results = []
-    for axis, (size, taps) in enumerate(zip(sizes, kernel, strict=True)):
-        span, padding = (taps - 1) * dilation[axis] + 1, before[axis] + after[axis]
+    for axis, size in enumerate(sizes):
+        span, padding = (kernel[axis] - 1) * dilation[axis] + 1, before[axis] + after[axis]
         if transposed:
             results.append((size - 1) * stride[axis] + span - padding)
         else:

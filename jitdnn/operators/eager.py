@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 
 from jitdnn.core.attributes import Attributes
 from jitdnn.core.buffers import ALIGNMENT, address_of
-from jitdnn.core.data_types import as_data_type
-from jitdnn.core.descriptor import MemoryDesc, describe, described, reach_of
+from jitdnn.core.data_types import data_type_of
+from jitdnn.core.descriptor import MemoryDesc, dense, describe, described, reach_of
 from jitdnn.core.engine import Engine
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.memory import memory
-from jitdnn.core.tags import spell_tag
 from jitdnn.operators.copies import Reorder
 from jitdnn.operators.elementwise import Elementwise
 from jitdnn.operators.lowering import Problem
@@ -101,23 +100,22 @@ class Call:
         dtype: DType | None,
         then: Elementwise | None,
     ) -> None:
-        arrays = {name: array for name, array in tensors.items() if array is not None}
         descs, self._constants = {}, []
         for name in operator.inputs:
-            if name in arrays:
-                descs[name] = describe(arrays[name])
-                if type(arrays[name]) is Constant:
+            if (array := tensors.get(name)) is not None:
+                descs[name] = describe(array)
+                if type(array) is Constant:
                     self._constants.append(name)
             elif name not in operator.optional:
                 raise InvalidArgumentsError(f"{operator.name}: {name} is missing or empty")
         self.results, self._allocators = {}, {}
         for name in results:
-            if name in arrays:
-                self.results[name] = describe(arrays[name])
+            if (array := tensors.get(name)) is not None:
+                self.results[name] = describe(array)
             else:
                 own_type = dtype if name == results[0] else None
-                self.results[name] = _new_result(operator, name, arrays, own_type)
-            self._allocators[name] = _allocator(self.results[name])
+                self.results[name] = _new_result(operator, name, tensors, own_type)
+                self._allocators[name] = _allocator(self.results[name])
         descs |= self.results
         # Only a forward pass gains from weights in a layout of its own.
         packs = "weights" in self._constants and isinstance(operator, Weighted)
@@ -125,7 +123,8 @@ class Call:
             descs["weights"] = described(descs["weights"].dims, descs["weights"].data_type, "any")
         attributes, operands = _NO_ATTRIBUTES, then.inputs[1:] if then else ()
         if then:
-            attributes = _as_post_op(then, *[describe(arrays[name]) for name in operands])
+            arrays: Any = map(tensors.get, operands)
+            attributes = _as_post_op(then, *map(describe, arrays))
         lowered = lower(operator, descs, attributes)
         self._packed = lowered.parameters[[*descs].index("weights")].desc if packs else None
         self._compiled = Compiled(lowered, aligned_inputs=False)
@@ -134,9 +133,9 @@ class Call:
     def run(self, tensors: Arrays) -> dict[str, Array]:
         values: dict[str, Any] = {**tensors}
         results = {}
-        for name, allocate in self._allocators.items():
+        for name in self.results:
             if values.get(name) is None:
-                values[name] = allocate()
+                values[name] = self._allocators[name]()
             results[name] = values[name]
         for name in self._constants:
             values[name] = np.asarray(values[name])
@@ -158,25 +157,23 @@ def _as_post_op(then: Elementwise, *operands: MemoryDesc) -> Attributes:
     return then.as_post_op(operands)
 
 
-def _new_result(
-    operator: Operator, name: str, arrays: Mapping[str, Array], dtype: DType | None
-) -> MemoryDesc:
+def _new_result(operator: Operator, name: str, tensors: Arrays, dtype: DType | None) -> MemoryDesc:
     own = name.removeprefix("diff_")
-    if own in arrays:
-        model = arrays[own]
-        shape, stored = model.shape, as_data_type(model.dtype)
+    model: Any = tensors.get(own)
+    if model is not None:
+        shape, stored = model.shape, data_type_of(model.dtype)
     else:
-        model, shapes, types = arrays[operator.inputs[0]], {}, {}
-        for each, array in arrays.items():
-            shapes[each], types[each] = array.shape, as_data_type(array.dtype)
+        model, shapes, types = tensors[operator.inputs[0]], {}, {}
+        for each, array in tensors.items():
+            if array is not None:
+                shapes[each], types[each] = array.shape, data_type_of(array.dtype)
         shape, stored = operator.shapes(shapes)[own], operator.result_type(name, types)
     if dtype is not None:
-        stored = as_data_type(dtype)
-    if len(shape) == model.ndim and (
-        order := operator.result_order(name, model.shape, model.strides)
-    ):
-        return described(shape, stored, spell_tag(tuple(order), ()))
-    return described(shape, stored, ())
+        stored = data_type_of(dtype)
+    order = None
+    if len(shape) == model.ndim:
+        order = operator.result_order(name, model.shape, model.strides)
+    return dense(shape, stored, tuple(order) if order else None)
 
 
 def _allocator(desc: MemoryDesc) -> Callable[[], Array]:

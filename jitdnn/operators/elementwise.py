@@ -12,7 +12,7 @@ from jitdnn.codegen.view import View, scratch
 from jitdnn.core.activations import ACTIVATIONS, ALGORITHMS, BINARY, Activation
 from jitdnn.core.attributes import Attributes, frozen, primitive_attr
 from jitdnn.core.data_types import data_type
-from jitdnn.core.descriptor import MemoryDesc
+from jitdnn.core.descriptor import MemoryDesc, dense, outline_of
 from jitdnn.core.enums import algorithm
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import broadcast_dims
@@ -38,23 +38,20 @@ def numbered_sources(count: int) -> Names:
 class _Pointwise(AnyShape):
     def simplified(self, tensors: Descs) -> Descs:
         """Each tensor is one axis if all but single values are dense and lie alike."""
-        whole = [desc for desc in tensors.values() if math.prod(desc.dims) != 1]
-        if len({(desc.dims, _live_strides(desc)) for desc in whole}) != 1:
-            return tensors
-        size = math.prod(whole[0].dims)
-        is_dense = all(desc.get_size() == size * desc.data_type.itemsize for desc in whole)
-        if not is_dense or any(desc.inner_blocks for desc in tensors.values()):
-            return tensors
-        return {
-            name: MemoryDesc((math.prod(md.dims),), md.data_type) for name, md in tensors.items()
-        }
+        model, flat = None, {}
+        for name, desc in tensors.items():
+            outline, size = outline_of(desc), math.prod(desc.dims)
+            if desc.inner_blocks or not (outline.is_dense or size == 0):
+                return tensors
+            if size != 1:
+                model = model or (desc.dims, outline.strides)
+                if (desc.dims, outline.strides) != model:
+                    return tensors
+            flat[name] = dense((size,), desc.data_type, None)
+        return flat if model else tensors
 
     def specialises(self, tensors: Descs) -> bool:
         return tensors["dst" if "dst" in tensors else "diff_src"].ndims > 1
-
-
-def _live_strides(desc: MemoryDesc) -> tuple[int, ...]:
-    return tuple(stride for size, stride in zip(desc.dims, desc.strides, strict=True) if size > 1)
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ class Elementwise(_Pointwise):
     kind = "eltwise"
     in_place = (("src", "dst"),)
 
-    @property
+    @cached_property
     def inputs(self) -> Names:
         return "src", *numbered_sources(self.operand_count)
 

@@ -47,11 +47,15 @@ def is_channels_last(shape: Ints, strides: Ints) -> bool:
     """Whether axis 1 of (batch, channels, space...) lies inside the spatial axes."""
     if len(shape) < 3 or prod(shape[1:]) <= 1:
         return False
-    channel, pixel = abs(strides[1]), min(map(abs, strides[2:]))
+    channel = abs(strides[1])
     if shape[1] == 1:
-        return 0 < channel <= pixel
-    axes = zip(shape[2:], strides[2:], strict=True)
-    return 0 < channel < min((abs(step) for size, step in axes if size > 1), default=pixel)
+        return 0 < channel <= min(map(abs, strides[2:]))
+    if prod(shape[2:]) == 1:
+        return 0 < channel < min(map(abs, strides[2:]))
+    for axis in range(2, len(shape)):
+        if shape[axis] > 1 and abs(strides[axis]) <= channel:
+            return False
+    return channel > 0
 
 
 def spelled_image(dims: Ints) -> str:

@@ -29,6 +29,7 @@ from jitdnn.operators.cache_keys import operator_key
 from jitdnn.operators.operator import Descs, Operator, Shapes
 from jitdnn.operators.size_classes import DimNames, Family, Layout, SizeClass
 from jitdnn.operators.tensors import Tensors
+from jitdnn.operators.weighted import Weighted
 from jitdnn.runtime import cache, tuning_records, warming
 from jitdnn.runtime.lowered import Label, Lowered, Origin
 
@@ -173,11 +174,11 @@ class Problem:
             *descs,
             *map(outline_of, descs.values()),
         )
-        if (entry := cache.families.find(key)) is None:
+        entry: tuple[Family, Target] | None = cache.families.find(key)
+        if entry is None:
             family = Family(descs, self._dim_names(), masked_dims(self.attributes, self.tensors))
             entry = cache.families.get_or_create(key, lambda: (family, target))
-        found: Family = entry[0]
-        return found
+        return entry[0]
 
     def _class(
         self, family: Family, measures: Sequence[int], ranges: Mapping[str, range]
@@ -269,6 +270,20 @@ class Problem:
         chain = [each.with_operands([_ABSENT] * len(each.operands)) for each in attributes.post_ops]
         return replace(attributes, post_ops=tuple(chain))
 
+    def _with_layouts(self) -> Descs:
+        """The plan has no say in them, so that tuning never outdates a copy of the weights."""
+        operator, tensors, target = self.operator, self.tensors, self.target
+        others = [outline_of(desc) for name, desc in tensors.items() if name != "weights"]
+        is_plain = all(each.is_dense and not each.inner_blocks for each in others)
+        if not (isinstance(operator, Weighted) and is_plain):
+            return operator.layouts(tensors, target)
+        # Only the weights are open. Their layout follows the order of the others, not the sizes.
+        key = operator.key, id(target), tensors["weights"], *tensors, *others
+        entry = cache.families.find(key) or cache.families.add(
+            key, (operator.layouts(tensors, target)["weights"], target)
+        )
+        return {**tensors, "weights": entry[0]}
+
     def _lay_out(self) -> None:
         """Finds the parameters, and the tensors as the kernel takes them.
 
@@ -280,8 +295,7 @@ class Problem:
         expected, inputs = operator.shapes(shapes), operator.inputs
         for desc in tensors.values():
             if not desc.strides:
-                # The plan has no say, so that tuning never outdates a copy of the weights.
-                tensors = operator.layouts(tensors, self.target)
+                tensors = self._with_layouts()
                 break
         parameters, descs = [], {}
         for name in self.tensors:

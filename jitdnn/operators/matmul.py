@@ -31,21 +31,20 @@ class MatMul(Operator):
 
     def shapes(self, given: Shapes) -> Shapes:
         src, weights = given["src"], given["weights"]
-        operands = f"src has dims {src} and weights {weights}"
+
+        def refusal(complaint: str) -> InvalidArgumentsError:
+            return InvalidArgumentsError(f"src has dims {src} and weights {weights}, {complaint}")
+
         if len(src) < 2 or len(src) != len(weights):
-            raise InvalidArgumentsError(f"{operands}, but they need the same rank, of 2 or more")
+            raise refusal("but they need the same rank, of 2 or more")
         if src[-1] != weights[-2]:
-            raise InvalidArgumentsError(
-                f"{operands}, but K must agree: {src[-1]} is not {weights[-2]}"
-            )
+            raise refusal(f"but K must agree: {src[-1]} is not {weights[-2]}")
         batch = broadcast_dims(src[:-2], weights[:-2])
         if batch is None:
-            raise InvalidArgumentsError(f"{operands}, but batch dims must be equal or 1")
+            raise refusal("but batch dims must be equal or 1")
         dst = *batch, src[-2], weights[-1]
         if given.get("dst", dst) != dst:
-            raise InvalidArgumentsError(
-                f"{operands}, which give {dst}, but dst has dims {given['dst']}"
-            )
+            raise refusal(f"which give {dst}, but dst has dims {given['dst']}")
         bias = given.get("bias", dst)
         if broadcast_dims(bias, dst) != dst:
             raise InvalidArgumentsError(

@@ -295,6 +295,12 @@ class AnyShape(Operator):
         return {name: octave(size, exact_up_to=4) for name, size in sizes.items()}
 
 
+@lru_cache(maxsize=1024)
+def first_equal(operator: Operator) -> Operator:
+    """An equal one that has already worked out its key, where `Operator.of` cannot be used."""
+    return operator
+
+
 def alike(tensors: Descs) -> dict[str, MemoryDesc]:
     """Each `any` takes the layout of the first tensor that has one, if it has that rank."""
     model = row_major(min(tensors.values(), key=lambda desc: desc.is_any))

@@ -94,7 +94,8 @@ class OperationDesc:
     def _check(self) -> None:
         """Refuses parameters that do not go together. By default the operator judges the shapes."""
         with speaking_of(operation_name(type(self))):
-            self._operator().shapes(shapes_of(self._tensors()))
+            operator = self._operator()
+            operator.shapes(shapes_of(self._tensors(operator)))
 
     def _forward(self) -> Operator:
         """The operator that it describes, or whose gradient it describes."""
@@ -111,12 +112,13 @@ class OperationDesc:
         """With what the environment decides, before any cache or tuning record is asked."""
         return self
 
-    def _tensors(self) -> dict[str, MemoryDesc]:
-        """Those of the operator that are present, inputs first, before any layout is chosen."""
-        operator = self._operator()
-        names = operator.inputs + operator.results + operator.saved
-        found = {name: self._get(name) for name in names}
-        return {name: tensor for name, tensor in found.items() if not tensor.is_zero()}
+    def _tensors(self, operator: Operator | None = None) -> dict[str, MemoryDesc]:
+        """Those of its operator that are present, inputs first, before any layout is chosen."""
+        operator, found = operator or self._operator(), {}
+        for name in operator.inputs + operator.results + operator.saved:
+            if (tensor := self._get(name)).dims:
+                found[name] = tensor
+        return found
 
     def _get(self, name: str) -> MemoryDesc:
         """The tensor that the operator calls so. One field may describe several."""
@@ -201,9 +203,14 @@ class DescribedProblem(Problem):
     """People and tuning records know it by its descriptor."""
 
     def __init__(
-        self, desc: OperationDesc, tensors: Descs, attributes: Attributes, target: Target
+        self,
+        desc: OperationDesc,
+        operator: Operator,
+        tensors: Descs,
+        attributes: Attributes,
+        target: Target,
     ) -> None:
-        super().__init__(desc._operator(), tensors, attributes, target)
+        super().__init__(operator, tensors, attributes, target)
         self._desc = desc
 
     @property

@@ -23,6 +23,7 @@ from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, error,
 from jitdnn.operators.attributes import check_quantization
 from jitdnn.operators.cache_keys import descriptor_key
 from jitdnn.operators.layouts import like
+from jitdnn.operators.operator import first_equal
 from jitdnn.primitives.operation import ABSENT, DescribedProblem, OperationDesc, operation_name
 from jitdnn.primitives.unsized import Unsized
 from jitdnn.runtime import host, tuning_records
@@ -153,11 +154,13 @@ class PrimitiveDesc:
         records_revision: int,
     ) -> tuple[Lowered | Unsized, tuple[int, ...]]:
         """The kernel and the key of each parameter, remembered until a tuning record changes."""
-        tensors = desc._tensors()
+        operator = first_equal(desc._operator())
+        tensors = desc._tensors(operator)
         with speaking_of(cls._name()):
             if not cls._takes_post_ops and (attributes.post_ops or attributes.has_scales):
                 raise UnimplementedError("it takes no post-ops or output scales")
-            check_quantization(attributes, tensors, cls._takes_zero_points, cls._takes_scales)
+            if attributes.zero_points or attributes.argument_scales:
+                check_quantization(attributes, tensors, cls._takes_zero_points, cls._takes_scales)
         own, descs = list(map(keys.key_of, tensors)), list(tensors.values())
         for position, entry in enumerate(attributes.post_ops):
             for number, operand in enumerate(entry.operands):
@@ -168,7 +171,7 @@ class PrimitiveDesc:
         plan = None if forced is None else dict(forced)
         if any(each.has_runtime_dims for each in descs):
             return Unsized(desc, attributes, target, plan), tuple(own)
-        return DescribedProblem(desc, tensors, attributes, target).lower(plan), tuple(own)
+        return DescribedProblem(desc, operator, tensors, attributes, target).lower(plan), tuple(own)
 
     def _check_values(self, args: Mapping[int, Any]) -> None:
         """Refuses a call whose `SEQ_LENGTHS` have the right form, but make no sense."""

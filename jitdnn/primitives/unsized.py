@@ -47,7 +47,7 @@ class Unsized:
             own = [Parameter(name, tensors[name], name not in operator.inputs) for name in given]
             self.parameters = (*own, *operands)
             _check_masks(attributes, tensors)
-        self._tensors = given
+        self._operator, self._tensors = operator, given
         self._open = [i for i, each in enumerate(self.parameters) if each.desc.has_runtime_dims]
 
     def __call__(self, values: tuple[object, ...]) -> None:
@@ -68,15 +68,14 @@ class Unsized:
         code(tuple(tensors))
 
     def _compile(self, values: Sequence[_Tensor]) -> Compiled:
+        sized = {}
         with speaking_of(self._name):
-            sized = {
-                self.parameters[i].name: _sized(self.parameters[i], values[i]) for i in self._open
-            }
-        tensors = {name: sized.get(name, desc) for name, desc in self._tensors.items()}
-        attributes = self._attributes
-        if operands := self.parameters[len(tensors) :]:
-            attributes = _with_operands(attributes, [sized.get(each.name) for each in operands])
-        problem = _SizedProblem(self._desc, tensors, attributes, self.target)
+            for i in self._open:
+                sized[self.parameters[i].name] = _sized(self.parameters[i], values[i])
+        tensors, attributes = {**self._tensors, **sized}, self._attributes
+        if operands := self.parameters[len(self._tensors) :]:
+            attributes = _with_operands(attributes, [tensors.pop(x.name, None) for x in operands])
+        problem = _SizedProblem(self._desc, self._operator, tensors, attributes, self.target)
         return Compiled(problem.lower(self._plan))
 
 
@@ -113,7 +112,7 @@ def _sized(parameter: Parameter, value: _Tensor) -> MemoryDesc:
             f"{name} has type {value.dtype}, but the primitive expects "
             f"{wanted.data_type.name} ({wanted.data_type.numpy_dtype}); convert it first"
         )
-    if len(given.dims) != len(wanted.dims) or not _agree(wanted.dims, given.dims):
+    if not _has_dims(given, wanted):
         raise InvalidArgumentsError(
             f"{name} has dims {given.dims}, but the primitive expects {wanted.dims}"
         )
@@ -125,16 +124,25 @@ def _sized(parameter: Parameter, value: _Tensor) -> MemoryDesc:
     return given
 
 
-def _agree(wanted: Sequence[int], given: Sequence[int]) -> bool:
-    return all(size in (own, RUNTIME_DIM_VAL) for size, own in zip(wanted, given, strict=True))
+def _has_dims(given: MemoryDesc, wanted: MemoryDesc) -> bool:
+    if len(given.dims) != len(wanted.dims):
+        return False
+    for dim, size in enumerate(wanted.dims):
+        if size != RUNTIME_DIM_VAL and size != given.dims[dim]:
+            return False
+    return True
 
 
 def _lies_as(given: MemoryDesc, wanted: MemoryDesc) -> bool:
     if given.inner_blocks != wanted.inner_blocks:
         return False
     # The strides of empty tensors and of axes of 1 address nothing.
-    for size, stride, own in zip(given.padded_dims, wanted.strides, given.strides, strict=True):
-        if size > 1 and stride not in (own, RUNTIME_DIM_VAL):
+    for dim, stride in enumerate(wanted.strides):
+        if (
+            stride != RUNTIME_DIM_VAL
+            and stride != given.strides[dim]
+            and given.padded_dims[dim] > 1
+        ):
             return 0 in given.dims
     return True
 

@@ -1,5 +1,6 @@
 """Which target this machine is, and which others it can run."""
 
+from collections.abc import Reversible
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
@@ -20,18 +21,24 @@ def host_target() -> Target:
     native, limit = _native_targets(), settings.max_isa()
     if not native:
         raise UnimplementedError(f"jitdnn runs on x86-64 and AArch64, not on {llvm.host().triple}")
+    if limit is None:
+        return _fastest(native.values())
     architecture = next(iter(native.values())).architecture
-    if limit is not None and TARGETS[limit].architecture != architecture:
+    if TARGETS[limit].architecture != architecture:
         raise InvalidArgumentsError(
             f"JITDNN_MAX_ISA is {limit!r}, but this CPU is {architecture}; "
             f"expected one of {', '.join(native)}"
         )
     if limit in native:
         return native[limit]
-    allowed = list(takewhile(lambda isa: isa != limit, TARGETS)) if limit else TARGETS
+    allowed = list(takewhile(lambda isa: isa != limit, TARGETS))
+    return _fastest([target for target in native.values() if target.isa in allowed])
+
+
+def _fastest(targets: Reversible[Target]) -> Target:
     features = llvm.host().features
-    for target in reversed(native.values()):
-        if target.isa in allowed and features.issuperset(target.faster_with):
+    for target in reversed(targets):
+        if features.issuperset(target.faster_with):
             break
     return target
 

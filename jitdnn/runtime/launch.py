@@ -13,7 +13,7 @@ from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.core.buffers import address_of, allocate
 from jitdnn.runtime import code, openmp
 
-_NO_HEADER = bytes(8 * len(HEADER))
+_NO_HEADER = (0,) * len(HEADER)
 _WORKERS_WORD = list(HEADER).index("workers")
 
 
@@ -56,16 +56,14 @@ class Executable:
         self._scratch_bytes: dict[int, int] = {}
         self.address = self._code.address
 
-        first, given = len(HEADER) + len(kernel.sizes), len(kernel.tensors) - len(tables)
+        words = [*_NO_HEADER, *map(sizes.__getitem__, kernel.sizes)]
+        first, given = len(words), len(kernel.tensors) - len(tables)
         # The kernel's table, with zeros for what a call brings.
-        self.table = array("q", _NO_HEADER)
-        self.table.extend(map(sizes.__getitem__, kernel.sizes))
-        self.table.frombytes(bytes(8 * given))
-        self.table.extend(map(address_of, tables))
+        self.table = array("q", [*words, *[0] * given, *map(address_of, tables)])
         # The word of the table that takes each address of a call.
-        self.places = list(range(first, first + given))
+        self.places: Sequence[int] = range(first, first + given)
         if takes_scratch:
-            self.places.append(SCRATCH_WORD)
+            self.places = [*self.places, SCRATCH_WORD]
 
     def __call__(self, addresses: list[int]) -> None:
         header, words = self.header(), self.table[:]

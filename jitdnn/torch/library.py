@@ -5,14 +5,14 @@ because each trip through the dispatcher and back to Python costs as much as a s
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jitdnn.operators import eager
-from jitdnn.operators.operator import Operator
+from jitdnn.operators.operator import Operator, first_equal
 from jitdnn.runtime.openmp import borrowed
 from jitdnn.torch.gradient import Gradient, Gradients
 from jitdnn.torch.tensors import as_array, check_storages
@@ -83,7 +83,7 @@ def torch_operator(schema: str) -> Callable[[Callable[..., Any]], TorchOperator]
 
 def _fill(operator: Operator, **tensors: Tensor | None) -> None:
     """The tensors go by the operator's names. An empty one stands for one that is absent."""
-    operator, arrays = _first_equal(operator), {}
+    operator, arrays = first_equal(operator), {}
     for name, tensor in tensors.items():
         if tensor is not None and (array := as_array(tensor)).shape != (0,):
             arrays[name] = array
@@ -97,9 +97,3 @@ def _fill(operator: Operator, **tensors: Tensor | None) -> None:
 
 def _leave_empty(operator: Operator, **tensors: Tensor | None) -> None:
     pass
-
-
-@lru_cache(maxsize=1024)
-def _first_equal(operator: Operator) -> Operator:
-    """It has already worked out its key. `Operator.of` cannot take the compiler's symbols."""
-    return operator

@@ -1,5 +1,6 @@
 import functools
 import gc
+import itertools
 import mmap
 import sys
 from pathlib import Path
@@ -62,6 +63,71 @@ def meet_new_shapes(count):
 
 def test_new_shapes_in_ops_leave_few_objects(stress):
     assert run(meet_new_shapes, 2000 if stress else 150) < 3
+
+
+def caller(front_end, rows):
+    """Gives a function that runs a layer at another size for each number below `rows`."""
+    weights, engine = ones(8, 8), jitdnn.engine()
+    filters = ops.pack(ones(4, 4, 3, 3))
+
+    def matrix(m):
+        return jitdnn.memory.desc((m, 8), "f32")
+
+    def product(m):
+        desc = jitdnn.matmul.desc(matrix(m), matrix(8), matrix(m))
+        return jitdnn.matmul(jitdnn.matmul.primitive_desc(desc, engine))
+
+    def multiply(primitive, m):
+        primitive({jitdnn.SRC: ones(m, 8), jitdnn.WEIGHTS: weights, DST: ones(m, 8)})
+
+    def image(number):
+        return ones(1, 4, 65 + number // 128, 65 + number % 128)
+
+    if front_end == "ops":
+
+        def call(number):
+            ops.conv(image(number), filters, epilogue="relu")
+            y, pullback = ops.vjp(ops.linear, ones(rows + 1 + number, 8), weights)
+            pullback(y)
+
+        return call
+    if front_end == "primitives":
+        unsized = product(jitdnn.RUNTIME_DIM_VAL)
+        return lambda n: [multiply(each, rows + 1 + n) for each in (unsized, product(rows + 1 + n))]
+    import torch
+
+    from jitdnn.torch import convert
+
+    layer = convert(torch.nn.Conv2d(4, 4, 3))
+    return lambda number: layer(torch.from_numpy(image(number)))
+
+
+def meet_new_sizes(front_end, count):
+    """The objects, and the bytes of the process, that each size leaves once the caches are full."""
+    filling = 1100
+    call = caller(front_end, rows=1 << (filling + count).bit_length())
+    # The largest come first, so that the scratch and the heap have no cause to grow later.
+    numbers = iter(reversed(range(filling + count)))
+
+    def usage_after(calls):
+        for number in itertools.islice(numbers, calls):
+            call(number)
+        gc.collect()
+        return sys.getallocatedblocks(), resident_bytes(), jitdnn.cache_info().compiles
+
+    before, after = usage_after(filling), usage_after(count)
+    return [(late - early) / count for early, late in zip(before, after, strict=True)]
+
+
+@needs_linux
+@pytest.mark.parametrize("front_end", ["ops", "primitives", "torch"])
+def test_memory_stays_flat_over_many_sizes(front_end, stress):
+    if front_end == "torch":
+        pytest.importorskip("torch")
+    objects, resident, compiles = run(meet_new_sizes, front_end, 10_000 if stress else 400)
+    assert objects < 0.5
+    assert resident < (500 if stress else 4000)
+    assert compiles == 0
 
 
 def call_often(count):
