@@ -7,6 +7,7 @@ would free it twice. Every function that calls it is therefore `sheltered`.
 import atexit
 import errno
 import os
+import re
 import struct
 import threading
 import weakref
@@ -30,6 +31,9 @@ system.hold_over_forks(_lock)
 # Python function, because an interrupt that is raised in a finalizer is lost.
 _engines: dict[weakref.ref["LoadedObject"], Any] = {}
 _dead: list[weakref.ref["LoadedObject"]] = []
+
+# LLVM lists each fence, which is no instruction.
+_FENCE_REMARK = re.compile(r".*ARITH_FENCE\n")
 
 _ELF_TABLES = b".symtab", b".strtab"
 _ELF_SYMBOL = struct.Struct("=IB3xQQ")  # name, binding and type, offset, size
@@ -72,7 +76,7 @@ def optimized_ir(ir: str, target: Target) -> str:
 def assembly(ir: str, target: Target) -> str:
     with _lock, backend.optimized(ir, machine_for(target)) as (module, machine):
         machine.set_asm_verbosity(True)
-        return str(machine.emit_assembly(module))
+        return _FENCE_REMARK.sub("", machine.emit_assembly(module))
 
 
 @sheltered
