@@ -80,7 +80,8 @@ class Block(Span):
     def rounded_up(self, multiple: int = 0) -> Block:
         """For work on scratch that is padded: with whole tiles, or else whole `multiple`s."""
         cut = self.tiles
-        if multiple in (0, cut.size) or round_up(cut.tail, multiple) == cut.size:
+        is_padded = not isinstance(cut.tail, int)  # It does a whole tile's work anyway.
+        if not multiple or is_padded or round_up(cut.tail, multiple) == cut.size:
             return Block(self.start, cut.count * cut.size, tiles(cut.count * cut.size, cut.size))
         size, tail = round_up(self.size, multiple), round_up(cut.tail, multiple)
         return Block(self.start, size, replace(cut, extent=size, tail=tail))

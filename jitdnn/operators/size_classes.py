@@ -51,9 +51,11 @@ def image_classes(sizes: Mapping[str, int], dilations: Mapping[str, int]) -> dic
         return {axis: _dilated_class(size, dilations[axis]) for axis, size in sizes.items()}
     longest, ranges = max(sizes.values(), default=0), {}
     for axis, size in sizes.items():
-        own = _between(longest if size * _WIDEST_ASPECT > longest else size, _IMAGE_SIDES)
-        is_shared = len(sizes) > 1 and size * _WIDEST_ASPECT > longest and len(own) > 1
-        ranges[axis] = range(int(own[0] / _WIDEST_ASPECT) + 1, own.stop) if is_shared else own
+        if len(sizes) > 1 and size * _WIDEST_ASPECT > longest > 2:
+            shared = _between(longest, _IMAGE_SIDES)
+            ranges[axis] = range(int(shared[0] / _WIDEST_ASPECT) + 1, shared.stop)
+        else:
+            ranges[axis] = _between(size, _IMAGE_SIDES)
     return ranges
 
 
