@@ -116,7 +116,7 @@ def test_integers_are_exact_at_every_remainder_of_k():
 )
 def test_a_convolution_is_right_at_every_remainder(direction, channels, layer, stress):
     sides = zip(range(17, 65), [*range(26, 65), *range(26, 35)], strict=True)
-    sides = list(sides)[:: 1 if stress else 7]
+    sides = list(sides)[:: 1 if stress else 13]
     made = (convolution_desc(direction, (1, channels, *side), **layer) for side in sides)
     assert check_general(made) == 1
 

@@ -33,10 +33,14 @@ class _Desc(WindowDesc):
 
     def _forward(self) -> Convolution:
         _, stride, before, dilation = self._windows(())
+        method, after = self.algorithm.name.partition("_")[2], tuple(self.padding_r)
+        given = Convolution(stride, dilation, before, after, self._is_deconvolution, method)
+        sizes, kernel = self._dims("src")[2:], self._dims("weights")[-len(stride) :]
+        if (*given.result_sizes(sizes, kernel),) == self._dims("dst")[2:]:
+            return given
         # DNNL allows several sizes for one padding_r, so the exact padding follows from the sizes.
         after = tuple(reach(window) - cast(int, window.inputs) for window in self._along_axes())
-        method = self.algorithm.name.partition("_")[2]
-        return Convolution(stride, dilation, before, after, self._is_deconvolution, method)
+        return replace(given, after=after)
 
     def _settled(self, forced: Forced | None) -> Self:
         is_forced = forced is not None and ("method", "winograd") in forced
