@@ -46,6 +46,11 @@ class Windows(NamedTuple):
             counts.append(count)
         return tuple(counts)
 
+    def are_global(self, inputs: Ints, outputs: Ints) -> bool:
+        """Whether there is one window, which is the whole image."""
+        is_plain = not any(self.padding) and max(self.dilation) == 1
+        return self.kernel == inputs and is_plain and all(size == 1 for size in outputs)
+
     def along_axes(self, inputs: Sequence[Index], outputs: Sequence[Index]) -> list[Window]:
         is_whole = all(len(each) == len(inputs) for each in self)
         if (

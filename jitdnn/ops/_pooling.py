@@ -67,6 +67,9 @@ def avg_pool(
     windows, counts = _windows(op, sizes, kernel_size, stride, padding, 1, ceil_mode)
     if divisor_override is not None:
         divisor_override = integer(op, "divisor_override", divisor_override)
+    elif windows.are_global(sizes, counts):
+        # With no window in it, the operator serves images of any size.
+        return _resize(op, AveragePooling.of(counts), x, out)
     operator = AveragePooling.of(counts, windows, bool(count_include_pad), divisor_override)
     return _resize(op, operator, x, out)
 

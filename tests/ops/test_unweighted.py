@@ -67,6 +67,13 @@ def test_many_image_sizes_share_a_few_kernels(kernels, op, options):
     assert len(kernels) <= 2 * 4
 
 
+@every_float_target
+def test_a_window_that_is_the_whole_image_needs_no_kernel_of_its_own(kernels):
+    for size in np.random.default_rng(0).integers(20, 91, (20, 2)).tolist():
+        both_directions(ops.avg_pool, np.empty((1, 16, *size), np.float32), {"kernel_size": size})
+    assert len(kernels) <= 2 * 4
+
+
 @pytest.mark.parametrize(("op", "options"), RESIZINGS[1:6])
 def test_bits_do_not_depend_on_the_sizes_that_came_before(op, options):
     """The two images are in one size class, and only the second needs a global sum in f64."""

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jitdnn.codegen import access
+from jitdnn.codegen.conversion import narrow
 from jitdnn.codegen.index import Index, ceil_div, minimum
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.value import Value
+from jitdnn.codegen.value import I32, Value
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.data_types import data_type
 
@@ -40,7 +40,7 @@ class Table:
 
     def get(self, k: KernelBuilder, output: Index, column: str) -> Index:
         cell = self.cells.at(output=output, column=_COLUMNS.index(column))
-        entry = access.load_broadcast(k, cell, 1, cell.dtype).lane(0)
+        entry = k.define(I32, f"load i32, {k.locate(cell)[0]}", column)
         return k.index(column, entry.cast("zext", "i64"))
 
     def set(self, k: KernelBuilder, output: Index, **entries: Index) -> None:
@@ -149,4 +149,4 @@ def real(k: KernelBuilder, index: Index) -> Value:
 
 
 def store_number(k: KernelBuilder, cell: View, number: Value) -> None:
-    access.store(k, cell, "lane", 0, 1, number.broadcast(1))
+    k.emit(f"store {narrow(number, cell.dtype)}, {k.locate(cell)[0]}")

@@ -50,6 +50,8 @@ class _Desc(WindowDesc):
         sizes, windows = self._dims("dst")[2:], self._windows(self.kernel)
         if self.algorithm is Algorithm.pooling_max:
             return MaxPooling(sizes, windows)
+        if windows.are_global(self._dims("src")[2:], sizes):
+            return AveragePooling(sizes)  # With no window in it, it serves images of any size.
         counts_padding = self.algorithm is Algorithm.pooling_avg_include_padding
         divisor = math.prod(self.kernel) if counts_padding else None
         return AveragePooling(sizes, windows, divisor=divisor)
