@@ -48,6 +48,8 @@ def sweep(
     nest = _Nest.over(
         views, min(k.target.lanes(dtype), _WIDEST_TRANSPOSE), INTERLEAVED if function else 1
     )
+    if over:
+        nest = nest.with_fine_edge()
     places = nest.tiles(k, views, phase)
     if not over:
         places = (line for tile in places for line in nest.lines_if_scattered(k, tile))
@@ -57,7 +59,9 @@ def sweep(
         lanes, width = (spread[0], nest.width) if spread else (nest.tiled[0], 1)
         shape = TileShape(k, result.sizes, lanes, width, dtype)
         if over:
-            tile = contract(k, operands[:1], over, lanes, dtype, in_order=True)
+            # With so few registers, the loop's own instructions would take most of the time.
+            unroll = INTERLEAVED if len(shape.positions) <= 2 else 1
+            tile = contract(k, operands[:1], over, lanes, dtype, unroll, in_order=True)
         else:
             tile = shape.load(operands[0]) if operands else shape.zeros()
         if function:
@@ -141,6 +145,12 @@ class _Nest:
         # However memory lies, the loops over one axis must go from coarse to fine.
         steps = {name: sorted(step for axis, step in ordered if axis == name) for name in cuts}
         return _Nest(tiled, width, cuts, [(name, steps[name].pop()) for name, _ in ordered])
+
+    def with_fine_edge(self) -> _Nest:
+        """A run-time remainder goes in pairs of vectors, which is more code but less idle work."""
+        lanes = self.tiled[0]
+        cut = tiles(self.cuts[lanes].extent, self.cuts[lanes].size, 2 * self.width)
+        return replace(self, cuts={**self.cuts, lanes: cut})
 
     def tiles(
         self, k: KernelBuilder, views: Sequence[View], phase: str | None
