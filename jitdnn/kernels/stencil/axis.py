@@ -50,10 +50,12 @@ class StencilAxis:
         return run if count is None else run._replace(count=count)
 
     def taps(self, k: KernelBuilder, run: Run, is_innermost: bool) -> Iterator[Index]:
-        count = self.reads.fixed_count
-        if self.reads.has_one_tap_at_most and not isinstance(run.count, int):
-            with k.when(run.count):
-                yield 0
+        count, sure = self.reads.fixed_count, self.reads.sure_taps
+        if count is None and sure is not None and (is_innermost or sure == 0):
+            # A branch is quicker than a loop that runs once or twice.
+            yield from range(sure)
+            with k.when(run.count > sure):
+                yield sure
         else:
             unroll = count if is_innermost and count and count <= _MOST_UNROLLED else 1
             yield from k.range(f"{self.name}_tap", run.count, unroll)

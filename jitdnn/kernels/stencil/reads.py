@@ -76,8 +76,9 @@ class Reads:
         return None
 
     @property
-    def has_one_tap_at_most(self) -> bool:
-        return False
+    def sure_taps(self) -> int | None:
+        """If every output has either so many taps or one more, their number."""
+        return None
 
     @property
     def table(self) -> Table | None:

@@ -140,6 +140,10 @@ class Linear(Sampling):
         return 2
 
     @property
+    def sure_taps(self) -> int:
+        return 1
+
+    @property
     def weight_count(self) -> Index:
         return 2 * self.outputs
 

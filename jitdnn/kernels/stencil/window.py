@@ -102,8 +102,8 @@ class Covering(Reads):
         return 1 if is_covered and are_side_by_side else None
 
     @property
-    def has_one_tap_at_most(self) -> bool:
-        return self.window.span <= self.window.stride
+    def sure_taps(self) -> int | None:
+        return 0 if self.window.span <= self.window.stride else None
 
     def run(self, k: KernelBuilder, output: Index) -> Run:
         w, common, step = self.window, self._common, self.step
