@@ -83,12 +83,10 @@ class Planner:
         schedule, equations, network = self.schedule, self.equations, self.network
         above = self._sequence("diff_layer", network.units)
         diff_src, diff_dst = self.views.get("diff_src_layer"), self.views.get("diff_dst_layer")
-        if diff_dst and (in_place := self._in_place_of(above, diff_dst)):
-            above = in_place
-        else:
-            for direction in range(network.directions):
-                half = diff_dst and self._half(diff_dst, direction)
-                schedule.copy(half, above.at(direction=direction))
+        # Even a lone layer copies this. Its time loop would wait for each line of the original.
+        for direction in range(network.directions):
+            half = diff_dst and self._half(diff_dst, direction)
+            schedule.copy(half, above.at(direction=direction))
         below = self._sequence("diff_layer", self.src["unit"].size)
         if diff_src and (in_place := self._in_place_of(below, diff_src)):
             below = in_place
