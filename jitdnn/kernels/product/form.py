@@ -26,8 +26,8 @@ _MUCH_REUSE = 64
 _TALL = 12
 # Rows that lie a run-time distance apart each need an address register.
 _MOST_ADDRESSES = 8
-# Addresses this far apart share a set of the L1 cache.
-_SET_PERIOD = 4096
+# Addresses this far apart share a set of the L1 cache, which holds this many of them.
+_SET_PERIOD, _L1_WAYS = 4096, 8
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,10 @@ def _outer_products(
             cycles += m * k * _move_cycles(target, a, "k", "m", lanes)
         else:
             cycles += m * k * column_tiles * costs.widening_cycles(target, a.dtype)
+        row_bytes = schedule.value(a["m"].step) * a.dtype.itemsize
+        if rows > _L1_WAYS and row_bytes % _SET_PERIOD == 0 and not packs_a:
+            # The rows all fall in one set of L1, and evict each other at every step.
+            cycles += costs.UNALIGNED_LOAD.cycles(target, m * k * column_tiles)
         depth = _DEPTH
         if (scattered_a and not packs_a) or (scattered_b and not packs_b):
             depth = _STREAMED_DEPTH
