@@ -152,7 +152,7 @@ def test_in_place(name, tag):
 def test_batch_sizes_share_code(name, tag, kernels):
     kind, layouts = (
         kind_of(name, "backward"),
-        [memory.desc((n, 9, 37), "f32", tag) for n in (5, 40, 99)],
+        [memory.desc((n, 9, 37), "f32", tag) for n in (5, 70, 99)],
     )
     descs = (kind.desc(prop_kind.backward, md, md, 0.1, S) for md in layouts)
     first, few, many = (describe(kind, desc) for desc in descs)

@@ -160,7 +160,8 @@ def _tile_shapes(
             if not has_fixed_rows:
                 most = min(most, _MOST_ADDRESSES)
             counts = schedule.least(rows), schedule.value(rows)
-            for height in sorted({covering_rows(*counts, h) for h in (most, min(most, _TALL))}):
+            limits = most, min(most, _TALL), min(most, _L1_WAYS)
+            for height in sorted({covering_rows(*counts, h) for h in limits}):
                 yield height, width
 
 
