@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from jitdnn.codegen.index import Index, ceil_div, minimum, symbol, terms_of
+from jitdnn.codegen.index import Index, ceil_div, minimum, symbol
 from jitdnn.codegen.loop import Loop
 from jitdnn.codegen.scopes import INTRINSICS, Function
 from jitdnn.codegen.target import Target
@@ -81,7 +81,8 @@ class Builder:
 
     def call(self, callee: str | Value, *arguments: Value, returns: Type = VOID) -> Value:
         """Calls a function of this module or an intrinsic by name, or any other by address."""
-        if isinstance(callee, str) and callee.startswith("llvm."):
+        is_new = callee not in self._declarations
+        if is_new and isinstance(callee, str) and callee.startswith("llvm."):
             self._declare(callee, returns, [argument.type for argument in arguments])
         name = f"@{callee}" if isinstance(callee, str) else callee.name
         instruction = f"call {returns} {name}({', '.join(map(str, arguments))})"
@@ -91,9 +92,8 @@ class Builder:
         return Value(self, VOID, "")
 
     def _declare(self, name: str, returns: Type, parameters: list[Type]) -> None:
-        if name not in self._declarations:
-            listed = ", ".join(map(str, parameters))
-            self._declarations[name] = f"declare {returns} @{name}({listed})"
+        listed = ", ".join(map(str, parameters))
+        self._declarations[name] = f"declare {returns} @{name}({listed})"
 
     # Functions and control flow
 
@@ -238,9 +238,12 @@ class Builder:
 
     def address(self, base: str, byte_offset: Index) -> Value:
         """Adds the constant part of the offset last, so that it folds into the load or store."""
-        varying = dict(terms_of(byte_offset))
-        constant = varying.pop((), 0)
-        pointer = self._open[-1].pointer(base, varying).name
+        if isinstance(byte_offset, int):
+            pointer, constant = self._open[-1].symbol(base, POINTER).name, byte_offset
+        else:
+            varying = dict(byte_offset.terms)
+            constant = varying.pop((), 0)
+            pointer = self._open[-1].pointer(base, varying).name
         if constant:
             return self.define(POINTER, f"getelementptr i8, ptr {pointer}, i64 {constant}", base)
         return Value(self, POINTER, pointer)

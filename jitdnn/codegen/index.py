@@ -35,12 +35,18 @@ class Expr:
         self.terms = terms
 
     def __add__(self, other: Index) -> Index:
-        if other == 0:
+        return self._plus(other, 1)
+
+    def _plus(self, other: Index, sign: int) -> Index:
+        if isinstance(other, int) and other == 0:
             return self
-        terms = dict(self.terms)
+        terms = self.terms.copy()
         for monomial, coefficient in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + coefficient
-        return from_terms(terms)
+            if total := terms.get(monomial, 0) + sign * coefficient:
+                terms[monomial] = total
+            else:
+                del terms[monomial]
+        return Expr(terms) if any(terms) else terms.get((), 0)
 
     def __mul__(self, other: Index) -> Index:
         if isinstance(other, int):
@@ -62,7 +68,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Index) -> Index:
-        return self + -other
+        return self._plus(other, -1)
 
     def __rsub__(self, other: Index) -> Index:
         return -self + other
@@ -142,7 +148,7 @@ def constant_part(index: Index) -> int:
 
 def alignment(index: Index, modulus: int) -> int:
     """The largest divisor of `modulus` that the run-time part of `index` is a multiple of."""
-    return math.gcd(modulus, *(factor for monomial, factor in terms_of(index).items() if monomial))
+    return math.gcd(modulus, *[factor for monomial, factor in terms_of(index).items() if monomial])
 
 
 def minimum(a: Index, b: Index) -> Index:
@@ -181,8 +187,9 @@ def _evaluate(index: Index, values: Mapping[str, int], known: dict[Atom, int]) -
     for monomial, term in index.terms.items():
         for atom in monomial:
             if atom.operation and atom not in known:
-                a, b = (_evaluate(operand, values, known) for operand in atom.operands)
-                known[atom] = OPERATIONS[atom.operation](a, b)
+                a, b = atom.operands
+                operation = OPERATIONS[atom.operation]
+                known[atom] = operation(_evaluate(a, values, known), _evaluate(b, values, known))
             term *= known[atom] if atom.operation else values[atom]
         total += term
     return total

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple, Protocol, TypeAlias
 
 Operand: TypeAlias = "Value | float"
@@ -20,6 +20,7 @@ class Type(NamedTuple):
     element: str
     lanes: int = 0
 
+    @cache  # noqa: B019 (there are few types, and every instruction names some)
     def __str__(self) -> str:
         return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
 
@@ -32,6 +33,7 @@ class Type(NamedTuple):
         return _FLOAT_BITS.get(self.element) or int(self.element[1:])
 
     @property
+    @cache  # noqa: B019
     def suffix(self) -> str:
         """The type as it appears in an intrinsic's name, such as `v8f32`."""
         element = f"f{self.bits}" if self.is_float else self.element

@@ -46,6 +46,8 @@ class Axis:
 
     def offset(self, position: Index) -> Index:
         position += self.start
+        if not self.blocks:
+            return position * self.stride
         offset: Index = 0
         for size, stride in reversed(self.blocks):
             offset += position % size * stride
