@@ -172,16 +172,24 @@ class Convolution(Weighted):
 
     def size_classes(self, sizes: Mapping[str, int], shapes: Shapes) -> Mapping[str, range]:
         ranges = {"batch": octave(sizes["batch"])} if "batch" in sizes else {}
-        axes = spatial_axes(len(shapes["src"]))
         lengths, dilations = {}, {}
-        for axis, stride, dilation in zip(axes, self.stride, self.dilation, strict=True):
-            least = min(sizes.get(axis, 0), sizes.get(_of_dst(axis), 0))
-            if least > dilation and stride <= _LONGEST_STRIDE:
+        for axis, (of_dst, dilation) in self._open_axes.items():
+            if sizes.get(axis, 0) > dilation and sizes.get(of_dst, 0) > dilation:
                 lengths[axis], dilations[axis] = sizes[axis], dilation
         for axis, own in image_classes(lengths, dilations).items():
             if len(own) > 1:
-                ranges[axis], ranges[_of_dst(axis)] = own, RELATED
+                ranges[axis], ranges[self._open_axes[axis][0]] = own, RELATED
         return ranges
+
+    @cached_property
+    def _open_axes(self) -> dict[str, tuple[str, int]]:
+        """Those whose length may vary, each with its name in dst and its dilation."""
+        axes = zip(spatial_axes(2 + len(self.stride)), self.stride, self.dilation, strict=True)
+        return {
+            axis: (_of_dst(axis), dilation)
+            for axis, stride, dilation in axes
+            if stride <= _LONGEST_STRIDE
+        }
 
     def related_sizes(self, shapes: Mapping[str, Sequence[Index]]) -> Mapping[str, Index]:
         sizes, axes = shapes["src"][2:], spatial_axes(len(shapes["src"]))

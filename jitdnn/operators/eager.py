@@ -49,11 +49,11 @@ class Constant(np.ndarray[Any, Any]):
 
     def laid_out(self, desc: MemoryDesc) -> memory:
         key = self.strides, desc.identity()
-        if key not in self.copies:
+        if (copy := self.copies.get(key)) is None:
             copy, tensors = memory(desc, Engine()), {"src": describe(self), "dst": desc}
             compiled(lower(Reorder(), tensors, _NO_ATTRIBUTES))((np.asarray(self), copy))
             self.copies[key] = copy
-        return self.copies[key]
+        return copy
 
 
 def apply(
@@ -138,10 +138,10 @@ class Call:
                 values[name] = self._allocators[name]()
             results[name] = values[name]
         for name in self._constants:
-            values[name] = np.asarray(values[name])
-        if self._packed:
-            weights: Any = tensors["weights"]
-            values["weights"] = weights.laid_out(self._packed)
+            if name == "weights" and self._packed:
+                values[name] = values[name].laid_out(self._packed)
+            else:
+                values[name] = np.asarray(values[name])
         self._compiled(self._in_order(values))
         if (watched := watcher.get()) is not None:
             watched.append(self._compiled.lowered)

@@ -61,7 +61,10 @@ def vjp(
 
     def pullback(gradient: Any) -> tuple[Any, ...]:
         found: dict[int, Array | None] = {}
-        _note_gradients(found, op, "gradient", gradient, output)
+        if type(output) is Tracked and _suits(gradient, output.value):
+            found[output.number] = gradient
+        else:
+            _note_gradients(found, op, "gradient", gradient, output)
         tape.pull_back(found)
         return tuple([_gradient_of(each, found) for each in sources])
 
@@ -129,6 +132,17 @@ def _arrays_in(value: object) -> Iterator[Array]:
     elif isinstance(value, tuple | list | Mapping):
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from _arrays_in(each)
+
+
+def _suits(gradient: object, result: Array) -> bool:
+    """Whether a gradient can be used as it is, as nearly all can."""
+    return (
+        type(gradient) is np.ndarray
+        and gradient.shape == result.shape
+        and gradient.dtype is result.dtype
+        and gradient.dtype.isnative
+        and gradient.flags.aligned
+    )
 
 
 def _note_gradients(

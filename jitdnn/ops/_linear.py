@@ -33,16 +33,17 @@ def linear(
 ) -> Array:
     """`input @ weight.T + bias`, for input (..., in), weight (out, in) and bias (out,)."""
     x, w, b = floats("linear", ("bias",), input=input, weight=snapshot(weight), bias=bias)
-    if x.ndim == 0 or w.ndim not in (1, 2) or x.shape[-1] != w.shape[-1]:
-        raise _mismatch(x.shape, w.shape)
-    if b is not None and b.shape != w.shape[:-1]:
+    x_shape, w_shape = x.shape, w.shape
+    if len(w_shape) not in (1, 2) or x_shape[-1:] != w_shape[-1:]:
+        raise _mismatch(x_shape, w_shape)
+    if b is not None and b.shape != w_shape[:-1]:
         if w.ndim == 1 or b.shape not in ((), (1,), (1, 1), (1, w.shape[0])):
             raise refusal(
                 "linear", f"bias has shape {b.shape}, but weight {w.shape} needs {w.shape[:-1]}"
             )
         b = b.reshape(-1) if b.size == w.shape[0] else _repeated(b.reshape(1), w.shape[0])
-    shape = x.shape[:-1] + w.shape[:-1]
-    if w.ndim == 1:
+    shape = x_shape[:-1] + w_shape[:-1]
+    if len(w_shape) == 1:
         w, b = w.reshape(1, w.size), None if b is None else b.reshape(1)
     tensors = {"src": _rows(x), "weights": w, "bias": b}
     return apply_product("linear", _INNER_PRODUCT, tensors, epilogue, out, shape)

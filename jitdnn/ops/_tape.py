@@ -41,8 +41,10 @@ class Tape:
     def pull_back(self, found: dict[int, Array | None]) -> None:
         """From the results' gradients to the arguments'. An op uses each value exactly once."""
         for sources, results, pullback in reversed(self._steps):
-            assert found.keys().isdisjoint(sources), "gradients are not summed over several uses"
-            found.update(zip(sources, pullback(*map(found.pop, results)), strict=True))
+            gradients = pullback(*map(found.pop, results))
+            for place, number in enumerate(sources):
+                assert number not in found, "gradients are not summed over several uses"
+                found[number] = gradients[place]
 
 
 @dataclass(eq=False, slots=True)

@@ -175,6 +175,17 @@ def test_batches_broadcast_and_operands_follow_dst():
         primitive({SRC: a, WEIGHTS: b, DST: c, OPERAND: numbers(1, 2, 5)})
 
 
+def test_an_operand_whose_size_varies_needs_no_kernel_for_each():
+    descs = f32((R, 4)), f32((4, 5)), f32((R, 5))
+    primitive = matmul(product_pd(*descs, attr=with_binary(f32((R, 5)))))
+    before = jitdnn.cache_info().compiles + jitdnn.cache_info().disk_hits
+    for rows in range(40, 50):
+        a, b, c = numbers(rows, 4), numbers(4, 5), numbers(rows, 5)
+        primitive({SRC: a, WEIGHTS: b, DST: c, OPERAND: numbers(rows, 5)})
+        assert np.array_equal(c, a @ b + numbers(rows, 5))
+    assert jitdnn.cache_info().compiles + jitdnn.cache_info().disk_hits - before <= 2
+
+
 def test_scales_and_zero_points_vary_along_fixed_dims():
     attr = jitdnn.primitive_attr()
     attr.set_output_scales(2, [1, 2, 4])

@@ -41,6 +41,14 @@ def test_a_record_serves_any_thread_count_but_one_cpu(toy, record, monkeypatch):
     assert toy().plan["block"] == 8
 
 
+def test_a_record_that_another_process_adds_is_found(toy, record, folder):
+    aside = record.rename(folder.parent / record.name)
+    os.utime(folder, (0, 0))
+    assert not tuning_records.exist()
+    aside.rename(record)
+    assert toy().plan["block"] == 4
+
+
 def test_creating_a_descriptor_again_reads_no_file(toy, record, monkeypatch):
     toy()
     monkeypatch.delattr(private_files, "read_private")
