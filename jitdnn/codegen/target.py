@@ -36,6 +36,8 @@ class Family:
     # The intrinsic that pauses a spin loop, with its operands, and how many pauses last 0.2 ms.
     pause: tuple[str, tuple[int, ...]]
     spins: int
+    # Whether a multiply-add can take an operand from memory, and so needs no register for it.
+    has_memory_operands: bool
     # Regular expressions that recognise these instructions in an assembly listing.
     multiply_add: str
     store: str
@@ -51,6 +53,7 @@ FAMILIES = {
         flush_bits=0x8040,
         pause=("llvm.x86.sse2.pause", ()),
         spins=1 << 13,
+        has_memory_operands=True,
         multiply_add=r"vfn?m(add|sub)|mul[ps][sd]|v?pmaddwd|(\{vex\}\s+)?vp?dp",
         store=r"(?!lea|prefetch|nop|cmp|test)\S+\s.*\)( \{%k\d\})?$",
         load=r"(?!lea|prefetch|nop)\S+\s.*\(",
@@ -63,6 +66,7 @@ FAMILIES = {
         flush_bits=1 << 24,
         pause=("llvm.aarch64.hint", (1,)),
         spins=1 << 16,
+        has_memory_operands=False,
         multiply_add=r"fml[as]|fn?m(add|sub)|smlal|(s|us|bf)dot",
         store=r"st",
         load=r"ld",

@@ -263,6 +263,8 @@ class _Candidate(Candidate):
         vectors = min(usual, math.ceil(channels / self.lanes))
         widths = tile_widths(channels, vectors, self.lanes, is_constant=True)
         most = most_rows(target, vectors, layer.src.dtype)
+        if is_group and not target.family.has_memory_operands:
+            most = min(most, target.registers // 2 // vectors)  # The rest are for loads.
         if self.has_sparse_pixels:
             most = max(2, 4 // vectors)
         elif len(self.pixel_axes) > 1:
