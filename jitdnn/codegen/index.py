@@ -247,6 +247,8 @@ def _apply(operation: str, a: Index, b: Index) -> Expr:
 
 
 def _scaled_down(index: Index, divisor: int) -> Index:
+    if divisor == 1:
+        return index
     return from_terms({monomial: factor // divisor for monomial, factor in terms_of(index).items()})
 
 

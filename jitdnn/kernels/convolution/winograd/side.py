@@ -37,8 +37,9 @@ class Side:
     def to_points(self, k: KernelBuilder, block: Mapping[str, Span], points: View) -> None:
         block = self._own(block)
         view = self._channels(self.view, block)
-        with k.routine(f"copy_{view.buffer.name}"):
-            self.patch.fill(k, view, block)
+        if self.patch.space:
+            with k.routine(f"copy_{view.buffer.name}"):
+                self.patch.fill(k, view, block)
         self._transform(k, self._tiled(view, block), points, Epilogue(), is_inverse=False)
 
     def from_points(self, k: KernelBuilder, block: Mapping[str, Span], then: Epilogue) -> None:
