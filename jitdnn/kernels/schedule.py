@@ -70,24 +70,24 @@ class OrderUnavailable(Exception):
 class Schedule:
     """Collects the steps of one kernel, with the run-time sizes and the tables that they read.
 
-    For a general kernel, `ranges` has the values that each symbol may take. Planners then estimate
-    at the top of every range, and their steps must be right for all the rest. A specialised kernel
-    has no symbols, and `kept_order` is what `settle` recorded for its class.
+    `outputs` names the buffers that the kernel writes for its caller.
+
+    For a general kernel, `ranges` has the values that each symbol may take, and `related` the sizes
+    that follow from those. Its steps must be right for all of them. A specialised kernel has no
+    symbols, and `kept_order` is what `settle` recorded for its class.
     """
 
     def __init__(
         self,
         target: Target,
         choose: Choices,
+        outputs: Collection[str] = (),
         ranges: Mapping[str, range] | None = None,
+        related: Collection[Index] = (),
         kept_order: Mapping[str, Any] | None = None,
     ) -> None:
-        self.target, self.choose = target, choose
-        self.ranges, self.kept_order = ranges or {}, kept_order or {}
-        # The buffers that the kernel writes for its caller.
-        self.outputs: Collection[str] = ()
-        # Sizes that follow from the symbols.
-        self.related: Collection[Index] = ()
+        self.target, self.choose, self.outputs = target, choose, outputs
+        self.ranges, self._related, self.kept_order = ranges or {}, related, kept_order or {}
         self.steps: list[Step] = []
         self.constants: dict[str, int] = {}
         self.definitions: dict[str, Index] = {}
@@ -141,7 +141,7 @@ class Schedule:
 
     def _at(self, pick: Callable[[range], int]) -> Sizes:
         given = {name: pick(sizes) for name, sizes in self.ranges.items()}
-        if any(evaluate(size, given) < 1 for size in self.related if not isinstance(size, int)):
+        if any(evaluate(size, given) < 1 for size in self._related):
             given = self._largest  # An image of those sizes would be smaller than its kernel.
         return Sizes(given | self.constants, self.definitions.items())
 

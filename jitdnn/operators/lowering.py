@@ -10,49 +10,33 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numpy.typing import NDArray
-
-from jitdnn.codegen.index import Index, Sizes, symbol
-from jitdnn.codegen.kernel import Kernel
 from jitdnn.codegen.target import Target
 from jitdnn.core.arguments import Parameter, check_writable_layout
 from jitdnn.core.attributes import Attributes
-from jitdnn.core.choices import Choice, Choices, Fields
+from jitdnn.core.choices import Fields
 from jitdnn.core.descriptor import MemoryDesc, measures_of, outline_of
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, speaking_of
 from jitdnn.kernels import costs
-from jitdnn.kernels.schedule import OrderUnavailable, Schedule
+from jitdnn.kernels.schedule import OrderUnavailable
 from jitdnn.operators.attributes import check_masks, masked_dims, post_op_operands
 from jitdnn.operators.cache_keys import operator_key
 from jitdnn.operators.operator import Descs, Operator, Shapes
-from jitdnn.operators.size_classes import DimNames, Family, Layout, SizeClass
-from jitdnn.operators.tensors import Tensors
+from jitdnn.operators.planning import Planned, Planning
+from jitdnn.operators.size_classes import DimNames, Family, SizeClass
 from jitdnn.operators.weighted import Weighted
 from jitdnn.runtime import cache, tuning_records, warming
-from jitdnn.runtime.lowered import Label, Lowered, Origin
+from jitdnn.runtime.lowered import Label, Lowered, Origin, Wish
 
 _ABSENT = MemoryDesc()
-
-
-class _Planned(NamedTuple):
-    """What a schedule came to."""
-
-    kernel: Kernel
-    # The run-time values that are the same for all the problems that it serves.
-    constants: Mapping[str, int]
-    tables: tuple[NDArray[Any], ...]
-    cycles: float
-    choices: Mapping[str, Choice]
-    order: Mapping[str, Any]
 
 
 class _Class(NamedTuple):
     """What the problems of a size class share."""
 
     size_class: SizeClass
-    general: _Planned
+    general: Planned
     largest_tensors: Mapping[tuple[str, ...], int]
     # All but the layouts and the sizes that may vary. As text, it remembers its hash.
     layer: str
@@ -94,49 +78,42 @@ class Problem:
     def identity(self) -> Hashable:
         return self.operator.key, tuple(self.tensors.items()), self.attributes
 
-    def lower(self, forced: Fields | None = None) -> Lowered:
-        """With None, a tuned plan is used if there is one, and a general kernel if sizes vary."""
+    def lower(self, forced: Fields | None = None, wish: Wish = None) -> Lowered:
+        """With None for `forced`, a tuned plan is used if there is one."""
         with speaking_of(self.name):
             self._lay_out()
             if forced:
                 return self._forced(forced, "forced")
-            if forced is not None:
-                return self._default(may_generalize=False)
-            if tuning_records.exist():
+            if forced is None and tuning_records.exist():
                 tuned = tuning_records.load(self.cache_key, self.target)
                 if tuned is not None:
                     return self._tuned(tuned)
-            return self._default(may_generalize=True)
+            return self._default(wish)
 
     def _tuned(self, tuned: Fields) -> Lowered:
         with suppress(InvalidArgumentsError, UnimplementedError):
             return self._forced(tuned, "tuned")
         # Another release or instruction set made the record. Some of its fields may still apply.
-        default = self._default(may_generalize=False)
+        default = self._default("specialised")
         if shared := {field: tuned[field] for field in tuned if field in default.choices}:
             with suppress(InvalidArgumentsError, UnimplementedError):
                 return self._forced(shared, "tuned")
         return default
 
     def _forced(self, forced: Fields, origin: Origin) -> Lowered:
-        """A plan that was read from a default kernel, specialised or general, gives that kernel."""
-        default = self._default(may_generalize=False)
+        """A plan that was read from a default kernel gives that kernel, or its specialised twin."""
+        default = self._default("specialised")
         if forced.items() <= default.plan.items():
             return replace(default, origin=origin)
         try:
-            return self._for_these_sizes(self._specialised(forced, order=None), origin)
+            return self._for_these_sizes(self._planning().specialised(self._descs, forced), origin)
         except InvalidArgumentsError:
-            general = self._default(may_generalize=True, may_specialise=False)
+            general = self._default("general")
             if forced.items() <= general.plan.items():
                 return replace(general, origin=origin)
             raise
 
-    def _for_these_sizes(self, specialised: _Planned, origin: Origin) -> Lowered:
-        lowered = self._lowered(specialised, {}, 1, origin)
-        warming.note_specialised(lowered)
-        return lowered
-
-    def _default(self, may_generalize: bool, may_specialise: bool = True) -> Lowered:
+    def _default(self, wish: Wish) -> Lowered:
         measures: list[int] = []
         for desc in self._descs.values():
             measures += measures_of(desc)
@@ -144,23 +121,27 @@ class Problem:
         sizes = family.sizes(measures)
         ranges = self.operator.size_classes(sizes, self._shapes)
         if (found := family.sort(measures, ranges)) is None:
-            return self._for_these_sizes(self._specialised({}, order=None), "default")
+            return self._for_these_sizes(self._planning().specialised(self._descs, {}), "default")
         key, values = found
         own: _Class = cache.plans.find(key) or cache.plans.get_or_create(
             key, partial(self._class, family, measures, ranges)
         )
         sizes |= values
-        general = own.general
-        if may_specialise and self._may_specialise(own.layer, sizes, may_generalize):
-            known = Sizes({**values, **general.constants}, general.kernel.definitions)
-            order = {name: known.resolved(value) for name, value in general.order.items()}
+        if self._may_specialise(own.layer, sizes, wish):
             with suppress(OrderUnavailable):
-                specialised = self._specialised({}, order)
-                if not may_generalize or warming.may_specialise(own.layer, specialised.kernel):
-                    return self._for_these_sizes(specialised, "default")
-        lowered = self._lowered(general, values, own.share_of_largest(values), "default")
+                planned = self._planning().specialised(
+                    self._descs, {}, own.general.order_at(values)
+                )
+                if wish or warming.may_specialise(own.layer, planned.kernel):
+                    return self._for_these_sizes(planned, "default")
+        lowered = self._lowered(own.general, values, own.share_of_largest(values), "default")
         if warming.is_recording():
             warming.note_general(lowered, own.layer, sizes, own.size_class)
+        return lowered
+
+    def _for_these_sizes(self, specialised: Planned, origin: Origin) -> Lowered:
+        lowered = self._lowered(specialised, {}, 1, origin)
+        warming.note_specialised(lowered)
         return lowered
 
     def _family(self) -> Family:
@@ -186,58 +167,26 @@ class Problem:
         size_class = family.size_class(measures, ranges)
         settings = self.name, self.operator.layer_key, self._unsized_attributes(), self.target
         layer = repr((*settings, *family.fixed_dims(measures)))
-        return _Class(size_class, self._general(size_class), size_class.largest_tensors(), layer)
+        general = self._planning().general(size_class)
+        return _Class(size_class, general, size_class.largest_tensors(), layer)
 
-    def _may_specialise(self, layer: str, sizes: dict[str, int], may_generalize: bool) -> bool:
+    def _may_specialise(self, layer: str, sizes: dict[str, int], wish: Wish) -> bool:
         if not self.operator.specialises(self._descs):
             return False
-        if not may_generalize:
-            return True
+        if wish:
+            return wish == "specialised"
         if warming.is_recording():
             return False
         first = cache.first_sizes.find(layer) or cache.first_sizes.get_or_create(layer, sizes.copy)
         return first == sizes
 
-    def _general(self, size_class: SizeClass) -> _Planned:
-        layouts, ranges = dict(size_class.layouts), dict(size_class.ranges)
-        symbols: dict[str, Index] = {name: symbol(name) for name in ranges}
-        shapes = {name.removeprefix("diff_"): own.shape(symbols) for name, own in layouts.items()}
-        related = self.operator.related_sizes(shapes)
-        schedule = Schedule(self.target, Choices({}), ranges)
-        schedule.related = related.values()
-        return self._plan(layouts, {**symbols, **related}, schedule)
-
-    def _specialised(self, forced: Fields, order: Mapping[str, Any] | None) -> _Planned:
-        layouts = {name: Layout.of(desc) for name, desc in self._descs.items()}
-        return self._plan(layouts, {}, Schedule(self.target, Choices(forced), kept_order=order))
-
-    def _plan(
-        self, layouts: Mapping[str, Layout], symbols: Mapping[str, Index], schedule: Schedule
-    ) -> _Planned:
-        operator = self.operator
-        operator.layouts(self.tensors, self.target)  # It checks the types.
-        schedule.outputs = {each.name for each in self._parameters if each.is_output}
-        tensors = Tensors(schedule, layouts, symbols, self.attributes)
-        operator.plan(schedule, tensors)
-        schedule.choose.check_all_used()
-        tensors.clear_padding()
-        kernel = Kernel(
-            self.name,
-            self.target,
-            flush_subnormals=operator.flushes_subnormals and self.attributes.flush_subnormals,
-            sizes=tuple(sorted([*schedule.ranges, *schedule.constants])),
-            tensors=(*layouts, *schedule.tables),
-            steps=tuple(schedule.steps),
-            works_in_place=bool(operator.in_place),
-            definitions=tuple(schedule.definitions.items()),
-        )
-        tables, choices = tuple(schedule.tables.values()), schedule.choose.made
-        return _Planned(
-            kernel, schedule.constants, tables, schedule.cycles, choices, schedule.order
-        )
+    def _planning(self) -> Planning:
+        self.operator.layouts(self.tensors, self.target)  # It checks the types.
+        outputs = {each.name for each in self._parameters if each.is_output}
+        return Planning(self.name, self.operator, self.attributes, self.target, outputs)
 
     def _lowered(
-        self, planned: _Planned, values: Mapping[str, int], share: float, origin: Origin
+        self, planned: Planned, values: Mapping[str, int], share: float, origin: Origin
     ) -> Lowered:
         """`share` is the problem's part of the work that the plan was estimated for."""
         settings = self.operator.run_time_settings if values else {}

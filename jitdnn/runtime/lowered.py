@@ -22,6 +22,8 @@ from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.runtime import llvm, settings
 
 Origin = Literal["default", "tuned", "forced"]
+# The kind of kernel to give under the default plan. With None, the layer's earlier sizes decide.
+Wish = Literal["specialised", "general"] | None
 
 
 class Label(NamedTuple):
@@ -43,7 +45,7 @@ class Source(Protocol):
     @property
     def cache_key(self) -> str: ...
     def identity(self) -> Hashable: ...
-    def lower(self, forced: Fields | None) -> Lowered: ...
+    def lower(self, forced: Fields | None, wish: Wish) -> Lowered: ...
 
 
 # It never changes, but a frozen one would take three times as long to make.
@@ -79,8 +81,8 @@ class Lowered:
         return self.source.cache_key
 
     def replan(self, forced: Fields | None) -> Lowered:
-        """The same problem with some fields forced, or with None under its tuned plan."""
-        return self.source.lower(forced)
+        """For just these sizes: with some fields forced, or with None under its tuned plan."""
+        return self.source.lower(forced, "specialised")
 
     @property
     def plan(self) -> Fields:

@@ -42,7 +42,7 @@ def check_general(made, isa=None):
 
 
 def assert_same_bits(kind, desc, isa=None):
-    specialised, other = describe(kind, desc, isa, plan={}), general(kind, desc, isa)
+    specialised, other = describe(kind, desc, isa), general(kind, desc, isa)
     assert other.__lowered__.sizes
     assert not specialised.__lowered__.sizes
     rng = np.random.default_rng(0)
