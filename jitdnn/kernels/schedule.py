@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
@@ -47,15 +46,21 @@ T = TypeVar("T")
 Priced = TypeVar("Priced", bound=_HasCycles)
 
 
-def _middle(sizes: range) -> int:
-    is_wide = len(sizes) > _NARROW and sizes[-1] > 2 * sizes[0]
-    return sizes[-1] // 2 if is_wide else sizes[-1]
-
-
-def _sample(share: float, sizes: range) -> int:
-    top = _middle(sizes)
-    bottom = max(sizes[0], top // 2 + 1)
-    return bottom + round(share * (top - bottom))
+def _samples(ranges: Mapping[str, range], related: Collection[Index]) -> list[dict[str, int]]:
+    """Sizes from the octave that ends with the typical ones."""
+    samples = []
+    for share in _SAMPLES if ranges else [1]:
+        sample = {}
+        for name, sizes in ranges.items():
+            is_wide = len(sizes) > _NARROW and sizes[-1] > 2 * sizes[0]
+            top = sizes[-1] // 2 if is_wide else sizes[-1]
+            bottom = max(sizes[0], top // 2 + 1)
+            sample[name] = bottom + round(share * (top - bottom))
+        if any(evaluate(size, sample) < 1 for size in related):
+            # An image of those sizes would be smaller than its kernel.
+            sample = {name: sizes[-1] for name, sizes in ranges.items()}
+        samples.append(sample)
+    return samples
 
 
 def class_mean(estimates: Sequence[float]) -> float:
@@ -87,7 +92,7 @@ class Schedule:
         kept_order: Mapping[str, Any] | None = None,
     ) -> None:
         self.target, self.choose, self.outputs = target, choose, outputs
-        self.ranges, self._related, self.kept_order = ranges or {}, related, kept_order or {}
+        self.ranges, self.kept_order = ranges or {}, kept_order or {}
         self.steps: list[Step] = []
         self.constants: dict[str, int] = {}
         self.definitions: dict[str, Index] = {}
@@ -96,6 +101,7 @@ class Schedule:
         # A rough idea of the time that the steps take on one core.
         self.cycles = 0.0
         self._largest = {name: sizes[-1] for name, sizes in self.ranges.items()}
+        self._samples = _samples(self.ranges, related)
 
     # Values that reach the kernel at launch, so that its code does not depend on them.
 
@@ -129,7 +135,7 @@ class Schedule:
 
     def typical(self, index: Index) -> int:
         """As `value`, but in the middle of a range that spans more than an octave."""
-        return evaluate(index, self._at(_middle))
+        return evaluate(index, self._completed(self._samples[-1]))
 
     def least(self, index: Index) -> int:
         """What an index comes to in the smallest problem of the class."""
@@ -137,12 +143,9 @@ class Schedule:
 
     def samples(self) -> list[Sizes]:
         """The symbols' values in a few problems up to the typical one, to average estimates on."""
-        return [self._at(partial(_sample, share)) for share in (_SAMPLES if self.ranges else [1])]
+        return list(map(self._completed, self._samples))
 
-    def _at(self, pick: Callable[[range], int]) -> Sizes:
-        given = {name: pick(sizes) for name, sizes in self.ranges.items()}
-        if any(evaluate(size, given) < 1 for size in self._related):
-            given = self._largest  # An image of those sizes would be smaller than its kernel.
+    def _completed(self, given: dict[str, int]) -> Sizes:
         return Sizes(given | self.constants, self.definitions.items())
 
     def elements(self, view: View) -> int:

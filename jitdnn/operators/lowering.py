@@ -128,10 +128,9 @@ class Problem:
         )
         sizes |= values
         if self._may_specialise(own.layer, sizes, wish):
+            order = own.general.order_at(values)
             with suppress(OrderUnavailable):
-                planned = self._planning().specialised(
-                    self._descs, {}, own.general.order_at(values)
-                )
+                planned = self._planning().specialised(self._descs, {}, order)
                 if wish or warming.may_specialise(own.layer, planned.kernel):
                     return self._for_these_sizes(planned, "default")
         lowered = self._lowered(own.general, values, own.share_of_largest(values), "default")

@@ -11,6 +11,7 @@ import pytest
 
 import jitdnn
 from jitdnn import DST, SRC, WEIGHTS, memory
+from jitdnn.runtime import cache
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -83,5 +84,6 @@ def check_copy(width):
     """Runs the cheapest of kernels, which is another for each width."""
     x = np.arange(2 * (width + 1), dtype=np.float32).reshape(2, -1)[:, :width]
     src, dst = memory.from_numpy(x), memory.from_numpy(np.zeros(x.shape, np.float32))
+    cache.first_sizes.clear()  # Otherwise the widths would share a general kernel.
     jitdnn.reorder(src, dst)({SRC: src, DST: dst})
     assert np.array_equal(dst.numpy(), x)

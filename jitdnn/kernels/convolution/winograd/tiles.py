@@ -6,12 +6,13 @@ A Winograd tile is a small box of outputs, such as 4 x 4, that one set of transf
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jitdnn.codegen.elements import INTEGERS
 from jitdnn.codegen.index import Index, evaluate, product
+from jitdnn.codegen.target import Target
 from jitdnn.kernels import costs
 from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.winograd import sampling
@@ -63,10 +64,8 @@ def obstacle(layer: Layer) -> str | None:
 
 def tilings(schedule: Schedule, layer: Layer, is_gradient: bool) -> dict[str, Tiling]:
     """Each tiling by its name in a plan, such as "4x4"."""
-    return {
-        "x".join(map(str, sizes)): _tiling(schedule, layer, is_gradient, sizes, schedule.typical)
-        for sizes in _sizes(layer)
-    }
+    estimate = _estimator(schedule.target, layer, is_gradient, schedule.typical)
+    return {"x".join(map(str, sizes)): estimate(sizes) for sizes in _sizes(layer)}
 
 
 def class_factor(schedule: Schedule, layer: Layer, is_gradient: bool, usual: Tiling) -> float:
@@ -78,46 +77,46 @@ def class_factor(schedule: Schedule, layer: Layer, is_gradient: bool, usual: Til
     each = []
     for sample in schedule.samples():
         value = partial(evaluate, values=sample)
-        each.append(
-            _tiling(schedule, layer, is_gradient, usual.sizes, value).cycles / value(pixels)
-        )
+        tiling = _estimator(schedule.target, layer, is_gradient, value)(usual.sizes)
+        each.append(tiling.cycles / value(pixels))
     return class_mean(each) * schedule.value(pixels) / usual.cycles
 
 
-def _tiling(
-    schedule: Schedule,
-    layer: Layer,
-    is_gradient: bool,
-    sizes: tuple[int, ...],
-    value: Callable[[Index], int],
-) -> Tiling:
-    target, windows = schedule.target, layer.windows
+def _estimator(
+    target: Target, layer: Layer, is_gradient: bool, value: Callable[[Index], int]
+) -> Callable[[tuple[int, ...]], Tiling]:
+    """From the sizes of a tile to its costs, where `value` gives the sizes of the images."""
+    windows = [replace(w, outputs=value(w.outputs)) for w in layer.windows]
+    images = value(layer.src["batch"].size) * math.prod(map(sampling.residues, windows))
     lanes, panel = target.lanes(layer.sum_type), panel_width(target, layer.sum_type)
     src_subgrids, dst_subgrids = sampling.subgrids(windows)
     run = panel if layer.outputs > panel else lanes
     # These count the vectors of channels, for one group at one point.
     inputs = math.ceil(layer.inputs / lanes) * src_subgrids
     outputs = math.ceil(layer.outputs / run) * run // lanes * dst_subgrids
-    points, tiles = _points(layer, sizes), value(layer.src["batch"].size)
-    for w, size in zip(windows, sizes, strict=True):
-        tiles *= value(sampling.periods(w, size)) * sampling.residues(w)
+    groups, depth = layer.groups, layer.inputs * src_subgrids
 
-    def transform(vectors: int, of_weights: bool = False) -> Transform:
-        vectors *= layer.groups * points
+    def transform(vectors: int, points: int, of_weights: bool = False) -> Transform:
+        vectors *= groups * points
         cycles = costs.winograd_transform_cycles(target, vectors, points, of_weights)
         return Transform(vectors, cycles)
 
-    src, dst = transform(tiles * inputs), transform(tiles * outputs)
-    weights = transform(layer.inputs * src_subgrids * outputs, not is_gradient)
-    columns = layer.groups * points * outputs
-    if is_gradient:
-        m, n, k = layer.inputs, columns * src_subgrids, tiles
-        right, result = dst, weights
-    else:
-        m, n, k = tiles, columns, layer.inputs * src_subgrids
-        right, result = weights, dst
-    cycles = costs.winograd_product_cycles(target, m, n, k, points)
-    return Tiling(sizes, points, tiles, cycles, src, right, result)
+    def estimate(sizes: tuple[int, ...]) -> Tiling:
+        points = _points(layer, sizes)
+        tiles = images * cast(int, product(map(sampling.periods, windows, sizes)))
+        src, dst = transform(tiles * inputs, points), transform(tiles * outputs, points)
+        weights = transform(depth * outputs, points, not is_gradient)
+        columns = groups * points * outputs
+        if is_gradient:
+            m, n, k = layer.inputs, columns * src_subgrids, tiles
+            right, result = dst, weights
+        else:
+            m, n, k = tiles, columns, depth
+            right, result = weights, dst
+        cycles = costs.winograd_product_cycles(target, m, n, k, points)
+        return Tiling(sizes, points, tiles, cycles, src, right, result)
+
+    return estimate
 
 
 def _sizes(layer: Layer) -> Iterator[tuple[int, ...]]:
