@@ -20,7 +20,7 @@ from jitdnn.kernels.register_tiles import panel_width
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.layouts import laid_out, row_major
 from jitdnn.operators.operator import Apply, Descs, Names, Operator, Pass, Shapes, Values
-from jitdnn.operators.size_classes import DimNames
+from jitdnn.operators.size_classes import DimNames, octave
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import common_float_type
 
@@ -33,6 +33,7 @@ PARAMETERS = tuple(
     for suffix in SUFFIXES
     for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 )
+_SMALL_BATCH = 20
 CELLS = {
     "lstm": Cell(algorithm.vanilla_lstm),
     "gru": Cell(algorithm.lbr_gru, is_reset_first=True),
@@ -61,6 +62,16 @@ class _Recurrent(Operator):
         "bias",
         "seq_lengths",
     )
+
+    def size_classes(self, sizes: Mapping[str, int], shapes: Shapes) -> Mapping[str, range]:
+        ranges = {name: octave(size) for name, size in sizes.items()}
+        # There is no specialised kernel, so a small batch must get a register tile that fits it.
+        if 2 < (batch := sizes.get("batch", 0)) <= _SMALL_BATCH:
+            even = batch + batch % 2
+            ranges["batch"] = range(even - 1, even + 1)
+        elif batch > _SMALL_BATCH:
+            ranges["batch"] = range(max(ranges["batch"][0], _SMALL_BATCH + 1), ranges["batch"].stop)
+        return ranges
 
     def specialises(self, tensors: Descs) -> bool:
         return False

@@ -9,7 +9,14 @@ import pytest
 import jitdnn
 from jitdnn import memory
 from jitdnn.runtime import host
-from tests.check import DIRECTIONS, check, check_convolution, check_inner_product, check_matmul
+from tests.check import (
+    DIRECTIONS,
+    check,
+    check_convolution,
+    check_inner_product,
+    check_matmul,
+    general_kernels,
+)
 from tests.primitives import (
     test_combining,
     test_eltwise,
@@ -62,6 +69,12 @@ def test_depthwise_convolution():
 
 def test_deconvolution():
     check_convolution("forward", (1, 5, 6), 7, 4, 2, 0, 1, family="deconvolution", tags=ANY)
+
+
+def test_general_kernels():
+    with general_kernels():
+        check_matmul((9, 21), (21, 37))
+        check_convolution("forward", (1, 5, 7, 9), 11, 3, 1, 0, 1, tags=LAST)
 
 
 def test_winograd():
