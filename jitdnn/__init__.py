@@ -24,6 +24,7 @@ from jitdnn.core.keys import *  # noqa: F403
 from jitdnn.core.layout import RUNTIME_DIM_VAL, RUNTIME_SIZE_VAL
 from jitdnn.core.memory import memory
 from jitdnn.core.post_ops import post_ops
+from jitdnn.ops import grad, jit, value_and_grad
 from jitdnn.primitives.binary import binary
 from jitdnn.primitives.combine import concat, sum
 from jitdnn.primitives.convolution.classes import (
@@ -108,11 +109,13 @@ __all__ = [
     "error",
     "export",
     "get_num_threads",
+    "grad",
     "gru_backward",
     "gru_forward",
     "inner_product_backward_data",
     "inner_product_backward_weights",
     "inner_product_forward",
+    "jit",
     "layer_normalization_backward",
     "layer_normalization_forward",
     "lbr_gru_backward",
@@ -152,6 +155,7 @@ __all__ = [
     "stream",
     "sum",
     "tune",
+    "value_and_grad",
     "vanilla_rnn_backward",
     "vanilla_rnn_forward",
     "warm_up",

@@ -14,6 +14,7 @@ LAYERS = [
     {"codegen"},
     {"kernels", "runtime"},
     {"operators"},
+    {"graph"},
     {"primitives", "ops", "reference", "math"},
     {"torch", "tuning"},
     {"__init__"},

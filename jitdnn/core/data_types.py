@@ -49,6 +49,7 @@ _NUMPY_DTYPES: dict[data_type, np.dtype[Any]] = {
     data_type.s8: np.dtype(np.int8),
     data_type.u8: np.dtype(np.uint8),
 }
+_NUMPY_FLOATS = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16)
 _BY_NAME = dict(data_type.__members__)
 _BY_NUMPY_DTYPE = {dtype: member for member, dtype in _NUMPY_DTYPES.items()}
 
@@ -72,6 +73,11 @@ def as_data_type(value: data_type | DTypeLike) -> data_type:
     raise InvalidArgumentsError(
         f"unsupported data type {value!r}; expected one of {known}, in native byte order"
     )
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """Whether kernels have this floating-point type. bfloat16 goes by name, being slow to load."""
+    return dtype in _NUMPY_FLOATS or (dtype.type.__name__ == "bfloat16" and dtype.isnative)
 
 
 @lru_cache(maxsize=64)

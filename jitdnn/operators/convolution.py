@@ -216,6 +216,10 @@ class Convolution(Weighted):
     def settings(self) -> str:
         return f"alg:{self.dnnl_algorithm.name}"
 
+    def operations(self, shapes: Shapes) -> int:
+        batch, _, *pixels = shapes["src" if self.transposed else "dst"]
+        return 2 * batch * math.prod(pixels) * math.prod(shapes["weights"])
+
     def notation(self, shapes: Shapes) -> str:
         src, weights, dst = shapes["src"], shapes["weights"], shapes["dst"]
         groups = f"g{weights[0]}" if len(weights) > len(src) else ""

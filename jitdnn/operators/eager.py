@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from functools import lru_cache, partial
+from math import prod
 from operator import itemgetter
 from typing import Any
 
@@ -13,10 +14,11 @@ from numpy.typing import NDArray
 
 from jitdnn.core.attributes import Attributes
 from jitdnn.core.buffers import ALIGNMENT, address_of
-from jitdnn.core.data_types import data_type_of
-from jitdnn.core.descriptor import MemoryDesc, dense, describe, described, reach_of
+from jitdnn.core.data_types import data_type, data_type_of
+from jitdnn.core.descriptor import MemoryDesc, dense, describe, described
 from jitdnn.core.engine import Engine
 from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.layout import Ints
 from jitdnn.core.memory import memory
 from jitdnn.operators.copies import Reorder
 from jitdnn.operators.elementwise import Elementwise
@@ -114,8 +116,8 @@ class Call:
                 self.results[name] = describe(array)
             else:
                 own_type = dtype if name == results[0] else None
-                self.results[name] = _new_result(operator, name, tensors, own_type)
-                self._allocators[name] = _allocator(self.results[name])
+                new = self.results[name] = dense(*result_layout(operator, name, tensors, own_type))
+                self._allocators[name] = allocator(new.data_type.numpy_dtype, new.dims, new.strides)
         descs |= self.results
         # Only a forward pass gains from weights in a layout of its own.
         packs = "weights" in self._constants and isinstance(operator, Weighted)
@@ -157,9 +159,12 @@ def _as_post_op(then: Elementwise, *operands: MemoryDesc) -> Attributes:
     return then.as_post_op(operands)
 
 
-def _new_result(operator: Operator, name: str, tensors: Arrays, dtype: DType | None) -> MemoryDesc:
+def result_layout(
+    operator: Operator, name: str, tensors: Mapping[str, Any], dtype: DType | None
+) -> tuple[Ints, data_type, Ints | None]:
+    """The shape, type and order of axes of a new result, beside arrays or what stands for them."""
     own = name.removeprefix("diff_")
-    model: Any = tensors.get(own)
+    model = tensors.get(own)
     if model is not None:
         shape, stored = model.shape, data_type_of(model.dtype)
     else:
@@ -173,16 +178,15 @@ def _new_result(operator: Operator, name: str, tensors: Arrays, dtype: DType | N
     order = None
     if len(shape) == model.ndim:
         order = operator.result_order(name, model.shape, model.strides)
-    return dense(shape, stored, tuple(order) if order else None)
+    return shape, stored, tuple(order) if order else None
 
 
-def _allocator(desc: MemoryDesc) -> Callable[[], Array]:
-    """Makes uninitialized arrays with a strided layout."""
-    shape, dtype = desc.dims, desc.data_type.numpy_dtype
-    size = reach_of(desc)[1] * dtype.itemsize
+def allocator(dtype: DType, shape: Ints, steps: Ints) -> Callable[[], Array]:
+    """Makes uninitialized arrays with a dense layout, whose strides in elements are `steps`."""
+    size = prod(shape) * dtype.itemsize
     if not size:
         return partial(np.empty, shape, dtype)
-    strides = tuple([step * dtype.itemsize for step in desc.strides])
+    strides = tuple([step * dtype.itemsize for step in steps])
     if size < _WORTH_ALIGNING:
         return lambda: np.ndarray(shape, dtype, None, 0, strides)
 

@@ -35,7 +35,7 @@ def numbered_sources(count: int) -> Names:
 
 
 @dataclass(frozen=True)
-class _Pointwise(AnyShape):
+class Pointwise(AnyShape):
     def simplified(self, tensors: Descs) -> Descs:
         """Each tensor is one axis if all but single values are dense and lie alike."""
         model, flat = None, {}
@@ -55,7 +55,7 @@ class _Pointwise(AnyShape):
 
 
 @dataclass(frozen=True)
-class Elementwise(_Pointwise):
+class Elementwise(Pointwise):
     """dst = f(src, operands...). The operands broadcast, and get no gradient."""
 
     # The name of an activation, one of DNNL's algorithms, or a traced function.
@@ -95,15 +95,13 @@ class Elementwise(_Pointwise):
         schedule.map(self.formula, dst, *sources, then=tensors.epilogue(dst))
 
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
+        schedule.map(self.pulled_back, *self._views(tensors, "diff_src", "diff_dst", "src"))
+
+    def pulled_back(self, dy: Traced, *x: Traced) -> Traced:
+        """An element of diff_src, from those of diff_dst, src and the operands."""
         stated = self._activation.slope
-
-        def gradient(dy: Traced, *x: Traced) -> Traced:
-            slope = stated(*x, *self.parameters) if stated else self.formula.derivative(*x)
-            return (
-                where(slope == 0, 0, dy * slope) if self._activation.stops_gradient else dy * slope
-            )
-
-        schedule.map(gradient, *self._views(tensors, "diff_src", "diff_dst", "src"))
+        slope = stated(*x, *self.parameters) if stated else self.formula.derivative(*x)
+        return where(slope == 0, 0, dy * slope) if self._activation.stops_gradient else dy * slope
 
     def as_post_op(self, operands: Sequence[MemoryDesc]) -> Attributes:
         """One of DNNL's algorithms if it has this formula, since tuned plans are filed under it."""
@@ -140,7 +138,7 @@ def _usual_algorithms() -> dict[Formula, tuple[algorithm, float]]:
 
 
 @dataclass(frozen=True)
-class Binary(_Pointwise):
+class Binary(Pointwise):
     """Arithmetic on two tensors of one rank, which both broadcast. Each may have scales."""
 
     algorithm: algorithm
@@ -186,7 +184,7 @@ class Binary(_Pointwise):
 
 
 @dataclass(frozen=True)
-class WeightedSum(_Pointwise):
+class WeightedSum(Pointwise):
     """dst = the sum of scales[i] * source i. Other scales share the code."""
 
     scales: tuple[float, ...]

@@ -87,6 +87,9 @@ class InnerProduct(Weighted):
     def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
         return {"src": ["batch", *[None] * (len(shapes["src"]) - 1)], "dst": ["batch", None]}
 
+    def operations(self, shapes: Shapes) -> int:
+        return 2 * shapes["dst"][0] * math.prod(shapes["weights"])
+
     def notation(self, shapes: Shapes) -> str:
         return f"{spelled_image(shapes['src'])}oc{shapes['weights'][0]}"
 

@@ -131,7 +131,7 @@ class Problem:
             order = own.general.order_at(values)
             with suppress(OrderUnavailable):
                 planned = self._planning().specialised(self._descs, {}, order)
-                if wish or warming.may_specialise(own.layer, planned.kernel):
+                if wish == "specialised" or warming.may_specialise(own.layer, planned.kernel):
                     return self._for_these_sizes(planned, "default")
         lowered = self._lowered(own.general, values, own.share_of_largest(values), "default")
         if warming.is_recording():
@@ -172,10 +172,12 @@ class Problem:
     def _may_specialise(self, layer: str, sizes: dict[str, int], wish: Wish) -> bool:
         if not self.operator.specialises(self._descs):
             return False
-        if wish:
+        if wish in ("specialised", "general"):
             return wish == "specialised"
         if warming.is_recording():
             return False
+        if wish == "fixed":
+            return True
         first = cache.first_sizes.find(layer) or cache.first_sizes.get_or_create(layer, sizes.copy)
         return first == sizes
 

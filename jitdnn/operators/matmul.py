@@ -26,7 +26,7 @@ class MatMul(Operator):
 
     kind = name = "matmul"
     direction = "undef"
-    flushes_subnormals = True
+    flushes_subnormals = takes_epilogue = True
     inputs = "src", "weights", "bias"
 
     def shapes(self, given: Shapes) -> Shapes:
@@ -104,6 +104,9 @@ class MatMul(Operator):
         if "diff_weights" in wanted:
             found["diff_weights"] = _summed_product(apply, a.mT, dy, like=b)
         return found
+
+    def operations(self, shapes: Shapes) -> int:
+        return 2 * prod(shapes["dst"]) * shapes["src"][-1]
 
     def notation(self, shapes: Shapes) -> str:
         return spelled_dims(shapes["src"], shapes["weights"])

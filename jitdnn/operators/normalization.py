@@ -58,6 +58,7 @@ class Normalization(Operator):
     groups: int = 0
     kind: str = "normalization"
 
+    takes_epilogue = True
     in_place = (("src", "dst"),)
     passes = (
         Pass(

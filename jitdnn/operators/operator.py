@@ -89,6 +89,11 @@ class Operator:
         """Each input and result that may be the same tensor."""
         return ()
 
+    @property
+    def takes_epilogue(self) -> bool:
+        """Whether its plan applies `tensors.epilogue` to dst, so that work can be fused there."""
+        return False
+
     def shapes(self, given: Shapes) -> Shapes:
         """The shapes that its tensors must have, worked out from those of the main inputs."""
         return {"dst": given["src"]}
@@ -168,15 +173,20 @@ class Operator:
             found |= apply(backward, tensors, names)
         return found
 
-    @lru_cache(maxsize=1024)  # noqa: B019 (operators are small)
+    @cached_property
+    def _backward_passes(self) -> dict[Names, list[tuple[Backward, Names]]]:
+        return {}
+
     def _backward_for(self, wanted: Names) -> list[tuple[Backward, Names]]:
         """The passes that give these gradients, and the results to ask of each."""
+        if (needed := self._backward_passes.get(wanted)) is not None:
+            return needed
         needed = []
         for each in self.passes:
             optional = tuple(name for name in each.may_write if name in wanted)
             if optional or any(name in wanted for name in each.writes):
                 needed.append((Backward(self, each), each.writes + optional))
-        return needed
+        return self._backward_passes.setdefault(wanted, needed)
 
     # For people: messages, verbose lines and the names of functions.
 
@@ -191,6 +201,10 @@ class Operator:
     @property
     def settings(self) -> str:
         return ""
+
+    def operations(self, shapes: Shapes) -> int:
+        """Twice the multiply-adds of a product, as its definition counts them. Others give 0."""
+        return 0
 
     def notation(self, shapes: Shapes) -> str:
         """The problem as benchdnn writes it."""
@@ -278,6 +292,9 @@ class Backward(Operator):
     @property
     def settings(self) -> str:
         return self.forward.settings
+
+    def operations(self, shapes: Shapes) -> int:
+        return self.forward.operations(shapes) * (2 if self.direction == "backward" else 1)
 
     def notation(self, shapes: Shapes) -> str:
         return self.forward.notation(shapes)

@@ -72,6 +72,8 @@ class Resizing(Operator):
 
     sizes: Ints
 
+    takes_epilogue = True
+
     @property
     def passes(self) -> tuple[Pass, ...]:
         return (Pass(("diff_dst", *self.saved), ("diff_src",)),)

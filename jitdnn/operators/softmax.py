@@ -19,6 +19,7 @@ class Softmax(Operator):
     axis: int
     is_log: bool = False
 
+    takes_epilogue = True
     in_place = (("src", "dst"),)
     passes = (Pass(("dst", "diff_dst"), ("diff_src",)),)
 

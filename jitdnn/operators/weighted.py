@@ -33,7 +33,7 @@ def roles_of(tensors: Container[str]) -> Roles:
 class Weighted(Operator):
     """Its three directions are one product with the roles exchanged, so `plan` serves them all."""
 
-    flushes_subnormals = True
+    flushes_subnormals = takes_epilogue = True
     inputs = "src", "weights", "bias"
     passes = (
         Pass(("diff_dst", "weights"), ("diff_src",)),

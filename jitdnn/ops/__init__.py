@@ -10,9 +10,12 @@ from jitdnn.ops._activations import FUNCTIONS as _ACTIVATIONS
 from jitdnn.ops._apply import kernels
 from jitdnn.ops._arguments import Array
 from jitdnn.ops._convolution import conv, conv_transpose
+from jitdnn.ops._differentiation import grad as grad
+from jitdnn.ops._differentiation import value_and_grad as value_and_grad
 from jitdnn.ops._elementwise import dropout, log_softmax, softmax
 from jitdnn.ops._embedding import embedding
 from jitdnn.ops._gradients import vjp
+from jitdnn.ops._jit import jit as jit
 from jitdnn.ops._linear import linear, matmul
 from jitdnn.ops._losses import cross_entropy
 from jitdnn.ops._norms import batch_norm, group_norm, instance_norm, layer_norm, local_response_norm

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.layout import Ints
+from jitdnn.graph.tracer import Tracer, trace_of, unsupported
 from jitdnn.operators import eager
 from jitdnn.operators.eager import Array, DType
 from jitdnn.operators.elementwise import Elementwise
@@ -39,6 +41,8 @@ def apply(
             arrays[each] = value.value
             wanted.append(f"diff_{each}")
             sources.append(value)
+        elif type(value) is Tracer:
+            return _traced(op, operator, tensors, out, shape, dtype, others)
     names = (name, *others)
     if sources and operator.saved:
         names = tuple(dict.fromkeys(names + operator.saved))
@@ -68,6 +72,32 @@ def apply(
     pullback = partial(_pull_back, operator, then, arrays | found, names[:count], tuple(wanted))
     values[:count] = sources[0].tape.record(sources, values[:count], pullback)
     return values
+
+
+def _traced(
+    op: str,
+    operator: Operator,
+    tensors: Mapping[str, Any],
+    out: object,
+    shape: Ints | None,
+    dtype: DType | None,
+    others: Names,
+) -> list[Any]:
+    if out is not None:
+        raise unsupported(f"{op} with out or inplace", "use its result instead")
+    names = tuple(dict.fromkeys([operator.results[0], *others, *operator.saved]))
+    found = trace_of(*tensors.values()).apply(operator, tensors, names, dtype, name=op)
+    first = found[names[0]]
+    return [first if shape is None else first.reshape(shape), *(found[each] for each in others)]
+
+
+def remembered(function: Any, x: object, y: object = None) -> Any:
+    """A function with a cache, or without it for traced arrays, whose sizes a key would fix."""
+    if type(x) is not Tracer and type(y) is not Tracer:
+        return function
+    if isinstance(function, MethodType):
+        return partial(function.__wrapped__, function.__self__)  # type: ignore[attr-defined]
+    return function.__wrapped__
 
 
 def _pull_back(

@@ -4,15 +4,18 @@ import array as array_module
 import operator
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitdnn.core import buffers
+from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
+from jitdnn.graph.sizes import is_size
+from jitdnn.graph.tracer import Tracer
 from jitdnn.operators.eager import Constant
 from jitdnn.operators.losses import IGNORED
 from jitdnn.ops._tape import Tracked, plain
@@ -21,18 +24,12 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 
 _F32 = np.dtype(np.float32)
-_NUMPY_FLOATS = (_F32, np.dtype(np.float64), np.dtype(np.float16))
 _ARRAY_TYPES = np.ndarray, Constant
 _LARGEST = 2**31 - 1
 
 
 def refusal(op: str, complaint: str) -> InvalidArgumentsError:
     return InvalidArgumentsError(f"{op}: {complaint}")
-
-
-def is_float(dtype: DType) -> bool:
-    """Whether ops take this type. bfloat16 goes by its name, since `ml_dtypes` is slow to load."""
-    return dtype in _NUMPY_FLOATS or (dtype.type.__name__ == "bfloat16" and dtype.isnative)
 
 
 def wide_type(dtype: DType) -> DType:
@@ -88,13 +85,15 @@ def _converted(
 
 
 def _has_type(value: object) -> bool:
+    if type(value) is Tracer:
+        return not value.is_weak
     return hasattr(value, "dtype") or isinstance(value, memoryview | array_module.array)
 
 
 def as_array(op: str, name: str, value: object) -> Array:
     """An aligned array of real numbers in native byte order. It is a copy only if it has to be."""
-    if type(value) is Constant:
-        return value
+    if type(value) is Constant or type(value) is Tracer:
+        return cast(Array, value)
     if hasattr(value, "__dlpack__") and not buffers.is_torch_tensor(value):
         array = buffers.as_array(value, f"{op}: {name}")
     else:
@@ -109,7 +108,7 @@ def as_array(op: str, name: str, value: object) -> Array:
 
 def integer(op: str, name: str, value: Any, least: int = 1) -> int:
     with suppress(TypeError):
-        if least <= (number := operator.index(value)) <= _LARGEST:
+        if least <= (number := value if is_size(value) else operator.index(value)) <= _LARGEST:
             return number
     bounds = f"from {least} to 2**31 - 1" if least >= 0 else "of moderate size"
     raise refusal(op, f"{name} is {_brief(value)}, but must be an integer {bounds}")

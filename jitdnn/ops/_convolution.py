@@ -12,6 +12,7 @@ from jitdnn.core.errors import UnimplementedError
 from jitdnn.core.layout import Ints
 from jitdnn.operators.convolution import Convolution, same_padding
 from jitdnn.operators.layouts import spatial_axes
+from jitdnn.ops._apply import remembered
 from jitdnn.ops._arguments import Array, floats, integer, per_axis, refusal
 from jitdnn.ops._epilogue import EpilogueLike, apply_product
 from jitdnn.ops._gradients import differentiable
@@ -89,7 +90,8 @@ def _convolve(
 ) -> Array:
     if type(groups) is not int or groups < 1:
         groups = integer(op, "groups", groups)
-    shape = _result_shape(op, operator, x.shape, w.shape, None if b is None else b.shape, groups)
+    shapes = x.shape, w.shape, None if b is None else b.shape
+    shape = remembered(_result_shape, x)(op, operator, *shapes, groups)
     if x.ndim < w.ndim:
         x = x.reshape(1, *x.shape)
     tensors = {"src": x, "weights": operator.from_pytorch(w, groups), "bias": b}

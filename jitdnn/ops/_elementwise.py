@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jitdnn.core.errors import checked_number
+from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.core.traced_math import where
 from jitdnn.core.tracing import Formula
+from jitdnn.graph.tracer import Tracer, active
 from jitdnn.operators.elementwise import Elementwise
 from jitdnn.operators.softmax import Softmax
 from jitdnn.ops._apply import apply
@@ -65,9 +67,9 @@ def dropout(
     out = inplace_or_out(op, plain(input), inplace, out)
     if not training or not p:
         return apply_elementwise(op, _IDENTITY, x, out=out)
-    if out is not None:  # A refused call must not advance the generator.
+    if out is not None and type(x) is not Tracer:  # A refused call must not advance the generator.
         checked_out(op, out, x.shape, x.dtype)
-    noise = _generator(rng).random(x.shape, np.float32)
+    noise = _noise(rng, x.shape)
     scale, ones = 1 / (1 - p) if p < 1 else 0, (1,) * x.ndim
     settings = (np.full(ones, each, wide_type(x.dtype)) for each in (np.float32(p), scale))
     return apply_elementwise(op, _DROPOUT, x, noise, *settings, out=out)
@@ -93,6 +95,17 @@ def _softmax(op: str, input: object, dim: Any, out: object) -> Array:
     return apply(op, Softmax.of(dim, op == "log_softmax"), {"src": x}, out, shape)[0]
 
 
+def _noise(rng: Any, shape: Ints) -> Any:
+    """In a traced function it is drawn again for each call, as it would be without `jit`."""
+    generator, trace = _generator(rng), active.get()
+    if trace is None or isinstance(rng, int | np.integer):
+        return generator.random(shape, np.float32)
+    sizes = tuple(map(int, shape))
+    return trace.hidden_input(
+        sizes, np.dtype(np.float32), None, lambda: generator.random(sizes, np.float32)
+    )
+
+
 def _generator(rng: Any) -> np.random.Generator:
     try:
         return np.random.default_rng(rng)
@@ -107,6 +120,8 @@ def inplace_or_out(op: str, input: object, inplace: object, out: Any) -> Any:
         return out
     if out is not None:
         raise refusal(op, "takes inplace or out, but not both")
+    if type(input) is Tracer:  # The op refuses it.
+        return input
     if not isinstance(input, np.ndarray) or not input.flags.writeable:
         raise refusal(op, "inplace needs input to be a writable NumPy array")
     return input

@@ -1,13 +1,16 @@
 """`epilogue=`: an elementwise function, applied to each result while it is in a register."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from jitdnn.core.activations import ACTIVATIONS
-from jitdnn.core.layout import Ints
+from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.core.tracing import Number, trace_users
+from jitdnn.graph.arrays.arithmetic import compute
+from jitdnn.graph.tracer import Tracer
+from jitdnn.operators.eager import DType
 from jitdnn.operators.elementwise import Elementwise
 from jitdnn.operators.operator import Operator
 from jitdnn.ops._activations import defaults_of
@@ -34,6 +37,9 @@ def apply_product(
         return apply(op, operator, tensors, out, shape)[0]
     dtype = tensors["src"].dtype
     then, arrays = _checked(op, epilogue, plain(tensors["src"]))
+    if Tracer in map(type, [*tensors.values(), *arrays]):
+        (before,) = apply(op, operator, tensors, out, shape, dtype=wide_type(dtype))
+        return _traced(op, then, before, arrays, dtype)
     operands = {}
     if arrays:
         shapes = {name: each.shape for name, each in tensors.items() if each is not None}
@@ -48,6 +54,18 @@ def apply_product(
         return apply(op, operator, {**tensors, **operands}, out, shape, then=then)[0]
     (before,) = apply(op, operator, tensors, dtype=wide_type(dtype))
     return apply(op, then, {"src": before, **operands}, out, shape, dtype=dtype)[0]
+
+
+def _traced(op: str, then: Elementwise, before: Any, operands: list[Any], dtype: DType) -> Array:
+    """An equation of its own, which the graph fuses again. Its operands get gradients too."""
+    for number, operand in enumerate(operands, 1):
+        leading = (1,) * (before.ndim - operand.ndim)
+        if broadcast_dims(leading + operand.shape, before.shape) != before.shape:
+            raise _mismatch(op, number, operand, before.shape)
+    if operands:
+        return cast(Array, compute("epilogue", then.formula, before, *operands, dtype=dtype))
+    name = then.function if isinstance(then.function, str) else "epilogue"
+    return apply(name, then, {"src": before}, dtype=dtype)[0]
 
 
 def _checked(op: str, epilogue: object, input: Array) -> tuple[Elementwise, list[Array]]:
@@ -72,12 +90,16 @@ def _broadcast(op: str, number: int, operand: Array, shape: Ints, dims: Ints) ->
     try:
         whole = operand if operand.shape == shape else np.broadcast_to(operand, shape)
     except ValueError:
-        raise refusal(
-            op,
-            f"epilogue[{number}] has shape {operand.shape}, "
-            f"which does not broadcast to the result's {shape}",
-        ) from None
+        raise _mismatch(op, number, operand, shape) from None
     if 0 in dims:
         return np.empty(dims, operand.dtype)
     view = whole.reshape(dims)
     return view[..., *(slice(None if step else 1) for step in view.strides)]
+
+
+def _mismatch(op: str, number: int, operand: Array, shape: Ints) -> Exception:
+    return refusal(
+        op,
+        f"epilogue[{number}] has shape {operand.shape}, "
+        f"which does not broadcast to the result's {shape}",
+    )

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jitdnn.graph.tracer import active
 from jitdnn.ops._arguments import Array, floats, refusal
+from jitdnn.ops._differentiation import function_vjp
 from jitdnn.ops._tape import Tape, Tracked, plain
 
 Op = TypeVar("Op", bound=Callable[..., Any])
@@ -37,13 +39,23 @@ def vjp(
         y, pullback = vjp(conv, x, w, b, padding=1)
         dx, dw, db = pullback(dy)
 
+    `op` is a function of this module, or any function that `jit` could take.
     `pullback` takes gradients nested like the result, where None is zero. It returns an entry for
     each of `args`, nested alike, with None for what is absent, is not differentiable, or is not
     among the positions in `wrt`. It can be called again. It holds the arguments and the result by
     reference, so they must not change before its last call.
     """
-    if not isinstance(op, FunctionType) or op not in _differentiable:
-        raise refusal("vjp", f"expected a differentiable function of jitdnn.ops, but got {op!r}")
+    if not callable(op):
+        raise refusal("vjp", f"expected a function, but got {op!r}")
+    is_op = isinstance(op, FunctionType) and op in _differentiable
+    if not is_op or active.get() is not None:
+        positions = sorted(range(len(args)) if wrt is None else _positions(wrt, len(args)))
+        if is_op:
+            names, parameters = _binding(op, len(args), *kwargs)[0], _differentiable[op]
+            positions = [
+                n for n in positions if {names[n], f"*{names[n]}"}.intersection(parameters)
+            ]
+        return function_vjp(op, args, kwargs, positions)
     if kwargs.get("out") is not None:
         _check_keeps_inputs(op.__name__, bound(op, args, kwargs))
     names, parameters = _binding(op, len(args), *kwargs)[0], _differentiable[op]

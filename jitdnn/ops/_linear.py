@@ -4,15 +4,17 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from jitdnn.core.layout import Ints
+from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.core.tags import MAX_RANK
+from jitdnn.graph.arrays.shaping import broadcast_to
+from jitdnn.graph.tracer import Tracer
 from jitdnn.operators import eager
 from jitdnn.operators.broadcast import SumTo
 from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.operators.matmul import MatMul
+from jitdnn.ops._apply import remembered
 from jitdnn.ops._arguments import Array, floats, refusal
 from jitdnn.ops._epilogue import EpilogueLike, apply_product
 from jitdnn.ops._gradients import differentiable
@@ -55,7 +57,7 @@ def matmul(
 ) -> Array:
     """`input @ other`. Leading axes broadcast, and a 1-D operand is a vector, as in NumPy."""
     a, b = floats("matmul", input=snapshot(input), other=snapshot(other))
-    shape, a_dims, b_dims = _matmul_shapes(a.shape, b.shape)
+    shape, a_dims, b_dims = remembered(_matmul_shapes, a, b)(a.shape, b.shape)
     if type(b) is eager.Constant and b.ndim == 2:  # Only the inner product packs weights.
         tensors = {"src": _rows(a), "weights": b.swapaxes(0, 1)}
         return apply_product("matmul", _INNER_PRODUCT, tensors, epilogue, out, shape)
@@ -69,6 +71,8 @@ def _rows(x: Any) -> Any:
 
 
 def _repeated(value: Any, count: int) -> Any:
+    if type(value) is Tracer:
+        return broadcast_to(value, count)
     copies = plain(value).repeat(count)
     if type(value) is not Tracked:
         return copies
@@ -96,8 +100,7 @@ def _matmul_shapes(a: Ints, b: Ints) -> tuple[Ints, Ints, Ints]:
         raise refusal(
             "matmul", f"{operands}, but the summed axes differ: {a_dims[-1]} and {b_dims[-2]}"
         )
-    try:
-        batch = np.broadcast_shapes(a_dims[:-2], b_dims[:-2])
-    except ValueError:
-        raise refusal("matmul", f"{operands}, whose leading axes do not broadcast") from None
+    batch = broadcast_dims(a_dims[:-2], b_dims[:-2])
+    if batch is None:
+        raise refusal("matmul", f"{operands}, whose leading axes do not broadcast")
     return batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ()), a_dims, b_dims

@@ -11,7 +11,7 @@ from jitdnn.core.errors import UnimplementedError, checked_number
 from jitdnn.core.layout import Ints
 from jitdnn.operators.pooling import AveragePooling, MaxPooling, Resizing, Windows
 from jitdnn.operators.resampling import Resampling
-from jitdnn.ops._apply import apply
+from jitdnn.ops._apply import apply, remembered
 from jitdnn.ops._arguments import Array, check_rank, floats, integer, is_sequence, per_axis, refusal
 from jitdnn.ops._gradients import differentiable
 
@@ -43,7 +43,7 @@ def max_pool(
         raise UnimplementedError(f"{op}: return_indices is not offered; vjp gives the gradient")
     x, sizes = _image(op, input, "kernel_size", kernel_size)
     windows, counts = _windows(op, sizes, kernel_size, stride, padding, dilation, ceil_mode)
-    return _resize(op, MaxPooling.of(counts, windows), x, out)
+    return _resize(op, remembered(MaxPooling.of, x)(counts, windows), x, out)
 
 
 @differentiable("input")
@@ -69,8 +69,10 @@ def avg_pool(
         divisor_override = integer(op, "divisor_override", divisor_override)
     elif windows.are_global(sizes, counts):
         # With no window in it, the operator serves images of any size.
-        return _resize(op, AveragePooling.of(counts), x, out)
-    operator = AveragePooling.of(counts, windows, bool(count_include_pad), divisor_override)
+        return _resize(op, remembered(AveragePooling.of, x)(counts), x, out)
+    operator = remembered(AveragePooling.of, x)(
+        counts, windows, bool(count_include_pad), divisor_override
+    )
     return _resize(op, operator, x, out)
 
 
@@ -88,7 +90,7 @@ def adaptive_avg_pool(
         pairs = zip(sizes, output_size, strict=True)
         output_size = [old if new is None else new for old, new in pairs]
     counts = per_axis(op, "output_size", output_size, len(sizes))
-    return _resize(op, AveragePooling.of(counts), x, out)
+    return _resize(op, remembered(AveragePooling.of, x)(counts), x, out)
 
 
 @differentiable("input")
@@ -118,13 +120,15 @@ def interpolate(
         size = [math.floor(old * factor) for old, factor in zip(sizes, factors, strict=True)]
     counts = per_axis(op, "size", size, len(sizes))
     if mode == "area":
-        return _resize(op, AveragePooling.of(counts), x, out)
+        return _resize(op, remembered(AveragePooling.of, x)(counts), x, out)
     if factors and not recompute_scale_factor:
         steps = tuple(1 / factor for factor in factors)
     else:
         steps = tuple(old / new for old, new in zip(sizes, counts, strict=True))
     mode = "linear" if mode in _LINEAR_MODES else mode
-    return _resize(op, Resampling.of(counts, mode, steps, bool(align_corners)), x, out)
+    return _resize(
+        op, remembered(Resampling.of, x)(counts, mode, steps, bool(align_corners)), x, out
+    )
 
 
 def _resize(op: str, operator: Resizing, x: Any, out: object) -> Array:

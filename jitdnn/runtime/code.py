@@ -14,12 +14,11 @@ runtime_entries: dict[str, bytes] = {}
 
 
 class KernelCode:
-    """A kernel's two functions, which take its table as bytes. `run` releases the GIL."""
+    """A kernel's two functions: the address of `run`, and `scratch_bytes`, which takes bytes."""
 
     def __init__(self, loaded: llvm.LoadedObject) -> None:
         self._loaded, self.object_code = loaded, loaded.code
         self.address = loaded.address("run")
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.address)
         self.scratch_bytes = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(
             loaded.address("scratch_bytes")
         )

@@ -1,5 +1,6 @@
 """Runs a kernel: one native call with its run-time sizes, its scratch and its threads."""
 
+import ctypes
 import threading
 from array import array
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,8 @@ from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.core.buffers import address_of, allocate
 from jitdnn.runtime import code, openmp
 
+# A call through this releases the GIL.
+_RUN = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _NO_HEADER = (0,) * len(HEADER)
 _WORKERS_WORD = list(HEADER).index("workers")
 
@@ -37,8 +40,57 @@ _scratch = _Scratch()
 Header = tuple[int, int, int, int, object]
 
 
-class Executable:
-    """A kernel's machine code. It trusts the addresses that it gets.
+class Launcher:
+    """Machine code that takes a table of words, which starts with a kernel's `HEADER`.
+
+    It trusts the addresses that it gets.
+    """
+
+    def __init__(
+        self, address: int, table: "array[int]", places: Sequence[int], most_workers: int
+    ) -> None:
+        # The table has zeros for what a call brings. `places` has the word for each address.
+        self.address, self.table, self.places = address, table, places
+        self.most_workers = most_workers
+        self._scratch_bytes: dict[int, int] = {}
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        header = self.header()
+        self.run(self.filled(header, addresses))
+
+    def filled(self, header: Header, addresses: Sequence[int]) -> "array[int]":
+        """The table for one call."""
+        words = self.table[:]
+        words[: len(HEADER)] = array("q", header[:-1])
+        for place, address in zip(self.places, addresses, strict=True):
+            words[place] = address
+        words[SCRATCH_WORD] += -words[SCRATCH_WORD] % CACHE_LINE
+        return words
+
+    def run(self, words: "array[int]") -> None:
+        _RUN(self.address)(words.tobytes())
+
+    def header(self) -> Header:
+        """The threads and the scratch for a call that this thread makes now."""
+        workers = openmp.thread_count()
+        if workers > self.most_workers:
+            workers = self.most_workers
+        if (needed := self._scratch_bytes.get(workers)) is None:
+            needed = self._scratch_bytes[workers] = self.scratch_bytes(workers)
+        capacity, scratch, owner = _scratch.space
+        if needed > capacity:
+            del owner
+            _, scratch, owner = _scratch.grow(needed)
+        parallel, pool = openmp.with_workers(workers) if workers > 1 else (0, 0)
+        return parallel, pool, scratch, workers, owner
+
+    def scratch_bytes(self, workers: int) -> int:
+        """How much of the calling thread's scratch it needs."""
+        raise NotImplementedError
+
+
+class Executable(Launcher):
+    """A kernel's machine code.
 
     `tables` are the kernel's last tensors. If it `takes_scratch`, that is a call's last address.
     """
@@ -52,42 +104,16 @@ class Executable:
         takes_scratch: bool = False,
     ) -> None:
         self._code, self._tables = code.kernel_code(kernel), tables
-        self._most_workers, self._takes_scratch = most_workers, takes_scratch
-        self._scratch_bytes: dict[int, int] = {}
-        self.address = self._code.address
-
+        self._takes_scratch = takes_scratch
         words = [*_NO_HEADER, *map(sizes.__getitem__, kernel.sizes)]
         first, given = len(words), len(kernel.tensors) - len(tables)
-        # The kernel's table, with zeros for what a call brings.
-        self.table = array("q", [*words, *[0] * given, *map(address_of, tables)])
-        # The word of the table that takes each address of a call.
-        self.places: Sequence[int] = range(first, first + given)
+        table = array("q", [*words, *[0] * given, *map(address_of, tables)])
+        places: Sequence[int] = range(first, first + given)
         if takes_scratch:
-            self.places = [*self.places, SCRATCH_WORD]
+            places = [*places, SCRATCH_WORD]
+        super().__init__(self._code.address, table, places, most_workers)
 
-    def __call__(self, addresses: list[int]) -> None:
-        header, words = self.header(), self.table[:]
-        words[: len(HEADER)] = array("q", header[:-1])
-        for place, address in zip(self.places, addresses, strict=True):
-            words[place] = address
-        words[SCRATCH_WORD] += -words[SCRATCH_WORD] % CACHE_LINE
-        self._code.run(words.tobytes())
-
-    def header(self) -> Header:
-        """The threads and the scratch for a call that this thread makes now."""
-        workers = openmp.thread_count()
-        if workers > self._most_workers:
-            workers = self._most_workers
-        if (needed := self._scratch_bytes.get(workers)) is None:
-            needed = self._scratch_bytes[workers] = self._own_scratch_bytes(workers)
-        capacity, scratch, owner = _scratch.space
-        if needed > capacity:
-            del owner
-            _, scratch, owner = _scratch.grow(needed)
-        parallel, pool = openmp.with_workers(workers) if workers > 1 else (0, 0)
-        return parallel, pool, scratch, workers, owner
-
-    def _own_scratch_bytes(self, workers: int) -> int:
+    def scratch_bytes(self, workers: int) -> int:
         if self._takes_scratch:
             return 0
         words = self.table[:]

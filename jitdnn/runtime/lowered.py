@@ -23,7 +23,8 @@ from jitdnn.runtime import llvm, settings
 
 Origin = Literal["default", "tuned", "forced"]
 # The kind of kernel to give under the default plan. With None, the layer's earlier sizes decide.
-Wish = Literal["specialised", "general"] | None
+# "fixed" takes the sizes to be the layer's first, whatever came before.
+Wish = Literal["specialised", "general", "fixed"] | None
 
 
 class Label(NamedTuple):

@@ -8,6 +8,7 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from jitdnn.core import system
 from jitdnn.core.arguments import InPlace, Parameter, in_place_outputs
 from jitdnn.core.descriptor import reach_of
 from jitdnn.core.errors import OutOfMemoryError
+from jitdnn.core.layout import Ints
 from jitdnn.core.memory import memory
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.runtime import code, host
-from jitdnn.runtime.launch import Executable, Header
+from jitdnn.runtime.launch import Header, Launcher
 
 _Enter = Callable[[bytes, tuple[object, ...], Header], bool]
 
@@ -46,20 +48,15 @@ _TENSOR_RECORDS = [
 _CALL_RECORD = struct.Struct(f"{len(entry.Call._fields)}q")
 
 
-class Shortcut:
-    """Runs a kernel on plain arrays and memories that have exactly its layouts."""
-
-    def __init__(
-        self, parameters: Sequence[Parameter], in_place: InPlace, executable: Executable
-    ) -> None:
-        # The table points into the parameters and the executable.
-        self._parameters, self._in_place, self._executable = parameters, in_place, executable
+class _Shortcut:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
         self._prepared: tuple[_Enter, bytes] | None = None
 
     def run(self, values: tuple[object, ...]) -> bool:
         """Runs on a value for each parameter, or does nothing and returns False."""
         try:
-            header = self._executable.header()
+            header = self._launcher.header()
         except OutOfMemoryError:  # a wrong argument is the better thing to report
             return False
         enter, table = self._prepared or self._prepare()
@@ -67,21 +64,38 @@ class Shortcut:
 
     def _prepare(self) -> tuple[_Enter, bytes]:
         """Left for the first call, since many primitives are made only to be looked at."""
-        table = self._table() if len(self._parameters) > 1 else None
-        self._prepared = (_entry_point(), table) if table else (_decline, b"")
+        launcher, tensors = self._launcher, self._tensors()
+        if tensors is None:
+            self._prepared = _decline, b""
+        else:
+            call = _CALL_RECORD.pack(launcher.address, len(launcher.table), len(launcher.places))
+            self._prepared = _entry_point(), b"".join([call, launcher.table.tobytes(), *tensors])
         return self._prepared
 
-    def _table(self) -> bytes | None:
-        """None if a tensor is empty."""
-        executable, same = self._executable, in_place_outputs(self._parameters, self._in_place)
-        places, words = executable.places, executable.table
-        records = [_CALL_RECORD.pack(executable.address, len(words), len(places)), words.tobytes()]
+    def _tensors(self) -> list[bytes] | None:
+        """A record for each value, which points into this object; or None to decline all calls."""
+        raise NotImplementedError
+
+
+class Shortcut(_Shortcut):
+    """Runs a kernel on plain arrays and memories that have exactly its layouts."""
+
+    def __init__(
+        self, parameters: Sequence[Parameter], in_place: InPlace, launcher: Launcher
+    ) -> None:
+        super().__init__(launcher)
+        self._parameters, self._in_place = parameters, in_place
+
+    def _tensors(self) -> list[bytes] | None:
+        if len(self._parameters) < 2:
+            return None
+        records, same = [], in_place_outputs(self._parameters, self._in_place)
         for number, (_, desc, is_output) in enumerate(self._parameters):
             dims, dtype = desc.dims, desc.data_type
             if 0 in dims:
                 return None
             record = _TENSOR_RECORDS[len(dims)].pack(
-                places[number],
+                self._launcher.places[number],
                 is_output,
                 same.get(number, -1),
                 id(desc.identity()),
@@ -93,7 +107,33 @@ class Shortcut:
                 *desc.strides,
             )
             records.append(record)
-        return b"".join(records)
+        return records
+
+
+class ArrayShortcut(_Shortcut):
+    """Takes plain arrays, each of a type, a shape and strides in elements.
+
+    Its caller makes the outputs anew, so it looks for no overlap, which would take every pair.
+    """
+
+    def __init__(
+        self, layouts: Sequence[tuple[np.dtype[Any], Ints, Ints]], launcher: Launcher
+    ) -> None:
+        super().__init__(launcher)
+        self._layouts = layouts
+
+    def _tensors(self) -> list[bytes] | None:
+        records = []
+        for place, (dtype, shape, strides) in zip(
+            self._launcher.places, self._layouts, strict=True
+        ):
+            if len(shape) > MAX_RANK:
+                return None
+            tensor = entry.Tensor(
+                place, 0, -1, id(None), id(dtype), dtype.itemsize, len(shape), 0, 0
+            )
+            records.append(_TENSOR_RECORDS[len(shape)].pack(*tensor, *shape, *strides))
+        return records
 
 
 def _decline(table: bytes, values: tuple[object, ...], header: Header) -> bool:

@@ -1,0 +1,1 @@
+"""Whole functions: tracing them into graphs, and compiling those into programs."""

@@ -1,0 +1,52 @@
+"""Writes each matrix product as the operator that later passes do most with.
+
+With constant weights that is the inner product, which packs them. A linear layer's gradients become
+matmuls, which take epilogues.
+"""
+
+from math import prod
+
+from jitdnn.graph.graph import Equation, Graph
+from jitdnn.graph.rewriting import inputs_of, rewritten
+from jitdnn.graph.tracer import Trace, Tracer
+from jitdnn.operators.compute import summed_to
+from jitdnn.operators.inner_product import InnerProduct
+from jitdnn.operators.matmul import MatMul
+from jitdnn.operators.operator import Backward
+
+
+def choose_products(graph: Graph) -> Graph:
+    return rewritten(graph, _chosen)
+
+
+def _chosen(trace: Trace, equation: Equation) -> list[Tracer] | None:
+    operator = equation.operator
+    if isinstance(operator, MatMul) and "bias" not in equation.inputs:
+        return _with_constant_weights(trace, equation)
+    if isinstance(operator, Backward) and isinstance(operator.forward, InnerProduct):
+        return _linear_gradients(trace, equation)
+    return None
+
+
+def _with_constant_weights(trace: Trace, equation: Equation) -> list[Tracer] | None:
+    src, weights = inputs_of(trace, equation).values()
+    if not weights.value.constant or prod(weights.shape[:-2]) != 1 or not weights.size:
+        return None
+    rows = src.reshape(prod(src.shape[:-1]), src.shape[-1])
+    tensors = {"src": rows, "weights": weights.reshape(weights.shape[-2:]).T}
+    dst = trace.apply(InnerProduct(), tensors, dtype=equation.result.dtype)["dst"]
+    return [dst.reshape(equation.result.shape)]
+
+
+def _linear_gradients(trace: Trace, equation: Equation) -> list[Tracer] | None:
+    tensors, results = inputs_of(trace, equation), equation.results
+    if any(each.ndim != 2 for each in tensors.values()):
+        return None
+    dy = tensors["diff_dst"]
+    left, right = (dy, tensors["weights"]) if "diff_src" in results else (dy.T, tensors["src"])
+    factors = {"src": left, "weights": right}
+    found = [trace.apply(MatMul(), factors, dtype=equation.result.dtype)["dst"]]
+    if bias := results.get("diff_bias"):
+        total = summed_to(trace.apply, dy.astype(bias.dtype), (1, *bias.shape))
+        found.append(total.reshape(bias.shape))
+    return found

@@ -1,0 +1,39 @@
+"""Joins runs of reshapes and of transposes, and drops the views that change nothing.
+
+Those that remain cost nothing when they run: `layouts.py` turns each into strides.
+"""
+
+from jitdnn.graph.graph import Equation, Graph
+from jitdnn.graph.rewriting import rewritten
+from jitdnn.graph.tracer import Trace, Tracer
+from jitdnn.operators.views import Alias, Broadcast, Reshape, Slice, Transpose, Viewing
+
+
+def simplify_views(graph: Graph) -> Graph:
+    return rewritten(graph, _simplified)
+
+
+def _simplified(trace: Trace, equation: Equation) -> list[Tracer] | None:
+    view = equation.operator
+    if not isinstance(view, Viewing):
+        return None
+    src = equation.inputs["src"]
+    before = trace.producers.get(src)
+    if before and isinstance(view, Reshape | Broadcast) and type(before.operator) is type(view):
+        src = before.inputs["src"]
+    elif before and isinstance(view, Transpose) and isinstance(before.operator, Transpose):
+        src, view = before.inputs["src"], Transpose(view.permuted(before.operator.axes))
+    # Comparing the types as text ties the graph to no symbolic size.
+    if _keeps_order(view) and src.type == equation.result.type:
+        return [Tracer(trace, src)]
+    if src is equation.inputs["src"]:
+        return None
+    return [trace.apply(view, {"src": Tracer(trace, src)})["dst"]]
+
+
+def _keeps_order(view: Viewing) -> bool:
+    if isinstance(view, Transpose):
+        return list(view.axes) == sorted(view.axes)
+    if isinstance(view, Slice):
+        return all(step == 1 for step in view.steps)
+    return isinstance(view, Alias | Reshape | Broadcast)

@@ -1,0 +1,165 @@
+"""A program: a graph at known sizes, as a list of kernels and one arena."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from jitdnn.core.attributes import Attributes
+from jitdnn.core.buffers import address_of
+from jitdnn.core.data_types import data_type_of
+from jitdnn.core.descriptor import MemoryDesc, dense, described
+from jitdnn.graph.graph import Equation, Graph, Value
+from jitdnn.graph.passes.arena import plan_arena
+from jitdnn.graph.passes.layouts import choose_layouts, is_packed
+from jitdnn.operators import eager
+from jitdnn.operators.eager import Array
+from jitdnn.operators.lowering import Problem
+from jitdnn.operators.views import Strided, Viewing
+from jitdnn.runtime import code, host, settings, verbose
+from jitdnn.runtime.launch import Executable
+from jitdnn.runtime.lowered import Lowered, Wish
+from jitdnn.runtime.sequence import Address, KernelSequence, Launch
+from jitdnn.runtime.shortcut import ArrayShortcut
+
+
+class Step(NamedTuple):
+    equation: Equation
+    lowered: Lowered
+
+
+class Program:
+    """Several threads may call it at once. Each call gives new arrays."""
+
+    def __init__(
+        self, symbolic: Graph, sizes: Mapping[str, int], inputs: Sequence[Strided]
+    ) -> None:
+        """`sizes` has the value of each symbol, and `inputs` the layouts that arguments have."""
+        graph, varying = symbolic.at_sizes(sizes)
+        self.graph, self._places, self._arrays = choose_layouts(graph, inputs)
+        self._known: dict[Hashable, Lowered] = {}
+        self.steps = [
+            Step(equation, self._lowered(equation, varying))
+            for equation in self.graph.equations
+            if _runs(equation)
+        ]
+        results = [self._places[value].buffer for value in self.graph.needed]
+        self._numbers = {value: n for n, value in enumerate([*graph.inputs, *results])}
+        self.arena = plan_arena([self._intermediates(step.equation) for step in self.steps])
+
+        # It compiles the kernels side by side, and holds them until the executables do.
+        codes = code.kernel_codes(each.kernel for each in self._known.values())
+        executables = {lowered: _executable(lowered) for lowered in self._known.values()}
+        del codes
+        self._launches: list[Launch] = [
+            (executables[step.lowered], self._addresses(step)) for step in self.steps
+        ]
+        self._sequence = KernelSequence(self._launches, len(self._numbers), self.arena.size)
+        layouts = [(value.dtype, *self._places[value].layout[:2]) for value in graph.inputs]
+        orders = [*graph.output_orders, *(check.offender.order for check in graph.checks)]
+        for value, order in zip(results, orders, strict=True):
+            layouts.append((value.dtype, *Strided.dense(value.shape, order)[:2]))
+        self._allocators = [eager.allocator(*each) for each in layouts[len(graph.inputs) :]]
+        self._shortcut = ArrayShortcut(layouts, self._sequence)
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        """The outputs. It trusts that the arrays are aligned, and lie as its inputs do."""
+        results = self.attempt(arrays)
+        if results is None:
+            results = [allocate() for allocate in self._allocators]
+            if settings.verbose_level():
+                for step, seconds in zip(self.steps, self.timed(arrays, results), strict=True):
+                    verbose.report("exec", step.lowered, seconds)
+            else:
+                self._sequence([address_of(each) for each in (*arrays, *results)])
+            self._check(results)
+        if (watched := eager.watcher.get()) is not None:
+            watched.extend(step.lowered for step in self.steps)
+        return results
+
+    def attempt(self, values: Sequence[Any]) -> list[Array] | None:
+        """The quick way: the outputs if generated code finds the values to suit, and else None."""
+        results = [allocate() for allocate in self._allocators]
+        if settings.verbose_level() or not self._shortcut.run((*values, *results)):
+            return None
+        if self.graph.checks:
+            self._check(results)
+        return results
+
+    def timed(self, arrays: Sequence[Array], results: Sequence[Array] = ()) -> list[float]:
+        """Runs it, and gives the seconds that each kernel took."""
+        results = results or [allocate() for allocate in self._allocators]
+        return self._sequence.timed([address_of(each) for each in (*arrays, *results)])
+
+    def _check(self, results: list[Array]) -> None:
+        """Raises any fault that the kernels found, and leaves only the outputs in the list."""
+        count = len(self.graph.outputs)
+        for check, offender in zip(self.graph.checks, results[count:], strict=True):
+            if offender:
+                raise check.error(check.message.format(index=int(offender), length=check.length))
+        del results[count:]
+
+    def _lowered(self, equation: Equation, varying: set[Value]) -> Lowered:
+        """Equal layers are lowered once."""
+        operator, then = equation.operator, equation.then
+        descs = {name: self._desc(equation, name) for name in _tensors(equation)}
+        key = operator.key, then, *descs.items()
+        if key not in self._known:
+            operands = [descs.pop(name) for name in then.inputs[1:]] if then else []
+            attributes = then.as_post_op(operands) if then else Attributes()
+            wish: Wish = "fixed" if varying.isdisjoint(_tensors(equation).values()) else "general"
+            problem = Problem(operator, descs, attributes, host.host_target())
+            self._known[key] = problem.lower(wish=wish)
+        return self._known[key]
+
+    def _desc(self, equation: Equation, name: str) -> MemoryDesc:
+        value = _tensors(equation)[name]
+        dtype = data_type_of(value.dtype)
+        if is_packed(equation, name):
+            return described(value.shape, dtype, "any")
+        shape, strides, _ = self._places[value].layout
+        # The strides of empty tensors and of axes of 1 mean nothing, and must not sway a planner.
+        if prod(shape) <= 1:
+            return dense(shape or (1,), dtype, None)
+        usual = Strided.dense(shape, self._places[value].layout.order).strides
+        axes = zip(shape, strides, usual, strict=True)
+        return described(shape, dtype, tuple(own if n > 1 else other for n, own, other in axes))
+
+    def _intermediates(self, equation: Equation) -> list[Value]:
+        values = [value for value in _tensors(equation).values() if not value.constant]
+        buffers = [self._places[value].buffer for value in values]
+        return [each for each in buffers if not each.constant and each not in self._numbers]
+
+    def _addresses(self, step: Step) -> list[Address]:
+        addresses, tensors = [], _tensors(step.equation).items()
+        for (name, value), parameter in zip(tensors, step.lowered.parameters, strict=True):
+            if value.constant and is_packed(step.equation, name):
+                packed = value.constant.packed(parameter.desc)
+                addresses.append(Address.fixed(address_of(packed.get_data_handle())))
+                continue
+            buffer, layout = self._places[value]
+            offset = layout.offset * value.dtype.itemsize
+            if buffer.constant:
+                addresses.append(Address.fixed(address_of(self._arrays[buffer]) + offset))
+            elif buffer in self._numbers:
+                addresses.append(Address.in_array(self._numbers[buffer], offset))
+            else:
+                addresses.append(Address.in_arena(self.arena.offsets[buffer] + offset))
+        return addresses
+
+
+def _runs(equation: Equation) -> bool:
+    has_results = any(prod(value.shape) for value in equation.results.values())
+    return has_results and not isinstance(equation.operator, Viewing)
+
+
+def _tensors(equation: Equation) -> dict[str, Value]:
+    """In the order of a kernel's parameters: inputs, results, and the operands of an epilogue."""
+    own = {n: value for n, value in equation.inputs.items() if n in equation.operator.inputs}
+    return {**own, **equation.results, **equation.inputs}
+
+
+def _executable(lowered: Lowered) -> Executable:
+    if settings.verbose_level() > 1:
+        verbose.report("create:program", lowered, 0)
+    code.dump(lowered.kernel)
+    return Executable(lowered.kernel, lowered.sizes, lowered.most_workers, lowered.tables)

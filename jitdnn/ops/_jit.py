@@ -1,0 +1,259 @@
+"""`jit`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitdnn.core.layout import Ints
+from jitdnn.graph.graph import Graph
+from jitdnn.graph.profile import Profile, profile
+from jitdnn.graph.program import Program
+from jitdnn.graph.sizes import Symbols
+from jitdnn.graph.tracer import Trace, active
+from jitdnn.operators.eager import Array, watcher
+from jitdnn.operators.views import Strided
+from jitdnn.ops._arguments import refusal
+from jitdnn.ops._compiling import Compiled, as_arrays, layouts_of, traced_inputs
+from jitdnn.ops._trees import Static, Structure, flatten, unflatten
+from jitdnn.runtime import cache, tuning_records
+from jitdnn.runtime.lowered import Lowered
+
+_MOST_CALLS, _MOST_TRACES = 256, 64
+_SYMBOLS = "nmpqrstu"
+
+
+def jit(
+    f: Callable[..., Any],
+    *,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+) -> "Jitted":
+    """`f`, traced on its first call and compiled as a whole.
+
+    Arrays and Python numbers among the arguments, which may nest in dicts, lists and tuples, are
+    read at each call. `f` is traced again for each value of a static argument, and of any that is
+    neither, such as a string. Arrays that it closes over are constants, copied when it is traced.
+    """
+    if not callable(f):
+        raise refusal("jit", f"expected a function, but got {f!r}")
+    return Jitted(f, static_argnums, static_argnames)
+
+
+class _Traced(NamedTuple):
+    """One trace, and the shapes of the arguments that it serves. A size may be a symbol's name."""
+
+    shapes: list[list[int | str]]
+    symbols: Symbols
+    compiled: Compiled
+
+    def sizes_for(self, arrays: Sequence[Array]) -> dict[str, int] | None:
+        sizes: dict[str, int] = {}
+        for shape, array in zip(self.shapes, arrays, strict=True):
+            for own, size in zip(shape, array.shape, strict=True):
+                if size != (sizes.setdefault(own, size) if isinstance(own, str) else own):
+                    return None
+        return sizes if all(n > 1 for n in sizes.values()) and self.symbols.admit(sizes) else None
+
+
+@dataclass
+class _Family:
+    """The traces for arguments that differ only in their sizes."""
+
+    first_shapes: list[Ints]
+    traces: list[_Traced] = field(default_factory=list)
+    # Each argument and axis whose size has changed.
+    varying: set[tuple[int, int]] = field(default_factory=set)
+
+    def shapes_for(self, arrays: Sequence[Array]) -> list[list[int | str]]:
+        """Sizes that have changed become symbols, and equal ones the same. 0 and 1 never do."""
+        names: dict[int, str] = {}
+        shapes: list[list[int | str]] = [list(array.shape) for array in arrays]
+        for number, array in enumerate(arrays):
+            for axis, size in enumerate(array.shape):
+                if size != self.first_shapes[number][axis]:
+                    self.varying.add((number, axis))
+                if (number, axis) in self.varying and size > 1:
+                    letter = (
+                        _SYMBOLS[len(names)] if len(names) < len(_SYMBOLS) else f"n{len(names)}"
+                    )
+                    shapes[number][axis] = names.setdefault(size, letter)
+        return shapes
+
+
+class _Recent(NamedTuple):
+    structure: Structure
+    revision: int
+    attempt: Callable[[Sequence[Any]], list[Array] | None]
+    result: Structure
+
+
+class Jitted:
+    """What `jit` returns. Its methods take the arguments of a call, and show what it would run."""
+
+    def __init__(self, function: Callable[..., Any], numbers: Any, names: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._name = function, f"jit({getattr(function, '__name__', 'f')})"
+        self._static = _static_parameters(function, numbers, names)
+        self._families: dict[Hashable, _Family] = {}
+        self._calls = cache.LruCache(_MOST_CALLS)
+        self._recent: _Recent | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        structure = self._flatten(args, kwargs, leaves)
+        if active.get() is not None:  # It becomes part of the function that calls it.
+            return self._function(*args, **kwargs)
+        recent = self._recent
+        if recent and recent[:2] == (structure, tuning_records.revision) and watcher.get() is None:
+            outputs = recent.attempt(leaves)
+            if outputs is not None:
+                return unflatten(recent.result, iter(outputs))
+        compiled, program, arrays = self._prepare(structure, leaves)
+        if not compiled.hidden and not compiled.updated:
+            attempt = program.attempt
+            if not all(type(leaf) is np.ndarray for leaf in leaves):
+                attempt = functools.partial(_attempt_with_numbers, program)
+            self._recent = _Recent(structure, tuning_records.revision, attempt, compiled.structure)
+        return compiled.run(program, arrays, leaves)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"{self._name} cannot be pickled; pickle its function, and jit that again")
+
+    def __repr__(self) -> str:
+        return f"<{self._name}>"
+
+    def graph(self, /, *args: Any, **kwargs: Any) -> Graph:
+        """The graph after fusion, which prints with a line for each equation."""
+        return self._inspected(args, kwargs)[0].graph
+
+    def kernels(self, /, *args: Any, **kwargs: Any) -> list[Lowered]:
+        """Each kernel in turn, with its `plan`, `explain()`, `llvm_ir()` and `assembly()`."""
+        return [step.lowered for step in self._inspected(args, kwargs)[1].steps]
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Runs it a few times, with a timer round each kernel. The result prints as a table."""
+        return profile(*self._inspected(args, kwargs)[1:])
+
+    def _inspected(self, args: Any, kwargs: Any) -> tuple[Compiled, Program, list[Array]]:
+        leaves: list[Any] = []
+        return self._prepare(self._flatten(args, kwargs, leaves), leaves)
+
+    def _flatten(self, args: Any, kwargs: Mapping[str, Any], leaves: list[Any]) -> Structure:
+        if static := self._static:
+            args = [Static(type(x), x) if n in static else x for n, x in enumerate(args)]
+            kwargs = {n: Static(type(x), x) if n in static else x for n, x in kwargs.items()}
+        return flatten(args, leaves), flatten(kwargs, leaves) if kwargs else (dict, ())
+
+    def _prepare(
+        self, structure: Structure, leaves: Sequence[Any]
+    ) -> tuple[Compiled, Program, list[Array]]:
+        arrays = [*leaves]
+        if not all(map(_is_readable, leaves)):
+            arrays = as_arrays(self._name, _as_one(structure), leaves)
+        key = structure, layouts_of(arrays)
+        try:
+            found = self._calls.find(key)
+        except TypeError as failure:
+            raise refusal(
+                self._name,
+                f"an argument must be an array, a number, a dict, list or tuple of them, or else "
+                f"hashable, since it decides what is traced: {failure}",
+            ) from None
+        compiled, sizes = found or self._calls.get_or_create(
+            key, lambda: self._find_or_trace(structure, leaves, arrays)
+        )
+        arrays += [source() for source in compiled.hidden]
+        return compiled, compiled.program(sizes, arrays), arrays
+
+    def _find_or_trace(
+        self, structure: Structure, leaves: Sequence[Any], arrays: Sequence[Array]
+    ) -> tuple[Compiled, dict[str, int]]:
+        as_arrays(self._name, _as_one(structure), arrays)  # It checks their types.
+        kinds = structure, *((array.dtype, Strided.of(array).order) for array in arrays)
+        family = self._families.setdefault(kinds, _Family([array.shape for array in arrays]))
+        for traced in family.traces[:]:
+            if (sizes := traced.sizes_for(arrays)) is not None:
+                return traced.compiled, sizes
+        shapes = family.shapes_for(arrays)
+        known: list[list[int | str]] = [list(array.shape) for array in arrays]
+        new = None
+        if shapes != known:
+            # Whatever fails on a symbolic size either works on a number, or fails again.
+            with suppress(Exception):
+                new = self._trace(structure, leaves, arrays, shapes)
+        traced = new or self._trace(structure, leaves, arrays, known)
+        family.traces[:] = [traced, *family.traces][:_MOST_TRACES]
+        while len(self._families) > _MOST_TRACES:
+            self._families.pop(next(iter(self._families)), None)
+        return traced.compiled, traced.symbols.examples
+
+    def _trace(
+        self,
+        structure: Structure,
+        leaves: Sequence[Any],
+        arrays: Sequence[Array],
+        shapes: list[list[int | str]],
+    ) -> _Traced:
+        trace, symbols = Trace(), Symbols()
+        sizes = [
+            tuple(
+                symbols.new(own, n) if isinstance(own, str) else n
+                for own, n in zip(*pair, strict=True)
+            )
+            for pair in zip(shapes, (array.shape for array in arrays), strict=True)
+        ]
+        with trace.running():
+            tracers = [*traced_inputs(trace, leaves, arrays, sizes)]
+            args, kwargs = unflatten(_as_one(structure), iter(tracers))
+            compiled = Compiled(trace, self._function(*args, **kwargs))
+        return _Traced(shapes, symbols, compiled)
+
+
+def _as_one(structure: Structure) -> Structure:
+    """That of the pair of the positional arguments and the keywords."""
+    return tuple, None, *structure
+
+
+def _is_readable(leaf: object) -> bool:
+    return type(leaf) is np.ndarray and leaf.flags.aligned and leaf.dtype.isnative
+
+
+def _attempt_with_numbers(program: Program, leaves: Sequence[Any]) -> list[Array] | None:
+    is_number = float | int | np.generic
+    return program.attempt([np.array(x) if isinstance(x, is_number) else x for x in leaves])
+
+
+def _static_parameters(function: Callable[..., Any], numbers: Any, names: Any) -> set[int | str]:
+    """Their positions and their names, since a caller may pass each in either way."""
+    numbers = [*numbers] if isinstance(numbers, Iterable) else [numbers]
+    names = [*names] if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(type(number) is int and number >= 0 for number in numbers):
+        raise refusal("jit", f"static_argnums is {numbers}, but must be positions from 0 up")
+    if not all(isinstance(name, str) for name in names):
+        raise refusal("jit", f"static_argnames is {names}, but must be names")
+    static: set[int | str] = {*numbers, *names}
+    if not static:
+        return static
+    parameters = inspect.signature(function).parameters.values()
+    kinds = {parameter.kind for parameter in parameters}
+    for number, parameter in enumerate(parameters):
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and static & {number, parameter.name}:
+            static |= {number, parameter.name}
+    unknown = set(names).difference(parameter.name for parameter in parameters)
+    if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:
+        raise refusal("jit", f"static_argnames has {unknown.pop()!r}, which is no parameter")
+    if (
+        max(numbers, default=-1) >= len(parameters)
+        and inspect.Parameter.VAR_POSITIONAL not in kinds
+    ):
+        raise refusal("jit", f"static_argnums has {max(numbers)}, which is no parameter's position")
+    return static

@@ -1,0 +1,90 @@
+"""Values that nest in dicts, lists and tuples, as a structure and a list of leaves."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitdnn.graph.sizes import is_size
+from jitdnn.graph.tracer import Tracer
+
+# It is hashable. A leaf is `ARRAY` or a Python number's type, and a container is a tuple of its
+# type, any keys, and its parts' structures.
+Structure = Any
+ARRAY = None
+NUMBERS = bool, int, float
+
+
+class Static(NamedTuple):
+    """What is no leaf, such as None or a string. Its type tells 1 from 1.0 and from True."""
+
+    type: type
+    value: object
+
+
+def flatten(tree: Any, leaves: list[Any]) -> Structure:
+    """Appends the arrays and numbers to `leaves`. Every call of a jitted function comes here."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        keys, parts = None, tree
+    elif kind is dict or isinstance(tree, Mapping):
+        keys, parts = tuple(tree), tree.values()
+    elif isinstance(tree, tuple | list) and kind is not Static:
+        keys, parts = None, tree
+    else:
+        return _leaf(tree, leaves)
+    structure = [kind, keys]
+    for part in parts:
+        if type(part) is np.ndarray:
+            leaves.append(part)
+            structure.append(ARRAY)
+        else:
+            structure.append(flatten(part, leaves))
+    return tuple(structure)
+
+
+def _leaf(leaf: Any, leaves: list[Any]) -> Structure:
+    if type(leaf) is Static:
+        return leaf
+    if isinstance(leaf, np.ndarray | np.generic | Tracer) or hasattr(leaf, "__dlpack__"):
+        leaves.append(leaf)
+        return ARRAY
+    if type(leaf) in NUMBERS or is_size(leaf):
+        leaves.append(leaf)
+        return leaf.__class__
+    return Static(type(leaf), leaf)
+
+
+def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if type(structure) is not tuple:
+        return structure.value if type(structure) is Static else next(leaves)
+    kind, keys, *parts = structure
+    values = [next(leaves) if part is ARRAY else unflatten(part, leaves) for part in parts]
+    if keys is not None:
+        items = dict(zip(keys, values, strict=True))
+        return items if kind is dict else _as_mapping(kind, items)
+    return kind(*values) if hasattr(kind, "_fields") else kind(values)
+
+
+def _as_mapping(kind: type, items: dict[Any, Any]) -> Any:
+    """Other mappings than dicts, such as the file that `np.load` opens, cannot be made anew."""
+    if not issubclass(kind, dict):
+        return items
+    mapping = dict.__new__(kind)
+    mapping.update(items)
+    return mapping
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves: list[Any] = []
+    return unflatten(flatten(tree, leaves), map(function, leaves))
+
+
+def paths(structure: Structure, root: str) -> Iterator[str]:
+    """How Python would spell each leaf, such as `params['in'][0]`."""
+    if type(structure) is tuple:
+        _, keys, *parts = structure
+        for key, part in zip(keys or range(len(parts)), parts, strict=True):
+            yield from paths(part, f"{root}[{key!r}]")
+    elif type(structure) is not Static:
+        yield root

@@ -1,0 +1,92 @@
+"""Runs a list of kernels, and gives them an arena, in one native call."""
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from functools import cache
+from time import perf_counter
+from typing import NamedTuple
+
+from jitdnn.codegen import sequence
+from jitdnn.codegen.kernel import HEADER
+from jitdnn.runtime import code, host, llvm
+from jitdnn.runtime.launch import Executable, Launcher
+
+_CALLS, _COUNT = map(sequence.WORDS.index, ("calls", "count"))
+
+
+class Address(NamedTuple):
+    """So many bytes after the address that a word of the sequence's table holds."""
+
+    word: int
+    offset: int
+
+    @staticmethod
+    def fixed(address: int) -> "Address":
+        return Address(sequence.WORDS.index("zero"), address)
+
+    @staticmethod
+    def in_arena(offset: int) -> "Address":
+        return Address(sequence.WORDS.index("scratch"), offset)
+
+    @staticmethod
+    def in_array(number: int, offset: int) -> "Address":
+        """In one of the arrays that each call brings."""
+        return Address(len(sequence.WORDS) + number, offset)
+
+
+# A kernel, with the address of each of its parameters.
+Launch = tuple[Executable, Sequence[Address]]
+
+
+class KernelSequence(Launcher):
+    """The arena is part of the calling thread's scratch, so threads may call it at once."""
+
+    def __init__(self, launches: Sequence[Launch], arrays: int, arena_bytes: int) -> None:
+        self._executables = list(dict.fromkeys(executable for executable, _ in launches))
+        self._arena_bytes, self._calls = arena_bytes, array("q")
+        # Where each kernel's record starts, in bytes.
+        self._starts = []
+        for executable, addresses in launches:
+            self._starts.append(8 * len(self._calls))
+            words = [Address.fixed(word) for word in executable.table]
+            for place, address in zip(executable.places, addresses, strict=True):
+                words[place] = address
+            del words[: len(HEADER)]
+            self._calls.extend(
+                sequence.Call(executable.address, executable.most_workers, len(words))
+            )
+            for address in words:
+                self._calls.extend(address)
+        longest = max((len(each.table) for each in self._executables), default=0)
+        fields = self._calls.buffer_info()[0], len(launches), arena_bytes, longest, 0
+        table = array("q", [*[0] * len(HEADER), *fields, *[0] * arrays])
+        most_workers = max((each.most_workers for each in self._executables), default=1)
+        places = range(len(sequence.WORDS), len(table))
+        super().__init__(_code().address("run"), table, places, most_workers)
+
+    def scratch_bytes(self, workers: int) -> int:
+        needs = [each.scratch_bytes(min(workers, each.most_workers)) for each in self._executables]
+        return self._arena_bytes + max(needs, default=0)
+
+    def timed(self, addresses: Sequence[int]) -> list[float]:
+        """Runs the kernels one by one, and gives the seconds of each, less the cost of a call."""
+        header, seconds = self.header(), []
+        words = self.filled(header, addresses)
+        for start in self._starts:
+            words[_CALLS], times = self.table[_CALLS] + start, []
+            for count in 0, 0, 1:  # The first empty call warms the caches for the second.
+                words[_COUNT], started = count, perf_counter()
+                self.run(words)
+                times.append(perf_counter() - started)
+            seconds.append(max(times[2] - times[1], 0))
+        return seconds
+
+
+@cache
+def _code() -> llvm.LoadedObject:
+    target = host.target_for(host.runnable_isas()[0])
+    loaded = code.load("kernel sequence", target, lambda: sequence.sequence_ir(target))
+    # A daemon thread may be inside the loop while the interpreter frees its objects.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
+    return loaded
