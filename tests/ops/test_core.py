@@ -198,7 +198,7 @@ def test_a_pullback_can_be_called_again_and_takes_none_as_zero():
 @pytest.mark.parametrize(
     ("call", "complaint"),
     [
-        (lambda: ops.vjp(np.matmul, X, W), "expected a differentiable function"),
+        (lambda: ops.vjp(X, W), "expected a function"),
         (lambda: ops.vjp(ops.linear, X, W, wrt=(2,)), "positions from 0 to 1"),
         (lambda: ops.vjp(ops.linear, X, W, wrt=0), "must be a tuple"),
         (lambda: ops.vjp(ops.linear, X, W, out=X), "out overlaps input"),
