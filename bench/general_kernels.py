@@ -15,13 +15,13 @@ from jitdnn.cli.measure.check import random_inputs
 from jitdnn.cli.measure.own_side import create, own_side
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.selection.arguments import Selection, selects_problems
-from jitdnn.runtime import cache, tuning_records
+from jitdnn.runtime import cache
 from jitdnn.tuning.timing import Ratio, alternate, turn_of
 
 
 def ratio_of(problem: Problem, seconds: float) -> float:
     specialised, _ = create(problem)
-    tuning_records.forget_lookups()  # Descriptors remember their plans until then.
+    jitdnn.cache_clear()
     with mock.patch.object(cache.first_sizes, "get_or_create"):  # As if other sizes came first.
         general, _ = create(problem)
     inputs = random_inputs(problem)

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
-from functools import lru_cache
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -26,7 +25,7 @@ from jitdnn.operators.layouts import like
 from jitdnn.operators.operator import first_equal
 from jitdnn.primitives.operation import ABSENT, DescribedProblem, OperationDesc, operation_name
 from jitdnn.primitives.unsized import Unsized
-from jitdnn.runtime import host, tuning_records
+from jitdnn.runtime import cache, host, tuning_records
 from jitdnn.runtime.lowered import Lowered
 
 # The argument that each query means at index 0, 1...
@@ -144,7 +143,7 @@ class PrimitiveDesc:
             self._result = planned
 
     @classmethod
-    @lru_cache(maxsize=256)
+    @cache.remembered(256)
     def _lower(
         cls,
         desc: OperationDesc,

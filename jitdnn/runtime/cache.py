@@ -4,6 +4,7 @@ import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 from jitdnn.core.system import after_fork
@@ -113,6 +114,19 @@ kernels = LruCache()
 first_sizes = LruCache()
 families = LruCache()
 plans = LruCache()
+# Each empties the cache of a function that is `remembered`.
+_clearers: list[Callable[[], None]] = []
+
+
+def remembered(capacity: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """As `lru_cache`, for a function whose results hold plans, which `cache_clear` must drop."""
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        cached = lru_cache(capacity)(function)
+        _clearers.append(cached.cache_clear)
+        return cached
+
+    return decorate
 
 
 @dataclass(frozen=True)
@@ -152,6 +166,8 @@ def cache_clear() -> None:
     """Empty the in-memory caches and reset their counters. Existing primitives keep working."""
     for each in primitives, kernels, first_sizes, families, plans:
         each.clear()
+    for clear in _clearers:
+        clear()
 
 
 def set_primitive_cache_capacity(n: int) -> None:

@@ -93,7 +93,7 @@ def test_random_geometry_along_each_vector_axis(direction, lanes, problem, data)
         "dtype": data.draw(st.sampled_from(["f32", "f32", "f64"])),
         "bias": data.draw(st.booleans()),
     }
-    jitdnn.primitive.primitive_desc._lower.cache_clear()
+    jitdnn.cache_clear()
     with mock.patch.object(Layer, "vector_axes", return_value=[lanes]):
         check_convolution(direction, *problem[0], **problem[1], **options)
 

@@ -188,6 +188,15 @@ def test_earlier_sizes_change_no_bit():
     assert ops.conv(x, w, padding=1).tobytes() == first.tobytes()
 
 
+def test_clearing_the_caches_forgets_which_kernel_a_descriptor_got():
+    def is_general(rows):
+        return bool(describe(*matmul_desc(rows, 8, 8)[:2]).__lowered__.sizes)
+
+    assert [is_general(rows) for rows in (5, 6)] == [False, True]
+    jitdnn.cache_clear()
+    assert [is_general(rows) for rows in (6, 5)] == [False, True]
+
+
 def test_threads_may_call_with_different_sizes_at_once():
     rng = np.random.default_rng(0)
     weights = rng.normal(size=(24, 40))

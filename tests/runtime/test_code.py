@@ -9,7 +9,7 @@ import pytest
 
 import jitdnn
 from jitdnn import DST, SRC, WEIGHTS, memory
-from jitdnn.runtime import code, tuning_records
+from jitdnn.runtime import code
 from tests.check import inner_product_desc
 from tests.targets import every_target
 
@@ -29,7 +29,6 @@ def works(primitive):
 def empty_caches(tmp_path, monkeypatch):
     monkeypatch.setenv("JITDNN_CACHE_DIR", str(tmp_path))
     jitdnn.cache_clear()
-    tuning_records.forget_lookups()
     yield
     jitdnn.set_primitive_cache_capacity(1024)
 
