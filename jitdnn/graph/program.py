@@ -50,10 +50,10 @@ class Program:
         codes = code.kernel_codes(each.kernel for each in self._known.values())
         executables = {lowered: _executable(lowered) for lowered in self._known.values()}
         del codes
-        self._launches: list[Launch] = [
+        self.launches: list[Launch] = [
             (executables[step.lowered], self._addresses(step)) for step in self.steps
         ]
-        self._sequence = KernelSequence(self._launches, len(self._numbers), self.arena.size)
+        self._sequence = KernelSequence(self.launches, len(self._numbers), self.arena.size)
         layouts = [(value.dtype, *self._places[value].layout[:2]) for value in graph.inputs]
         orders = [*graph.output_orders, *(check.offender.order for check in graph.checks)]
         for value, order in zip(results, orders, strict=True):
