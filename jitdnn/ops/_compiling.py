@@ -24,9 +24,9 @@ _MOST_PROGRAMS = 256
 
 
 def as_arrays(subject: str, structure: Structure, leaves: Sequence[Any]) -> list[Array]:
-    """The leaves as arrays that kernels can read."""
-    found = []
-    for leaf, path in zip(leaves, paths(structure, "arguments"), strict=True):
+    """The leaves as arrays that kernels can read. `structure` has that of args and of kwargs."""
+    found, names = [], [*paths(structure[0], "args"), *paths(structure[1], "kwargs")]
+    for leaf, path in zip(leaves, names, strict=True):
         if type(leaf) is Tracer:
             raise escape_error()
         found.append(as_array(subject, path, leaf))

@@ -158,7 +158,7 @@ class Jitted:
     ) -> tuple[Compiled, Program, list[Array]]:
         arrays = [*leaves]
         if not all(map(_is_readable, leaves)):
-            arrays = as_arrays(self._name, _as_one(structure), leaves)
+            arrays = as_arrays(self._name, structure, leaves)
         key = structure, layouts_of(arrays)
         try:
             found = self._calls.find(key)
@@ -177,7 +177,7 @@ class Jitted:
     def _find_or_trace(
         self, structure: Structure, leaves: Sequence[Any], arrays: Sequence[Array]
     ) -> tuple[Compiled, dict[str, int]]:
-        as_arrays(self._name, _as_one(structure), arrays)  # It checks their types.
+        as_arrays(self._name, structure, arrays)  # It checks their types.
         kinds = structure, *((array.dtype, Strided.of(array).order) for array in arrays)
         family = self._families.setdefault(kinds, _Family([array.shape for array in arrays]))
         for traced in family.traces[:]:
@@ -212,15 +212,10 @@ class Jitted:
             for pair in zip(shapes, (array.shape for array in arrays), strict=True)
         ]
         with trace.running():
-            tracers = [*traced_inputs(trace, leaves, arrays, sizes)]
-            args, kwargs = unflatten(_as_one(structure), iter(tracers))
+            tracers = traced_inputs(trace, leaves, arrays, sizes)
+            args, kwargs = (unflatten(part, tracers) for part in structure)
             compiled = Compiled(trace, self._function(*args, **kwargs))
         return _Traced(shapes, symbols, compiled)
-
-
-def _as_one(structure: Structure) -> Structure:
-    """That of the pair of the positional arguments and the keywords."""
-    return tuple, None, *structure
 
 
 def _is_readable(leaf: object) -> bool:
