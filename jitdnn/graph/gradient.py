@@ -7,13 +7,17 @@ from operator import add
 
 from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import UnimplementedError
+from jitdnn.graph.arrays.joining import unsliced
 from jitdnn.graph.arrays.shaping import zeros_like
 from jitdnn.graph.graph import Equation, Value
 from jitdnn.graph.tracer import Trace, Tracer
 from jitdnn.operators.compute import computed
 from jitdnn.operators.elementwise import Elementwise
 from jitdnn.operators.operator import Backward, Values
-from jitdnn.operators.views import Alias
+from jitdnn.operators.views import Alias, Slice
+
+# Part of a value's gradient, or with a slice the gradient of that slice of the value.
+_Term = tuple[Slice | None, Tracer]
 
 
 def pull_back(
@@ -28,21 +32,25 @@ def pull_back(
         if not varying.isdisjoint(equation.inputs.values()):
             varying.update(value for value in equation.results.values() if is_float(value.dtype))
 
-    terms: dict[Value, list[Tracer]] = defaultdict(list)
+    terms: dict[Value, list[_Term]] = defaultdict(list)
     for value, gradient in seeds:
-        terms[value].append(gradient)
+        terms[value].append((None, gradient))
     for equation in reversed(equations):
         wanted = {f"diff_{n}": value for n, value in equation.inputs.items() if value in varying}
         if wanted and any(each in terms and each in varying for each in equation.results.values()):
+            if isinstance(equation.operator, Slice):
+                term = equation.operator, _total(trace, equation.result, terms)
+                terms[wanted["diff_src"]].append(term)
+                continue
             found = _gradients(trace, equation, terms, [*wanted])
             for name, value in wanted.items():
                 if found[name] is not None:
-                    terms[value].append(found[name].astype(value.dtype))
+                    terms[value].append((None, found[name].astype(value.dtype)))
     return [_laid_out_like(value, _total(trace, value, terms)) for value in sources]
 
 
 def _gradients(
-    trace: Trace, equation: Equation, terms: Mapping[Value, list[Tracer]], wanted: list[str]
+    trace: Trace, equation: Equation, terms: Mapping[Value, list[_Term]], wanted: list[str]
 ) -> Mapping[str, Tracer]:
     operator, name = equation.operator, equation.names[0]
     if isinstance(operator, Backward):
@@ -65,10 +73,13 @@ def _gradients(
     return found
 
 
-def _total(trace: Trace, value: Value, terms: Mapping[Value, list[Tracer]]) -> Tracer:
+def _total(trace: Trace, value: Value, terms: Mapping[Value, list[_Term]]) -> Tracer:
     if value not in terms:
         return zeros_like(Tracer(trace, value))
-    return reduce(add, terms[value])
+    whole = [gradient for view, gradient in terms[value] if view is None]
+    if parts := [(view, gradient) for view, gradient in terms[value] if view]:
+        whole.append(unsliced(parts, value.shape))
+    return reduce(add, whole)
 
 
 def _laid_out_like(source: Value, gradient: Tracer) -> Tracer:

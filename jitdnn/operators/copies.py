@@ -1,6 +1,6 @@
 """Operators that only move elements."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,16 @@ from jitdnn.core.layout import block_sizes
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.elementwise import numbered_sources
 from jitdnn.operators.layouts import any_axes, like, row_major
-from jitdnn.operators.operator import AnyShape, Descs, Names, Pass, Shapes, spelled_dims
+from jitdnn.operators.operator import (
+    AnyShape,
+    Apply,
+    Descs,
+    Names,
+    Pass,
+    Shapes,
+    Values,
+    spelled_dims,
+)
 from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 
@@ -80,6 +89,13 @@ class Concat(AnyShape):
             start += piece[axis].size
             if len(terms_of(start)) > _MOST_SIZES_IN_AN_OFFSET:
                 start = schedule.define(f"{name}.end", start)
+
+    def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
+        found, start, before = {}, 0, (slice(None),) * self.axis
+        for name in self.inputs:
+            stop = start + tensors[name].shape[self.axis]
+            found[f"diff_{name}"], start = tensors["diff_dst"][*before, start:stop], stop
+        return found
 
     def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
         return {name: _renamed(len(shapes["dst"]), self.axis, f"{name}.length") for name in shapes}

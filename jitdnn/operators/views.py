@@ -136,7 +136,10 @@ class Broadcast(Viewing):
 
 @dataclass(frozen=True)
 class Slice(Viewing):
-    """Along each axis, so many elements from a start on, a step apart. A step may be negative."""
+    """Along each axis, so many elements from a start on, a step apart. A step may be negative.
+
+    It has no `gradient`, because `graph/gradient.py` takes all the slices of a tensor together.
+    """
 
     starts: Ints
     shape: Ints

@@ -1,5 +1,5 @@
 """NumPy's functions for traced arrays. Importing this registers them."""
 
-from jitdnn.graph.arrays import arithmetic, shaping
+from jitdnn.graph.arrays import arithmetic, indexing, joining, shaping, slicing
 
-__all__ = ["arithmetic", "shaping"]
+__all__ = ["arithmetic", "indexing", "joining", "shaping", "slicing"]

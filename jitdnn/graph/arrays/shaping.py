@@ -12,7 +12,7 @@ from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.graph.sizes import is_size
 from jitdnn.graph.tracer import Tracer, implements, unsupported
-from jitdnn.operators.views import Broadcast, Reshape, Transpose, Viewing
+from jitdnn.operators.views import Alias, Broadcast, Reshape, Transpose, Viewing
 
 
 def viewed(x: Tracer, operator: Viewing) -> Tracer:
@@ -80,3 +80,75 @@ def broadcast_to(array: Tracer, shape: Any) -> Tracer:
 @implements(np.zeros_like)
 def zeros_like(a: Tracer, dtype: Any = None) -> Tracer:
     return broadcast_to(a.trace.lifted(np.zeros((), dtype or a.dtype)), a.shape)
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Tracer, source: Any, destination: Any) -> Tracer:
+    moved = normalize_axis_tuple(source, a.ndim, "source")
+    places = normalize_axis_tuple(destination, a.ndim, "destination")
+    if len(moved) != len(places):
+        raise InvalidArgumentsError("moveaxis: source and destination must have equal lengths")
+    order = [axis for axis in range(a.ndim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
+    return transpose(a, order)
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Tracer, axis: Any) -> Tracer:
+    rank = a.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
+    new, sizes = normalize_axis_tuple(axis, rank), iter(a.shape)
+    return reshape(a, [1 if dim in new else next(sizes) for dim in range(rank)])
+
+
+@implements(np.squeeze, "squeeze")
+def squeeze(a: Tracer, axis: Any = None) -> Tracer:
+    if axis is None:
+        return reshape(a, [size for size in a.shape if size != 1])
+    dropped = normalize_axis_tuple(axis, a.ndim)
+    if any(a.shape[dim] != 1 for dim in dropped):
+        raise InvalidArgumentsError(f"squeeze: axis {axis} of the shape {a.shape} is not of size 1")
+    return reshape(a, [size for dim, size in enumerate(a.shape) if dim not in dropped])
+
+
+@implements(np.ravel, "ravel")
+def ravel(a: Tracer, order: str = "C") -> Tracer:
+    return reshape(a, a.size, order)
+
+
+@implements("flatten")
+def flatten(a: Tracer, order: str = "C") -> Tracer:
+    return copy(ravel(a, order))
+
+
+@implements(np.copy)
+def copy(a: Tracer, order: str = "K") -> Tracer:
+    """It costs nothing. As a value of its own, it can be updated, or returned in another order."""
+    own = viewed(a, Alias())
+    if order in ("C", "F"):
+        own.value.order = tuple(range(a.ndim))[:: 1 if order == "C" else -1]
+    return own
+
+
+@implements("copy")
+def _copy_method(a: Tracer, order: str = "C") -> Tracer:
+    return copy(a, order)
+
+
+@implements(np.shape)
+def _shape(a: Tracer) -> Ints:
+    return a.shape
+
+
+@implements(np.ndim)
+def _ndim(a: Tracer) -> int:
+    return a.ndim
+
+
+@implements(np.size)
+def _size(a: Tracer, axis: int | None = None) -> int:
+    return a.size if axis is None else a.shape[axis]
+
+
+def with_size(shape: Ints, axis: int, size: int) -> Ints:
+    return *shape[:axis], size, *shape[axis + 1 :]
