@@ -12,6 +12,7 @@ from jitdnn.graph.passes.epilogues import fuse_epilogues
 from jitdnn.graph.passes.formulas import write_as_formulas
 from jitdnn.graph.passes.fusion import fuse_formulas
 from jitdnn.graph.passes.products import choose_products
+from jitdnn.graph.passes.scales import fold_scales
 from jitdnn.graph.passes.views import simplify_views
 
 PASSES = (
@@ -22,6 +23,7 @@ PASSES = (
     choose_products,
     simplify_views,
     fold_constants,
+    fold_scales,
     fuse_formulas,
     fuse_epilogues,
     simplify_views,

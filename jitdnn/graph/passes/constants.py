@@ -1,64 +1,17 @@
 """Computes once, before the first call, whatever depends on constants alone."""
 
-from collections.abc import Sequence
-from functools import partial
-from math import prod
-from typing import Any
+from dataclasses import replace
 
-import numpy as np
-
-from jitdnn.core.layout import Ints
-from jitdnn.graph.constants import Constant
-from jitdnn.graph.graph import Equation, Graph, Value
+from jitdnn.graph.folding import folded
+from jitdnn.graph.graph import Equation, Graph
 from jitdnn.graph.rewriting import rewritten
-from jitdnn.graph.sizes import is_symbolic
 from jitdnn.graph.tracer import Trace, Tracer
-from jitdnn.operators import eager
-from jitdnn.operators.eager import Array, DType
-from jitdnn.operators.operator import Names, Operator
-from jitdnn.operators.views import Broadcast, Strided, Viewing
 
 
 def fold_constants(graph: Graph) -> Graph:
-    return rewritten(graph, _folded)
+    return rewritten(graph, _as_constant)
 
 
-def _folded(trace: Trace, equation: Equation) -> list[Tracer] | None:
-    operator, result = equation.operator, equation.result
-    sources = [value.constant for value in equation.inputs.values() if value.constant]
-    if len(sources) < len(equation.inputs) or len(equation.results) > 1 or equation.then:
-        return None
-    if is_symbolic(operator) or is_symbolic(result.shape) or isinstance(operator, Broadcast):
-        return None
-    # A table that is larger than its sources would cost more to read than to compute again.
-    if prod(result.shape) > sum(prod(value.shape) for value in equation.inputs.values()):
-        return None
-    names = *equation.inputs, *equation.results
-    make = partial(_evaluated, operator, names, result.shape, result.dtype)
-    constant = Constant.derived(f"{operator.key} {names} {result.dtype}", make, *sources)
-    return [Tracer(trace, Value(result.shape, result.dtype, result.order, constant))]
-
-
-def _evaluated(
-    operator: Operator, names: Names, shape: Ints, dtype: DType, *arrays: Array
-) -> Array:
-    if isinstance(operator, Viewing):
-        return _viewed(operator, *arrays)
-    tensors = dict(zip(names[:-1], map(np.atleast_1d, arrays), strict=True))
-    return eager.apply(operator, tensors, names[-1:], dtype)[names[-1]].reshape(shape)
-
-
-def _viewed(operator: Viewing, array: Array) -> Array:
-    layout = operator.viewed(Strided.of(array))
-    if layout is None:
-        return _viewed(operator, array.copy())
-    return _strided(array, layout.shape, layout.strides, layout.offset)
-
-
-def _strided(array: Array, shape: Ints, strides: Sequence[int], offset: int) -> Array:
-    if 0 in shape:
-        return np.empty(shape, array.dtype)
-    # As integers, because NumPy's array interface does not know bfloat16.
-    size, as_strided = array.itemsize, np.lib.stride_tricks.as_strided
-    first: Any = as_strided(array.view(f"u{size}"), (2,), (offset * size,))[1:]
-    return as_strided(first, shape, [step * size for step in strides]).view(array.dtype)
+def _as_constant(trace: Trace, equation: Equation) -> list[Tracer] | None:
+    constant = folded(equation)
+    return [Tracer(trace, replace(equation.result, constant=constant))] if constant else None

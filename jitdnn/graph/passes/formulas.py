@@ -1,12 +1,18 @@
-"""Writes activations as plain formulas, which is all that fusion knows."""
+"""Writes activations and inference batch norms as plain formulas, which is all that fusion knows."""
 
 from functools import partial
 
+from jitdnn.codegen.conversion import compute_type
+from jitdnn.core.data_types import data_type_of
+from jitdnn.core.traced_math import sqrt
+from jitdnn.core.tracing import Number, Traced
 from jitdnn.graph.graph import Equation, Graph
 from jitdnn.graph.rewriting import inputs_of, rewritten
 from jitdnn.graph.tracer import Trace, Tracer
 from jitdnn.operators.compute import computed
 from jitdnn.operators.elementwise import Elementwise
+from jitdnn.operators.normalization import Normalization
+from jitdnn.operators.operator import Apply
 
 
 def write_as_formulas(graph: Graph) -> Graph:
@@ -15,8 +21,32 @@ def write_as_formulas(graph: Graph) -> Graph:
 
 def _as_formula(trace: Trace, equation: Equation) -> list[Tracer] | None:
     operator = equation.operator
-    if not isinstance(operator, Elementwise):
-        return None
-    sources = inputs_of(trace, equation).values()
     apply = partial(trace.apply, name=equation.names[0])
-    return [computed(apply, operator.formula, *sources, like=equation.result)]
+    if isinstance(operator, Elementwise):
+        sources = inputs_of(trace, equation).values()
+        return [computed(apply, operator.formula, *sources, like=equation.result)]
+    if isinstance(operator, Normalization) and operator.is_given:
+        is_plain = (
+            not operator.relu and not operator.groups and "scale_shift" not in equation.inputs
+        )
+        if is_plain and operator.statistics_dims == operator.weights_dims:
+            return [_normalized(apply, operator, **inputs_of(trace, equation))]
+    return None
+
+
+def _normalized(apply: Apply, norm: Normalization, src: Tracer, **given: Tracer) -> Tracer:
+    """The scale is an equation of its own, so that it is computed once for each channel."""
+
+    def scale_of(variance: Traced, weight: Number = 1) -> Traced:
+        return weight / sqrt(variance + norm.epsilon)
+
+    def shifted(x: Traced, mean: Traced, scale: Traced, *bias: Traced) -> Traced:
+        return sum(bias, (x - mean) * scale)
+
+    wide = compute_type(data_type_of(src.dtype)).numpy_dtype.type()
+    factors = [given[name] for name in ("variance", "weights") if name in given]
+    vectors = [given["mean"], computed(apply, scale_of, *factors, like=wide)]
+    vectors += [given["bias"]] if "bias" in given else []
+    shape = [size if dim in norm.weights_dims else 1 for dim, size in enumerate(src.shape)]
+    result: Tracer = computed(apply, shifted, src, *(v.reshape(shape) for v in vectors), like=src)
+    return result
