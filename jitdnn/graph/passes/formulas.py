@@ -1,4 +1,4 @@
-"""Writes activations and inference batch norms as plain formulas, which is all that fusion knows."""
+"""Writes activations and inference batch norms as formulas, which are all that fusion knows."""
 
 from functools import partial
 

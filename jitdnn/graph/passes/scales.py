@@ -13,6 +13,7 @@ import numpy as np
 
 from jitdnn.core.data_types import data_type_of
 from jitdnn.core.tracing import Formula, Reduce, Traced
+from jitdnn.graph.arrays.shaping import reshape
 from jitdnn.graph.constants import Constant
 from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.rewriting import Rewrite, after_views, before_views, inputs_of, rewritten
@@ -122,4 +123,4 @@ def _by_channel(views: Sequence[Equation], operand: Tracer) -> Tracer | None:
     moved = before_views(views, operand)
     if moved is None or not moved.value.constant or moved.size != moved.shape[1]:
         return None
-    return moved.reshape(-1)
+    return reshape(moved, -1)
