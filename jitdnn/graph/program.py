@@ -106,10 +106,17 @@ class Program:
         if key not in self._known:
             operands = [descs.pop(name) for name in then.inputs[1:]] if then else []
             attributes = then.as_post_op(operands) if then else Attributes()
-            wish: Wish = "fixed" if varying.isdisjoint(_tensors(equation).values()) else "general"
+            wish: Wish = "general" if self._varies(equation, varying) else "fixed"
             problem = Problem(operator, descs, attributes, host.host_target())
             self._known[key] = problem.lower(wish=wish)
         return self._known[key]
+
+    def _varies(self, equation: Equation, varying: set[Value]) -> bool:
+        """Part of a larger tensor may keep its shape while its strides change."""
+        values = [value for value in _tensors(equation).values() if not value.constant]
+        wholes = [self._places[value].buffer for value in values]
+        is_part = any(prod(a.shape) < prod(b.shape) for a, b in zip(values, wholes, strict=True))
+        return bool(varying) and (is_part or not varying.isdisjoint(values))
 
     def _desc(self, equation: Equation, name: str) -> MemoryDesc:
         value = _tensors(equation)[name]

@@ -105,6 +105,33 @@ def test_the_gradients_of_slices_that_tile_an_array_are_one_concatenation(f):
     assert "compute" not in found
 
 
+def test_kernels_write_straight_into_a_concatenation():
+    w, filters = random(16, 8), random(8, 8, 3, 3)
+
+    def rows(x):
+        inner = np.concatenate([ops.linear(x, w), ops.relu(x)], -1)
+        return np.stack([inner, ops.sigmoid(inner)])
+
+    def channels(x):
+        x = ops.conv(x, filters, padding=1)
+        branches = [x, ops.conv(x, filters, padding=1), ops.max_pool(x, 3, 1, 1)]
+        return ops.avg_pool(np.concatenate(branches, 1), 2)
+
+    for f, x, count in (rows, random(2, 5, 8), 3), (channels, random(2, 8, 6, 6), 4):
+        jitted = jitdnn.jit(f)
+        assert_allclose(jitted(x), f(x), rtol=1e-4, atol=1e-4)
+        assert len(jitted.kernels(x)) == count
+
+
+def test_a_result_may_be_in_several_concatenations_and_an_output_too():
+    def f(x):
+        y, z = ops.relu(x), ops.relu(x.T)
+        return np.concatenate([y, x, y]), np.concatenate([z.T, y], 1), np.stack([y, z.T], -1), z
+
+    check(f, random(3, 20))
+    assert "concat(" not in repr(jitdnn.jit(f).profile(random(3, 20)))
+
+
 def test_one_trace_serves_slices_of_many_sizes():
     traces = []
 

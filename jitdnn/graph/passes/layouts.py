@@ -2,13 +2,14 @@
 
 - A view takes no buffer. A reshape that no strides can express gets a copy.
 - A kernel writes straight into an output's array, even through reshapes and transposes.
+- In the same way, it writes straight into its part of a concatenation. Other parts get a copy each.
 - Convolutions write the layout that suits them, and other kernels follow what they read, so a
   network changes layout only in its first and last layers.
 - But a kernel that can spare a later reshape its copy writes the layout that does so.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
@@ -18,11 +19,11 @@ from jitdnn.core.layout import Ints
 from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.operators.compute import Compute
 from jitdnn.operators.convolution import Convolution
-from jitdnn.operators.copies import Reorder
+from jitdnn.operators.copies import Concat, Reorder
 from jitdnn.operators.eager import Array
 from jitdnn.operators.layouts import channels_last
-from jitdnn.operators.operator import Backward
-from jitdnn.operators.views import Reshape, Strided, Viewing
+from jitdnn.operators.operator import Backward, Names
+from jitdnn.operators.views import Reshape, Slice, Strided, Viewing
 from jitdnn.operators.weighted import Weighted
 from jitdnn.runtime import host
 
@@ -32,6 +33,12 @@ class Place(NamedTuple):
     buffer: Value
     layout: Strided
 
+    def is_at(self, other: "Place") -> bool:
+        """For places of one shape. The stride of an axis of 1 means nothing."""
+        axes = zip(*self.layout[:2], other.layout.strides, strict=True)
+        starts_there = self.buffer is other.buffer and self.layout.offset == other.layout.offset
+        return starts_there and all(size == 1 or a == b for size, a, b in axes)
+
 
 class Placed(NamedTuple):
     """A graph with the copies that it needs. Each of its `needed` values is a buffer by itself."""
@@ -40,6 +47,27 @@ class Placed(NamedTuple):
     places: Mapping[Value, Place]
     # The array of each constant that is read as it lies.
     arrays: Mapping[Value, Array]
+
+
+class _Use(NamedTuple):
+    user: Equation
+    # What it reads, how that lies, and the views that lead to it.
+    viewed: Value
+    layout: Strided
+    path: Sequence[Equation]
+
+
+@dataclass(frozen=True)
+class _Joined(Viewing):
+    """What is left of a concatenation once its parts lie side by side."""
+
+    concat: Concat
+
+    kind = "concat"
+
+    @property
+    def inputs(self) -> Names:
+        return self.concat.inputs
 
 
 def choose_layouts(graph: Graph, inputs: Sequence[Strided]) -> Placed:
@@ -58,6 +86,7 @@ class _Placer:
         self._places = {v: Place(v, at) for v, at in zip(graph.inputs, inputs, strict=True)}
         self._arrays: dict[Value, Array] = {}
         self._equations: list[Equation] = []
+        self._slots: dict[Equation, dict[str, Place]] = {}
 
     def placed(self) -> Placed:
         graph = self._graph
@@ -69,6 +98,8 @@ class _Placer:
         for equation in graph.equations:
             if isinstance(equation.operator, Viewing):
                 self._add_view(equation, equation.operator)
+            elif isinstance(equation.operator, Concat):
+                self._add_concat(equation, equation.operator)
             else:
                 self._add_kernel(equation)
         results = []
@@ -107,16 +138,53 @@ class _Placer:
                 self._place(value)
         for name, value in equation.results.items():
             if value not in self._places:
-                layout = Strided.dense(value.shape, self._preferred_order(equation, name))
-                self._places[value] = Place(value, self._sparing_copies(value, layout))
+                self._place_result(value, self._preferred_order(equation, name))
         self._equations.append(equation)
+
+    def _add_concat(self, equation: Equation, concat: Concat) -> None:
+        layouts = [self._place(value).layout for value in equation.inputs.values()]
+        slots = self._slots_of(equation, concat, max(layouts, key=_distinct_elements).order)
+        parts = dict(equation.inputs)
+        for name, value in equation.inputs.items():
+            if not self._places[value].is_at(slots[name]):
+                parts[name] = self._copy(value, slots[name])
+        self._equations.append(replace(equation, operator=_Joined(concat), inputs=parts))
+
+    def _place_result(self, value: Value, order: Sequence[int] | None) -> None:
+        layout = self._sparing_copies(value, Strided.dense(value.shape, order))
+        self._places[value] = self._within_concat(value, layout) or Place(value, layout)
+
+    def _within_concat(self, value: Value, preferred: Strided) -> Place | None:
+        """Its part of a concatenation, if its axes can keep their order and its vectors whole."""
+        for user, viewed, layout, path in self._uses(value, preferred):
+            if not isinstance(user.operator, Concat) or not _undone(path, layout):
+                continue
+            name = next(name for name, each in user.inputs.items() if each is viewed)
+            buffer, slot = self._slots_of(user, user.operator, layout.order)[name]
+            own = _undone(path, slot)
+            if own and own.order == preferred.order and _has_vectors(own):
+                return Place(buffer, own)
+        return None
+
+    def _slots_of(self, equation: Equation, concat: Concat, order: Ints) -> dict[str, Place]:
+        """Where each part goes. The result gets this order, unless it has its place already."""
+        if equation not in self._slots:
+            if equation.result not in self._places:
+                self._place_result(equation.result, order)
+            buffer, whole = self._places[equation.result]
+            slots, starts = self._slots.setdefault(equation, {}), [0] * len(whole.shape)
+            for name, value in equation.inputs.items():
+                part = Slice(tuple(starts), value.shape, (1,) * len(starts))
+                slots[name] = Place(buffer, part.viewed(whole))
+                starts[concat.axis] += value.shape[concat.axis]
+        return self._slots[equation]
 
     def _copy(self, value: Value, target: Place) -> Value:
         self._place(value)
-        self._places[target.buffer] = target
-        copy = Equation(Reorder(), {"src": value}, {"dst": target.buffer}, ("copy",))
-        self._equations.append(copy)
-        return target.buffer
+        copy = replace(value, constant=None)
+        self._places[copy] = target
+        self._equations.append(Equation(Reorder(), {"src": value}, {"dst": copy}, ("copy",)))
+        return copy
 
     def _place(self, value: Value) -> Place:
         if value.constant and value not in self._places:
@@ -141,16 +209,20 @@ class _Placer:
 
     def _sparing_copies(self, value: Value, preferred: Strided) -> Strided:
         """The layout that the first reshape after a kernel needs, if it cannot do with this one."""
-        pending: list[tuple[Value, Strided, list[Equation]]] = [(value, preferred, [])]
-        for viewed, layout, path in pending:
-            for user in self._users[viewed]:
-                if user is None or not isinstance(user.operator, Viewing):
-                    continue
-                if onward := user.operator.viewed(layout):
-                    pending.append((user.result, onward, [*path, user]))
-                elif isinstance(user.operator, Reshape):
-                    return _undone(path, Strided.dense(viewed.shape)) or preferred
+        for user, viewed, _, path in self._uses(value, preferred):
+            if isinstance(user.operator, Reshape):
+                return _undone(path, Strided.dense(viewed.shape)) or preferred
         return preferred
+
+    def _uses(self, value: Value, layout: Strided) -> Iterator[_Use]:
+        """The kernels and copies that read a value, if it has this layout, through any views."""
+        pending: list[tuple[Value, Strided, list[Equation]]] = [(value, layout, [])]
+        for viewed, own, path in pending:
+            for user in filter(None, self._users[viewed]):
+                if isinstance(user.operator, Viewing) and (onward := user.operator.viewed(own)):
+                    pending.append((user.result, onward, [*path, user]))
+                else:
+                    yield _Use(user, viewed, own, path)
 
 
 def _undone(views: Sequence[Equation], layout: Strided | None) -> Strided | None:
@@ -176,6 +248,11 @@ def _convolutions_order(equation: Equation, name: str) -> Ints | None:
 
 def _dense(value: Value, order: Ints | None) -> Place:
     return Place(value, Strided.dense(value.shape, order))
+
+
+def _has_vectors(layout: Strided) -> bool:
+    """Whether the elements along its innermost axis are adjacent."""
+    return min((step for n, step in zip(*layout[:2], strict=True) if n > 1), default=1) == 1
 
 
 def _distinct_elements(layout: Strided) -> int:
