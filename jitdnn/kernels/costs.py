@@ -4,7 +4,6 @@ The Target's `Rates` say how fast the processor is. The numbers here say how muc
 code does for each thing counted. They were fitted to profiles, and only serve to compare plans.
 """
 
-import math
 from typing import NamedTuple
 
 from jitdnn.codegen.elements import Element, is_word, operand_type
@@ -129,20 +128,20 @@ def overflow_cycles(cycles: float, fullness: float) -> float:
 
 
 def winograd_product_cycles(
-    target: Target, rows: int, vectors: int, depth: int, points: int
+    target: Target, rows: int, vectors: int, depth: int, is_gradient: bool
 ) -> float:
-    """Winograd's products, whose short sums each take 3 steps to start and run 14% below peak."""
+    """Winograd's products, whose short sums each take 3 steps to start."""
     rows_paid = max(rows, _fewest_busy_rows(target) + 1)
-    # A block has a matrix for each point, and more of them than F(4x4, 3x3) has crowd the caches.
-    crowding = max(1, math.sqrt(points / 36))
-    return product_cycles(target, rows_paid, vectors * (depth + 3)) * 1.14 * crowding
+    # The gradient of the weights returns to its sums, in L2, after each few tiles.
+    slowness = 1.25 if is_gradient else 1.15
+    return product_cycles(target, rows_paid, vectors * (depth + 3)) * slowness
 
 
 def winograd_transform_cycles(target: Target, vectors: int, points: int, of_weights: bool) -> float:
     """Transforming vectors to or from so many points. More points take more arithmetic each."""
-    each = 5 * (1 + points / 36) / target.rates.multiply_adds
+    each = (1.5 + points / 8) / target.rates.multiply_adds
     # Weights have few taps to read, and are seldom copied to a patch first.
-    return vectors * (0.6 * each if of_weights else each)
+    return vectors * (0.65 * each if of_weights else each)
 
 
 def rows_cycles(target: Target, elements: int) -> float:

@@ -29,6 +29,9 @@ _TYPICAL_GAP = range(1024, 1025)
 RELATED = range(1, SIZE_LIMIT)
 # The largest side of an image in each class. Small images suit other methods than large ones.
 _IMAGE_SIDES = 0, 1, 2, 4, 8, *(4**power for power in range(2, 29))
+# These sides waste least in Winograd tiles of 5, and those on both sides of them in tiles of 4. A
+# class has one tile, so they are a class of their own.
+_THREE_TILES = range(13, 16)
 _DILATED_SIDES = tuple(sorted({*_IMAGE_SIDES, 3, 6, 12}))
 _WIDEST_ASPECT = 2.5
 
@@ -52,7 +55,7 @@ def image_classes(sizes: Mapping[str, int], dilations: Mapping[str, int]) -> dic
     longest, ranges = max(sizes.values(), default=0), {}
     for axis, size in sizes.items():
         if len(sizes) > 1 and size * _WIDEST_ASPECT > longest > 2:
-            shared = _between(longest, _IMAGE_SIDES)
+            shared = _THREE_TILES if longest in _THREE_TILES else _between(longest, _IMAGE_SIDES)
             ranges[axis] = range(int(shared[0] / _WIDEST_ASPECT) + 1, shared.stop)
         else:
             ranges[axis] = _between(size, _IMAGE_SIDES)

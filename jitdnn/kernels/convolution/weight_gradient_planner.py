@@ -85,11 +85,11 @@ class _Candidate(Candidate):
             self.rows, inputs = even_size(self.row_count, most), tiles(layer.inputs, 1)
         elif layer.inputs < _FEW_INPUTS and layer.inputs % most:
             self.row_axes, self.row_count = (*layer.taps, "input"), layer.inputs * taps
-            self.rows = even_size(self.row_count, min(most, _MOST_ADDRESSES))
+            self.rows = even_size(self.row_count, min(self._tallest(most), _MOST_ADDRESSES))
             inputs = tiles(layer.inputs, layer.inputs)
         else:
             self.row_axes, self.row_count = ("input",), layer.inputs
-            self.rows = even_size(layer.inputs, most)
+            self.rows = even_size(layer.inputs, self._tallest(most))
             inputs = even_tiles(layer.inputs, self.rows)
 
         # A square block of weights, about as large as L2, needs the fewest copies of the data.
@@ -99,6 +99,15 @@ class _Candidate(Candidate):
         self.outputs = at_most(outputs, min(area // longest(self.inputs), _MOST_CHANNELS))
         batch = layer.src["batch"].size
         self.blocks = block_pixels(self.schedule, batch, self.windows, self._fits, are_summed=True)
+
+    def _tallest(self, most: int) -> int:
+        """With run-time strides LLVM loads all of a dot product's operands first, so they must fit.
+
+        A tile of one or two columns stays as it is, as its size may decide the order of its sums.
+        """
+        if not (self.is_dot and self.schedule.ranges and self.columns > 2):
+            return most
+        return min(most, (self.target.registers - self.columns) // (self.columns + 1))
 
     def step(self) -> WeightGradient:
         layer, dtype = self.layer, self.layer.sum_type
@@ -138,13 +147,24 @@ class _Candidate(Candidate):
     def cycles(self) -> float:
         layer, schedule = self.layer, self.schedule
         products = schedule.value(self.pixels) * schedule.elements(layer.weights)
-        cycles = products * self._product_cycles()
+        cycles = products * self._real_share() * self._product_cycles()
         if not self.reads_in_place:
             cycles += self.patch_cycles(self.blocks.shapes[-1][self.row.name])
         if self.packed_dst:
             copied = schedule.elements(layer.dst) * schedule.value(self.inputs.count)
             cycles += copied * self.copy_cycles(layer.dst, self.along)
         return cycles
+
+    def _real_share(self) -> float:
+        """The share of the products that is left if tiles with a single tap skip the padding."""
+        share, value = 1.0, self.schedule.value
+        for w in self.windows:
+            if self.vector_axis == "output" and w.tap not in self.row_axes:
+                w = replace(w, inputs=value(w.inputs), outputs=value(w.outputs))
+                ends = (w.origin + tap * w.spacing for tap in (0, w.taps // 2, w.taps - 1))
+                real = sum(value(w.inside(first, w.step, w.positions).size) for first in ends)
+                share *= max(real, 1) / (3 * value(w.positions))
+        return share
 
     def _product_cycles(self) -> float:
         """For one weight and one pixel, counting the lanes and the columns that go unused."""

@@ -113,7 +113,7 @@ def _estimator(
         else:
             m, n, k = tiles, columns, depth
             right, result = weights, dst
-        cycles = costs.winograd_product_cycles(target, m, n, k, points)
+        cycles = costs.winograd_product_cycles(target, m, n, k, is_gradient)
         return Tiling(sizes, points, tiles, cycles, src, right, result)
 
     return estimate
