@@ -5,6 +5,7 @@ from typing import NamedTuple
 from jitdnn.codegen.elements import Element, Word
 from jitdnn.codegen.value import Value
 from jitdnn.core.data_types import data_type
+from jitdnn.core.errors import UnimplementedError
 
 
 class FloatFormat(NamedTuple):
@@ -28,6 +29,8 @@ FORMATS = {"float": FloatFormat(8, 23), "double": FloatFormat(11, 52)}
 # These are held as i16, because LLVM's own conversions would call a library that is not linked in.
 _NARROW = {data_type.f16: FloatFormat(5, 10), data_type.bf16: FloatFormat(8, 7)}
 _FLOAT_NAMES: dict[Element, str] = {data_type.f32: "float", data_type.f64: "double"}
+_UNSIGNED = {data_type.boolean, data_type.u8, data_type.u16, data_type.u32, data_type.u64}
+_LONG = {data_type.u32, data_type.s64, data_type.u64}
 
 
 def element_type(dtype: Element) -> str:
@@ -35,8 +38,15 @@ def element_type(dtype: Element) -> str:
 
 
 def compute_type(*stored: Element) -> data_type:
-    """The narrowest floating-point type that holds every value of these exactly."""
-    return data_type.f64 if {data_type.f64, data_type.s32} & set(stored) else data_type.f32
+    """The narrowest floating-point type that holds every value of these, or else f64."""
+    return data_type.f64 if {data_type.f64, data_type.s32, *_LONG} & set(stored) else data_type.f32
+
+
+def arithmetic_type(stored: data_type) -> data_type:
+    """The type for NumPy's arithmetic, in which integers stay integers. s64 has a u64's bits."""
+    if stored in _FLOAT_NAMES or stored in _NARROW:
+        return compute_type(stored)
+    return data_type.s64 if stored in _LONG else data_type.s32
 
 
 def finishing_type(sums: Element, result: Element) -> data_type:
@@ -45,7 +55,7 @@ def finishing_type(sums: Element, result: Element) -> data_type:
 
 
 def widen(value: Value, stored: Element, compute: Element) -> Value:
-    """Converts a loaded value. That is exact unless `compute` is narrower than `compute_type`."""
+    """Converts a loaded value as NumPy's `astype` would, if `compute` cannot hold it exactly."""
     element = element_type(compute)
     if stored == compute:
         return value
@@ -55,31 +65,55 @@ def widen(value: Value, stored: Element, compute: Element) -> Value:
         return parts.bitcast(element, value.type.lanes)
     if stored in _NARROW:
         value = _decode(value, _NARROW[stored])
-    if value.type.is_float:
+    if value.type.is_float and compute in _FLOAT_NAMES:
         return value.cast("fptrunc" if stored == data_type.f64 else "fpext", element)
-    return value.cast("zext" if stored == data_type.u8 else "sext", "i32").cast("sitofp", element)
+    if value.type.is_float:
+        return _truncated(value, element)
+    extension = "zext" if stored in _UNSIGNED else "sext"
+    if compute not in _FLOAT_NAMES:
+        return value.cast(extension if stored.itemsize < compute.itemsize else "trunc", element)
+    if stored in _LONG:
+        return value.cast("uitofp" if stored in _UNSIGNED else "sitofp", element)
+    return value.cast(extension, "i32").cast("sitofp", element)
 
 
 def narrow(value: Value, stored: Element) -> Value:
-    """Converts for a store, rounding to nearest even. Integers saturate, and take NaN as 0."""
+    """Converts for a store, rounding to nearest even.
+
+    A float saturates in an integer type, which takes NaN as 0. An integer wraps around.
+    """
     element = element_type(stored)
     if value.type.element == element:
         return value
+    if stored is data_type.boolean:
+        return value.equals(0).equals(0).cast("zext", element)
+    if not value.type.is_float:
+        return value.cast("trunc", element)
     if stored in _NARROW:
         return _encode(value, _NARROW[stored])
     if stored in _FLOAT_NAMES:
         return value.cast("fptrunc" if stored is data_type.f32 else "fpext", element)
+    if stored in _LONG:
+        raise UnimplementedError(f"floating-point results cannot be stored as {stored.name}")
     if stored is data_type.s32:
         value = value.cast("fpext", "double")
     span = 1 << (8 * stored.itemsize)
-    low = 0 if stored is data_type.u8 else -span // 2
-    if low != 0:  # For u8, the next line already turns NaN into 0.
+    low = 0 if stored in _UNSIGNED else -span // 2
+    if low != 0:  # Otherwise the next line already turns NaN into 0.
         value = value.where(value.equals(value), 0)
     value = value.where(value > low, low)
     value = value.where(value < low + span - 1, low + span - 1)
     # Adding this number leaves the rounded value in the lowest bits.
     no_fraction = 1.5 * 2.0 ** FORMATS[value.type.element].fraction_bits
     return (value + no_fraction).cast("bitcast", f"i{value.type.bits}").cast("trunc", element)
+
+
+def _truncated(value: Value, element: str) -> Value:
+    """Rounds toward zero. What does not fit gives the lowest integer, as it does on x86."""
+    limit = 2.0 ** (int(element[1:]) - 1)
+    if element == "i64":  # The upper half of u64 has the bits of the negative numbers.
+        value = (value - 2 * limit).where((value >= limit) & (value < 2 * limit), value)
+    return value.where(abs(value) < limit, -limit).cast("fptosi", element)
 
 
 def _decode(value: Value, small: FloatFormat) -> Value:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-from jitdnn.codegen import functions
-from jitdnn.codegen.conversion import narrow, widen
+from jitdnn.codegen import division, functions, integers, powers, trigonometry
+from jitdnn.codegen.conversion import element_type, narrow, widen
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.value import Value, Variable
 from jitdnn.core.data_types import data_type
@@ -35,7 +35,20 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "or": operator.or_,
     "not": lambda condition: condition.equals(0),
     "where": lambda condition, a, b: a.where(condition, b),
+    "maximum": functions.larger,
+    "minimum": functions.smaller,
+    "copysign": lambda a, b: a.intrinsic("copysign", b),
+    "rint": functions.rint,
+    "floor": functions.floor,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "left_shift": integers.left_shift,
+    "right_shift": integers.right_shift,
+    "unsigned_right_shift": integers.unsigned_right_shift,
 }
+# These have the operations that take many instructions, by their names.
+_ELEMENTARY = functions, division, integers, powers, trigonometry
 
 
 @dataclass(frozen=True)
@@ -121,7 +134,7 @@ def _compute_in_pieces(formula: Formula, first: Value, *others: Value | Loader) 
 
 
 def is_elementary(operation: Operation) -> bool:
-    """Whether it is one of `functions.py`, which take many instructions."""
+    """Whether it takes many instructions, as an exponential does."""
     return isinstance(operation, str) and operation not in _OPERATIONS and operation not in LEAVES
 
 
@@ -129,9 +142,11 @@ def function_of(operation: str | Cast) -> Callable[..., Value]:
     """What emits the instructions of one step."""
     if isinstance(operation, Cast):
         return partial(_rounded, operation.dtype)
-    return _OPERATIONS.get(operation) or getattr(functions, operation)
+    found = (getattr(module, operation) for module in _ELEMENTARY if hasattr(module, operation))
+    return _OPERATIONS.get(operation) or next(found)
 
 
 def _rounded(dtype: data_type, value: Value) -> Value:
-    own = data_type.f32 if value.type.bits == 32 else data_type.f64
+    types = data_type.f32, data_type.f64, data_type.s32, data_type.s64
+    own = next(each for each in types if element_type(each) == value.type.element)
     return widen(narrow(value, dtype), dtype, own)

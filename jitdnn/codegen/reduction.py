@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from jitdnn.codegen import access
-from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.conversion import compute_type, widen
 from jitdnn.codegen.index import Index, ceil_div, maximum, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.target import CACHE_LINE
@@ -189,15 +189,27 @@ class Group:
     def count(self) -> Value:
         """How many elements each line has."""
         count = self._k.integer(product(self._plan.guide[name].size for name in self._plan.over))
-        return count.cast("sitofp", self._type.element).broadcast(self._breadth)
+        return widen(count, data_type.s64, self._plan.dtype).broadcast(self._breadth)
 
     def maximum(self, element: Callable[[Position], Value]) -> Value:
         """Ignores NaN."""
-        top = self._k.variable(self.constant(-math.inf), "top")
+        return self.fold(element, _larger, -math.inf)
+
+    def fold(
+        self,
+        element: Callable[[Position], Value],
+        combine: Callable[[Value, Value], Value],
+        neutral: float,
+    ) -> Value:
+        """Combines the elements in any order. For integers, an infinity means the last of them."""
+        if math.isinf(neutral) and not self._type.is_float:
+            limit = 1 << (self._type.bits - 1)
+            neutral = limit - 1 if neutral > 0 else -limit
+        top = self._k.variable(self.constant(neutral), "top")
         for run in self._runs():
             for at in run:
-                top.set(_larger(at.masked(element(at), -math.inf), top.get()))
-        return self._across_lanes(top.get(), _larger)
+                top.set(combine(at.masked(element(at), neutral), top.get()))
+        return self._across_lanes(top.get(), combine)
 
     def sums(self, terms: Callable[[Position], Sequence[Value]], count: int) -> list[Value]:
         """The sums of `count` terms, in one pass."""
@@ -209,7 +221,7 @@ class Group:
         lanes = self._breadth
         if self._is_one_line:
             lanes = self._width if plan.over[1:] else 1
-        wide = Type(self._type.element if is_short else "double", lanes)
+        wide = Type("double" if self._type.is_float and not is_short else self._type.element, lanes)
         totals = [k.variable(k.constant(wide, 0), "total") for _ in range(count)]
         for run in self._runs():
             sums = [k.variable(k.constant(self._type, 0), "sum") for _ in totals]

@@ -15,6 +15,7 @@ from jitdnn.codegen.index import Index, minimum, product, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.value import Type, Value
 from jitdnn.codegen.view import INDICES, View
+from jitdnn.core.data_types import data_type
 
 Position = tuple[int, ...]
 # Arithmetic has a latency of about 4 cycles, so 4 independent registers keep a unit busy.
@@ -109,7 +110,7 @@ class TileShape:
 
     def _indices(self, row: View, start: int) -> Value:
         element, stride = Type(self.vector_type.element), cast(int, row[self.lanes].stride)
-        first = self.k.integer(row.offset).cast("sitofp", element.element).broadcast(self.width)
+        first = widen(self.k.integer(row.offset), data_type.s64, self.dtype).broadcast(self.width)
         steps = (self.k.constant(element, (start + lane) * stride) for lane in range(self.width))
         return first + Value(self.k, self.vector_type, f"<{', '.join(map(str, steps))}>")
 

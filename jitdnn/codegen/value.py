@@ -115,10 +115,10 @@ class Value:
         return self.like(other) / self
 
     def __neg__(self) -> Value:
-        return self.k.define(self.type, f"fneg {self}")
+        return self.k.define(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
     def __abs__(self) -> Value:
-        return self.intrinsic("fabs")
+        return self.intrinsic("fabs") if self.type.is_float else self.where(self > 0, -self)
 
     def intrinsic(self, name: str, *others: Value) -> Value:
         return self.k.call(f"llvm.{name}.{self.type.suffix}", self, *others, returns=self.type)
@@ -129,13 +129,16 @@ class Value:
     def __or__(self, other: Operand) -> Value:
         return self._binary("or", other)
 
+    def __xor__(self, other: Operand) -> Value:
+        return self._binary("xor", other)
+
     def __lshift__(self, other: Operand) -> Value:
         return self._binary("shl", other)
 
     def __rshift__(self, other: Operand) -> Value:
         return self._binary("lshr", other)
 
-    def signed_shift(self, bits: int) -> Value:
+    def signed_shift(self, bits: Operand) -> Value:
         return self._binary("ashr", bits)
 
     def __lt__(self, other: Operand) -> Value:
@@ -158,7 +161,7 @@ class Value:
         return self.k.define(self.type, f"select {condition}, {self}, {self.like(otherwise)}")
 
     def add_product(self, a: Value, b: Operand) -> Value:
-        if not self.k.has_fma:
+        if not (self.k.has_fma and self.type.is_float):
             return self + a * b
         return a.intrinsic("fma", a.like(b), self)
 

@@ -22,6 +22,13 @@ class data_type(NamedEnum):
     s8 = 5
     u8 = 6
     f64 = 7
+    # Only the arrays of a traced function have these.
+    boolean = 8
+    s16 = 9
+    u16 = 10
+    u32 = 11
+    s64 = 12
+    u64 = 13
 
     @cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
@@ -41,7 +48,7 @@ class data_type(NamedEnum):
         return 0 if self is data_type.undef else self.numpy_dtype.itemsize
 
 
-_NUMPY_DTYPES: dict[data_type, np.dtype[Any]] = {
+_DNNL_DTYPES: dict[data_type, np.dtype[Any]] = {
     data_type.f16: np.dtype(np.float16),
     data_type.f32: np.dtype(np.float32),
     data_type.f64: np.dtype(np.float64),
@@ -49,9 +56,18 @@ _NUMPY_DTYPES: dict[data_type, np.dtype[Any]] = {
     data_type.s8: np.dtype(np.int8),
     data_type.u8: np.dtype(np.uint8),
 }
+_ARRAY_DTYPES: dict[data_type, np.dtype[Any]] = {
+    data_type.boolean: np.dtype(np.bool_),
+    data_type.s16: np.dtype(np.int16),
+    data_type.u16: np.dtype(np.uint16),
+    data_type.u32: np.dtype(np.uint32),
+    data_type.s64: np.dtype(np.int64),
+    data_type.u64: np.dtype(np.uint64),
+}
+_NUMPY_DTYPES = _DNNL_DTYPES | _ARRAY_DTYPES
 _NUMPY_FLOATS = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16)
-_BY_NAME = dict(data_type.__members__)
-_BY_NUMPY_DTYPE = {dtype: member for member, dtype in _NUMPY_DTYPES.items()}
+_BY_NAME = {member.name: member for member in data_type if member not in _ARRAY_DTYPES}
+_BY_NUMPY_DTYPE = {dtype: member for member, dtype in _DNNL_DTYPES.items()}
 
 
 def as_data_type(value: data_type | DTypeLike) -> data_type:
@@ -69,7 +85,7 @@ def as_data_type(value: data_type | DTypeLike) -> data_type:
         with suppress(TypeError, ValueError, SyntaxError):
             if data_type.bf16.numpy_dtype == np.dtype(value):
                 return data_type.bf16
-    known = ", ".join(member.name for member in data_type if member is not data_type.undef)
+    known = ", ".join(name for name in _BY_NAME if name != "undef")
     raise InvalidArgumentsError(
         f"unsupported data type {value!r}; expected one of {known}, in native byte order"
     )
@@ -82,5 +98,13 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 @lru_cache(maxsize=64)
 def data_type_of(dtype: np.dtype[Any]) -> data_type:
-    """`as_data_type` for an array's type, which is quicker."""
-    return as_data_type(dtype)
+    """For an array's type, which may also be bool or an integer type that DNNL lacks."""
+    for member, own in _NUMPY_DTYPES.items():
+        if own == dtype:
+            return member
+    if is_float(dtype):
+        return data_type.bf16
+    raise InvalidArgumentsError(
+        f"unsupported data type {dtype!r}; expected float16, bfloat16, float32, float64, "
+        "an integer type or bool, in native byte order"
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
 import numpy as np
 
@@ -19,6 +19,8 @@ MOST_OPERATIONS = 2000
 _LOGIC = ("and", "or", "not")
 CONDITIONS = ("less", "at_most", "equal", *_LOGIC)
 LEAVES = ("input", "constant")
+# No change in an operand moves these, but for jumps.
+_FLAT = (*LEAVES, *CONDITIONS, "rint", "floor", "floor_divide")
 
 
 class Cast(NamedTuple):
@@ -194,23 +196,10 @@ class Formula:
 
     def __call__(self, *inputs: Number) -> Traced:
         """Traces it again, as part of a larger function."""
-        return self._replay(inputs)[-1]
+        return self.replay(inputs)[-1]
 
-    def derivative(self, *inputs: Traced) -> Number:
-        """With respect to the first input, at these inputs."""
-        values = self._replay(inputs)
-        slopes: list[Number | None] = []
-        for (operation, *operands), result in zip(self.steps, values, strict=True):
-            if operation in (*LEAVES, *CONDITIONS):
-                slopes.append(1.0 if (operation, *operands) == ("input", 0) else None)
-            elif all(slopes[number] is None for number in operands):
-                slopes.append(None)
-            else:
-                arguments, changes = ([each[n] for n in operands] for each in (values, slopes))
-                slopes.append(_chain_rule(operation, result, arguments, changes))
-        return 0.0 if slopes[-1] is None else slopes[-1]
-
-    def _replay(self, inputs: Sequence[Number]) -> list[Traced]:
+    def replay(self, inputs: Sequence[Number]) -> list[Traced]:
+        """The value of every step, at these inputs."""
         values: list[Traced] = []
         for operation, *operands in self.steps:
             if operation == "input":
@@ -218,8 +207,33 @@ class Formula:
             elif operation == "constant":
                 values.append(Traced(operation, *operands))
             else:
-                values.append(Traced(operation, *(values[number] for number in operands)))
+                values.append(_simplified(operation, *(values[number] for number in operands)))
         return values
+
+    def derivative(self, *inputs: Traced) -> Number:
+        """With respect to the first input, at these inputs."""
+        slope = self.changes(self.replay(inputs), ("input", 0), 1.0, guarded=True)[-1]
+        return 0.0 if slope is None else slope
+
+    def changes(
+        self, values: Sequence[Traced], step: tuple[Any, ...], change: Number, guarded: bool = False
+    ) -> list[Number | None]:
+        """How far each value moves with a change in that of one step; None if it stays.
+
+        Nothing passes through a reduction. If it is `guarded`, a factor of 0 ends the chain even
+        where the other is infinite, as in sqrt(relu(x)).
+        """
+        changes: list[Number | None] = []
+        for own, result in zip(self.steps, values, strict=True):
+            operation, *operands = own
+            if own == step:
+                changes.append(change)
+            elif isinstance(operation, Reduce) or operation in _FLAT:
+                changes.append(None)
+            else:
+                arguments, moves = ([each[n] for n in operands] for each in (values, changes))
+                changes.append(_chain_rule(operation, result, arguments, moves, guarded))
+        return changes
 
 
 def trace_users(subject: str, function: object, arity: int) -> Formula:
@@ -259,29 +273,68 @@ _PARTIALS: dict[str, Callable[..., Sequence[Number]]] = {
     "softplus": lambda y, x: (apply("logistic", x),),
     "erf": lambda y, x: (1.1283791670955126 * apply("exp", -x * x),),
     "erfc": lambda y, x: (-1.1283791670955126 * apply("exp", -x * x),),
+    "exp_of_nonpositive": lambda y, x: (y,),
+    "log2": lambda y, x: (1.4426950408889634 / x,),
+    "logaddexp": lambda y, a, b: (apply("logistic", a - b), apply("logistic", b - a)),
+    "power": lambda y, a, b: _power_partials(y, a, b),
+    "sin": lambda y, x: (apply("cos", x),),
+    "cos": lambda y, x: (-apply("sin", x),),
+    "arctan2": lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
+    "maximum": lambda y, a, b: (_share(a > b, a == b), _share(b > a, a == b)),
+    "minimum": lambda y, a, b: (_share(a < b, a == b), _share(b < a, a == b)),
+    "copysign": lambda y, a, b: (apply("copysign", 1, a) * apply("copysign", 1, b), 0.0),
+    "remainder": lambda y, a, b: (1.0, -apply("floor_divide", a, b)),
+    "fmod": lambda y, a, b: (1.0, -apply("rint", (a - y) / b)),
 }
 
 
-def _chain_rule(operation: Any, result: Traced, operands: list[Any], slopes: list[Any]) -> Any:
+def _share(is_sole: Traced, is_tied: Traced) -> Traced:
+    return apply("where", is_sole, 1, apply("where", is_tied, 0.5, 0))
+
+
+def _power_partials(y: Traced, base: Traced, exponent: Traced) -> Sequence[Number]:
+    by_base = apply("where", exponent == 0, 0, exponent * apply("power", base, exponent - 1))
+    return by_base, apply("where", base == 0, 0, y * apply("log", base))
+
+
+def _chain_rule(
+    operation: Any, result: Traced, operands: list[Any], slopes: list[Any], guarded: bool
+) -> Any:
+    if all(slope is None for slope in slopes):
+        return None
     if isinstance(operation, Cast):
         return slopes[0]
     if operation == "where":
         # Choosing, and not multiplying by 0, keeps a NaN in the other branch out.
         return apply("where", operands[0], *(0 if slope is None else slope for slope in slopes[1:]))
     pairs = zip(_PARTIALS[operation](result, *operands), slopes, strict=True)
-    first, *rest = [_times(partial, slope) for partial, slope in pairs if slope is not None]
+    first, *rest = [_times(own, slope, guarded) for own, slope in pairs if slope is not None]
     return sum(rest, first)
 
 
-def _times(a: Number, b: Number) -> Number:
-    if isinstance(a, Traced) and isinstance(b, Traced):
-        # A factor of 0 ends the chain, even if the other is infinite, as for sqrt(relu(x)).
+def _times(a: Number, b: Number, guarded: bool) -> Number:
+    if guarded and isinstance(a, Traced) and isinstance(b, Traced):
         return apply("where", (a == 0) | (b == 0), 0, a * b)
     if isinstance(a, float) and a == 1:
         return b
     if isinstance(b, float) and b == 1:
         return a
     return a * b
+
+
+def _simplified(operation: Operation, *operands: Traced) -> Traced:
+    """Where formulas are joined, a condition may become a number only to be tested again."""
+    if operation == "not" and operands[0]._operation == "not":
+        return cast(Traced, operands[0]._operands[0])
+    if operation == "equal" and operands[0]._operation == "where":
+        condition, *choices = operands[0]._operands
+        if [*map(_literal, (*choices, operands[1]))] == [1, 0, 0]:
+            return _simplified("not", condition)
+    return Traced(operation, *operands)
+
+
+def _literal(value: Traced) -> float | None:
+    return float.fromhex(value._operands[0]) if value._operation == "constant" else None
 
 
 def _constant(value: object) -> float:

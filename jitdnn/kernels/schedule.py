@@ -247,6 +247,7 @@ class Schedule:
         destination: View,
         *sources: View,
         then: Epilogue | None = None,
+        dtype: data_type | None = None,
     ) -> None:
         """Appends a step that sets each element to a traced function of the sources' elements."""
         last, count = then.formula if then else None, len(sources)
@@ -260,7 +261,7 @@ class Schedule:
             formula = Formula.of(whole, len(sources))
             destination = self.streamed_if_large(destination)
             self.add(
-                Map(formula, sources or (destination,), destination),
+                Map(formula, sources or (destination,), destination, dtype),
                 costs.formula_cycles(self.target, elements, len(formula.steps)),
             )
 

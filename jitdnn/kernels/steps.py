@@ -10,6 +10,7 @@ from jitdnn.codegen.index import Index
 from jitdnn.codegen.kernel import KernelBuilder, Step
 from jitdnn.codegen.sweep import sweep, sweep_sum
 from jitdnn.codegen.view import View
+from jitdnn.core.data_types import data_type
 from jitdnn.core.tracing import Formula
 
 
@@ -59,11 +60,12 @@ class Map:
     formula: Formula
     sources: tuple[View, ...]
     destination: View
+    # The type to compute in. By default it is a floating-point type that holds all the views'.
+    dtype: data_type | None = None
 
     def emit(self, k: KernelBuilder) -> None:
-        sweep(
-            k, self.destination, *self.sources, function=partial(compute, self.formula), phase="map"
-        )
+        function = partial(compute, self.formula)
+        sweep(k, self.destination, *self.sources, function=function, phase="map", dtype=self.dtype)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         sources = ", ".join(view.buffer.name for view in self.sources)

@@ -8,7 +8,7 @@ import numpy as np
 from jitdnn.core.activations import ACTIVATIONS
 from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.core.tracing import Number, trace_users
-from jitdnn.graph.arrays.arithmetic import compute
+from jitdnn.graph.arrays.computing import compute
 from jitdnn.graph.tracer import Tracer
 from jitdnn.operators.eager import DType
 from jitdnn.operators.elementwise import Elementwise

@@ -1,5 +1,13 @@
 """NumPy's functions for traced arrays. Importing this registers them."""
 
-from jitdnn.graph.arrays import arithmetic, indexing, joining, shaping, slicing
+from jitdnn.graph.arrays import (
+    arithmetic,
+    indexing,
+    joining,
+    products,
+    reductions,
+    shaping,
+    slicing,
+)
 
-__all__ = ["arithmetic", "indexing", "joining", "shaping", "slicing"]
+__all__ = ["arithmetic", "indexing", "joining", "products", "reductions", "shaping", "slicing"]

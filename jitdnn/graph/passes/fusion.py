@@ -25,18 +25,28 @@ class _Group:
     members: list[Equation] = field(default_factory=list)
     inputs: set[Value] = field(default_factory=set)
     steps: int = 0
+    # None while all its members are logic, which any type can compute.
+    arithmetic: data_type | None = None
+    # The size of each axis that is not 1 throughout, as text so as to tie no symbol to its value.
+    sizes: dict[int, str] = field(default_factory=dict)
 
     def takes(self, equation: Equation) -> bool:
-        own, last = _operator(equation), _operator(self.members[0])
+        own, arithmetic = _operator(equation), _arithmetic(equation)
+        if arithmetic and self.arithmetic and arithmetic is not self.arithmetic:
+            return False
+        # A sum along an axis may be broadcast along it to another size, but a kernel has only one.
+        if any(self.sizes.get(axis, size) != size for axis, size in _sizes(equation).items()):
+            return False
         inputs = self.inputs.union(equation.inputs.values()) - {equation.result}
-        fits = self.steps + len(own.formula.steps) <= MOST_STEPS and len(inputs) <= MOST_INPUTS
-        return fits and own.arithmetic is last.arithmetic
+        return self.steps + len(own.formula.steps) <= MOST_STEPS and len(inputs) <= MOST_INPUTS
 
     def add(self, equation: Equation) -> None:
         self.members.append(equation)
         self.inputs.update(equation.inputs.values())
         self.inputs.discard(equation.result)
         self.steps += len(_operator(equation).formula.steps)
+        self.arithmetic = self.arithmetic or _arithmetic(equation)
+        self.sizes |= _sizes(equation)
 
 
 def fuse_formulas(graph: Graph) -> Graph:
@@ -62,6 +72,7 @@ def _fused(members: Sequence[Equation]) -> Equation:
     if not earlier:
         return last
     inner = {equation.result for equation in earlier}
+    arithmetic = next(filter(None, map(_arithmetic, members)), _operator(last).arithmetic)
     read = dict.fromkeys(value for equation in members for value in equation.inputs.values())
     sources = [value for value in read if value not in inner]
 
@@ -70,11 +81,11 @@ def _fused(members: Sequence[Equation]) -> Equation:
         for equation in members:
             operator = _operator(equation)
             element = operator.formula(*(at[value] for value in equation.inputs.values()))
-            at[equation.result] = as_stored(element, equation.result, operator.arithmetic)
+            at[equation.result] = as_stored(element, equation.result, arithmetic)
         return element
 
     formula = Formula.of(function, len(sources))
-    operator = replace(_operator(last), formula=formula, count=len(sources))
+    operator = replace(_operator(last), formula=formula, count=len(sources), arithmetic=arithmetic)
     names = tuple(name for equation in members for name in equation.names)
     return Equation(operator, dict(zip(operator.inputs, sources, strict=True)), last.results, names)
 
@@ -82,7 +93,17 @@ def _fused(members: Sequence[Equation]) -> Equation:
 def as_stored(element: Traced, value: Value, arithmetic: data_type) -> Traced:
     """Rounded as it would be on its way through memory, so that fusion changes no result."""
     stored = data_type_of(value.dtype)
-    return element if stored is arithmetic else rounded(element, stored)
+    return element if stored in (arithmetic, data_type.boolean) else rounded(element, stored)
+
+
+def _arithmetic(equation: Equation) -> data_type | None:
+    is_logic = all(value.dtype == bool for value in (*equation.inputs.values(), equation.result))
+    return None if is_logic else _operator(equation).arithmetic
+
+
+def _sizes(equation: Equation) -> dict[int, str]:
+    shapes = (map(repr, value.shape) for value in equation.inputs.values())
+    return {axis: size for shape in shapes for axis, size in enumerate(shape) if size != "1"}
 
 
 def _operator(equation: Equation) -> Compute:

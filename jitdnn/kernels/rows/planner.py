@@ -26,7 +26,7 @@ from jitdnn.core.data_types import data_type
 from jitdnn.core.traced_math import maximum
 from jitdnn.core.tracing import Formula, Number, Reduce, Traced, apply
 from jitdnn.kernels import costs
-from jitdnn.kernels.rows.step import Rows, steps_behind
+from jitdnn.kernels.rows.step import MOMENTS, Rows, steps_behind
 from jitdnn.kernels.schedule import Schedule
 
 Axes = frozenset[str]
@@ -66,7 +66,7 @@ def plan_rows(
         if reduced and schedule.elements(guide):
             others = [copies.enter_context(schedule.staged(v, _like(guide, v))) for v in others]
         views = [_squeezed(view) for view in (guide, *others)]
-        planner = _Planner(schedule, formula, views, dtype or compute_type(guide.dtype))
+        planner = _Planner(schedule, formula, views, dtype)
         wanted = map(_Result, formula.results, views[len(inputs) :])
         planner.compute([each for each in wanted if schedule.elements(each.view)], then)
 
@@ -94,9 +94,10 @@ class _Planner:
     """Values go by the number of their step in the formula."""
 
     def __init__(
-        self, schedule: Schedule, formula: Formula, views: Sequence[View], dtype: data_type
+        self, schedule: Schedule, formula: Formula, views: Sequence[View], dtype: data_type | None
     ) -> None:
-        self._schedule, self._dtype, self._guide = schedule, dtype, views[0]
+        self._schedule, self._given_dtype, self._guide = schedule, dtype, views[0]
+        self._dtype = dtype or compute_type(self._guide.dtype)
         self._sizes: dict[str, Index] = {}
         for view in views:
             self._sizes |= view.sizes
@@ -247,10 +248,11 @@ class _Planner:
         needs_parts = is_strided or (rows < _FEW_ROWS and length >= _LONG_ROW)
         if not self._schedule.settle(f"parts of {usual}", needs_parts):
             return []
-        if kinds[0] != "sum":
-            return [n for n in usual if self._steps[n][1:] == self._steps[usual[0]][1:]]
-        sums = [number for number, kind in zip(usual, kinds, strict=True) if kind == "sum"]
-        return [n for n in sums if {*self._pending([n])}.intersection(usual) == {n}]
+        alike = [n for n, kind in zip(usual, kinds, strict=True) if kind == kinds[0]]
+        if kinds[0] in MOMENTS:
+            moments = [n for n, kind in zip(usual, kinds, strict=True) if kind in MOMENTS]
+            return [n for n in moments if self._steps[n][1:] == self._steps[usual[0]][1:]]
+        return [n for n in alike if {*self._pending([n])}.intersection(usual) == {n}]
 
     def _size(self, axes: Axes) -> int:
         return self._schedule.value(product(self._sizes[axis] for axis in axes))
@@ -271,7 +273,11 @@ class _Planner:
     def _add_map(self, result: _Result, then: Epilogue | None) -> None:
         function, inputs = self._function([result.number])
         self._schedule.map(
-            lambda *each: function(*each)[0], result.view, *inputs.values(), then=then
+            lambda *each: function(*each)[0],
+            result.view,
+            *inputs.values(),
+            then=then,
+            dtype=self._given_dtype,
         )
 
     def _add_rows(self, results: Sequence[_Result], over: Axes, axes: Axes, then: Epilogue) -> None:
@@ -285,12 +291,12 @@ class _Planner:
     def _reduce_in_parts(self, numbers: Sequence[int], over: Axes, axes: Axes) -> None:
         """One step reduces each part, which is compact in memory, and a second pools the parts."""
         first, element = self._steps[numbers[0]]
-        pool, extra = _pooled_sums, []
-        if first.kind != "sum":
+        pool: Callable[..., list[Traced]] = partial(_pooled, first.kind)
+        extra = []
+        if first.kind in MOMENTS:
             kinds = {self._steps[number][0].kind: number for number in numbers}
             numbers = [
-                kinds.get(kind) or self._append(Reduce(kind, over), element)
-                for kind in ("mean", "variance")
+                kinds.get(kind) or self._append(Reduce(kind, over), element) for kind in MOMENTS
             ]
             pool, extra = _pooled_moments, [self._append(Reduce("count", over))]
         own = [*numbers, *extra]
@@ -305,7 +311,9 @@ class _Planner:
         self._add(Rows(Formula.of_several(function, len(inputs)), parts, (*inputs,), (*partials,)))
 
         across = [*whole.over, "part"]
-        pooling = Reduction.of(partials | {name: whole.tensors[name] for name in totals}, across)
+        pooling = Reduction.of(
+            partials | {name: whole.tensors[name] for name in totals}, across, self._dtype
+        )
         formula = Formula.of_several(partial(pool, across), len(partials))
         self._add(Rows(formula, pooling, (*partials,), (*totals,)))
         self._stored.update(zip(numbers, totals.values(), strict=True))
@@ -363,8 +371,8 @@ class _Planner:
         return apply("multiply_add", a, -b, values[other])
 
 
-def _pooled_sums(axes: Sequence[str], *partials: Traced) -> list[Traced]:
-    return [along.sum(each, axes) for each in partials]
+def _pooled(kind: str, axes: Sequence[str], *partials: Traced) -> list[Traced]:
+    return [apply(Reduce(kind, Axes(axes)), each) for each in partials]
 
 
 def _pooled_moments(axes: Sequence[str], *partials: Traced) -> list[Traced]:

@@ -6,15 +6,21 @@ that do not depend on each other share a pass. A last pass stores the results.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import inf
+from operator import mul
 from typing import Any
 
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.formula import function_of, is_elementary
-from jitdnn.codegen.functions import maximum
+from jitdnn.codegen.functions import larger, maximum, smaller
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.reduction import Group, Position, Reduction
 from jitdnn.codegen.value import Value
 from jitdnn.core.tracing import LEAVES, Formula, Reduce
+
+MOMENTS = "mean", "variance"
+# What combines two elements, and the number that changes none.
+_FOLDS = {"maximum": (larger, -inf), "minimum": (smaller, inf), "product": (mul, 1)}
 
 
 @dataclass(frozen=True)
@@ -102,7 +108,7 @@ class _Row:
         if not others:
             return sorted(ready)
         first, *operands = self._steps[min(others)]
-        kinds = ("max",) if first.kind == "max" else ("mean", "variance")
+        kinds = MOMENTS if first.kind in MOMENTS else (first.kind,)
         alike = (n for n in ready if list(self._steps[n][1:]) == operands)
         return sorted(n for n in alike if self._steps[n][0].kind in kinds)
 
@@ -116,6 +122,9 @@ class _Row:
             found = self._sums(numbers)
         elif first.kind == "max":
             found = [self._group.maximum(lambda at: self._elements(at, [element])[0])]
+        elif first.kind in _FOLDS:
+            fold = _FOLDS[first.kind]
+            found = [self._group.fold(lambda at: self._elements(at, [element])[0], *fold)]
         else:
             mean, variance = (
                 self._rare_moments(element, *only_if) if only_if else self._moments(element)
