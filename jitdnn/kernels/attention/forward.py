@@ -1,0 +1,128 @@
+"""The forward pass, with a running softmax.
+
+For each query it keeps the greatest score so far, the total of exp(score - greatest), and the sum
+of the values under those weights. A block that raises the greatest score first shrinks both sums.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import add, mul
+
+import numpy as np
+
+from jitdnn.codegen.functions import maximum
+from jitdnn.codegen.index import clamp, evaluate
+from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.sweep import pack, sweep
+from jitdnn.codegen.tile import TileVariable
+from jitdnn.codegen.tiling import Blocks, Span
+from jitdnn.codegen.value import Value
+from jitdnn.codegen.view import View
+from jitdnn.kernels.attention.scores import Scores, Task
+from jitdnn.kernels.attention.softmax import quick_exp, reciprocal
+
+
+@dataclass(frozen=True)
+class Forward:
+    """dst[query, feature] = the sum over keys of softmax(scores) * value[key, feature].
+
+    If the keys are in parts, the results have a `part` axis, and a later step pools them.
+    """
+
+    scores: Scores
+    value: View
+    dst: View
+    # Results for each query, if they are wanted: the greatest score, and the total.
+    maximum: View | None
+    total: View | None
+    # What stands for 1 / total where a query sees no key: 0 or NaN.
+    hidden_factor: float
+    queries: Blocks
+    # Scratch for a block of values, unless it is read in place, and for a panel's scores.
+    packed_values: View | None
+    weights: View
+    # Scratch for each query of a block.
+    sums: View
+    maxima: View
+    totals: View
+    factors: View
+
+    def emit(self, k: KernelBuilder) -> None:
+        scores, blocks = self.scores, self.queries
+        heads = scores.query.at(query=0, feature=0).sizes
+        for task in k.parallel("attend", **heads, part=scores.parts, query=blocks.count):
+            task["query"] = queries = blocks[task["query"]]
+            self._begin(k, task)
+            for block in scores.key_blocks(k, task["part"], scores.seen_by(queries)):
+                keys = pack(k, scores.key.at(**task, key=block), scores.packed_keys)
+                values = pack(k, self.value.at(**task, key=block), self.packed_values)
+                for panel in scores.form.panels(k, queries.size):
+                    seen = block.size
+                    if scores.reach is not None:
+                        seen = scores.seen_by(panel.moved(queries.start)) - block.start
+                        seen = clamp(seen, 0, block.size)
+                    with k.when(seen):
+                        own_keys = keys.resized({"key": seen})
+                        weights = scores.compute(k, task, panel, block, own_keys, self.weights)
+                        self._exponentiate(k, weights, panel)
+                        self._add_values(k, weights, values.resized({"key": seen}), panel)
+            self._finish(k, task)
+
+    def _begin(self, k: KernelBuilder, task: Task) -> None:
+        form, query = self.scores.form, self.scores.query.at(**task)
+        sweep(k, self.scores.panels.resized(query.sizes), query, function=self.scores.scaled)
+        # Starting from -inf would make NaN of exp(score - greatest) for a hidden key.
+        lowest = float(np.finfo(form.dtype.numpy_dtype).min)
+        for panel in form.panels(k, query["query"].size):
+            zeros = form.across(k).zeros()
+            zeros.map(lambda zero: zero.like(lowest)).store(self.maxima.at(query=panel))
+            zeros.store(self.totals.at(query=panel))
+            sweep(k, self.sums.at(query=panel))
+
+    def _exponentiate(self, k: KernelBuilder, scores: View, panel: Span) -> None:
+        """Turns scores into weights, and leaves in `factors` how much earlier sums must shrink."""
+        form, strip = self.scores.form, self.scores.form.strip(k)
+        maxima, totals, factors = (
+            view.at(query=panel) for view in (self.maxima, self.totals, self.factors)
+        )
+        hidden = strip.zeros().map(lambda zero: zero.like(-math.inf))
+        hidden.store(scores.at(key=Span(scores["key"].size, strip.sizes["key"])))
+
+        greatest = TileVariable(strip.load(maxima))
+        for keys in form.strips(k, scores):
+            greatest.set(greatest.get().map(maximum, scores.at(key=keys)))
+        raised = form.folded(greatest.get(), maximum)
+        raised.map(lambda new, old: quick_exp(old - new), maxima).store(factors)
+        raised.store(maxima)
+
+        total = TileVariable(strip.zeros())
+        for keys in form.strips(k, scores):
+            place = scores.at(key=keys)
+            weights = strip.load(place).map(lambda x, top: quick_exp(x - top), maxima)
+            weights.store(place)
+            total.set(strip.tile(map(add, total.get().vectors.values(), weights.vectors.values())))
+        form.folded(total.get(), add).map(Value.add_product, totals, factors).store(totals)
+
+    def _add_values(self, k: KernelBuilder, weights: View, values: View, panel: Span) -> None:
+        for place, tile in self.scores.form.mix(k, weights, values):
+            sums = self.sums.at(query=panel, **place)
+            tile.map(Value.add_product, sums, self.factors.at(query=panel)).store(sums)
+
+    def _finish(self, k: KernelBuilder, task: Task) -> None:
+        dst = self.dst.at(**task)
+        own = {"query": dst["query"].size}
+        totals, factors = self.totals.resized(own), self.factors.resized(own)
+        sweep(k, factors, totals, function=lambda total: reciprocal(total, self.hidden_factor))
+        sweep(k, dst, self.sums.resized(own), factors, function=mul)
+        for result, running in (self.maximum, self.maxima), (self.total, self.totals):
+            if result:
+                sweep(k, result.at(**task), running.resized(own))
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        queries, parts = (evaluate(n, sizes) for n in (self.queries.longest, self.scores.parts))
+        text = f"Attend with a running softmax, up to {queries} queries to a task. "
+        text += self.scores.describe()
+        if parts > 1:
+            text += f" Tasks are few, so the keys are split into {parts} parts."
+        return text
