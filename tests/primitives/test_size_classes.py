@@ -85,7 +85,7 @@ def test_the_layers_of_a_network_change_class_at_the_same_inputs():
 
 
 @every_float_target
-@pytest.mark.parametrize("side, tile", [(12, "4x4"), (13, "5x5"), (14, "5x5"), (16, "4x4")])
+@pytest.mark.parametrize(("side", "tile"), [(12, "4x4"), (13, "5x5"), (14, "5x5"), (16, "4x4")])
 def test_a_small_image_gets_the_winograd_tile_that_fits_it(kernels, side, tile):
     x, w = zeros(8, 128, side, side), zeros(128, 128, 3, 3)
     [kernel] = ops.kernels(ops.conv, x, w, padding=1)
