@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from jitdnn.codegen.index import Index, evaluate, from_terms, symbol, terms_of
+from jitdnn.codegen.index import Index, constant_part, evaluate, from_terms, symbol, terms_of
 from jitdnn.operators.operator import Operator
 
 T = TypeVar("T")
@@ -66,11 +66,42 @@ def _arithmetic(function: Callable[[Any, Any], Any], is_reflected: bool = False)
             a, b = b, a
         if not is_symbolic:
             return function(a, b)
-        if function is operator.floordiv and (exact := _exact_quotient(a, b)) is not None:
-            return self.symbols.size(exact)
-        return self.symbols.size(function(a, b))
+        return self.symbols.size(
+            _quotient(a, b) if function is operator.floordiv else function(a, b)
+        )
 
     return method
+
+
+def _quotient(dividend: Index, divisor: Index) -> Index:
+    """Quotients do not nest, however many layers halve an image."""
+    if (exact := _exact_quotient(dividend, divisor)) is not None:
+        return exact
+    if inner := _as_quotient(dividend):
+        return inner[0] // (inner[1] * divisor)
+    return dividend // divisor
+
+
+def _as_quotient(index: Index) -> tuple[Index, Index] | None:
+    """A dividend and a divisor, if the index is one quotient plus a constant."""
+    constant = constant_part(index)
+    (atoms, factor), *others = terms_of(index - constant).items()
+    if others or factor != 1 or [atom.operation for atom in atoms] != ["quotient"]:
+        return None
+    dividend, divisor = atoms[0].operands
+    return dividend + constant * divisor, divisor
+
+
+def _spelled(index: Index) -> str:
+    """As Python would have it, such as `(n+1)//2`."""
+    if pair := _as_quotient(index):
+        parts = map(_spelled, pair)
+        return "//".join(part if part.isalnum() else f"({part})" for part in parts)
+    terms = []
+    for atoms, factor in sorted(terms_of(index).items(), reverse=True):
+        names = [f"({_spelled(from_terms({(a,): 1}))})" if a.operation else a for a in atoms]
+        terms.append("*".join(names if factor == 1 and names else [str(factor), *names]))
+    return "+".join(terms).replace("+-", "-")
 
 
 def _exact_quotient(dividend: Index, divisor: Index) -> Index | None:
@@ -145,7 +176,7 @@ class Size:
         return str(int(self))
 
     def __repr__(self) -> str:
-        return repr(self.index)
+        return _spelled(self.index)
 
 
 def is_size(thing: object) -> bool:
