@@ -49,6 +49,12 @@ def arithmetic_type(stored: data_type) -> data_type:
     return data_type.s64 if stored in _LONG else data_type.s32
 
 
+def accumulator_type(stored: Element) -> data_type:
+    """The type for a long sum that goes term by term."""
+    is_float = stored in _FLOAT_NAMES or stored in _NARROW
+    return data_type.f64 if is_float else data_type.s64
+
+
 def finishing_type(sums: Element, result: Element) -> data_type:
     """The type that an epilogue computes in. Sums in s32 need f64 only if the result does."""
     return compute_type(result) if sums is data_type.s32 else compute_type(result, sums)

@@ -45,7 +45,7 @@ def pull_back(
             found = _gradients(trace, equation, terms, [*wanted])
             for name, value in wanted.items():
                 if found[name] is not None:
-                    terms[value].append((None, found[name].astype(value.dtype)))
+                    terms[value].append((None, found[name].astype(value.dtype, copy=False)))
     return [_laid_out_like(value, _total(trace, value, terms)) for value in sources]
 
 

@@ -251,7 +251,7 @@ class Tracer(NDArrayOperatorsMixin):
         return result if self.is_weak else result.astype(self.dtype, casting="same_kind")
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise unsupported("assigning to elements", "build a new array with np.where or np.pad")
+        raise unsupported("assigning to elements", "use np.where, np.concatenate or np.add.at")
 
     def __bool__(self) -> NoReturn:
         self._refuse_value("branching (if, while, and, or, not, min, max)")
@@ -271,7 +271,7 @@ class Tracer(NDArrayOperatorsMixin):
         return f"<traced {self.value.type}>"
 
     def _refuse_value(self, use: str) -> NoReturn:
-        advice = "use np.where to choose, and np.take or ops.embedding to look up"
+        advice = "choose with np.where, and look up with np.asarray(table, like=indices)[indices]"
         if self.is_weak:
             advice = "name a Python argument in static_argnums or static_argnames to make it known"
         raise InvalidArgumentsError(

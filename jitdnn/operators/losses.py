@@ -19,7 +19,7 @@ from jitdnn.operators.operator import Descs, Names, Operator, Pass, Shapes
 from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 
-# The target of a position that does not count.
+# The target of a position that does not count. So is any lower number.
 IGNORED = -1
 _CLASS = ["class"]
 

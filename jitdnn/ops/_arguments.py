@@ -14,6 +14,7 @@ from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
+from jitdnn.graph.arrays.lookups import check_range
 from jitdnn.graph.sizes import is_size
 from jitdnn.graph.tracer import Tracer
 from jitdnn.operators.eager import Constant
@@ -157,19 +158,34 @@ def check_rank(op: str, x: Array, least: int, most: int = MAX_RANK) -> None:
 def checked_indices(
     op: str, name: str, value: object, count: int, things: str, ignored: int | None = None
 ) -> Array:
-    """An int32 copy, which no other thread can change, with `IGNORED` for each `ignored`."""
+    """A copy, which no other thread can change, with a negative number for each `ignored`."""
     copy = as_array(op, name, value).copy()
     if copy.size and copy.dtype.kind not in "iu":
         raise refusal(
             op, f"{name} has type {copy.dtype}, but must hold integer indices of {things}"
         )
-    indices, used = copy.astype(np.int32), copy
+    complaint = f"{name} has the value {{index}}, but there are {{length}} {things}"
+    if type(value) is Tracer:
+        return _traced_indices(op, copy, count, complaint, ignored)
+    indices, used = copy.astype(np.int32 if count <= _LARGEST else np.int64), copy
     if ignored is not None and (skips := copy == ignored).any():
         indices[skips], used = IGNORED, copy[~skips]
     for extreme in (used.min(), used.max()) if used.size else ():
         if not 0 <= int(extreme) < count:
-            raise refusal(op, f"{name} has the value {extreme}, but there are {count} {things}")
+            raise refusal(op, complaint.format(index=extreme, length=count))
     return indices
+
+
+def _traced_indices(op: str, given: Any, count: int, complaint: str, ignored: int | None) -> Array:
+    indices = used = given if given.dtype.kind == "i" else given.astype(np.int64)
+    if count == 0 and given.size:
+        raise refusal(op, complaint.format(index="of a traced array", length=0))
+    if ignored is not None:
+        skips = indices == ignored
+        used = np.where(skips, 0, indices)
+        indices = indices if ignored < 0 else np.where(skips, IGNORED, indices)
+    check_range(used, 0, count - 1, count, InvalidArgumentsError, f"{op}: {complaint}")
+    return cast(Array, indices)
 
 
 def _brief(value: object) -> str:

@@ -1,4 +1,4 @@
-"""What the activations share, and softmax and dropout."""
+"""What the activations share, and softmax, PReLU, dropout and `stop_gradient`."""
 
 from math import prod
 from typing import Any
@@ -11,9 +11,11 @@ from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.core.traced_math import where
 from jitdnn.core.tracing import Formula
+from jitdnn.graph.arrays.shaping import viewed
 from jitdnn.graph.tracer import Tracer, active
 from jitdnn.operators.elementwise import Elementwise
 from jitdnn.operators.softmax import Softmax
+from jitdnn.operators.views import Alias
 from jitdnn.ops._apply import apply
 from jitdnn.ops._arguments import (
     Array,
@@ -24,8 +26,10 @@ from jitdnn.ops._arguments import (
     refusal,
     wide_type,
 )
+from jitdnn.ops._composed import Composed
 from jitdnn.ops._gradients import differentiable
 from jitdnn.ops._tape import plain
+from jitdnn.ops._trees import mapped
 
 _IDENTITY = Elementwise(Formula.of(lambda x: x, 1))
 # The noise is uniform from 0 to 1. The two numbers are operands, so that they compile nothing.
@@ -44,6 +48,26 @@ def softmax(input: ArrayLike, dim: int, *, out: Array | None = None) -> Array:
 def log_softmax(input: ArrayLike, dim: int, *, out: Array | None = None) -> Array:
     """input - log(sum(exp(input))) along `dim`, without overflow."""
     return _softmax("log_softmax", input, dim, out)
+
+
+@differentiable("input", "weight")
+def prelu(input: ArrayLike, weight: ArrayLike, *, out: Array | None = None) -> Array:
+    """input where it is positive, and else weight * input: one weight, or one for each channel."""
+    op = "prelu"
+    x, w = floats(op, input=input, weight=weight)
+    check_rank(op, x, 0)
+    channels = x.shape[1] if x.ndim > 1 else 1
+    if w.ndim > 1 or w.size not in (1, channels):
+        raise refusal(op, f"weight has shape {w.shape}, but input needs (1,) or ({channels},)")
+    return _PRELU(None, x, w, out=out)
+
+
+def _leaky(settings: None, x: Any, weight: Any) -> Any:
+    slopes = weight.reshape([weight.size if axis == 1 else 1 for axis in range(x.ndim)])
+    return np.where(x > 0, x, x * slopes)
+
+
+_PRELU = Composed("prelu", _leaky)
 
 
 @differentiable("input")
@@ -73,6 +97,19 @@ def dropout(
     scale, ones = 1 / (1 - p) if p < 1 else 0, (1,) * x.ndim
     settings = (np.full(ones, each, wide_type(x.dtype)) for each in (np.float32(p), scale))
     return apply_elementwise(op, _DROPOUT, x, noise, *settings, out=out)
+
+
+def stop_gradient(input: Any) -> Any:
+    """`input` itself, as a value that no gradient passes through. It may nest, as `jit` allows."""
+    return mapped(_stopped, input)
+
+
+def _stopped(leaf: Any) -> Any:
+    if type(leaf) is not Tracer:
+        return leaf
+    stopped = viewed(leaf, Alias(passes_gradient=False))
+    stopped.is_weak = leaf.is_weak
+    return stopped
 
 
 def apply_elementwise(op: str, operator: Elementwise, x: Any, *operands: Array, out: Any) -> Array:

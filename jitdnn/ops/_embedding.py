@@ -3,14 +3,12 @@
 from numpy.typing import ArrayLike
 
 from jitdnn.core.errors import UnimplementedError
-from jitdnn.operators.embedding import Embedding
+from jitdnn.operators.lookups import Gather
 from jitdnn.ops._apply import apply
 from jitdnn.ops._arguments import Array, checked_indices, floats, integer, refusal
 from jitdnn.ops._gradients import differentiable
 
 _OP = "embedding"
-# The kernels read 32-bit indices.
-_LIMIT = 2**31
 
 
 @differentiable("weight")
@@ -36,13 +34,11 @@ def embedding(
         raise refusal(_OP, f"weight has shape {w.shape}, but must be (rows, features)")
     count, width = w.shape
     indices = checked_indices(_OP, "input", input, count, "rows in weight")
-    if max(count, indices.size) >= _LIMIT:
-        raise UnimplementedError(f"{_OP}: input's size and weight's rows must be below 2**31")
     if padding_idx is not None:
-        padding_idx = integer(_OP, "padding_idx", padding_idx, -_LIMIT)
+        padding_idx = integer(_OP, "padding_idx", padding_idx, -(2**31))
         if not -count <= padding_idx < count:
             raise refusal(_OP, f"padding_idx is {padding_idx}, but weight has {count} rows")
-        padding_idx %= count
-    operator = Embedding.of(padding_idx, bool(scale_grad_by_freq))
-    tensors = {"weights": w, "indices": indices.reshape(-1)}
+        padding_idx = int(padding_idx % count)
+    operator = Gather.of((0,), padding_idx, bool(scale_grad_by_freq))
+    tensors = dict(zip(operator.inputs, (w, indices.reshape(indices.size, 1)), strict=True))
     return apply(_OP, operator, tensors, out, (*indices.shape, width))[0]

@@ -1,8 +1,12 @@
-"""Cross entropy."""
+"""Cross entropy and the mean squared error."""
 
+from typing import Any
+
+import numpy as np
 from numpy.typing import ArrayLike
 
 from jitdnn.core.errors import UnimplementedError, checked_number
+from jitdnn.core.layout import broadcast_dims
 from jitdnn.operators.losses import CrossEntropy
 from jitdnn.ops._apply import apply
 from jitdnn.ops._arguments import (
@@ -12,7 +16,9 @@ from jitdnn.ops._arguments import (
     floats,
     integer,
     refusal,
+    wide_type,
 )
+from jitdnn.ops._composed import Composed
 from jitdnn.ops._gradients import differentiable
 
 _OP = "cross_entropy"
@@ -39,10 +45,7 @@ def cross_entropy(
     `reduction` is "mean", "sum" or "none". A mean divides by the total `weight` of the targets
     other than `ignore_index`. `size_average` and `reduce` only keep PyTorch's positions.
     """
-    if size_average is not None or reduce is not None:
-        raise refusal(_OP, "size_average and reduce are not offered; use reduction")
-    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
-        raise refusal(_OP, f"reduction is {reduction!r}, but must be one of {_REDUCTIONS}")
+    _check_reduction(_OP, size_average, reduce, reduction)
     smoothing = checked_number(f"{_OP}: label_smoothing", label_smoothing)
     if not 0 <= smoothing <= 1:
         raise refusal(_OP, f"label_smoothing is {smoothing}, but must be from 0 to 1")
@@ -61,3 +64,54 @@ def cross_entropy(
     tensors = {"src": logits, "target": indices.reshape(batch, *space), "weights": w}
     operator = CrossEntropy.of(reduction, smoothing)
     return apply(_OP, operator, tensors, out, shape if reduction == "none" else ())[0]
+
+
+@differentiable("input", "target", "weight")
+def mse_loss(
+    input: ArrayLike,
+    target: ArrayLike,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    weight: ArrayLike | None = None,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """weight * (input - target)**2, with the `reduction` "mean", "sum" or "none".
+
+    `input` and `target` broadcast. `weight` has input's shape, and a mean divides by its sum.
+    """
+    op = "mse_loss"
+    _check_reduction(op, size_average, reduce, reduction)
+    x, y, w = floats(op, ("weight",), input=input, target=target, weight=weight)
+    check_rank(op, x, 0)
+    if (
+        broadcast_dims((1,) * (y.ndim - x.ndim) + x.shape, (1,) * (x.ndim - y.ndim) + y.shape)
+        is None
+    ):
+        raise refusal(op, f"input has shape {x.shape} and target {y.shape}, which do not broadcast")
+    if w is not None and w.shape != x.shape:
+        raise refusal(op, f"weight has shape {w.shape}, but input has {x.shape}")
+    return _SQUARED_ERROR(reduction, x, y, w, out=out)
+
+
+def _squared_error(reduction: str, x: Any, target: Any, weight: Any) -> Any:
+    wide = wide_type(x.dtype)
+    loss = np.square(x.astype(wide, copy=False) - target)
+    if weight is not None:
+        loss = loss * weight
+    if reduction == "sum":
+        loss = loss.sum()
+    elif reduction == "mean":
+        loss = loss.mean() if weight is None else loss.sum() / weight.sum(dtype=wide)
+    return loss.astype(x.dtype, copy=False)
+
+
+_SQUARED_ERROR = Composed("mse_loss", _squared_error)
+
+
+def _check_reduction(op: str, size_average: object, reduce: object, reduction: object) -> None:
+    if size_average is not None or reduce is not None:
+        raise refusal(op, "size_average and reduce are not offered; use reduction")
+    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
+        raise refusal(op, f"reduction is {reduction!r}, but must be one of {_REDUCTIONS}")

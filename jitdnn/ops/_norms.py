@@ -10,9 +10,12 @@ from numpy.typing import ArrayLike
 from jitdnn.core.errors import checked_number
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
+from jitdnn.graph.arrays.lookups import check_updatable
+from jitdnn.graph.tracer import Tracer, active
 from jitdnn.operators import eager
 from jitdnn.operators.local_response import LocalResponse
 from jitdnn.operators.normalization import STATISTICS, Normalization, RunningStatistics
+from jitdnn.operators.operator import Apply
 from jitdnn.ops._apply import apply
 from jitdnn.ops._arguments import (
     Array,
@@ -21,7 +24,10 @@ from jitdnn.ops._arguments import (
     integer,
     is_sequence,
     refusal,
+    wide_type,
 )
+from jitdnn.ops._composed import Composed
+from jitdnn.ops._elementwise import stop_gradient
 from jitdnn.ops._gradients import differentiable
 
 # Each may be absent, or be f32 beside narrower data.
@@ -84,10 +90,7 @@ def layer_norm(
     op = "layer_norm"
     x, w, b = floats(op, _PARAMETERS, _PARAMETERS, input=input, weight=weight, bias=bias)
     check_rank(op, x, 1, MAX_RANK - 1)
-    sizes = normalized_shape if is_sequence(normalized_shape) else [normalized_shape]
-    shape = tuple([integer(op, "normalized_shape", size, 0) for size in sizes])
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise refusal(op, f"normalized_shape is {shape}, but must be the end of input's {x.shape}")
+    shape = _normalized_shape(op, normalized_shape, x)
     _check_shapes(op, shape, weight=w, bias=b)
     whole, lead = x.shape, x.ndim - len(shape)
     if x.flags.c_contiguous:  # As one axis, any number of rows shares a kernel.
@@ -97,6 +100,38 @@ def layer_norm(
     dims = tuple(range(x.ndim))
     operator = Normalization.of(dims[:lead], dims[lead:], _epsilon(op, eps), kind=op)
     return apply(op, operator, {"src": x, "weights": w, "bias": b}, out, whole)[0]
+
+
+@differentiable("input", "weight")
+def rms_norm(
+    input: ArrayLike,
+    normalized_shape: int | Sequence[int],
+    weight: ArrayLike | None = None,
+    eps: float | None = None,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """weight * input / sqrt(mean(input**2) + eps), over the last axes, of `normalized_shape`.
+
+    `eps` defaults to the machine epsilon of float32, or for float64 input to that of float64.
+    """
+    op = "rms_norm"
+    x, w = floats(op, _PARAMETERS, _PARAMETERS, input=input, weight=weight)
+    check_rank(op, x, 1)
+    shape = _normalized_shape(op, normalized_shape, x)
+    _check_shapes(op, shape, weight=w)
+    eps = float(np.finfo(wide_type(x.dtype)).eps) if eps is None else _epsilon(op, eps)
+    return _RMS_NORM((len(shape), eps), x, w, out=out)
+
+
+def _rms_normalized(settings: tuple[int, float], x: Any, weight: Any) -> Any:
+    rank, eps = settings
+    wide = x.astype(wide_type(x.dtype), copy=False)
+    y = wide * (np.square(wide).mean(tuple(range(-rank, 0)), keepdims=True) + eps) ** -0.5
+    return (y if weight is None else y * weight).astype(x.dtype, copy=False)
+
+
+_RMS_NORM = Composed("rms_norm", _rms_normalized)
 
 
 @differentiable("input", "weight", "bias")
@@ -166,9 +201,14 @@ def _channel_norm(
         flag = "training" if op == "batch_norm" else "use_input_stats"
         raise refusal(op, f"needs running_mean and running_var; with {flag}=True both may be None")
     tensors, eps = {"src": x, "weights": w, "bias": b}, _epsilon(op, eps)
+    if (trace := active.get()) and mean is not None:
+        tensors["src"] = trace.lifted(
+            x
+        )  # Even for a constant input, each call uses the statistics.
     if not measures:
         # Copies, as a later call may update the caller's before this one's pullback runs.
-        tensors |= {"mean": mean.copy(), "variance": variance.copy()}
+        given = (mean, variance) if trace else (mean.copy(), variance.copy())
+        tensors |= dict(zip(STATISTICS, given, strict=True))
         return apply(op, Normalization.of((1,), (1,), eps, is_given=True, kind=op), tensors, out)[0]
 
     count = math.prod(size for dim, size in enumerate(x.shape) if dim not in statistics_dims)
@@ -179,23 +219,40 @@ def _channel_norm(
         return apply(op, operator, tensors, out)[0]
     momentum = checked_number(f"{op}: momentum", momentum)
     for name, array in running.items():
-        if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        if type(array) is Tracer:
+            check_updatable(f"{op}'s update of {name}", array)
+        elif not isinstance(array, np.ndarray) or not array.flags.writeable:
             raise refusal(op, f"{name} is updated in place, so must be a writable NumPy array")
     y, *measured = apply(op, operator, tensors, out, others=STATISTICS)
-    if x.size:
-        running_mean[...], running_var[...] = _moved(mean, variance, measured, momentum, count)
+    if x.size and trace:
+        old = [each if type(each) is Tracer else trace.variable(each) for each in running.values()]
+        for target, new in zip(
+            old, _moved(trace.apply, old, measured, momentum, count), strict=True
+        ):
+            trace.update(target, stop_gradient(new))
+    elif x.size:
+        moved = _moved(eager.apply, (mean, variance), measured, momentum, count)
+        running_mean[...], running_var[...] = moved
     return y
 
 
 def _moved(
-    mean: Array, variance: Array, measured: Sequence[Array], momentum: float, count: int
-) -> Iterable[Array]:
+    run: Apply, running: Sequence[Any], measured: Sequence[Array], momentum: float, count: int
+) -> Iterable[Any]:
     """The running statistics, with some blended in that were over `count` values each."""
-    rows = [each.reshape(-1, len(mean)) for each in measured]
+    rows = [each.reshape(-1, len(running[0])) for each in measured]
     enters, operator = momentum / len(rows[0]), RunningStatistics.of()
     shares = np.array([1 - momentum, enters, enters * count / (count - 1)])
-    tensors = dict(zip(operator.inputs, (mean, variance, *rows, shares), strict=True))
-    return eager.apply(operator, tensors, operator.results).values()
+    tensors = dict(zip(operator.inputs, (*running, *rows, shares), strict=True))
+    return run(operator, tensors, operator.results).values()
+
+
+def _normalized_shape(op: str, given: Any, x: Array) -> Ints:
+    sizes = given if is_sequence(given) else [given]
+    shape = tuple([integer(op, "normalized_shape", size, 0) for size in sizes])
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise refusal(op, f"normalized_shape is {shape}, but must be the end of input's {x.shape}")
+    return shape
 
 
 def _epsilon(op: str, eps: object) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jitdnn.graph.tracer import Tracer, unsupported
 from jitdnn.operators.recurrent import PARAMETERS, RESULTS, SOURCES, in_layer
 from jitdnn.ops._apply import apply
 from jitdnn.ops._arguments import Array, checked_out, refusal, wide_type
@@ -90,6 +91,8 @@ def _run(stack: Stack, out: object) -> tuple[Any, Any]:
 
 def _delivered(op: str, result: Any, out: object) -> tuple[Array, Any]:
     """The result with copies in the arrays that `out` has, none written unless all will do."""
+    if type(result[0]) is Tracer:
+        raise unsupported(f"{op} with out", "use its result instead")
     pairs = list(_destinations(op, result, out))
     if any(np.shares_memory(a, b) for (_, a), (_, b) in combinations(pairs, 2)):
         raise refusal(op, "the arrays of out overlap")

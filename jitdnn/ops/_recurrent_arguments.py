@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.graph.arrays.lookups import check_range
+from jitdnn.graph.tracer import Tracer
 from jitdnn.operators.recurrent import CELLS, PARAMETERS, RecurrentLayer, in_layer
 from jitdnn.ops._arguments import Array, as_array, floats, refusal
 
@@ -124,6 +127,10 @@ def _lengths(op: str, lengths: object, steps: int, batch: int, is_batched: bool)
     if counts.shape != (batch,) and (is_batched or counts.ndim):
         raise refusal(op, f"lengths has shape {counts.shape}, but input has {batch} sequences")
     counts = counts.reshape(batch)
+    if type(lengths) is Tracer:
+        message = f"{op}: lengths has the value {{index}}, but must be from 0 to {{length}}"
+        check_range(cast(Tracer, counts), 0, steps, steps, InvalidArgumentsError, message)
+        return np.clip(counts.astype(np.int64), 0, steps).astype(np.int32)
     if (is_wrong := (counts < 0) | (counts > steps)).any():
         sample = is_wrong.argmax()
         raise refusal(op, f"lengths[{sample}] is {counts[sample]}, but must be from 0 to {steps}")

@@ -6,51 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jitdnn
 from jitdnn import ops
-
-
-def random(*shape, dtype=np.float32):
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
-
-
-def as_list(result):
-    return list(result) if isinstance(result, tuple | list) else [result]
-
-
-def check(f, *args, jitted=None):
-    found, expected = as_list((jitted or jitdnn.jit(f))(*args)), as_list(f(*args))
-    for own, other in zip(found, expected, strict=True):
-        assert_array_equal(own, other, strict=True)
-
-
-def moved_back(f, x, gradients):
-    """The gradient of a function that only moves elements: it moves their numbers the same way."""
-    numbers = np.arange(1.0, x.size + 1).reshape(x.shape)
-    total = np.zeros(x.size + 1)
-    for source, gradient in zip(as_list(f(numbers)), gradients, strict=True):
-        np.add.at(total, np.asarray(source).astype(int), gradient)
-    return total[1:].reshape(x.shape)
-
-
-def with_gradient(f):
-    def both(x, gradients):
-        results, pullback = ops.vjp(lambda x: as_list(f(x)), x)
-        return results, pullback(gradients)[0]
-
-    return jitdnn.jit(both)
-
-
-def check_movement(f, x, jitted=None):
-    expected = as_list(f(x))
-    gradients = [random(*np.shape(each), dtype=x.dtype) for each in expected]
-    found, gradient = (jitted or with_gradient(f))(x, gradients)
-    for own, other in zip(found, expected, strict=True):
-        assert_array_equal(own, other, strict=True)
-    assert_allclose(gradient, moved_back(f, x, gradients), atol=1e-5)
-
-
-def kinds(jitted, *args):
-    return [equation.operator.kind for equation in jitted.graph(*args).equations]
-
+from tests.graph.movement import as_list, check, check_movement, kinds, random, with_gradient
 
 BASIC = {
     "integer": lambda x: x[2],
@@ -165,3 +121,97 @@ def test_one_trace_serves_slices_of_many_sizes():
 def test_bad_arguments_are_named(f, error, message):
     with pytest.raises(error, match=message):
         jitdnn.jit(f)(random(4, 5))
+
+
+REARRANGED = {
+    **{
+        f"pad {mode} {widths}": lambda x, w=widths, m=mode: np.pad(x, w, m)
+        for mode in ("constant", "edge", "reflect", "symmetric", "wrap")
+        for widths in (((0, 2), (3, 1)), (9, 1))
+    },
+    "pad an axis of 1": lambda x: np.pad(x[:1], 2, "reflect"),
+    "pad nothing": lambda x: (np.pad(x, 0), np.pad(x[:0], 1)),
+    "tile": lambda x: (np.tile(x, 2), np.tile(x, (2, 1, 3)), np.tile(x, (0, 1))),
+    "repeat": lambda x: (np.repeat(x, 2), x.repeat(3, 0), np.repeat(x, [1, 0, 2, 3], 0)),
+    "roll": lambda x: (np.roll(x, 3), np.roll(x, (-1, 12), (0, 1)), np.roll(x, 4, (0, -1))),
+    "triangles": lambda x: (np.tril(x), np.triu(x, 2), np.tril(x[0], -1), np.triu(x[None].mT)),
+}
+
+
+@pytest.mark.parametrize("name", REARRANGED)
+def test_rearranging_agrees_with_numpy(name):
+    check_movement(REARRANGED[name], random(4, 5))
+
+
+def test_padding_takes_values_for_each_end_and_traced_ones():
+    check(lambda x: np.pad(x, 1, constant_values=((1, 2), (x[0, 0], -np.inf))), random(2, 3))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint64, bool])
+def test_argmax_and_argmin_take_the_first_of_ties(dtype):
+    x = np.random.default_rng(0).integers(-2, 3, (5, 37)).astype(dtype)
+    if np.dtype(dtype).itemsize == 8:
+        x[2:] += 2**62
+    check(lambda x: (x.argmax(), np.argmin(x, 0), np.argmax(x, -1, keepdims=True)), x)
+
+
+def test_argmax_and_argmin_take_the_first_nan():
+    x = random(6, 20)
+    x[0, [3, 17]], x[1, 19], x[1, 2], x[2], x[3], x[4] = (
+        np.nan,
+        np.nan,
+        np.inf,
+        -np.inf,
+        np.inf,
+        np.nan,
+    )
+    check(lambda x: (x.argmax(1), x.argmin(1), x[:, :1].argmax(1), x[0, 0].argmax()), x)
+    with pytest.raises(ValueError, match="empty"):
+        jitdnn.jit(np.argmax)(x[:0])
+
+
+def test_argmax_is_exact_past_the_integers_that_f32_holds():
+    x = np.zeros(2**24 + 4, np.float16)
+    x[-3:] = 1
+    check(np.argmax, x)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1, None])
+def test_cumsum_and_its_gradient(axis):
+    x = random(7, 130, 37)
+    dy = random(*np.cumsum(x, axis).shape)
+    [y], dx = with_gradient(lambda x: np.cumsum(x, axis))(x, [dy])
+    assert_array_equal(y, np.cumsum(x, axis, np.float64).astype(np.float32), strict=True)
+    expected = np.flip(np.cumsum(np.flip(dy, axis), axis, np.float64), axis)
+    assert_array_equal(dx, expected.astype(np.float32).reshape(x.shape))
+
+
+def test_cumsum_of_integers_has_numpys_types():
+    x = np.array([[2**31 - 1, 2**31 - 1, 3], [1, 0, -5]], np.int32)
+    check(lambda x: (x.cumsum(1), (x > 0).cumsum(0), x.cumsum(dtype=np.int32), x[:0].cumsum()), x)
+
+
+def test_new_arrays_of_a_varying_size_are_right():
+    def f(x):
+        n = x.shape[0]
+        return x[np.arange(n), np.arange(n) % 3], np.arange(2, n), np.tri(n), np.linspace(0, 1, n)
+
+    jitted = jitdnn.jit(f)
+    for size in 4, 6, 7, 6:
+        check(f, random(size, 3), jitted=jitted)
+
+
+def test_new_arrays_like_a_traced_one_need_no_trace_for_each_size():
+    traces = []
+
+    def f(x):
+        traces.append(type(x))
+        n = x.shape[0]
+        counts = np.arange(n, like=x), np.arange(2 * n, 1, -3, dtype=np.float32, like=x)
+        filled = np.ones((n, 2), like=x), np.full(n, 7, like=x), np.zeros_like(x, bool, shape=n)
+        return *counts, *filled, np.tril(x), np.roll(np.pad(x, 1, "reflect"), 2, 0), x.argmax(0)
+
+    jitted = jitdnn.jit(f)
+    for size in 5, 6, 7, 8:
+        check(f, random(size, 3), jitted=jitted)
+    assert len(traces) - traces.count(np.ndarray) == 2

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jitdnn
 from jitdnn import ops
 from jitdnn.operators import eager
-from jitdnn.operators.embedding import Embedding
+from jitdnn.operators.lookups import Gather
 from jitdnn.reference import normalization, pooling, softmax
 from tests.check import general_kernels
 from tests.targets import every_float_target
@@ -125,8 +125,8 @@ def test_embedding_keeps_its_own_indices():
 
 def test_the_embedding_kernel_stays_inside_its_table():
     weight, y = normal(5, 3), np.empty((3, 3), np.float32)
-    indices = np.array([-7, 2, 2**31 - 1], np.int32)
-    eager.apply(Embedding(), {"weights": weight, "indices": indices, "dst": y})
+    indices = np.array([[-7], [2], [2**31 - 1]], np.int32)
+    eager.apply(Gather((0,)), {"src": weight, "indices_0": indices, "dst": y})
     assert_array_equal(y, weight[[0, 2, 4]])
 
 

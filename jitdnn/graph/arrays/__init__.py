@@ -1,13 +1,15 @@
 """NumPy's functions for traced arrays. Importing this registers them."""
 
-from jitdnn.graph.arrays import (
+from jitdnn.graph.arrays import (  # noqa: F401
     arithmetic,
+    creation,
     indexing,
     joining,
+    lookups,
     products,
+    rearranging,
     reductions,
+    scans,
     shaping,
     slicing,
 )
-
-__all__ = ["arithmetic", "indexing", "joining", "products", "reductions", "shaping", "slicing"]

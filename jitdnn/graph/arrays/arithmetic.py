@@ -11,11 +11,12 @@ from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.tracing import Traced, apply
 from jitdnn.graph.arrays.computing import compute, literal, promoted, refuse, stand_in, type_of
-from jitdnn.graph.arrays.shaping import broadcast_to
+from jitdnn.graph.arrays.shaping import broadcast_to, viewed
 from jitdnn.graph.arrays.ufuncs import COMPARISONS, UFUNCS, Function, formula_of
 from jitdnn.graph.sizes import is_size
 from jitdnn.graph.tracer import Tracer, implements, trace_of, unsupported
 from jitdnn.operators.eager import DType
+from jitdnn.operators.views import Alias
 
 # Up to this exponent, a power is quicker as a product and about as accurate.
 _MOST_FACTORS = 8
@@ -30,7 +31,7 @@ def astype(
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"cannot cast {x.dtype} to {dtype} by the rule {casting!r}")
     if x.dtype == dtype:
-        return Tracer(x.trace, x.value) if x.is_weak else x
+        return viewed(x, Alias()) if copy or x.is_weak else x
     if dtype == np.bool_:
         return compute("astype", lambda a: a != 0, x, dtype=bool, operand_type=x.dtype)
     if x.dtype == np.float64 and dtype == np.float16:  # By way of f32, it would round twice.
@@ -189,7 +190,7 @@ def full_like(
         value = astype(a.trace.lifted(fill_value), dtype)
     else:
         value = a.trace.lifted(np.full(np.shape(fill_value), fill_value, dtype))
-    return broadcast_to(value, a.shape if shape is None else shape)
+    return broadcast_to(value, a.shape if shape is None else shape).copy()
 
 
 @implements(np.ones_like)

@@ -21,7 +21,7 @@ def viewed(x: Tracer, operator: Viewing) -> Tracer:
 
 def as_shape(shape: Any) -> Ints:
     """From a size or a sequence of them. Symbolic ones stay so."""
-    sizes = shape if isinstance(shape, Sequence) or np.ndim(shape) else [shape]
+    sizes = shape if isinstance(shape, Sequence) or getattr(shape, "ndim", 0) > 0 else [shape]
     return tuple(size if is_size(size) else index(size) for size in sizes)
 
 
@@ -77,9 +77,10 @@ def broadcast_to(array: Tracer, shape: Any) -> Tracer:
     return x if x.shape == sizes else viewed(x, Broadcast(sizes))
 
 
-@implements(np.zeros_like)
-def zeros_like(a: Tracer, dtype: Any = None) -> Tracer:
-    return broadcast_to(a.trace.lifted(np.zeros((), dtype or a.dtype)), a.shape)
+@implements(np.zeros_like, np.empty_like)
+def zeros_like(a: Tracer, dtype: Any = None, *, shape: Any = None) -> Tracer:
+    zero = a.trace.lifted(np.zeros((), a.dtype if dtype is None else dtype))
+    return copy(broadcast_to(zero, a.shape if shape is None else shape))
 
 
 @implements(np.moveaxis)
@@ -133,21 +134,6 @@ def copy(a: Tracer, order: str = "K") -> Tracer:
 @implements("copy")
 def _copy_method(a: Tracer, order: str = "C") -> Tracer:
     return copy(a, order)
-
-
-@implements(np.shape)
-def _shape(a: Tracer) -> Ints:
-    return a.shape
-
-
-@implements(np.ndim)
-def _ndim(a: Tracer) -> int:
-    return a.ndim
-
-
-@implements(np.size)
-def _size(a: Tracer, axis: int | None = None) -> int:
-    return a.size if axis is None else a.shape[axis]
 
 
 def with_size(shape: Ints, axis: int, size: int) -> Ints:

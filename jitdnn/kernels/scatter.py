@@ -1,0 +1,190 @@
+"""Adds terms to a tensor, or puts them there, at positions that other tensors hold.
+
+A place is one position of the indices, and its term is all that lies along the other axes, the
+columns. One task first links the places that have the same target into a list. Then each list is
+summed by one task, in the order of its places, so the bits do not depend on the threads.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from jitdnn.codegen.conversion import accumulator_type
+from jitdnn.codegen.index import Index, clamp, minimum, product
+from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.sweep import sweep
+from jitdnn.codegen.tile import TileShape, TileVariable
+from jitdnn.codegen.tiling import Blocks, Tiles, tiles
+from jitdnn.codegen.view import View, scratch
+from jitdnn.core.data_types import data_type
+from jitdnn.kernels import costs
+from jitdnn.kernels.gather import LOOKUP_STEPS, load_integer, positions, store_integer
+from jitdnn.kernels.schedule import SERVER_CORES, Schedule
+from jitdnn.kernels.tasks import TASK_ELEMENTS, in_tasks
+
+_SUM_VECTORS = 8
+_END = -1
+# A place's record: the number of its target, the offsets of that and of its term, the next place.
+_KEY, _TARGET, _TERM, _NEXT = range(4)
+
+
+@dataclass(frozen=True)
+class _Lists:
+    """The scratch in which places are linked."""
+
+    records: View
+    # The first place for each target. Only the entries of targets in use are ever touched.
+    heads: View
+    # How many targets are in use, and then the number of each.
+    used: View
+
+    def field(self, place: Index, number: int) -> View:
+        return self.records.at(place=place, field=number)
+
+    def head(self, key: Index) -> View:
+        return View(self.heads.buffer, {}, key)
+
+
+@dataclass(frozen=True)
+class _Link:
+    terms: View
+    indices: Mapping[str, View]
+    result: View
+    places: Mapping[str, Index]
+    lists: _Lists
+    last_first: bool
+    skipped: int | None
+
+    def emit(self, k: KernelBuilder) -> None:
+        for _ in k.parallel("link"):
+            self._note_places(k)
+            self._link_places(k)
+
+    def _note_places(self, k: KernelBuilder) -> None:
+        lists, numbers = self.lists, scratch("numbers", data_type.s64, self.places)
+        for where in k.nest(self.places):
+            place = numbers.at(**where).offset
+            target = where | positions(k, self.result, self.indices, where)
+            key = lists.heads.at(**target).offset
+            store_integer(k, lists.field(place, _KEY), key)
+            store_integer(k, lists.field(place, _TARGET), self.result.at(**target).offset)
+            store_integer(k, lists.field(place, _TERM), self.terms.at(**where).offset)
+            store_integer(k, lists.head(key), _END)
+
+    def _link_places(self, k: KernelBuilder) -> None:
+        """Each goes to the front of its list."""
+        lists, total, skipped = self.lists, product(self.places.values()), self.skipped
+        count = k.variable(k.integer(0), "count")
+        for step in k.range("place", total):
+            place = step if self.last_first else total - 1 - step
+            key = load_integer(k, lists.field(place, _KEY))
+            with k.when(1 if skipped is None else (key < skipped) + (key > skipped)):
+                following, known = load_integer(k, lists.head(key)), k.index("known", count.get())
+                store_integer(k, lists.field(place, _NEXT), following)
+                store_integer(k, lists.head(key), place)
+                # The entry stays only if its list is new. A branch here would be hard to predict.
+                store_integer(k, lists.used.at(entry=known + 1), key)
+                count.set(k.integer(known + (following < 0)))
+        store_integer(k, lists.used.at(entry=0), k.index("known", count.get()))
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        return "Link the places whose indices are equal into lists."
+
+
+@dataclass(frozen=True)
+class _Combine:
+    terms: View
+    result: View
+    lists: _Lists
+    parts: Index
+    columns: Mapping[str, Blocks]
+    method: str
+    # Whether the result holds anything but zeros beforehand.
+    has_base: bool
+
+    def emit(self, k: KernelBuilder) -> None:
+        lists = self.lists
+        for task in k.parallel("scatter", part=self.parts, **self.columns):
+            count, part = load_integer(k, lists.used.at(entry=0)), task.pop("part")
+            first, end = ((part + n) * count // self.parts for n in range(2))
+            for step in k.range("list", end - first):
+                key = load_integer(k, lists.used.at(entry=first + step + 1))
+                head = load_integer(k, lists.head(key))
+                result = self._moved(k, self.result, head, _TARGET).at(**task)
+                if self.method == "set":
+                    sweep(k, result, self._moved(k, self.terms, head, _TERM).at(**task))
+                else:
+                    self._sum(k, result, head, task)
+
+    def _sum(self, k: KernelBuilder, result: View, head: Index, task: Mapping[str, Index]) -> None:
+        dtype = accumulator_type(result.dtype)
+        lanes, width = (*task,)[-1] if task else "element", k.target.lanes(dtype) if task else 1
+        cut = tiles(result[lanes].size, _SUM_VECTORS * width, width)
+        loops: dict[str, Index | Tiles] = {**result.sizes, lanes: cut}
+        for where in k.nest(loops):
+            shape = TileShape(k, {lanes: where[lanes].size}, lanes, width, dtype)
+            total = TileVariable(shape.load(result.at(**where)) if self.has_base else shape.zeros())
+            count = k.variable(k.integer(0), "count")
+            for place in self._walk(k, head):
+                term = self._moved(k, self.terms, place, _TERM).at(**task).at(**where)
+                total.set(total.get().map(lambda a, b: a + b, term))
+                count.set(count.get() + 1)
+            tile = total.get()
+            if self.method == "mean":
+                divisor = count.get().cast("sitofp", "double").broadcast(width)
+                tile = shape.tile(vector / divisor for vector in tile.vectors.values())
+            tile.store(result.at(**where))
+
+    def _walk(self, k: KernelBuilder, head: Index) -> Iterator[Index]:
+        current = k.variable(k.integer(head), "place")
+        with k.forever("term") as leave_if:
+            place = k.index("place", current.get())
+            yield place
+            current.set(k.integer(load_integer(k, self.lists.field(place, _NEXT))))
+            leave_if(current.get() < 0)
+
+    def _moved(self, k: KernelBuilder, view: View, place: Index, field: int) -> View:
+        """The view's columns, at the offset that a place's record holds."""
+        offset = load_integer(k, self.lists.field(place, field))
+        return replace(view, axes={axis: view[axis] for axis in self.columns}, offset=offset)
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        if self.method == "set":
+            return f"Copy the last term of each list to {self.result.buffer.name}."
+        return f"Sum the terms of each list into {self.result.buffer.name}, in their order."
+
+
+def plan_scatter(
+    schedule: Schedule,
+    base: View | None,
+    indices: Mapping[str, View],
+    terms: View,
+    result: View,
+    method: str,
+    skipped: int | None = None,
+) -> None:
+    """The reverse of `plan_gather`. With no base, it starts from zeros.
+
+    The method is "add", "mean" or "set". The target with the number `skipped` gets no terms.
+    """
+    schedule.copy(base, result)
+    if not (schedule.elements(terms) and schedule.elements(result)):
+        return
+    indexed = {axis for view in indices.values() for axis in view.axes}
+    columns = {a: result[a].size for a in result.by_stride() if a not in indexed.union(indices)}
+    places = {axis: size for axis, size in terms.sizes.items() if axis not in columns}
+    targets = {axis: size for axis, size in result.sizes.items() if axis not in columns}
+    count, width = product(places.values()), product(columns.values())
+    link = data_type.s32 if schedule.value(count) < 2**31 else data_type.s64
+    lists = _Lists(
+        scratch("records", data_type.s64, {"place": count, "field": _NEXT + 1}),
+        scratch("heads", link, targets),
+        scratch("used", data_type.s64, {"entry": count + 1}),
+    )
+    lookups = costs.formula_cycles(schedule.target, schedule.value(count), 2 * LOOKUP_STEPS)
+    schedule.add(_Link(terms, indices, result, places, lists, method == "set", skipped), lookups)
+    parts = clamp(count * minimum(width, TASK_ELEMENTS) // TASK_ELEMENTS, 1, 4 * SERVER_CORES)
+    tasks = in_tasks(schedule, columns)
+    schedule.add(
+        _Combine(terms, result, lists, parts, tasks, method, base is not None),
+        lookups + costs.sum_cycles(schedule.target, schedule.elements(terms)),
+    )
