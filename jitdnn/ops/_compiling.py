@@ -98,5 +98,5 @@ def run_trace(trace: Trace, result: Any) -> Any:
     key = graph.fingerprint(), *updated
     compiled: Compiled = cache.primitives.get_or_create(key, lambda: Compiled(trace, outputs))
     compiled.hidden = []  # The cache must not keep this call's arrays alive.
-    inputs = [source() for source in trace.hidden.values()]
+    inputs = [trace.hidden[value]() for value in trace.inputs]
     return unflatten(structure, iter(compiled.run(compiled.program({}, inputs), inputs, ())))

@@ -215,3 +215,9 @@ def test_new_arrays_like_a_traced_one_need_no_trace_for_each_size():
     for size in 5, 6, 7, 8:
         check(f, random(size, 3), jitted=jitted)
     assert len(traces) - traces.count(np.ndarray) == 2
+
+
+def test_a_pullback_outside_jit_may_need_zeros_of_its_own():
+    x = random(4, 3)
+    (dx,) = ops.vjp(lambda x: x[1:3], x)[1](x[:2])
+    assert_array_equal(dx, np.pad(x[:2], ((1, 1), (0, 0))))
