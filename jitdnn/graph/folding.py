@@ -19,14 +19,22 @@ from jitdnn.operators.views import Broadcast, Strided, Viewing
 
 def folded(equation: Equation) -> Constant | None:
     """None if it must run in each call, or is better off doing so."""
-    operator, result = equation.operator, equation.result
-    sources = [value.constant for value in equation.inputs.values() if value.constant]
-    if len(sources) < len(equation.inputs) or len(equation.results) > 1 or equation.then:
-        return None
-    if is_symbolic(operator) or is_symbolic(result.shape) or isinstance(operator, Broadcast):
+    sources = equation.inputs.values()
+    constant = as_constant(equation, [value.constant for value in sources])
+    if constant is None or isinstance(equation.operator, Broadcast):
         return None
     # A table that is larger than its sources would cost more to read than to compute again.
-    if prod(result.shape) > sum(prod(value.shape) for value in equation.inputs.values()):
+    is_larger = prod(equation.result.shape) > sum(prod(value.shape) for value in sources)
+    return None if is_larger else constant
+
+
+def as_constant(equation: Equation, inputs: Sequence[Constant | None]) -> Constant | None:
+    """Its result, if each of its inputs is known."""
+    operator, result = equation.operator, equation.result
+    sources = [each for each in inputs if each]
+    if not sources or len(sources) < len(inputs) or len(equation.results) > 1 or equation.then:
+        return None
+    if is_symbolic(operator) or is_symbolic(result.shape):
         return None
     names = *equation.inputs, *equation.results
     make = partial(_evaluated, operator, names, result.shape, result.dtype)

@@ -1,14 +1,15 @@
 """What the passes share: a walk that copies a graph, and lets a rule replace any equation."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
 from jitdnn.core.layout import Ints
 from jitdnn.graph.folding import folded
 from jitdnn.graph.graph import Equation, Graph, Value
-from jitdnn.graph.tracer import Trace, Tracer
+from jitdnn.graph.tracer import Trace, Tracer, trace_of
+from jitdnn.operators.operator import Operator
 from jitdnn.operators.views import Reshape, Transpose, merged_runs
 
 
@@ -87,6 +88,12 @@ def rewritten(graph: Graph, rule: Rule) -> Graph:
 def inputs_of(trace: Trace, equation: Equation) -> dict[str, Tracer]:
     """As tracers, so that a rule can write NumPy with them."""
     return {name: Tracer(trace, value) for name, value in equation.inputs.items()}
+
+
+def applied(operator: Operator, tensors: Mapping[str, Tracer | None], name: str = "") -> Tracer:
+    """Its result. It also saves what a gradient would need, which is dropped if none does."""
+    trace = trace_of(*tensors.values())
+    return trace.apply(operator, tensors, ("dst", *operator.saved), name=name)["dst"]
 
 
 def after_views(views: Sequence[Equation], source: Tracer) -> Tracer:

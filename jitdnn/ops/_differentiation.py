@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jitdnn.core.data_types import is_float
 from jitdnn.graph.gradient import pull_back
 from jitdnn.graph.graph import Equation, Value
 from jitdnn.graph.passes.dead_code import remove_dead_code
+from jitdnn.graph.recognition import recognise
 from jitdnn.graph.tracer import Trace, Tracer, active
 from jitdnn.operators.eager import Array
 from jitdnn.operators.views import Alias, Viewing
@@ -20,6 +22,9 @@ from jitdnn.ops._packing import snapshot
 from jitdnn.ops._trees import NUMBERS, Structure, flatten, paths, unflatten
 
 Function = Callable[..., Any]
+
+# Whether this thread is inside a function whose gradient is to be taken.
+_is_differentiated = ContextVar("is_differentiated", default=False)
 
 
 def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
@@ -130,9 +135,17 @@ class _Forward(NamedTuple):
                 unflatten(structure, iter(leaves)),
                 (structure, values),
             )
-        start = len(trace.equations)
-        result = f(*given, **kwargs)
-        return _Forward(trace, trace.equations[start:], result, sources)
+        start, token = len(trace.equations), _is_differentiated.set(True)
+        try:
+            result = f(*given, **kwargs)
+        finally:
+            _is_differentiated.reset(token)
+        # Formulas have second derivatives, and the operators that they spell out have none.
+        if _is_differentiated.get():
+            return _Forward(trace, trace.equations[start:], result, sources)
+        flatten(result, leaves := [])
+        results = [leaf.value for leaf in leaves if type(leaf) is Tracer]
+        return _Forward(trace, recognise(trace, start, results), result, sources)
 
     def gradients(self, seeds: Sequence[tuple[Tracer, Tracer]]) -> dict[int, Any]:
         """For each position, from some results and their gradients."""

@@ -4,30 +4,59 @@
 `Program` runs them for itself.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 from jitdnn.graph.graph import Graph
+from jitdnn.graph.passes.activations import recognise_activations
+from jitdnn.graph.passes.algebra import simplify_algebra
+from jitdnn.graph.passes.attention import recognise_attention
 from jitdnn.graph.passes.common_code import share_common_code
 from jitdnn.graph.passes.constants import fold_constants
 from jitdnn.graph.passes.dead_code import remove_dead_code
 from jitdnn.graph.passes.epilogues import fuse_epilogues
 from jitdnn.graph.passes.formulas import write_as_formulas
 from jitdnn.graph.passes.fusion import fuse_formulas
+from jitdnn.graph.passes.norms import recognise_norms
+from jitdnn.graph.passes.padding import fold_padding
 from jitdnn.graph.passes.products import choose_products
 from jitdnn.graph.passes.scales import fold_scales
+from jitdnn.graph.passes.siblings import merge_siblings
+from jitdnn.graph.passes.softmax import recognise_softmax
 from jitdnn.graph.passes.views import simplify_views
 
-PASSES = (
+Pass = Callable[[Graph], Graph]
+
+
+def _recognition(for_gradient: bool) -> tuple[Pass, ...]:
+    """The first five leave fewer spellings for the others to know."""
+    views = partial(simplify_views, for_gradient=for_gradient)
+    return (
+        views,
+        fold_constants,
+        simplify_algebra,
+        views,
+        share_common_code,
+        recognise_activations,
+        recognise_softmax,
+        *([recognise_norms] if for_gradient else []),
+        partial(recognise_attention, for_gradient=for_gradient),
+    )
+
+
+PASSES: tuple[Pass, ...] = (
+    *_recognition(for_gradient=False),
+    fold_padding,
     write_as_formulas,
-    simplify_views,
     fold_constants,
-    share_common_code,
     choose_products,
     simplify_views,
-    fold_constants,
+    share_common_code,
     fold_scales,
     fuse_formulas,
     fuse_epilogues,
+    merge_siblings,
     simplify_views,
-    fold_constants,
 )
 
 
@@ -36,3 +65,10 @@ def optimized(graph: Graph) -> Graph:
         # Passes count the uses of a value, so none may see a dead one.
         graph = each(remove_dead_code(graph))
     return remove_dead_code(graph)
+
+
+def recognised(graph: Graph) -> Graph:
+    """The same function with the same gradient, in the operators whose gradients cost least."""
+    for each in _recognition(for_gradient=True):
+        graph = each(remove_dead_code(graph, for_gradient=True))
+    return remove_dead_code(graph, for_gradient=True)

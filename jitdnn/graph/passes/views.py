@@ -3,19 +3,23 @@
 Those that remain cost nothing when they run: `layouts.py` turns each into strides.
 """
 
+from functools import partial
+
 from jitdnn.graph.graph import Equation, Graph
 from jitdnn.graph.rewriting import rewritten
 from jitdnn.graph.tracer import Trace, Tracer
 from jitdnn.operators.views import Alias, Broadcast, Reshape, Slice, Transpose, Viewing
 
 
-def simplify_views(graph: Graph) -> Graph:
-    return rewritten(graph, _simplified)
+def simplify_views(graph: Graph, for_gradient: bool = False) -> Graph:
+    return rewritten(graph, partial(_simplified, for_gradient))
 
 
-def _simplified(trace: Trace, equation: Equation) -> list[Tracer] | None:
+def _simplified(for_gradient: bool, trace: Trace, equation: Equation) -> list[Tracer] | None:
     view = equation.operator
     if not isinstance(view, Viewing):
+        return None
+    if for_gradient and isinstance(view, Alias) and not view.passes_gradient:
         return None
     src = equation.inputs["src"]
     before = trace.producers.get(src)
