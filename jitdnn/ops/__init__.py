@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from jitdnn.ops._activations import FUNCTIONS as _ACTIVATIONS
 from jitdnn.ops._apply import kernels
 from jitdnn.ops._arguments import Array
+from jitdnn.ops._attention import scaled_dot_product_attention
 from jitdnn.ops._convolution import conv, conv_transpose
 from jitdnn.ops._differentiation import grad as grad
 from jitdnn.ops._differentiation import value_and_grad as value_and_grad
@@ -47,6 +48,7 @@ __all__ = [
     "max_pool",
     "pack",
     "rnn",
+    "scaled_dot_product_attention",
     "softmax",
     "vjp",
 ]
