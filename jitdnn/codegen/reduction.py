@@ -301,6 +301,9 @@ class Position:
         group = self._group
         if not group._is_one_line or self._size == group._breadth:
             return value
+        if value.type.is_float:
+            # Without the fence, LLVM may clear a division's operands instead, and so divide 0 by 0.
+            value = value.intrinsic("arithmetic.fence")
         return value.where(access.lane_mask(group._k, self._size, group._breadth), neutral)
 
     def _view(self, name: str) -> View:

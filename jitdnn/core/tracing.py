@@ -198,6 +198,11 @@ class Formula:
         """Traces it again, as part of a larger function."""
         return self.replay(inputs)[-1]
 
+    def several(self, *inputs: Number) -> list[Traced]:
+        """The same, for any number of results."""
+        values = self.replay(inputs)
+        return [values[number] for number in self.results or [-1]]
+
     def replay(self, inputs: Sequence[Number]) -> list[Traced]:
         """The value of every step, at these inputs."""
         values: list[Traced] = []

@@ -39,6 +39,8 @@ class Compute(Pointwise):
     # as NumPy's `astype` would. Then the type of dst, which is an integer only if that one is.
     arithmetic: data_type
     dtype: data_type
+    # The types of dst_1, dst_2 and so on. Only the last pass over a graph makes such formulas.
+    further_types: tuple[data_type, ...] = ()
 
     kind = name = "compute"
     direction = "undef"
@@ -48,11 +50,17 @@ class Compute(Pointwise):
         return numbered_sources(self.count)
 
     @cached_property
+    def results(self) -> Names:
+        return "dst", *(f"dst_{number + 1}" for number in range(len(self.further_types)))
+
+    @cached_property
     def reduces(self) -> bool:
         return any(isinstance(step[0], Reduce) for step in self.formula.steps)
 
     def shapes(self, given: Shapes) -> Shapes:
-        return {"dst": self.step_shapes([given[name] for name in self.inputs])[-1]}
+        shapes = self.step_shapes([given[name] for name in self.inputs])
+        numbers = zip(self.results, self.formula.results or [-1], strict=True)
+        return {name: shapes[number] for name, number in numbers}
 
     def step_shapes(self, sources: Sequence[Ints]) -> list[Ints]:
         """The shape of each step's value, from those of the sources."""
@@ -73,7 +81,7 @@ class Compute(Pointwise):
         return shapes
 
     def result_type(self, name: str, types: Mapping[str, data_type]) -> data_type:
-        return self.dtype
+        return (self.dtype, *self.further_types)[self.results.index(name)]
 
     def layouts(self, tensors: Descs, target: Target) -> Descs:
         return tensors
@@ -88,10 +96,11 @@ class Compute(Pointwise):
         guide = max(sources, key=lambda name: len(sources[name].by_stride()))
 
         def function(**at: Traced) -> dict[str, Traced]:
-            return {"dst": self.formula(*(at[name] for name in self.inputs))}
+            found = self.formula.several(*(at[name] for name in self.inputs))
+            return dict(zip(self.results, found, strict=True))
 
-        inputs, results = {guide: sources[guide], **sources}, tensors.views(["dst"], axes)
-        plan_rows(schedule, function, inputs, results, dtype=self.arithmetic)
+        inputs, results = {guide: sources[guide], **sources}, tensors.views(self.results, axes)
+        plan_rows(schedule, function, inputs, results, dtype=self.arithmetic, rounds_products=True)
 
     def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
         gradient = _Gradient(self, apply, tensors)
@@ -135,14 +144,14 @@ class _Gradient:
 
     def _of_step(self, number: int, dtype: data_type) -> Any:
         def term(last: int, dy: Traced, values: Sequence[Traced]) -> Number | None:
-            change = self._operator.formula.changes(values, self._steps[number], dy)[last]
-            if change is None:
-                return None
-            axes = _broadcast_axes(self._shapes[number], self._shapes[last])
-            return along.sum(change, axes) if axes else change
+            return self._operator.formula.changes(values, self._steps[number], dy)[last]
 
-        terms = [self._computed(partial(term, last), seed, dtype) for last, seed in self._parts]
-        terms = [each for each in terms if each is not None]
+        terms, shape = [], self._shapes[number]
+        for last, seed in self._parts:
+            # A sum's terms are not rounded.
+            own_type = self._operator.arithmetic if _broadcast_axes(shape, seed.shape) else dtype
+            if (found := self._computed(partial(term, last), seed, own_type)) is not None:
+                terms.append(summed_to(self._apply, found, shape))
         return reduce(add, terms) if terms else None
 
     def _computed(self, function: Callable[..., Number | None], seed: Any, dtype: data_type) -> Any:

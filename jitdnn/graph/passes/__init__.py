@@ -21,6 +21,7 @@ from jitdnn.graph.passes.norms import recognise_norms
 from jitdnn.graph.passes.padding import fold_padding
 from jitdnn.graph.passes.products import choose_products
 from jitdnn.graph.passes.scales import fold_scales
+from jitdnn.graph.passes.shared_loops import share_loops
 from jitdnn.graph.passes.siblings import merge_siblings
 from jitdnn.graph.passes.softmax import recognise_softmax
 from jitdnn.graph.passes.views import simplify_views
@@ -56,6 +57,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_formulas,
     fuse_epilogues,
     merge_siblings,
+    share_loops,
     simplify_views,
 )
 

@@ -1,13 +1,15 @@
 """Fuses formulas: elementwise work, with the sums and maxima beside it, becomes one kernel.
 
-A formula joins a group if that group alone reads its result. So no value is computed twice, and
-none is fused into the operand of a product, which would read each element many times.
+A formula joins a group if that group alone reads its result. If several do, it joins them all only
+if computing it again costs no more than reading it. None is fused into the operand of a product,
+which would read each element many times. Fusion changes no bit of any elementwise result.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
+from jitdnn.codegen.formula import is_long
 from jitdnn.core.data_types import data_type, data_type_of
 from jitdnn.core.traced_math import cast as rounded
 from jitdnn.core.tracing import Formula, Traced
@@ -16,18 +18,19 @@ from jitdnn.operators.compute import Compute
 
 # Beyond these, a kernel would run out of registers and take long to compile.
 MOST_STEPS, MOST_INPUTS = 160, 12
+# A formula that is computed again goes into at most this many groups.
+_MOST_COPIES = 8
 
 
 @dataclass(eq=False)
-class _Group:
-    """Equations from the last to the first, of which only the last has a result in memory."""
+class Group:
+    """Equations from the last to the first, which one kernel can compute."""
 
     members: list[Equation] = field(default_factory=list)
     inputs: set[Value] = field(default_factory=set)
     steps: int = 0
     # None while all its members are logic, which any type can compute.
     arithmetic: data_type | None = None
-    # The size of each axis that is not 1 throughout, as text so as to tie no symbol to its value.
     sizes: dict[int, str] = field(default_factory=dict)
 
     def takes(self, equation: Equation) -> bool:
@@ -35,59 +38,77 @@ class _Group:
         if arithmetic and self.arithmetic and arithmetic is not self.arithmetic:
             return False
         # A sum along an axis may be broadcast along it to another size, but a kernel has only one.
-        if any(self.sizes.get(axis, size) != size for axis, size in _sizes(equation).items()):
+        sizes = sizes_of(*equation.inputs.values())
+        if any(self.sizes.get(axis, size) != size for axis, size in sizes.items()):
             return False
-        inputs = self.inputs.union(equation.inputs.values()) - {equation.result}
-        return self.steps + len(own.formula.steps) <= MOST_STEPS and len(inputs) <= MOST_INPUTS
+        inputs = self.inputs.union(equation.inputs.values()).difference(equation.results.values())
+        return self.steps + _length(own) <= MOST_STEPS and len(inputs) <= MOST_INPUTS
 
     def add(self, equation: Equation) -> None:
         self.members.append(equation)
         self.inputs.update(equation.inputs.values())
-        self.inputs.discard(equation.result)
-        self.steps += len(_operator(equation).formula.steps)
+        self.inputs.difference_update(equation.results.values())
+        self.steps += _length(_operator(equation))
         self.arithmetic = self.arithmetic or _arithmetic(equation)
-        self.sizes |= _sizes(equation)
+        self.sizes |= sizes_of(*equation.inputs.values())
+
+    def fused(self, results: Sequence[Value]) -> Equation:
+        """One equation for these results of its members."""
+        members = self.members[::-1]
+        if len(members) == 1:
+            return members[0]
+        arithmetic = self.arithmetic or _operator(members[-1]).arithmetic
+        read = dict.fromkeys(value for equation in members for value in equation.inputs.values())
+        sources = [value for value in read if value in self.inputs]
+
+        def function(*elements: Traced) -> list[Traced]:
+            at, exact = dict(zip(sources, elements, strict=True)), {}
+            for equation in members:
+                found = _operator(equation).formula.several(
+                    *(at[v] for v in equation.inputs.values())
+                )
+                for value, element in zip(equation.results.values(), found, strict=True):
+                    exact[value], at[value] = element, as_stored(element, value, arithmetic)
+            return [exact[value] for value in results]
+
+        formula = Formula.of_several(function, len(sources))
+        first, *further = (data_type_of(value.dtype) for value in results)
+        operator = Compute(
+            formula if further else Formula(formula.steps),
+            len(sources),
+            arithmetic,
+            first,
+            (*further,),
+        )
+        return Equation(
+            operator,
+            dict(zip(operator.inputs, sources, strict=True)),
+            dict(zip(operator.results, results, strict=True)),
+            tuple(name for equation in members for name in equation.names),
+        )
 
 
 def fuse_formulas(graph: Graph) -> Graph:
-    users, groups = graph.users(), dict[Equation | None, _Group]()
+    users, groups = graph.users(), dict[Equation | None, set[Group]]()
+    led: dict[Equation, Group] = {}
     for equation in reversed(graph.equations):
-        if isinstance(equation.operator, Compute):
-            group, *others = {groups.get(user) for user in users[equation.result]}
-            if others or group is None or not group.takes(equation):
-                group = _Group()
+        if not isinstance(equation.operator, Compute):
+            continue
+        readers = users[equation.result]
+        hosts = {group for reader in readers for group in groups.get(reader, ())}
+        may_join = len(hosts) == 1 or (len(hosts) <= _MOST_COPIES and _is_cheap(equation))
+        may_join = may_join and all(reader in groups for reader in readers)
+        if not (may_join and all(group.takes(equation) for group in hosts)):
+            hosts = {led.setdefault(equation, Group())}
+        for group in hosts:
             group.add(equation)
-            groups[equation] = group
-    equations = []
-    for equation in graph.equations:
-        if equation not in groups:
-            equations.append(equation)
-        elif groups[equation].members[0] is equation:
-            equations.append(_fused(groups[equation].members[::-1]))
+        groups[equation] = hosts
+    equations = [
+        led[each].fused([each.result]) if each in led else each
+        for each in graph.equations
+        if each in led or each not in groups
+    ]
     return replace(graph, equations=tuple(equations))
-
-
-def _fused(members: Sequence[Equation]) -> Equation:
-    *earlier, last = members
-    if not earlier:
-        return last
-    inner = {equation.result for equation in earlier}
-    arithmetic = next(filter(None, map(_arithmetic, members)), _operator(last).arithmetic)
-    read = dict.fromkeys(value for equation in members for value in equation.inputs.values())
-    sources = [value for value in read if value not in inner]
-
-    def function(*elements: Traced) -> Traced:
-        at = dict(zip(sources, elements, strict=True))
-        for equation in members:
-            operator = _operator(equation)
-            element = operator.formula(*(at[value] for value in equation.inputs.values()))
-            at[equation.result] = as_stored(element, equation.result, arithmetic)
-        return element
-
-    formula = Formula.of(function, len(sources))
-    operator = replace(_operator(last), formula=formula, count=len(sources), arithmetic=arithmetic)
-    names = tuple(name for equation in members for name in equation.names)
-    return Equation(operator, dict(zip(operator.inputs, sources, strict=True)), last.results, names)
 
 
 def as_stored(element: Traced, value: Value, arithmetic: data_type) -> Traced:
@@ -96,14 +117,29 @@ def as_stored(element: Traced, value: Value, arithmetic: data_type) -> Traced:
     return element if stored in (arithmetic, data_type.boolean) else rounded(element, stored)
 
 
-def _arithmetic(equation: Equation) -> data_type | None:
-    is_logic = all(value.dtype == bool for value in (*equation.inputs.values(), equation.result))
-    return None if is_logic else _operator(equation).arithmetic
-
-
-def _sizes(equation: Equation) -> dict[int, str]:
-    shapes = (map(repr, value.shape) for value in equation.inputs.values())
+def sizes_of(*values: Value) -> dict[int, str]:
+    """Those other than 1, by their axes. As text they tie no symbol to its value."""
+    shapes = (map(repr, value.shape) for value in values)
     return {axis: size for shape in shapes for axis, size in enumerate(shape) if size != "1"}
+
+
+def _is_cheap(equation: Equation) -> bool:
+    """Whether it takes few instructions, and reads no more memory than its result would fill."""
+    operator, result = _operator(equation), equation.result
+    if operator.reduces or is_long(operator.formula):
+        return False
+    whole = {value for value in equation.inputs.values() if sizes_of(value) == sizes_of(result)}
+    return sum(value.dtype.itemsize for value in whole) <= result.dtype.itemsize
+
+
+def _length(operator: Compute) -> int:
+    return sum(step[0] != "input" for step in operator.formula.steps)
+
+
+def _arithmetic(equation: Equation) -> data_type | None:
+    values = *equation.inputs.values(), *equation.results.values()
+    is_logic = all(value.dtype.kind == "b" for value in values)
+    return None if is_logic else _operator(equation).arithmetic
 
 
 def _operator(equation: Equation) -> Compute:

@@ -44,11 +44,15 @@ def plan_rows(
     results: Mapping[str, View],
     then: Epilogue | None = None,
     dtype: data_type | None = None,
+    rounds_products: bool = False,
 ) -> None:
     """Adds the steps for `function`, which takes the inputs and gives the results by their names.
 
     The first input guides the order of the loops and, by default, gives the type to compute in.
     The first result goes through the epilogue, and may share its memory with an input.
+
+    Unless it `rounds_products`, a product is fused with the sum that uses it. That is not for
+    formulas from elsewhere: in `s - max(s)`, both must see the same s.
     """
 
     def by_position(*values: Traced) -> list[Number]:
@@ -63,10 +67,10 @@ def plan_rows(
     unknown = reduced.difference(guide.axes, *(view.axes for view in others))
     assert not unknown, f"no tensor has the axes {unknown}"
     with ExitStack() as copies:
-        if reduced and schedule.elements(guide):
+        if (reduced or len(results) > 1) and schedule.elements(guide):
             others = [copies.enter_context(schedule.staged(v, _like(guide, v))) for v in others]
         views = [_squeezed(view) for view in (guide, *others)]
-        planner = _Planner(schedule, formula, views, dtype)
+        planner = _Planner(schedule, formula, views, dtype, rounds_products)
         wanted = map(_Result, formula.results, views[len(inputs) :])
         planner.compute([each for each in wanted if schedule.elements(each.view)], then)
 
@@ -94,8 +98,14 @@ class _Planner:
     """Values go by the number of their step in the formula."""
 
     def __init__(
-        self, schedule: Schedule, formula: Formula, views: Sequence[View], dtype: data_type | None
+        self,
+        schedule: Schedule,
+        formula: Formula,
+        views: Sequence[View],
+        dtype: data_type | None,
+        rounds_products: bool,
     ) -> None:
+        self._rounds_products = rounds_products
         self._schedule, self._given_dtype, self._guide = schedule, dtype, views[0]
         self._dtype = dtype or compute_type(self._guide.dtype)
         self._sizes: dict[str, Index] = {}
@@ -139,9 +149,8 @@ class _Planner:
             self._store(earlier)
             return self.compute(now, then)
 
-        if over is None and (len(now) == 1 or axes == {*self._guide.axes}):
-            for result in reversed(now):
-                self._add_map(result, then if result is now[0] else None)
+        if over is None and len(now) == 1:
+            self._add_map(now[0], then)
         else:
             self._add_rows(now, over or Axes(), axes, then or Epilogue())
         return None
@@ -342,6 +351,8 @@ class _Planner:
         uses = Counter([*numbers, *(each for n in computed for each in self._steps[n][1:])])
         loaded = sorted(number for number in uses if number in self._stored)
         products = {n for n in computed if self._steps[n][0] == "multiply" and uses[n] == 1}
+        if self._rounds_products:
+            products.clear()
 
         def function(*arguments: Traced) -> list[Traced]:
             values = dict(zip(loaded, arguments, strict=True))
