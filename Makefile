@@ -4,8 +4,11 @@ BIN := .venv/bin
 
 .PHONY: test test-emulated stress demo bench lint venv
 
+# Tests start many interpreters, which must find bytecode even if PYTHONDONTWRITEBYTECODE is set.
+# Idle BLAS threads would spin on the other worker's core.
 test: .venv/extra-dev .venv/extra-plot .venv/extra-examples
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/python -m compileall -q jitdnn tests
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # Needs Debian or a derivative on x86-64, and root or sudo unless qemu-user is installed.
 test-emulated: .venv/extra-dev
@@ -14,8 +17,8 @@ test-emulated: .venv/extra-dev
 
 stress: .venv/extra-dev
 	$(BIN)/python -m tests.stress.differential
-	$(BIN)/pytest tests/stress tests/kernels --stress
-	$(BIN)/pytest tests/primitives --stress -k share_few_kernels
+	$(BIN)/pytest tests/stress tests/kernels tests/primitives/test_size_classes.py --stress
+	$(BIN)/pytest --stress -m 'sweep or hypothesis'
 
 demo: .venv/extra-examples
 	$(BIN)/python examples/mnist_mlp.py

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from jitdnn.codegen.kernel import generate
 from jitdnn.runtime import cache, code, lowered, tuning_records
+from tests.sweeps import spare_cases
 from tests.targets import CPUS, planning_for
 
 settings.register_profile(
@@ -15,7 +16,20 @@ settings.load_profile("repeatable")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--stress", action="store_true", help="run the long forms of tests/stress")
+    parser.addoption("--stress", action="store_true", help="run whole sweeps and long forms")
+
+
+def pytest_configure(config):
+    if config.getoption("--stress"):
+        settings.register_profile("long", settings.get_profile("repeatable"), max_examples=400)
+        settings.load_profile("long")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--stress") and (spare := spare_cases(items)):
+        config.hook.pytest_deselected(items=[item for item in items if item in spare])
+        items[:] = [item for item in items if item not in spare]
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from jitdnn.operators import eager
 from jitdnn.operators.lookups import Gather
 from jitdnn.reference import normalization, pooling, softmax
 from tests.check import general_kernels
+from tests.sweeps import each_value
 from tests.targets import every_float_target
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -59,6 +60,7 @@ def both_directions(op, x, options):
     return y, pullback(y)[0]
 
 
+@each_value
 @every_float_target
 @pytest.mark.parametrize(("op", "options"), RESIZINGS)
 def test_many_image_sizes_share_a_few_kernels(kernels, op, options):

@@ -1,9 +1,10 @@
 import mmap
+from contextlib import suppress
 from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import jitdnn
@@ -11,6 +12,7 @@ from jitdnn import BIAS, DIFF_DST, DIFF_SRC, SRC, WEIGHTS, algorithm, memory
 from jitdnn.kernels.convolution.layer import Layer
 from tests.check import DIRECTIONS, ISAS, check_convolution, convolution_desc, describe
 from tests.strategies import layouts
+from tests.sweeps import examples, pairwise
 from tests.targets import every_float_target, typical
 
 every_direction = pytest.mark.parametrize("direction", DIRECTIONS)
@@ -24,6 +26,7 @@ def channels_last(dims):
 ANY, PLAIN, LAST = ("any",) * 3, ((),) * 3, (channels_last, "any", channels_last)
 
 
+@pairwise
 @every_direction
 @pytest.mark.parametrize("tags", [ANY, PLAIN], ids=["any", "plain"])
 @pytest.mark.parametrize(
@@ -46,6 +49,7 @@ def test_typical_layers(direction, tags, problem, groups):
     check_convolution(direction, *problem, groups=groups, tags=tags)
 
 
+@pairwise
 @every_direction
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
@@ -79,7 +83,7 @@ def problems(draw):
 
 @pytest.mark.parametrize("lanes", ["output", "pixel", "group"])
 @every_direction
-@settings(max_examples=20)
+@examples(10)
 @given(problems(), st.data())
 def test_random_geometry_along_each_vector_axis(direction, lanes, problem, data):
     def layout(is_input):
@@ -98,6 +102,7 @@ def test_random_geometry_along_each_vector_axis(direction, lanes, problem, data)
         check_convolution(direction, *problem[0], **problem[1], **options)
 
 
+@pairwise
 @every_direction
 @pytest.mark.parametrize("groups", [None, 2, 32])
 @pytest.mark.parametrize("data", ["nChw16c", "nChw8c", "chwn", "NChw16n16c", "abCd4c"])
@@ -187,8 +192,10 @@ def test_a_huge_dilation_needs_no_huge_scratch(direction, size, stride):
 def test_offsets_past_two_to_the_31(strides):
     dims = (1, 1025, 2, 1024, 1024)
     # Pages that are never written cost no memory.
-    src = np.frombuffer(mmap.mmap(-1, 4 * np.prod(dims), flags=mmap.MAP_PRIVATE), np.float32)
-    src = src.reshape(dims)
+    pages = mmap.mmap(-1, 4 * np.prod(dims), flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Huge pages spare two million faults.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    src = np.frombuffer(pages, np.float32).reshape(dims)
     src[0, -1, -1, -1, -2], src[0, 0, 0, 0, 0] = 5, 7
     args = {SRC: src, WEIGHTS: np.arange(1, 1026).reshape(1, -1, 1, 1, 1)}
     result = run("forward", args, dims, 1, 1, strides, bias=False).ravel()
@@ -205,6 +212,7 @@ def test_the_output_follows_weights_that_change_in_place():
         assert result[3, 31, 4, 4] == 288 * value
 
 
+@pairwise
 @every_direction
 @pytest.mark.parametrize("tags", [ANY, PLAIN], ids=["any", "plain"])
 @pytest.mark.parametrize(
@@ -231,6 +239,7 @@ def test_batch_sizes_share_few_kernels_and_one_weights_layout(
     assert len(weights) == 1
 
 
+@pairwise
 @every_direction
 @pytest.mark.parametrize("isa", ["avx2", "avx512", "neon"])
 @pytest.mark.parametrize("tags", [ANY, PLAIN], ids=["any", "plain"])

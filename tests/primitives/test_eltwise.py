@@ -14,6 +14,7 @@ from jitdnn import math as m
 from jitdnn.reference import eltwise as reference
 from tests.check import ISAS, check, check_post_ops, describe
 from tests.strategies import layouts
+from tests.sweeps import each_value, pairwise
 
 TRAINING, INF, NAN = jitdnn.prop_kind.forward, math.inf, math.nan
 
@@ -42,6 +43,7 @@ def slope(function, values, *numbers):
     return gradient
 
 
+@each_value
 @pytest.mark.parametrize("name", reference.NAMES)
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
 def test_every_algorithm_keeps_the_padding_zero(name, dtype):
@@ -159,6 +161,7 @@ FUNCTIONS = {
 }
 
 
+@pairwise
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("isa", ISAS[:-1] if ISAS[-1] == "wide" else ISAS)

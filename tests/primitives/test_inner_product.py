@@ -1,18 +1,20 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jitdnn
 from jitdnn import BIAS, DIFF_BIAS, DIFF_DST, DIFF_WEIGHTS, DST, SRC, WEIGHTS, memory
 from tests.check import DIRECTIONS, ISAS, check_inner_product, inner_product_desc
 from tests.strategies import layouts
+from tests.sweeps import examples, pairwise
 from tests.targets import every_float_target, every_target, typical
 
 every_direction = pytest.mark.parametrize("direction", DIRECTIONS)
 ANY, PLAIN = ("any",) * 3, ((),) * 3
 
 
+@pairwise
 @every_direction
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
@@ -22,6 +24,7 @@ def test_every_instruction_set_and_type(direction, isa, dtype, tags, batch, inpu
     check_inner_product(direction, (batch, inputs), outputs, tags, dtype, isa=isa)
 
 
+@pairwise
 @every_direction
 @pytest.mark.parametrize("tags", [ANY, PLAIN])
 @pytest.mark.parametrize("size", [1, 2, 5, 6, 7, 8, 9, 15, 16, 17, 63, 64, 65])
@@ -30,6 +33,7 @@ def test_sizes_round_each_tile_edge(direction, tags, size):
     check_inner_product(direction, (66 - size, size), size, tags, bias=False)
 
 
+@pairwise
 @every_direction
 @pytest.mark.parametrize("tags", [ANY, PLAIN])
 @pytest.mark.parametrize(
@@ -60,7 +64,7 @@ def test_ranks_and_layouts(direction, src, tags):
     check_inner_product(direction, src, 21, tags)
 
 
-@settings(max_examples=60)
+@examples(30)
 @given(st.data())
 def test_random_problems(data):
     direction, size = data.draw(st.sampled_from(DIRECTIONS)), st.integers(1, 70)
@@ -81,6 +85,7 @@ def test_an_empty_batch(direction, tags):
     check_inner_product(direction, (0, 20), 30, tags)
 
 
+@pairwise
 @every_direction
 @pytest.mark.parametrize("tags", [ANY, PLAIN])
 @pytest.mark.parametrize(("inputs", "outputs"), [(784, 100), (1024, 4096), (300, 10)])
@@ -108,6 +113,7 @@ def test_weights_and_their_gradient_get_one_layout(kernels):
     assert forward.weights_desc() == backward.diff_weights_desc()
 
 
+@pairwise
 @every_direction
 @pytest.mark.parametrize("isa", ["sse2", "avx2", "avx512", "neon"])
 @pytest.mark.parametrize("dtype", ["f32", "f64"])

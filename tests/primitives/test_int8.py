@@ -17,6 +17,7 @@ from tests.check import (
     run_guarded,
 )
 from tests.primitives.test_convolution import ANY, LAST, PLAIN, problems
+from tests.sweeps import pairwise
 from tests.targets import every_target, typical
 
 every_isa = pytest.mark.parametrize("isa", DOT_ISAS)
@@ -72,6 +73,7 @@ def check_int8(kind, desc, reference, isa=None, scaled=False, zero_points=(), pl
     return pd
 
 
+@pairwise
 @every_isa
 @pytest.mark.parametrize("src", ["u8", "s8"])
 @pytest.mark.parametrize(

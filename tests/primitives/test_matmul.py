@@ -1,15 +1,17 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jitdnn
 from jitdnn import memory
 from tests.check import ISAS, check_matmul
 from tests.strategies import layouts
+from tests.sweeps import examples, pairwise
 from tests.targets import every_target
 
 
+@pairwise
 @pytest.mark.parametrize("src", ["ab", "ba"])
 @pytest.mark.parametrize("weights", ["ab", "ba"])
 @pytest.mark.parametrize("dst", ["ab", "ba"])
@@ -50,7 +52,7 @@ def test_empty_dims(src, weights, bias):
     check_matmul(src, weights, bias)
 
 
-@settings(max_examples=40)
+@examples(20)
 @given(st.data())
 def test_random_problems(data):
     batch = data.draw(st.lists(st.integers(1, 3), max_size=2))

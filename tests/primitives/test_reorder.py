@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jitdnn
@@ -8,6 +8,7 @@ from jitdnn import FROM, TO, memory, reorder
 from jitdnn.reference.reorder import convert
 from tests.check import ISAS, check, engine_for
 from tests.strategies import layouts
+from tests.sweeps import examples
 
 TYPES = ["f32", "f64", "f16", "bf16", "s32", "s8", "u8"]
 ENGINE = jitdnn.engine()
@@ -41,7 +42,7 @@ def test_layouts(dims, source, target, isa):
     check_reorder(dims, source, target, isa=isa)
 
 
-@settings(max_examples=120)
+@examples(60)
 @given(st.data())
 def test_random_layouts_and_types(data):
     dims = tuple(data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 17, 36]), min_size=1, max_size=4)))

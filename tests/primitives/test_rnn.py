@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jitdnn
@@ -9,6 +9,7 @@ from jitdnn.reference import rnn as reference
 from jitdnn.reference.compare import TOLERANCE, relative_error
 from tests.check import ISAS, describe, guarded, run_guarded
 from tests.strategies import tags
+from tests.sweeps import each_value, examples, pairwise
 from tests.targets import every_float_target
 
 CELLS = {"vanilla_rnn": 1, "lstm": 4, "gru": 3, "lbr_gru": 3}
@@ -122,18 +123,21 @@ def key_of(name):
 every_cell = pytest.mark.parametrize("cell", CELLS)
 
 
+@each_value
 @every_cell
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_every_cell_and_direction(cell, direction):
     check_rnn(cell, direction, 2, 4, 7, 19, 19)
 
 
+@each_value
 @every_cell
 @pytest.mark.parametrize("direction", ["right2left", "concat"])
 def test_sequence_lengths(cell, direction):
     check_rnn(cell, direction, 2, 5, 4, 16, 16, lengths=[5, 0, 2, 1], overwrite=True)
 
 
+@pairwise
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
@@ -141,6 +145,7 @@ def test_every_instruction_set_and_type(cell, isa, dtype):
     check_rnn(cell, "left2right", 1, 3, 5, 9, 70, isa=isa, dtype=dtype, tag=lambda *_: ())
 
 
+@each_value
 @every_cell
 @pytest.mark.parametrize("batch", [1, 2, 13])
 def test_threads_that_share_out_units(cell, batch):
@@ -179,7 +184,7 @@ def test_the_layouts_of_dnnl_and_pytorch():
     check_rnn("lstm", "concat", 1, 6, 5, 11, 24, tag=tag)
 
 
-@settings(max_examples=12)
+@examples(6)
 @given(st.data())
 def test_random_networks(data):
     def one_of(*values):
@@ -225,6 +230,7 @@ def test_vanishing_gradients_become_zero_and_not_subnormal():
     assert gradient[gradient > 0].min() >= np.finfo(np.float32).tiny
 
 
+@pairwise
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 @pytest.mark.parametrize("prop", [prop_kind.forward, prop_kind.backward])
 @pytest.mark.parametrize("axis", ["steps", "batch", "steps of one sample"])

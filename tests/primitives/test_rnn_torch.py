@@ -8,6 +8,7 @@ import pytest
 import jitdnn
 from jitdnn import algorithm, memory, prop_kind, rnn_direction, rnn_flags
 from jitdnn.reference.compare import TOLERANCE, relative_error
+from tests.sweeps import pairwise
 
 torch = pytest.importorskip("torch")
 
@@ -86,6 +87,7 @@ def module_parameters(cell, tensors):
     return parameters
 
 
+@pairwise
 @pytest.mark.parametrize("lengths", [None, [2, 5, 1, 4]], ids=["full", "packed"])
 # PyTorch joins the directions after every layer, so only one layer may have two.
 @pytest.mark.parametrize(("layers", "directions", "inputs"), [(2, 1, UNITS), (1, 2, 3)])

@@ -22,6 +22,7 @@ from tests.check import (
     random_values,
     run_guarded,
 )
+from tests.sweeps import each_value
 from tests.targets import every_float_target
 
 LAST = "acdb", (), "acdb"
@@ -232,6 +233,7 @@ def test_image_sizes_share_few_kernels(kernels):
     assert len(kernels) <= 8
 
 
+@each_value
 @pytest.mark.parametrize("is_view", [False, True])
 @every_float_target
 def test_attention_over_a_growing_cache_needs_few_kernels(kernels, is_view):

@@ -2,7 +2,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import jitdnn
@@ -20,6 +20,7 @@ from tests.check import (
 )
 from tests.primitives.test_convolution import ANY, LAST, PLAIN, every_direction
 from tests.strategies import layouts
+from tests.sweeps import examples
 from tests.targets import every_target
 
 check_winograd = partial(check_convolution, algorithm="winograd")
@@ -68,7 +69,7 @@ def problems(draw):
 
 
 @every_direction
-@settings(max_examples=14)
+@examples(7)
 @given(problems(), st.data())
 def test_random_geometry_and_blocks(direction, problem, data):
     def layout(is_input):

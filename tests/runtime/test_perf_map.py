@@ -44,8 +44,8 @@ def test_every_function_is_listed_under_the_name_of_its_dump(map_file, tmp_path,
     defined = re.findall(r"define .*?@([\w.]+)", pd.llvm_ir())
     assert starts.keys() == {f"jitdnn:{function} [{label}]" for function in defined}
     loaded = code.kernel_code(pd.__lowered__.kernel)
-    for name in "run", "scratch_bytes":
-        address = ctypes.cast(getattr(loaded, name), ctypes.c_void_p).value
+    for name, function in ("run", loaded.address), ("scratch_bytes", loaded.scratch_bytes):
+        address = ctypes.cast(function, ctypes.c_void_p).value
         assert starts[f"jitdnn:{name} [{label}]"] == address
 
 

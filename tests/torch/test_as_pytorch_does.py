@@ -7,6 +7,8 @@ from itertools import permutations
 
 import pytest
 
+from tests.sweeps import each_value
+
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
@@ -62,6 +64,7 @@ def telling_strides(y):
     return [stride for size, stride in zip(y.shape, y.stride(), strict=True) if size > 1]
 
 
+@each_value
 @pytest.mark.parametrize("axes", [1, 2, 3])
 @pytest.mark.parametrize("kind", ["Conv", "ConvTranspose", "BatchNorm", "MaxPool", "AvgPool"])
 def test_results_have_pytorchs_memory_format_for_any_strides(kind, axes, monkeypatch):

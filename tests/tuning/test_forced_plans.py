@@ -5,6 +5,7 @@ import jitdnn
 from jitdnn import DST, SRC, query
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.problems.options import Settings
+from tests.sweeps import each_value
 from tests.targets import every_float_target
 
 PROBLEMS = [
@@ -28,6 +29,7 @@ def pd(request, kernels):
     return DRIVERS[driver](problem, Settings(dir=direction)).primitive_desc(jitdnn.engine())
 
 
+@each_value
 @every_float_target
 def test_a_plan_passed_back_gives_the_same_kernel(pd):
     again = type(pd)(pd, plan=pd.plan)
@@ -37,6 +39,7 @@ def test_a_plan_passed_back_gives_the_same_kernel(pd):
     )
 
 
+@each_value
 @every_float_target
 def test_alternatives_are_legal_and_change_neither_layouts_nor_the_hash(pd):
     def described(pd):
