@@ -1,12 +1,17 @@
 """Adds terms to a tensor, or puts them there, at positions that other tensors hold.
 
 A place is one position of the indices, and its term is all that lies along the other axes, the
-columns. One task first links the places that have the same target into a list. Then each list is
-summed by one task, in the order of its places, so the bits do not depend on the threads.
+columns. The terms of a target are summed by one task, in the order of their places, so the bits do
+not depend on the threads. Nor do they depend on which of two ways is taken:
+
+- One task links the places that have the same target into a list, and all share out the lists.
+- Many short terms go one by one to a wide copy of the result. Tasks share out only the axes that
+  the result has in common with the terms.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from operator import add
 
 from jitdnn.codegen.conversion import accumulator_type
 from jitdnn.codegen.index import Index, clamp, minimum, product
@@ -22,6 +27,9 @@ from jitdnn.kernels.schedule import SERVER_CORES, Schedule
 from jitdnn.kernels.tasks import TASK_ELEMENTS, in_tasks
 
 _SUM_VECTORS = 8
+# Terms go one by one if each has at most this many elements, and the result at most so many times
+# as many as they have together.
+_SHORT_TERM, _DENSE = 8, 8
 _END = -1
 # A place's record: the number of its target, the offsets of that and of its term, the next place.
 _KEY, _TARGET, _TERM, _NEXT = range(4)
@@ -153,6 +161,33 @@ class _Combine:
         return f"Sum the terms of each list into {self.result.buffer.name}, in their order."
 
 
+@dataclass(frozen=True)
+class _OneByOne:
+    terms: View
+    indices: Mapping[str, View]
+    result: View
+    tasks: Mapping[str, Blocks]
+    adds: bool
+
+    def emit(self, k: KernelBuilder) -> None:
+        places = [axis for axis in self.terms.axes if axis not in self.tasks or self._varies(axis)]
+        for task in k.parallel("scatter", **self.tasks):
+            terms, result = self.terms.at(**task), self.result.at(**task)
+            indices = {axis: view.at(**task) for axis, view in self.indices.items()}
+            for where in k.nest({axis: terms[axis].size for axis in places}):
+                target = result.at(**where, **positions(k, result, indices, where))
+                if self.adds:
+                    sweep(k, target, target, terms.at(**where), function=add, dtype=target.dtype)
+                else:
+                    sweep(k, target, terms.at(**where))
+
+    def _varies(self, axis: str) -> bool:
+        return any(axis in view.axes for view in self.indices.values())
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        return f"Take the terms to their places in {self.result.buffer.name}, one by one."
+
+
 def plan_scatter(
     schedule: Schedule,
     base: View | None,
@@ -166,11 +201,17 @@ def plan_scatter(
 
     The method is "add", "mean" or "set". The target with the number `skipped` gets no terms.
     """
-    schedule.copy(base, result)
     if not (schedule.elements(terms) and schedule.elements(result)):
+        schedule.copy(base, result)
         return
     indexed = {axis for view in indices.values() for axis in view.axes}
     columns = {a: result[a].size for a in result.by_stride() if a not in indexed.union(indices)}
+    is_short = schedule.value(product(columns.values())) <= _SHORT_TERM
+    is_dense = schedule.elements(result) <= _DENSE * schedule.elements(terms)
+    if is_short and skipped is None and (method == "set" or (method == "add" and is_dense)):
+        _plan_one_by_one(schedule, base, indices, terms, result, method == "add")
+        return
+    schedule.copy(base, result)
     places = {axis: size for axis, size in terms.sizes.items() if axis not in columns}
     targets = {axis: size for axis, size in result.sizes.items() if axis not in columns}
     count, width = product(places.values()), product(columns.values())
@@ -188,3 +229,27 @@ def plan_scatter(
         _Combine(terms, result, lists, parts, tasks, method, base is not None),
         lookups + costs.sum_cycles(schedule.target, schedule.elements(terms)),
     )
+
+
+def _plan_one_by_one(
+    schedule: Schedule,
+    base: View | None,
+    indices: Mapping[str, View],
+    terms: View,
+    result: View,
+    adds: bool,
+) -> None:
+    sums, wide, order = result, accumulator_type(result.dtype), result.by_stride()
+    if adds and wide is not result.dtype:
+        sums = scratch("sums", wide, {axis: result[axis].size for axis in order})
+    if base and sums is not result:
+        schedule.map(lambda value: value, sums, base, dtype=wide)
+    else:
+        schedule.copy(base, sums)
+    shared = {axis: result[axis].size for axis in order if axis not in indices}
+    each = schedule.elements(terms) // schedule.value(product(shared.values()))
+    tasks = in_tasks(schedule, shared, max(TASK_ELEMENTS // each, _SHORT_TERM))
+    cycles = costs.formula_cycles(schedule.target, schedule.elements(terms), LOOKUP_STEPS)
+    schedule.add(_OneByOne(terms, indices, sums, tasks, adds), cycles)
+    if sums is not result:
+        schedule.map(lambda value: value, result, sums, dtype=wide)

@@ -22,6 +22,9 @@ from jitdnn.operators.tensors import Tensors
 # The target of a position that does not count. So is any lower number.
 IGNORED = -1
 _CLASS = ["class"]
+_STATISTICS = "maximum", "total"
+# Class numbers are compared as floats, and f32 holds no more of them exactly.
+_MOST_CLASSES_IN_F32 = 2**24
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class CrossEntropy(Operator):
     """src has logits (batch, classes, ...), `target` class numbers, and `weights` (classes,).
 
     A reduced loss has the shape (1,). A mean divides by the targets' total weight, `divisor`.
+    For each position, the gradient also gets the `maximum` of the logits, and the `total` of their
+    exponentials after that is subtracted.
     """
 
     # "mean", "sum" or "none".
@@ -39,16 +44,17 @@ class CrossEntropy(Operator):
     kind = "cross_entropy"
     inputs = "src", "target", "weights"
     optional = "weights", "divisor"
-    passes = (Pass((*inputs, "divisor", "diff_dst"), ("diff_src",)),)
+    passes = (Pass((*inputs, *_STATISTICS, "divisor", "diff_dst"), ("diff_src",)),)
 
     @property
     def saved(self) -> Names:
-        return ("divisor",) if self.reduction == "mean" else ()
+        return (*_STATISTICS, "divisor") if self.reduction == "mean" else _STATISTICS
 
     def shapes(self, given: Shapes) -> Shapes:
         batch, classes, *space = given["src"]
         dst = (batch, *space) if self.reduction == "none" else (1,)
-        return {"target": (batch, *space), "weights": (classes,), "dst": dst, "divisor": (1,)}
+        positions = dict.fromkeys(("target", *_STATISTICS), (batch, *space))
+        return {**positions, "weights": (classes,), "dst": dst, "divisor": (1,)}
 
     def result_type(self, name: str, types: Mapping[str, data_type]) -> data_type:
         return types["src"] if name == "dst" else compute_type(types["src"])
@@ -60,24 +66,29 @@ class CrossEntropy(Operator):
         views = self._views(tensors)
         results = {name: views.pop(name) for name in self.results + self.saved if name in views}
         forward = partial(self._forward, self._spread(tensors), list(views["target"].axes))
-        plan_rows(schedule, forward, views, results)
+        plan_rows(schedule, forward, views, results, dtype=_arithmetic(views["src"]))
 
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
         views = self._views(tensors)
         results = {"diff_src": views.pop("diff_src")}
-        plan_rows(schedule, partial(self._backward, self._spread(tensors)), views, results)
+        backward = partial(self._backward, self._spread(tensors))
+        plan_rows(schedule, backward, views, results, dtype=_arithmetic(views["src"]))
 
     def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
         batch, _, *space = any_axes(len(shapes["src"]))
         losses = [batch, *space] if self.reduction == "none" else [None]
-        return {"src": [batch, None, *space], "target": [batch, *space], "dst": losses}
+        positions = dict.fromkeys(("target", *_STATISTICS), (batch, *space))
+        return {"src": [batch, None, *space], **positions, "dst": losses}
 
     def _forward(
         self, spread: float, positions: list[str], src: Traced, target: Traced, **at: Traced
     ) -> dict[str, Number]:
-        gap, is_target = src - along.max(src, _CLASS), at["classes"] == target
-        log_total = log(along.sum(exp_of_nonpositive(gap), _CLASS))
-        share = along.sum(where(is_target, at.get("weights", 1), 0), _CLASS)
+        maximum, is_target = along.max(src, _CLASS), at["classes"] == target
+        gap = src - maximum
+        total = along.sum(exp_of_nonpositive(gap), _CLASS)
+        log_total, share = log(total), where(target > IGNORED, 1, 0)
+        if "weights" in at:
+            share = along.sum(where(is_target, at["weights"], 0), _CLASS)
         loss = (log_total - along.sum(where(is_target, gap, 0), _CLASS)) * share
         if spread:
             weights = at.get("weights", 1)
@@ -86,15 +97,16 @@ class CrossEntropy(Operator):
         loss, divisor = where(target > IGNORED, loss, 0), along.sum(share, positions)
         if self.reduction != "none":
             loss = along.sum(loss, positions)
-        return {"dst": loss / divisor if self.reduction == "mean" else loss, "divisor": divisor}
+        loss = loss / divisor if self.reduction == "mean" else loss
+        return {"dst": loss, "divisor": divisor, "maximum": maximum, "total": total}
 
     def _backward(
         self, spread: float, src: Traced, target: Traced, **at: Traced
     ) -> dict[str, Number]:
-        power = exp_of_nonpositive(src - along.max(src, _CLASS))
+        power = exp_of_nonpositive(src - at["maximum"])
         wanted = where(at["classes"] == target, 1 - self.smoothing + spread, spread)
         wanted = wanted * at["weights"] if "weights" in at else wanted
-        scale = along.sum(wanted, _CLASS) / along.sum(power, _CLASS)
+        scale = (along.sum(wanted, _CLASS) if "weights" in at else 1) / at["total"]
         slope = at["diff_dst"] / at.get("divisor", 1)
         return {"diff_src": where(target > IGNORED, (power * scale - wanted) * slope, 0)}
 
@@ -108,8 +120,13 @@ class CrossEntropy(Operator):
         return {
             **tensors.views(("src", "diff_src"), [batch, *_CLASS, *space]),
             **tensors.views(("dst", "diff_dst"), losses),
-            **tensors.views(["target"], [batch, *space]),
+            **tensors.views(["target", *_STATISTICS], [batch, *space]),
             **tensors.views(["weights"], _CLASS),
             **tensors.views(["divisor"], ["only"]),
             "classes": coordinate(_CLASS[0], shape[1]),
         }
+
+
+def _arithmetic(logits: View) -> data_type:
+    is_long = cast(int, logits[_CLASS[0]].size) > _MOST_CLASSES_IN_F32
+    return data_type.f64 if is_long else compute_type(logits.dtype)

@@ -13,14 +13,22 @@ from jitdnn.ops._attention import scaled_dot_product_attention
 from jitdnn.ops._convolution import conv, conv_transpose
 from jitdnn.ops._differentiation import grad as grad
 from jitdnn.ops._differentiation import value_and_grad as value_and_grad
-from jitdnn.ops._elementwise import dropout, log_softmax, softmax
+from jitdnn.ops._elementwise import dropout, log_softmax, prelu, softmax, stop_gradient
 from jitdnn.ops._embedding import embedding
 from jitdnn.ops._gradients import vjp
 from jitdnn.ops._jit import jit as jit
 from jitdnn.ops._linear import linear, matmul
-from jitdnn.ops._losses import cross_entropy
-from jitdnn.ops._norms import batch_norm, group_norm, instance_norm, layer_norm, local_response_norm
+from jitdnn.ops._losses import cross_entropy, mse_loss
+from jitdnn.ops._norms import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    local_response_norm,
+    rms_norm,
+)
 from jitdnn.ops._packing import PackedWeight, pack
+from jitdnn.ops._padding import pad
 from jitdnn.ops._pooling import adaptive_avg_pool, avg_pool, interpolate, max_pool
 from jitdnn.ops._recurrent import gru, lstm, rnn
 
@@ -46,10 +54,15 @@ __all__ = [
     "lstm",
     "matmul",
     "max_pool",
+    "mse_loss",
     "pack",
+    "pad",
+    "prelu",
+    "rms_norm",
     "rnn",
     "scaled_dot_product_attention",
     "softmax",
+    "stop_gradient",
     "vjp",
 ]
 __all__ += _ACTIVATIONS

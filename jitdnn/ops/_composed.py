@@ -1,4 +1,4 @@
-"""Ops that are written in NumPy. In a traced function they fuse with their neighbours.
+"""Ops that are written for traced arrays. In a traced function they fuse with their neighbours.
 
 Anywhere else each is a small compiled function of its own, and so is its pullback.
 """

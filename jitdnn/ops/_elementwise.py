@@ -11,6 +11,7 @@ from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.core.traced_math import where
 from jitdnn.core.tracing import Formula
+from jitdnn.graph.arrays.computing import compute
 from jitdnn.graph.arrays.shaping import viewed
 from jitdnn.graph.tracer import Tracer, active
 from jitdnn.operators.elementwise import Elementwise
@@ -64,7 +65,7 @@ def prelu(input: ArrayLike, weight: ArrayLike, *, out: Array | None = None) -> A
 
 def _leaky(settings: None, x: Any, weight: Any) -> Any:
     slopes = weight.reshape([weight.size if axis == 1 else 1 for axis in range(x.ndim)])
-    return np.where(x > 0, x, x * slopes)
+    return compute("prelu", lambda a, slope: where(a > 0, a, a * slope), x, slopes, dtype=x.dtype)
 
 
 _PRELU = Composed("prelu", _leaky)

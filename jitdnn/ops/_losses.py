@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from jitdnn.core.errors import UnimplementedError, checked_number
 from jitdnn.core.layout import broadcast_dims
+from jitdnn.graph.arrays.computing import compute
 from jitdnn.operators.losses import CrossEntropy
 from jitdnn.ops._apply import apply
 from jitdnn.ops._arguments import (
@@ -23,8 +23,6 @@ from jitdnn.ops._gradients import differentiable
 
 _OP = "cross_entropy"
 _REDUCTIONS = ("mean", "sum", "none")
-# The kernel compares class numbers as floats, and f32 holds no more of them exactly.
-_MOST_CLASSES = 2**24
 
 
 @differentiable("input")
@@ -53,8 +51,8 @@ def cross_entropy(
     check_rank(_OP, x, 1)
     logits = x if x.ndim > 1 else x.reshape(1, x.size)
     batch, classes, *space = logits.shape
-    if not 0 < classes <= _MOST_CLASSES:
-        raise UnimplementedError(f"{_OP}: input has {classes} classes, but must have 1 to 2**24")
+    if not classes:
+        raise UnimplementedError(f"{_OP}: input has 0 classes, but must have at least 1")
     if w is not None and w.shape != (classes,):
         raise refusal(_OP, f"weight has shape {w.shape}, but input has {classes} classes")
     ignored = integer(_OP, "ignore_index", ignore_index, -(2**63))
@@ -97,7 +95,7 @@ def mse_loss(
 
 def _squared_error(reduction: str, x: Any, target: Any, weight: Any) -> Any:
     wide = wide_type(x.dtype)
-    loss = np.square(x.astype(wide, copy=False) - target)
+    loss: Any = compute("mse_loss", lambda a, b: (a - b) * (a - b), x, target, dtype=wide)
     if weight is not None:
         loss = loss * weight
     if reduction == "sum":

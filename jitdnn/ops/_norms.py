@@ -10,7 +10,11 @@ from numpy.typing import ArrayLike
 from jitdnn.core.errors import checked_number
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
+from jitdnn.core.traced_math import sqrt
+from jitdnn.core.tracing import Traced
+from jitdnn.graph.arrays.computing import compute
 from jitdnn.graph.arrays.lookups import check_updatable
+from jitdnn.graph.arrays.reductions import Axes
 from jitdnn.graph.tracer import Tracer, active
 from jitdnn.operators import eager
 from jitdnn.operators.local_response import LocalResponse
@@ -126,9 +130,15 @@ def rms_norm(
 
 def _rms_normalized(settings: tuple[int, float], x: Any, weight: Any) -> Any:
     rank, eps = settings
-    wide = x.astype(wide_type(x.dtype), copy=False)
-    y = wide * (np.square(wide).mean(tuple(range(-rank, 0)), keepdims=True) + eps) ** -0.5
-    return (y if weight is None else y * weight).astype(x.dtype, copy=False)
+    axes = Axes(x, range(-rank, 0), keepdims=True)
+
+    def normalized(element: Traced, count: Traced, gain: Traced) -> Traced:
+        return element * (1 / sqrt(axes.sum(element * element) / count + eps)) * gain
+
+    operands = x, axes.count, 1 if weight is None else weight
+    return compute(
+        "rms_norm", normalized, *operands, dtype=x.dtype, operand_type=wide_type(x.dtype)
+    )
 
 
 _RMS_NORM = Composed("rms_norm", _rms_normalized)

@@ -206,13 +206,14 @@ def test_indices_are_exact_past_the_integers_that_f32_holds():
         jitdnn.jit(lambda x, ids: x[ids])(table, 2**24 + np.array([1, 5, 0], np.int32))
 
 
-def test_sums_have_equal_bits_on_any_number_of_threads_and_at_any_sizes():
+@pytest.mark.parametrize("width", [3, 75])
+def test_sums_have_equal_bits_on_any_number_of_threads_and_at_any_sizes(width):
     rng, threads = np.random.default_rng(0), jitdnn.get_num_threads()
     step = jitdnn.jit(lambda x, ids, dy: ops.vjp(lambda x: x[ids], x)[1](dy)[0])
     try:
         for rows, places in (50, 3000), (70, 2500), (90, 2700):
-            x, ids = random(rows, 75), rng.zipf(1.3, places) % rows
-            dy, found = random(places, 75), []
+            x, ids = random(rows, width), rng.zipf(1.3, places) % rows
+            dy, found = random(places, width), []
             for count in 1, 2, 3:
                 jitdnn.set_num_threads(count)
                 found.append(step(x, ids, dy))

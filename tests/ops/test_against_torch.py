@@ -168,3 +168,42 @@ def test_cross_entropy(shape, is_weighted, options):
 def test_embedding(options):
     indices = np.array([[1, 4, 1], [0, 4, 4]])
     compare(ops.embedding, F.embedding, indices, normal(5, 70), **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "widths", "options"),
+    [
+        ((3, 4), (1, 2), {}),
+        ((2, 3, 4), (2, -1, 0, 0, -1, 3), {"value": -1.5}),
+        ((2, 4, 5), (4, 1, 3, -2), {"mode": "reflect"}),
+        ((1, 2, 3, 2, 4), (5, -1, 0, 2, 1, 1), {"mode": "replicate"}),
+        ((2, 3, 5), (5, 2), {"mode": "circular"}),
+        ((2, 3, 5), (-1, 2), {"mode": "circular"}),
+    ],
+)
+def test_pad(shape, widths, options):
+    compare(ops.pad, F.pad, normal(*shape), widths, **options)
+
+
+@pytest.mark.parametrize(("shape", "count"), [((2, 3, 4, 5), 3), ((4, 3), 1), ((7,), 1), ((), 1)])
+def test_prelu(shape, count):
+    compare(ops.prelu, F.prelu, np.asarray(normal(*shape).round(0)), normal(count))
+
+
+def test_rms_norm():
+    compare(ops.rms_norm, F.rms_norm, normal(2, 3, 20), (20,), normal(20), eps=1e-3)
+    compare(ops.rms_norm, F.rms_norm, normal(2, 3, 4) * 1e-8, (3, 4))
+    compare(ops.rms_norm, F.rms_norm, normal(5, 1), (1,), normal(1), eps=0.1)
+
+
+def test_rms_norm_of_narrow_floats_is_computed_in_f32():
+    x = np.stack([normal(20) * 1e-3, normal(20) * 1e3]).astype(np.float16)
+    expected = F.rms_norm(torch.tensor(x), (20,)).numpy()
+    np.testing.assert_allclose(ops.rms_norm(x, 20), expected, rtol=2e-3, strict=True)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_mse_loss(reduction):
+    x, target = normal(4, 5), normal(4, 5, seed=2)
+    compare(ops.mse_loss, F.mse_loss, x, target, reduction=reduction)
+    compare(ops.mse_loss, F.mse_loss, x, target, None, None, reduction, normal(4, 5, seed=3) ** 2)

@@ -217,3 +217,9 @@ def test_activations_take_any_rank_and_work_in_place():
 def test_bad_input_is_refused_in_the_callers_terms(call, message):
     with pytest.raises(jitdnn.error, match=message):
         call()
+
+
+def test_cross_entropy_tells_classes_apart_past_the_integers_that_f32_holds():
+    logits = np.full(2**24 + 2, -np.inf, np.float16)
+    logits[-2:] = 0, 1
+    assert_allclose(ops.cross_entropy(logits, 2**24 + 1), np.log1p(np.exp(-1)), rtol=1e-3)
