@@ -19,12 +19,12 @@ from jitdnn.codegen import functions
 from jitdnn.codegen.contract import accumulate, contract
 from jitdnn.codegen.index import Index, clamp, evaluate, maximum, minimum, round_up
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.sweep import pack, sweep
+from jitdnn.codegen.sweep import sweep
 from jitdnn.codegen.tile import INTERLEAVED
 from jitdnn.codegen.tiling import Blocks, Span, tiles
 from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import View
-from jitdnn.kernels.attention.scores import Scores, Task
+from jitdnn.kernels.attention.scores import Scores, Task, pack
 from jitdnn.kernels.attention.softmax import quick_exp, reciprocal
 from jitdnn.kernels.register_tiles import panel_width, unroll_for
 

@@ -18,6 +18,7 @@ from jitdnn.kernels.register_tiles import covering_rows, most_rows, unroll_for
 _BUSY_SUMS = 8
 
 Place = Mapping[str, Span]
+Combine = Callable[[Value, Value], Value]
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,17 @@ class Form:
 
     def mix(self, k: KernelBuilder, weights: View, values: View) -> Iterator[tuple[Place, Tile]]:
         """The tiles of the sum over keys of weights[key, query] * values[key, feature]."""
+        lanes, cuts = "query" if self.is_wide else "feature", {"feature": self.features(k, values)}
+        return self.product(k, values, weights, "key", lanes, cuts)
+
+    def features(self, k: KernelBuilder, values: View) -> Tiles:
+        """How `mix` cuts them into register tiles."""
         count, lanes = values["feature"].size, k.target.lanes(self.dtype)
         assert isinstance(count, int)
         if self.is_wide and count:
             most = most_rows(k.target, self.panel // lanes)
-            along, cut = "query", even_tiles(count, covering_rows(count, count, most))
-        else:
-            along, cut = "feature", tiles(count, _BUSY_SUMS * lanes)
-        return self.product(k, values, weights, "key", along, {"feature": cut})
+            return even_tiles(count, covering_rows(count, count, most))
+        return tiles(count, _BUSY_SUMS * lanes)
 
     def product(
         self, k: KernelBuilder, a: View, b: View, over: str, lanes: str, cuts: Mapping[str, Tiles]
@@ -95,9 +99,14 @@ class Form:
         width = min(self.panel, k.target.lanes(self.dtype))
         return TileShape(k, {"query": self.panel}, "query", width, self.dtype)
 
-    def folded(self, strip: Tile, combine: Callable[[Value, Value], Value]) -> Tile:
-        """Combines a strip's elements along the keys."""
-        across, vectors = self.across(strip.shape.k), list(strip.vectors.values())
-        count = len(across.positions)
-        columns = (reduce(combine, vectors[first::count]) for first in range(count))
-        return across.tile(column.folded(combine, across.width) for column in columns)
+    def along_keys(
+        self, k: KernelBuilder, combine: Combine, start: float, strips: Iterator[Tile]
+    ) -> Tile:
+        """Combines all the elements of each query. `strips` emits the loop that gives them."""
+        across, initial = self.across(k), k.constant(self.strip(k).vector_type, start)
+        running = [k.variable(initial) for _ in across.positions]
+        for strip in strips:
+            for first, variable in enumerate(running):
+                vectors = [*strip.vectors.values()][first :: len(running)]
+                variable.set(combine(variable.get(), reduce(combine, vectors)))
+        return across.tile(each.get().folded(combine, across.width) for each in running)

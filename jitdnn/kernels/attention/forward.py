@@ -7,19 +7,21 @@ of the values under those weights. A block that raises the greatest score first 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from operator import add, mul
+from operator import add
 
 import numpy as np
 
 from jitdnn.codegen.functions import maximum
-from jitdnn.codegen.index import clamp, evaluate
+from jitdnn.codegen.index import Index, ceil_div, clamp, evaluate, minimum
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.sweep import pack, sweep
-from jitdnn.codegen.tile import TileVariable
+from jitdnn.codegen.sweep import sweep
+from jitdnn.codegen.tile import Tile, TileVariable
 from jitdnn.codegen.tiling import Blocks, Span
 from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import View
-from jitdnn.kernels.attention.scores import Scores, Task
+from jitdnn.kernels.attention.form import Place
+from jitdnn.kernels.attention.lookahead import Lookahead
+from jitdnn.kernels.attention.scores import Scores, Task, pack
 from jitdnn.kernels.attention.softmax import quick_exp, reciprocal
 
 
@@ -49,7 +51,7 @@ class Forward:
     factors: View
 
     def emit(self, k: KernelBuilder) -> None:
-        scores, blocks = self.scores, self.queries
+        scores, form, blocks = self.scores, self.scores.form, self.queries
         heads = scores.query.at(query=0, feature=0).sizes
         for task in k.parallel("attend", **heads, part=scores.parts, query=blocks.count):
             task["query"] = queries = blocks[task["query"]]
@@ -57,7 +59,9 @@ class Forward:
             for block in scores.key_blocks(k, task["part"], scores.seen_by(queries)):
                 keys = pack(k, scores.key.at(**task, key=block), scores.packed_keys)
                 values = pack(k, self.value.at(**task, key=block), self.packed_values)
-                for panel in scores.form.panels(k, queries.size):
+                continues = block.start > task["part"] * scores.block
+                ahead = self._lookaheads(k, task, block)
+                for panel in form.panels(k, queries.size):
                     seen = block.size
                     if scores.reach is not None:
                         seen = scores.seen_by(panel.moved(queries.start)) - block.start
@@ -66,7 +70,10 @@ class Forward:
                         own_keys = keys.resized({"key": seen})
                         weights = scores.compute(k, task, panel, block, own_keys, self.weights)
                         self._exponentiate(k, weights, panel)
-                        self._add_values(k, weights, values.resized({"key": seen}), panel)
+                        for place, tile in form.mix(k, weights, values.resized({"key": seen})):
+                            self._add(k, tile, {"query": panel, **place}, continues)
+                            for each in ahead:
+                                each.take_turn()
             self._finish(k, task)
 
     def _begin(self, k: KernelBuilder, task: Task) -> None:
@@ -78,7 +85,6 @@ class Forward:
             zeros = form.across(k).zeros()
             zeros.map(lambda zero: zero.like(lowest)).store(self.maxima.at(query=panel))
             zeros.store(self.totals.at(query=panel))
-            sweep(k, self.sums.at(query=panel))
 
     def _exponentiate(self, k: KernelBuilder, scores: View, panel: Span) -> None:
         """Turns scores into weights, and leaves in `factors` how much earlier sums must shrink."""
@@ -89,32 +95,50 @@ class Forward:
         hidden = strip.zeros().map(lambda zero: zero.like(-math.inf))
         hidden.store(scores.at(key=Span(scores["key"].size, strip.sizes["key"])))
 
-        greatest = TileVariable(strip.load(maxima))
-        for keys in form.strips(k, scores):
-            greatest.set(greatest.get().map(maximum, scores.at(key=keys)))
-        raised = form.folded(greatest.get(), maximum)
-        raised.map(lambda new, old: quick_exp(old - new), maxima).store(factors)
-        raised.store(maxima)
+        strips = (strip.load(scores.at(key=keys)) for keys in form.strips(k, scores))
+        greatest = form.along_keys(k, maximum, -math.inf, strips).map(maximum, maxima)
+        greatest.map(lambda new, old: quick_exp(old - new), maxima).store(factors)
+        greatest.store(maxima)
 
-        total = TileVariable(strip.zeros())
-        for keys in form.strips(k, scores):
-            place = scores.at(key=keys)
-            weights = strip.load(place).map(lambda x, top: quick_exp(x - top), maxima)
-            weights.store(place)
-            total.set(strip.tile(map(add, total.get().vectors.values(), weights.vectors.values())))
-        form.folded(total.get(), add).map(Value.add_product, totals, factors).store(totals)
+        def weights(place: View) -> Tile:
+            tile = strip.load(place).map(lambda score, top: quick_exp(score - top), maxima)
+            tile.store(place)
+            return tile
 
-    def _add_values(self, k: KernelBuilder, weights: View, values: View, panel: Span) -> None:
-        for place, tile in self.scores.form.mix(k, weights, values):
-            sums = self.sums.at(query=panel, **place)
-            tile.map(Value.add_product, sums, self.factors.at(query=panel)).store(sums)
+        strips = (weights(scores.at(key=keys)) for keys in form.strips(k, scores))
+        form.along_keys(k, add, 0, strips).map(Value.add_product, totals, factors).store(totals)
+
+    def _add(self, k: KernelBuilder, tile: Tile, place: Place, continues: Index) -> None:
+        sums, whole = self.sums.at(**place), TileVariable(tile)
+        with k.when(continues):
+            whole.set(tile.map(Value.add_product, sums, self.factors.at(**place)))
+        whole.get().store(sums)
+
+    def _lookaheads(self, k: KernelBuilder, task: Task, block: Span) -> list[Lookahead]:
+        """For the next block of keys. The last also looks to the results and the next queries."""
+        scores, form, queries = self.scores, self.scores.form, task["query"]
+        if not form.is_wide:
+            return []
+        start = block.start + scores.block * scores.parts
+        is_last = start >= scores.seen_by(queries)  # This is 0 or 1 at run time.
+        later = k.later_task(is_last)
+        later["query"] = self.queries[later["query"]]
+        start = start * (1 - is_last) + later["part"] * scores.block * is_last
+        coming = Span(start, minimum(scores.key["key"].size - start, scores.block))
+        keys = [view.at(**later, key=coming) for view in (scores.key, self.value)]
+        rows = [self.dst.at(**task), scores.query.at(**later)]
+        turns = ceil_div(queries.size, form.panel) * form.features(k, self.value).count
+        return [
+            Lookahead(k, keys, "key", coming.size, turns),
+            Lookahead(k, rows, "query", queries.size * is_last, turns),
+        ]
 
     def _finish(self, k: KernelBuilder, task: Task) -> None:
         dst = self.dst.at(**task)
         own = {"query": dst["query"].size}
         totals, factors = self.totals.resized(own), self.factors.resized(own)
         sweep(k, factors, totals, function=lambda total: reciprocal(total, self.hidden_factor))
-        sweep(k, dst, self.sums.resized(own), factors, function=mul)
+        sweep(k, dst, self.sums.resized(own), factors, function=_normalized)
         for result, running in (self.maximum, self.maxima), (self.total, self.totals):
             if result:
                 sweep(k, result.at(**task), running.resized(own))
@@ -126,3 +150,8 @@ class Forward:
         if parts > 1:
             text += f" Tasks are few, so the keys are split into {parts} parts."
         return text
+
+
+def _normalized(total: Value, factor: Value) -> Value:
+    """Nothing may have set the sum of a query that sees no key."""
+    return factor.where(factor.equals(0), total * factor)

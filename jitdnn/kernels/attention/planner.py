@@ -29,10 +29,11 @@ from jitdnn.kernels.register_tiles import most_rows, panel_vectors
 from jitdnn.kernels.rows.planner import plan_rows
 from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
 
-# The keys in a block. Whole strips and register tiles of 4, 6, 8 or 12 rows fill it.
-_KEY_BLOCK = 192
-# The queries in a block of the backward pass, where they are summed over.
-_QUERY_BLOCK = 128
+# The keys in a block. Whole strips and register tiles of 4, 6, 8 or 12 rows fill it. The backward
+# pass keeps scores for a whole block of queries, and so has shorter blocks.
+_FORWARD_KEYS, _BACKWARD_KEYS = 192, 96
+# The queries in a block of the backward pass: the most that fit, and the fewest that repay packing.
+_QUERY_BLOCKS = 256, 128, 64
 # The keys in a register tile of dot products.
 _DOT_ROWS = 8
 # A part repeats some work for each query. It has this many keys for each task that there is
@@ -40,6 +41,7 @@ _DOT_ROWS = 8
 _PART_KEYS, _LONG_PART = 128, 1024
 # Each part has its own copy of a result.
 _MOST_PARTS = 16
+_CROWDING_BYTES = 4096
 # Room after a panel's scores, for a whole last strip or register tile.
 _SPARE_KEYS = 64
 
@@ -90,7 +92,9 @@ class _Planner:
     def forward(self) -> None:
         schedule, views, form = self.schedule, self.views, self.form
         query, value = views["query"], views["value"]
-        parts = self._parts(product(self.heads.values()) * ceil_div(self.queries, _QUERY_BLOCK))
+        parts = self._parts(
+            product(self.heads.values()) * ceil_div(self.queries, _QUERY_BLOCKS[-1])
+        )
         results = {name: views[name] for name in ("dst", "maximum", "total") if name in views}
         written, hidden_factor = results, self.settings.hidden_factor
         if parts != 1:
@@ -105,15 +109,15 @@ class _Planner:
         blocks = self._forward_blocks(most, product(self.heads.values()) * parts)
         length = blocks.longest
         step = Forward(
-            self._scores(parts, length),
+            self._scores(parts, length, _FORWARD_KEYS),
             value,
             written["dst"],
             written.get("maximum"),
             written.get("total"),
             hidden_factor,
             blocks,
-            self._packed("values", value),
-            self._score_space("weights", form.panel),
+            self._packed("values", value, _FORWARD_KEYS),
+            self._score_space("weights", form.panel, _FORWARD_KEYS),
             self._panels("sums", length, value),
             *(self._own(name, query=length) for name in ("maxima", "totals", "factors")),
         )
@@ -128,8 +132,9 @@ class _Planner:
         diff_query = views["diff_query"]
         if parts != 1:
             diff_query = self._in_parts("diff_query", diff_query, parts)
-        is_one_block = schedule.value(self.queries) <= _QUERY_BLOCK
-        length = _QUERY_BLOCK if form.is_wide else schedule.target.lanes(self.dtype)
+        features = cast(int, 3 * query["feature"].size + 2 * value["feature"].size)
+        length = self._backward_length(features)
+        is_one_block = schedule.value(self.queries) <= length
         blocks = tiles(self.queries, length).in_runs(1)
         if is_one_block:
             blocks = tiles(self.queries, length).in_blocks(1)
@@ -138,14 +143,14 @@ class _Planner:
             result, sums = views[f"diff_{name}"], None
             features = result["feature"].size
             if not (is_one_block and self.heads["member"] == 1 and result["feature"].step == 1):
-                keys = ceil_div(ceil_div(self.keys, _KEY_BLOCK), parts) * _KEY_BLOCK
+                keys = ceil_div(ceil_div(self.keys, _BACKWARD_KEYS), parts) * _BACKWARD_KEYS
                 sums = self._own(f"{name}_sums", key=keys, feature=features)
-            weights = self._score_space(f"{name}_weights", length)
+            weights = self._score_space(f"{name}_weights", length, _BACKWARD_KEYS)
             return KeyGradient(result, sums, weights, self._rows(name, "query", length, features))
 
         diff_scores = self._diff_scores()
         step = Backward(
-            self._scores(parts, length),
+            self._scores(parts, length, _BACKWARD_KEYS),
             value,
             views["dst"],
             views["diff_dst"],
@@ -158,12 +163,11 @@ class _Planner:
             diff_scores,
             blocks,
             most_rows(schedule.target, panel_vectors(schedule.target)),
-            self._packed("values", value),
+            self._packed("values", value, _BACKWARD_KEYS),
             self._panels("diff_panels", length, value),
             self._panels("sums", length, query),
             *(self._own(name, query=length) for name in ("maxima", "factors", "means")),
         )
-        features = cast(int, 3 * query["feature"].size + 2 * value["feature"].size)
         schedule.add(step, self._cycles(features))
         if parts != 1:
             self._sum(diff_query, views["diff_query"])
@@ -186,7 +190,7 @@ class _Planner:
         """Into how many parts the keys are split, for the sake of more tasks than these."""
         schedule = self.schedule
         count, keys = schedule.value(tasks), schedule.value(self.keys)
-        length = max(_KEY_BLOCK, min(count * _PART_KEYS, _LONG_PART))
+        length = max(_FORWARD_KEYS, min(count * _PART_KEYS, _LONG_PART))
         wanted = min(math.ceil(SERVER_CORES / count), keys // length, _MOST_PARTS)
         parts = schedule.settle("key_parts", max(1, wanted))
         return 1 if parts == 1 else schedule.run_time_constant("key_parts", parts)
@@ -200,7 +204,23 @@ class _Planner:
         count = clamp(wanted, ceil_div(panels.count, most), panels.count)
         return panels.in_blocks(count)
 
-    def _scores(self, parts: Index, queries: Index) -> Scores:
+    def _backward_length(self, features: int) -> int:
+        """The queries in a block, for each of which scratch has so many elements."""
+        target = self.schedule.target
+        if not self.form.is_wide:
+            return target.lanes(self.dtype)
+        fitting = target.l2_bytes * 3 // 4 // (features * self.dtype.itemsize)
+        most = min(fitting, 2 * self.schedule.value(self.queries) - 1)
+        return next((length for length in _QUERY_BLOCKS if length <= most), _QUERY_BLOCKS[-1])
+
+    def _reads_keys_in_place(self) -> bool:
+        """Their rows are read whole, so only a stride that crowds a few cache sets harms them."""
+        key = self.views["key"]
+        stride = key["key"].stride * self.dtype.itemsize
+        is_spread = isinstance(stride, int) and stride % _CROWDING_BYTES != 0
+        return is_spread and key.dtype is self.dtype and key["feature"].step == 1
+
+    def _scores(self, parts: Index, queries: Index, keys: int) -> Scores:
         query, key, mask = self.views["query"], self.views["key"], self.views.get("mask")
         return Scores(
             query,
@@ -210,10 +230,10 @@ class _Planner:
             bool(mask and is_float(cast(data_type, mask.dtype).numpy_dtype)),
             self.settings.reach,
             self.form,
-            _KEY_BLOCK,
+            keys,
             parts,
             self._panels("panels", queries, query),
-            self._packed("keys", key),
+            None if self._reads_keys_in_place() else self._packed("keys", key, keys),
         )
 
     def _diff_scores(self) -> View | None:
@@ -254,21 +274,21 @@ class _Planner:
         space = self._own(f"{name}_rows", **{axis: count}, feature=odd_lines(features, self.dtype))
         return space.resized({"feature": features})
 
-    def _packed(self, name: str, tensor: View) -> View | None:
+    def _packed(self, name: str, tensor: View, keys: int) -> View | None:
         """For a block of keys or values. Vectors that only a few queries read are not worth it."""
         is_read_once = self.queries == 1 or tensor.dtype is self.dtype
         if not self.form.is_wide and tensor["feature"].step == 1 and is_read_once:
             return None
-        return self._rows(name, "key", _KEY_BLOCK, tensor["feature"].size)
+        return self._rows(name, "key", keys, tensor["feature"].size)
 
     def _panels(self, name: str, queries: Index, model: View) -> View:
         sizes = {"query": queries, "feature": model["feature"].size}
         block = ("query", self.form.panel) if self.form.is_wide else None
         return scratch(name, self.dtype, sizes, block, per_worker=True)
 
-    def _score_space(self, name: str, queries: int) -> View:
+    def _score_space(self, name: str, queries: int, block: int) -> View:
         """For a block of keys, with the axis of the softmax's vectors innermost."""
-        keys = _KEY_BLOCK + _SPARE_KEYS
+        keys = block + _SPARE_KEYS
         if not self.form.is_wide:
             return self._own(name, query=queries, key=keys)
         if queries == self.form.panel:

@@ -100,6 +100,16 @@ class Scores:
         return f"{text}, and keys come in blocks of up to {self.block}."
 
 
+def pack(k: KernelBuilder, block: View, space: View | None) -> View:
+    """A copy of keys or values at the start of `space`, or with no space the block itself."""
+    if space is None:
+        return block
+    copy = space.resized(block.sizes)
+    # With a function, a sweep moves several vectors at a time, and so has more loads under way.
+    sweep(k, copy, block, function=lambda element: element)
+    return copy
+
+
 def filled(panel: Span, queries: Index) -> Span:
     """The part of a panel that has queries."""
     if queries % panel.size == 0:

@@ -6,10 +6,10 @@ from jitdnn.codegen.conversion import FORMATS
 from jitdnn.codegen.functions import maximum, polynomial
 from jitdnn.codegen.value import Value
 
-# 2**x from -1/2 to 1/2: for f32 the fit with the least relative error, 9e-8, and for f64 a series.
+# (2**x - 1) / x from -1/2 to 1/2. For f32 it is a minimax fit, which gives 2**x within 9e-8.
 _EXP2 = {
-    32: (1, 0.6931469776, 0.2402224208, 0.05550733744, 0.009671512688, 0.001326472725),
-    64: tuple(math.log(2) ** power / math.factorial(power) for power in range(13)),
+    32: (0.6931469776, 0.2402224208, 0.05550733744, 0.009671512688, 0.001326472725),
+    64: tuple(math.log(2) ** power / math.factorial(power) for power in range(1, 13)),
 }
 
 
@@ -25,7 +25,8 @@ def quick_exp(x: Value) -> Value:
     anchored = anchor.add_product(x, log2_e)
     fraction = (anchor - anchored).add_product(x, log2_e)
     bits = anchored.cast("bitcast", f"i{x.type.bits}") << form.fraction_bits
-    return polynomial(fraction, _EXP2[x.type.bits]) * bits.cast("bitcast", x.type.element)
+    power = bits.cast("bitcast", x.type.element)
+    return power.add_product(power * fraction, polynomial(fraction, _EXP2[x.type.bits]))
 
 
 def reciprocal(total: Value, if_zero: float) -> Value:
