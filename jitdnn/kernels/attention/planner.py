@@ -126,7 +126,7 @@ class _Planner:
             plan_rows(schedule, partial(_pooled, self.settings.hidden_factor), written, results)
 
     def backward(self) -> None:
-        schedule, views, form = self.schedule, self.views, self.form
+        schedule, views = self.schedule, self.views
         query, value = views["query"], views["value"]
         parts = self._parts(product(views["key"].at(key=0, feature=0).sizes.values()))
         diff_query = views["diff_query"]
