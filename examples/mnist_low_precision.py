@@ -10,12 +10,13 @@ import sys
 import numpy as np
 from digits import load_digits
 from ml_dtypes import bfloat16
-from ops_cnn import accuracy, as_images, train
+from ops_cnn import accuracy, as_images, layer, train
 
 import jitdnn
 from jitdnn import BIAS, DST, SRC, WEIGHTS, algorithm, memory, ops, prop_kind
 
 CALIBRATION_IMAGES = 500
+HIDDEN_LAYERS = "first", "second"
 ENGINE, INFERENCE = jitdnn.engine(), prop_kind.forward_inference
 
 
@@ -37,11 +38,11 @@ def quantize(array, scales, desc):
     return run(jitdnn.reorder, pd, {SRC: src})
 
 
-def calibrate(layers, x):
-    """For the images and each layer's result, the scale that makes the largest value 255."""
+def calibrate(parameters, x):
+    """For the images and each hidden layer's result, the scale that makes the largest value 255."""
     largest = [x.max()]
-    for op, parameters, options in layers:
-        x = op(x, *parameters, **options)
+    for name in HIDDEN_LAYERS:
+        x = ops.max_pool(ops.relu(layer(parameters, name, x)), 2)
         largest.append(x.max())
     return np.array(largest) / 255
 
@@ -79,16 +80,15 @@ def max_pool(x, kernel_size):
     return run(kind, kind.primitive_desc(desc, ENGINE), {SRC: x})
 
 
-def predict_in_int8(layers, scales, images):
-    *features, (_, dense, _) = layers
-    scale = scales[0]
-    x = quantize(images, scale, memory.desc(images.shape, "u8", "nhwc"))
-    for (op, parameters, options), next_scale in zip(features, scales[1:], strict=False):
-        if op is ops.max_pool:
-            x = max_pool(x, **options)  # It picks among values, so their scale stays.
-        else:
-            x, scale = weighted(x, scale, *parameters, next_scale), next_scale
-    return weighted(x, scale, *dense).numpy().argmax(axis=1)
+def predict_in_int8(parameters, scales, images):
+    def own(name):
+        return parameters[name, "weight"], parameters[name, "bias"]
+
+    x = quantize(images, scales[0], memory.desc(images.shape, "u8", "nhwc"))
+    for name, x_scale, y_scale in zip(HIDDEN_LAYERS, scales, scales[1:], strict=False):
+        # Pooling picks among values, so their scale stays.
+        x = max_pool(weighted(x, x_scale, *own(name), y_scale), 2)
+    return weighted(x, scales[-1], *own("last")).numpy().argmax(axis=1)
 
 
 def main():
@@ -99,16 +99,17 @@ def main():
         parser.error("--epochs must be 1 or more")
     digits, held_out = load_digits()
 
-    *_, (layers, _) = train(digits, epochs)
-    f32 = accuracy(layers, held_out)
+    *_, (parameters, _) = train(digits, epochs)
+    f32 = accuracy(parameters, held_out)
     print(f"f32   accuracy {f32:.1%}")
 
-    scales = calibrate(layers, as_images(digits.images[:CALIBRATION_IMAGES]))
-    int8 = np.mean(predict_in_int8(layers, scales, as_images(held_out.images)) == held_out.labels)
+    scales = calibrate(parameters, as_images(digits.images[:CALIBRATION_IMAGES]))
+    predicted = predict_in_int8(parameters, scales, as_images(held_out.images))
+    int8 = np.mean(predicted == held_out.labels)
     print(f"int8  accuracy {int8:.1%}, quantized after training")
 
-    *_, (layers, _) = train(digits, epochs, bfloat16)
-    bf16 = accuracy(layers, held_out, bfloat16)
+    *_, (parameters, _) = train(digits, epochs, bfloat16)
+    bf16 = accuracy(parameters, held_out, bfloat16)
     print(f"bf16  accuracy {bf16:.1%}, trained in bf16")
 
     for name, right in ("int8", int8), ("bf16", bf16):

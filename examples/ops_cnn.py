@@ -1,4 +1,4 @@
-"""Trains a small convolutional network on MNIST digits, with `jitdnn.ops` and NumPy alone."""
+"""Trains a small convolutional network on MNIST digits, with `jitdnn.jit` and NumPy alone."""
 
 import argparse
 import time
@@ -6,84 +6,69 @@ import time
 import numpy as np
 from digits import load_digits
 
+import jitdnn
 from jitdnn import ops
 
 BATCH, LEARNING_RATE, MOMENTUM = 50, 0.03, 0.9
+# The last layer covers the image, so it is a dense one.
+WEIGHT_SHAPES = {"first": (16, 1, 3, 3), "second": (32, 16, 3, 3), "last": (10, 32, 7, 7)}
 
 
-def initial_layers(rng):
-    """Each layer as its op, its parameters and its options."""
-
-    def parameters(outputs, *inputs):
+def initial_parameters(rng):
+    parameters = {}
+    for layer, (outputs, *inputs) in WEIGHT_SHAPES.items():
         weight = rng.normal(0, np.sqrt(2 / np.prod(inputs)), (outputs, *inputs))
-        return [weight.astype(np.float32), np.zeros(outputs, np.float32)]
-
-    return [
-        (ops.conv, parameters(16, 1, 3, 3), {"padding": "same", "epilogue": "relu"}),
-        (ops.max_pool, [], {"kernel_size": 2}),
-        (ops.conv, parameters(32, 16, 3, 3), {"padding": "same", "epilogue": "relu"}),
-        (ops.max_pool, [], {"kernel_size": 2}),
-        (ops.conv, parameters(10, 32, 7, 7), {}),  # It covers the image, so it is a dense layer.
-    ]
+        parameters[layer, "weight"] = weight.astype(np.float32)
+        parameters[layer, "bias"] = np.zeros(outputs, np.float32)
+    return parameters
 
 
-def predict(layers, x):
-    for op, parameters, options in layers:
-        x = op(x, *parameters, **options)
-    return x[:, :, 0, 0].argmax(axis=1)
+def layer(parameters, name, x, padding="same"):
+    """It runs in the type of `x`. The parameters stay in f32, where small updates are not lost."""
+    weight, bias = (parameters[name, part].astype(x.dtype) for part in ("weight", "bias"))
+    return ops.conv(x, weight, bias, padding=padding)
 
 
-def loss_and_gradients(layers, x, labels):
-    pullbacks = []
-    for op, parameters, options in layers:
-        x, pullback = ops.vjp(op, x, *parameters, **options)
-        pullbacks.append(pullback)
-    loss, pullback = ops.vjp(ops.cross_entropy, x[:, :, 0, 0], labels)
-
-    dx, gradients = pullback(1.0)[0].reshape(x.shape), []
-    for pullback in reversed(pullbacks):
-        dx, *own = pullback(dx)
-        gradients = own + gradients
-    return loss, gradients
+def scores(parameters, x):
+    x = ops.max_pool(ops.relu(layer(parameters, "first", x)), 2)
+    x = ops.max_pool(ops.relu(layer(parameters, "second", x)), 2)
+    return layer(parameters, "last", x, padding="valid").reshape(-1, 10)
 
 
-def as_images(rows):
-    """(batch, channel, height, width), with the channels last in memory, which is the fastest."""
-    return rows.reshape(-1, 28, 28, 1).transpose(0, 3, 1, 2)
+def loss(parameters, x, labels):
+    return ops.cross_entropy(scores(parameters, x), labels)
 
 
-def in_type(layers, dtype):
-    return [
-        (op, [array.astype(dtype, copy=False) for array in parameters], options)
-        for op, parameters, options in layers
-    ]
+@jitdnn.jit
+def step(parameters, velocities, x, labels):
+    """The forward pass, the backward pass and the update are one native call."""
+    value, gradients = jitdnn.value_and_grad(loss)(parameters, x, labels)
+    velocities = {key: MOMENTUM * velocities[key] + gradients[key] for key in parameters}
+    parameters = {key: parameters[key] - LEARNING_RATE * velocities[key] for key in parameters}
+    return parameters, velocities, value
 
 
-def accuracy(layers, digits, dtype=np.float32):
-    images = as_images(digits.images.astype(dtype, copy=False))
-    return np.mean(predict(in_type(layers, dtype), images) == digits.labels)
+def as_images(rows, dtype=np.float32):
+    return rows.reshape(-1, 1, 28, 28).astype(dtype, copy=False)
+
+
+def accuracy(parameters, digits, dtype=np.float32):
+    found = scores(parameters, as_images(digits.images, dtype))  # It also runs without `jit`.
+    return np.mean(found.argmax(axis=1) == digits.labels)
 
 
 def train(digits, epochs, dtype=np.float32):
-    """Yields the layers and the mean loss after each epoch.
-
-    The passes run in `dtype`. The parameters stay in f32, where small updates are not lost.
-    """
+    """Yields the parameters and the mean loss after each epoch."""
     rng = np.random.default_rng(0)
-    layers, rows = initial_layers(rng), digits.images.astype(dtype, copy=False)
-    parameters = [array for _, arrays, _ in layers for array in arrays]
-    velocities = [np.zeros_like(array) for array in parameters]
+    parameters, images = initial_parameters(rng), as_images(digits.images, dtype)
+    velocities = {key: np.zeros_like(array) for key, array in parameters.items()}
     for _ in range(epochs):
         losses = []
-        for batch in rng.permutation(len(rows)).reshape(-1, BATCH):
-            images, labels = as_images(rows[batch]), digits.labels[batch]
-            loss, gradients = loss_and_gradients(in_type(layers, dtype), images, labels)
-            losses.append(float(loss))
-            for array, velocity, gradient in zip(parameters, velocities, gradients, strict=True):
-                velocity *= MOMENTUM
-                velocity += gradient
-                array -= LEARNING_RATE * velocity
-        yield layers, np.mean(losses)
+        for batch in rng.permutation(len(images)).reshape(-1, BATCH):
+            labels = digits.labels[batch]
+            parameters, velocities, value = step(parameters, velocities, images[batch], labels)
+            losses.append(float(value))
+        yield parameters, np.mean(losses)
 
 
 def main():
@@ -93,9 +78,9 @@ def main():
 
     digits, held_out = load_digits()
     started = time.perf_counter()
-    for epoch, (layers, loss) in enumerate(train(digits, epochs), 1):
-        seconds, right = time.perf_counter() - started, accuracy(layers, held_out)
-        print(f"epoch {epoch}: loss {loss:.3f}, accuracy {right:.1%}, {seconds:.2f} s")
+    for epoch, (parameters, mean_loss) in enumerate(train(digits, epochs), 1):
+        seconds, right = time.perf_counter() - started, accuracy(parameters, held_out)
+        print(f"epoch {epoch}: loss {mean_loss:.3f}, accuracy {right:.1%}, {seconds:.2f} s")
         started = time.perf_counter()
 
 
