@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from jitdnn.codegen.index import Index
+from jitdnn.codegen.index import Index, product
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View
 from jitdnn.core.data_types import data_type
@@ -15,7 +15,7 @@ from jitdnn.core.layout import Ints
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.stencil.axis import Divisor
 from jitdnn.kernels.stencil.planner import plan
-from jitdnn.kernels.stencil.reads import Adaptive
+from jitdnn.kernels.stencil.reads import Adaptive, Whole
 from jitdnn.kernels.stencil.step import Combine
 from jitdnn.kernels.stencil.window import Window
 from jitdnn.operators.layouts import channels_last, image_axes, spatial_axes
@@ -61,9 +61,19 @@ class Windows(NamedTuple):
             raise InvalidArgumentsError(
                 f"an input with {len(inputs)} spatial axes cannot have {self}"
             )
-        places = [math.prod(self.kernel[axis + 1 :]) for axis in range(len(inputs))]
+        places = _place_values(self.kernel)
         fields = inputs, outputs, self.kernel, self.stride, self.dilation, self.padding, places
         return [Window(*axis) for axis in zip(spatial_axes(2 + len(inputs)), *fields, strict=True)]
+
+    @property
+    def have_few_taps(self) -> bool:
+        """Whether a tap's number fits in a byte."""
+        return math.prod(self.kernel) < 256
+
+
+def _place_values(sizes: Sequence[Index]) -> list[Index]:
+    """What a step along each axis adds to a tap's row-major number."""
+    return [product(sizes[axis + 1 :]) for axis in range(len(sizes))]
 
 
 @dataclass(frozen=True)
@@ -117,7 +127,10 @@ class Resizing(Operator):
 class MaxPooling(Resizing):
     """The workspace has the number of each window's best tap."""
 
-    windows: Windows
+    # With None, one window is the whole image, so the operator serves images of any size.
+    windows: Windows | None
+    # Then this stands in for `Windows.have_few_taps`.
+    has_few_pixels: bool = False
 
     kind = "pooling"
     saved = ("workspace",)
@@ -129,7 +142,8 @@ class MaxPooling(Resizing):
     def result_type(self, name: str, types: Mapping[str, data_type]) -> data_type:
         if name != "workspace":
             return types["src"]
-        return data_type.u8 if math.prod(self.windows.kernel) < 256 else data_type.s32
+        fits_a_byte = self.windows.have_few_taps if self.windows else self.has_few_pixels
+        return data_type.u8 if fits_a_byte else data_type.s32
 
     def result_order(self, name: str, shape: Ints, strides: Ints) -> Sequence[int] | None:
         if name == "workspace":  # That is quickest, and lets any backward pass take it.
@@ -140,15 +154,23 @@ class MaxPooling(Resizing):
         src, dst = self._images(tensors, "src", "dst")
         then = tensors.epilogue(dst)
         if schedule.elements(dst):
-            reads = self.windows.along_axes(*self._pixels(tensors))
+            reads = self._boxes(tensors)
             winners = tensors.optional("workspace", list(dst.axes))
             plan(schedule, Combine.MAX, src, dst, reads, winners=winners, then=then)
 
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
         dx, dy, winners = self._images(tensors, "diff_src", "diff_dst", "workspace")
         if schedule.elements(dx):
-            windows = self.windows.along_axes(*self._pixels(tensors))
-            plan(schedule, Combine.SUM, dy, dx, [w.backward() for w in windows], winners=winners)
+            readers = [each.backward() for each in self._boxes(tensors)]
+            plan(schedule, Combine.SUM, dy, dx, readers, winners=winners)
+
+    def _boxes(self, tensors: Tensors) -> Sequence[Window | Whole]:
+        """Along each axis, the inputs that each output compares."""
+        inputs, outputs = self._pixels(tensors)
+        if self.windows is not None:
+            return self.windows.along_axes(inputs, outputs)
+        axes = zip(self._axes(tensors), _place_values(inputs), strict=True)
+        return [Whole(*axis, place_value) for axis, place_value in axes]
 
 
 @dataclass(frozen=True)

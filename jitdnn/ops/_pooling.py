@@ -43,7 +43,8 @@ def max_pool(
         raise UnimplementedError(f"{op}: return_indices is not offered; vjp gives the gradient")
     x, sizes = _image(op, input, "kernel_size", kernel_size)
     windows, counts = _windows(op, sizes, kernel_size, stride, padding, dilation, ceil_mode)
-    return _resize(op, remembered(MaxPooling.of, x)(counts, windows), x, out)
+    settings = (None, windows.have_few_taps) if windows.are_global(sizes, counts) else (windows,)
+    return _resize(op, remembered(MaxPooling.of, x)(counts, *settings), x, out)
 
 
 @differentiable("input")

@@ -64,6 +64,7 @@ def check_both(*sizes, src=None, isa=None, **options):
         (MAX, (2, 43, 9, 11), (3, 2, 1), ("nchw", "nchw"), "f32"),
         (MAX, (2, 19, 9, 8), ((2, 3), (3, 2), 1, (1, 3)), ("nChw8c", "nhwc"), "f64"),
         (MAX, (1, 3, 20, 20), (17, 2), ("nhwc", "nhwc"), "f32"),
+        (MAX, (2, 11, 3, 4, 5), ((3, 4, 5),), ("ncdhw", "ncdhw"), "f32"),
         (MAX, (2, 1, 5), (2, 1, 3), ("ncw", "ncw"), "f32"),
         (INCLUDE, (2, 5, 4, 5, 6), (2, (1, 2, 3), 2), ("ncdhw", "ndhwc"), "f64"),
         (EXCLUDE, (1, 32, 131, 90), (3, 2, 1), ("nchw", "nchw"), "f32"),
@@ -95,6 +96,19 @@ def test_a_general_kernel_gives_the_same_bits(dims, kernel):
     arguments, named = problem(EXCLUDE, dims, kernel, 2, 1)
     desc = pooling_forward.desc(TRAINING, *arguments)
     check_general(pooling_forward, desc, partial(pooling.forward, **named))
+
+
+@pytest.mark.parametrize("tag", ["nchw", "nhwc"])
+def test_a_maximum_over_the_whole_image_serves_every_size(tag):
+    kernels = {}
+    for size in (9, 11), (15, 17), (16, 16), (10, 30), (16, 17), (15, 32):
+        arguments, _ = problem(MAX, (2, 9, *size), size, tags=(tag, tag))
+        with general_kernels():
+            check_both(MAX, (2, 9, *size), size, tags=(tag, tag))
+            pd = describe(pooling_forward, pooling_forward.desc(TRAINING, *arguments))
+        assert pd.workspace_desc().data_type.name == ("u8" if np.prod(size) < 256 else "s32")
+        kernels[size] = pd.__lowered__.kernel
+    assert kernels[10, 30] == kernels[16, 17] == kernels[15, 32]
 
 
 @pytest.mark.parametrize("isa", ISAS)

@@ -67,7 +67,7 @@ class Reads:
         return 1
 
     @property
-    def label_step(self) -> int:
+    def label_step(self) -> Index:
         return 1
 
     @property
@@ -142,6 +142,33 @@ class Adaptive(Reads):
 
     def most_taps(self, inputs: Index, outputs: Index) -> Index:
         return ceil_div(inputs, outputs)
+
+
+@dataclass(frozen=True)
+class Whole(Reads):
+    """One output reads every input or, for a gradient, the reverse. Labels are as in a `Window`."""
+
+    place_value: Index
+
+    def backward(self) -> "Whole":
+        return Whole(self.name, self.outputs, self.inputs, self.place_value)
+
+    @property
+    def label_step(self) -> Index:
+        return self.place_value
+
+    @property
+    def fixed_count(self) -> int | None:
+        return self.inputs if isinstance(self.inputs, int) else None
+
+    def run(self, k: KernelBuilder, output: Index) -> Run:
+        return Run(0, self.inputs, output * self.place_value, 0)
+
+    def reach(self, length: Index) -> Index:
+        return self.inputs
+
+    def most_taps(self, inputs: Index, outputs: Index) -> Index:
+        return inputs
 
 
 def real(k: KernelBuilder, index: Index) -> Value:

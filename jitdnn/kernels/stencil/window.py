@@ -21,7 +21,7 @@ class Window(Reads):
     stride: int
     dilation: int
     padding: int
-    place_value: int
+    place_value: Index
 
     def backward(self) -> "Covering":
         return Covering(self.name, self.outputs, self.inputs, self)
@@ -39,7 +39,7 @@ class Window(Reads):
         return self.dilation
 
     @property
-    def label_step(self) -> int:
+    def label_step(self) -> Index:
         return self.place_value
 
     @property
@@ -90,7 +90,7 @@ class Covering(Reads):
         return self.window.dilation // self._common
 
     @property
-    def label_step(self) -> int:
+    def label_step(self) -> Index:
         return -self.window.stride // self._common * self.window.place_value
 
     @property

@@ -48,10 +48,14 @@ class _Desc(WindowDesc):
 
     def _forward(self) -> MaxPooling | AveragePooling:
         sizes, windows = self._dims("dst")[2:], self._windows(self.kernel)
-        if self.algorithm is Algorithm.pooling_max:
-            return MaxPooling(sizes, windows)
+        is_max = self.algorithm is Algorithm.pooling_max
         if windows.are_global(self._dims("src")[2:], sizes):
-            return AveragePooling(sizes)  # With no window in it, it serves images of any size.
+            # With no window in it, an operator serves images of any size.
+            return (
+                MaxPooling(sizes, None, windows.have_few_taps) if is_max else AveragePooling(sizes)
+            )
+        if is_max:
+            return MaxPooling(sizes, windows)
         counts_padding = self.algorithm is Algorithm.pooling_avg_include_padding
         divisor = math.prod(self.kernel) if counts_padding else None
         return AveragePooling(sizes, windows, divisor=divisor)
