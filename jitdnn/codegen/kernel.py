@@ -91,7 +91,7 @@ def generate(kernel: Kernel) -> Listing:
         k.unpack("table", header_and_sizes)
         k.bind_definitions()
         function.result = k.integer(k.scratch_bytes)
-    scratch = {buffer: _padded_bytes(buffer) for buffer in k.scratch_offsets}
+    scratch = {buffer: padded_bytes(buffer) for buffer in k.scratch_offsets}
     return Listing(k.module(), tuple(k.phases), scratch, k.scratch_bytes)
 
 
@@ -168,11 +168,12 @@ class KernelBuilder(Builder):
     def locate(self, view: View) -> tuple[Value, int]:
         """The address of the element at the view's offset, and the alignment that it has."""
         buffer, offset = view.buffer, view.offset * view.dtype.itemsize
-        if buffer.length is None:
+        # A buffer with a length is among the tensors if it is scratch that outlives a call.
+        if buffer.length is None or buffer.name in self.kernel.tensors:
             # Inputs may be misaligned. Only outputs are streamed, and calls check their alignment.
             aligned = view.dtype.itemsize if buffer.is_streamed else 1
             return self.address(buffer.name, offset), aligned
-        size = _padded_bytes(buffer)
+        size = padded_bytes(buffer)
         if buffer not in self.scratch_offsets:
             self.scratch_offsets[buffer] = self.scratch_bytes
             self.scratch_bytes += size * WORKERS if buffer.per_worker else size
@@ -245,6 +246,6 @@ class KernelBuilder(Builder):
             self.call(parallel, pool, Value(self, POINTER, f"@{tasks.name}"), frame, total, workers)
 
 
-def _padded_bytes(buffer: Buffer) -> Index:
+def padded_bytes(buffer: Buffer) -> Index:
     assert buffer.length is not None
     return round_up(buffer.length * buffer.dtype.itemsize, CACHE_LINE) + _SLACK_BYTES

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from jitdnn.core.attributes import Attributes
-from jitdnn.core.buffers import allocate
+from jitdnn.core.buffers import address_of, allocate
 from jitdnn.core.descriptor import MemoryDesc, describe
 from jitdnn.core.engine import Engine
 from jitdnn.core.memory import memory
@@ -22,6 +22,8 @@ from jitdnn.operators.copies import Reorder
 from jitdnn.operators.eager import Array
 from jitdnn.operators.views import Strided
 from jitdnn.runtime.compiled import compiled
+from jitdnn.runtime.launch import Executable
+from jitdnn.runtime.lowered import Lowered
 
 T = TypeVar("T")
 
@@ -93,6 +95,23 @@ class Constant:
             return copy
 
         return self.prepared(desc, pack)
+
+    def made_by(self, preparation: Lowered) -> Constant:
+        """What a kernel's preparation makes of these weights, for as long as some program holds it.
+
+        The packed weights stay too. Another size may need another of Winograd's transforms, and
+        none can be undone exactly, so its bits would depend on the sizes that came before.
+        """
+        weights, result = preparation.parameters
+        packed = self.packed(weights.desc).get_data_handle()
+
+        def prepare() -> Array:
+            made = allocate(result.desc.get_size())
+            run = Executable(preparation.kernel, {}, preparation.most_workers)
+            run([address_of(packed), address_of(made)])
+            return made
+
+        return Constant.derived(f"{self.key} {preparation.kernel.key}", prepare)
 
 
 def aligned_like(layout: Strided, dtype: eager.DType) -> Array:

@@ -8,6 +8,7 @@ from jitdnn.core.attributes import Attributes
 from jitdnn.core.buffers import address_of
 from jitdnn.core.data_types import data_type_of
 from jitdnn.core.descriptor import MemoryDesc, dense, described
+from jitdnn.graph.constants import Constant
 from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.passes.arena import plan_arena
 from jitdnn.graph.passes.layouts import choose_layouts, is_packed
@@ -47,12 +48,13 @@ class Program:
         self.arena = plan_arena([self._intermediates(step.equation) for step in self.steps])
 
         # It compiles the kernels side by side, and holds them until the executables do.
-        codes = code.kernel_codes(each.kernel for each in self._known.values())
+        codes = code.kernel_codes(own for each in self._known.values() for own in each.kernels)
         executables = {lowered: _executable(lowered) for lowered in self._known.values()}
-        del codes
+        self._prepared: list[Constant] = []
         self.launches: list[Launch] = [
             (executables[step.lowered], self._addresses(step)) for step in self.steps
         ]
+        del codes
         self._sequence = KernelSequence(self.launches, len(self._numbers), self.arena.size)
         layouts = [(value.dtype, *self._places[value].layout[:2]) for value in graph.inputs]
         orders = [*graph.output_orders, *(check.offender.order for check in graph.checks)]
@@ -107,7 +109,8 @@ class Program:
             operands = [descs.pop(name) for name in then.inputs[1:]] if then else []
             attributes = then.as_post_op(operands) if then else Attributes()
             wish: Wish = "general" if self._varies(equation, varying) else "fixed"
-            problem = Problem(operator, descs, attributes, host.host_target())
+            frozen = next((name for name in equation.inputs if is_packed(equation, name)), None)
+            problem = Problem(operator, descs, attributes, host.host_target(), frozen)
             self._known[key] = problem.lower(wish=wish)
         return self._known[key]
 
@@ -140,8 +143,12 @@ class Program:
         addresses, tensors = [], _tensors(step.equation).items()
         for (name, value), parameter in zip(tensors, step.lowered.parameters, strict=True):
             if value.constant and is_packed(step.equation, name):
-                packed = value.constant.packed(parameter.desc)
-                addresses.append(Address.fixed(address_of(packed.get_data_handle())))
+                if preparation := step.lowered.preparation:
+                    self._prepared.append(value.constant.made_by(preparation))
+                    weights = self._prepared[-1].array
+                else:
+                    weights = value.constant.packed(parameter.desc).get_data_handle()
+                addresses.append(Address.fixed(address_of(weights)))
                 continue
             buffer, layout = self._places[value]
             offset = layout.offset * value.dtype.itemsize

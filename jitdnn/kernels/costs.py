@@ -115,11 +115,32 @@ def useful_threads(target: Target, cycles: float) -> int:
 
 def sharing_cycles(target: Target, vectors: int, readers: int) -> float:
     """Writing vectors in one phase, for each of `readers` tasks to read in the next."""
+    return _writing_cycles(target, vectors) + reading_cycles(target, vectors, readers)
+
+
+def reading_cycles(target: Target, vectors: int, readers: int) -> float:
+    """Reading overlaps with multiplying, so it costs a fifth of what writing does."""
+    return _writing_cycles(target, vectors) * readers / 5
+
+
+def spill_cycles(target: Target, vectors: int) -> float:
+    """Vectors of a task's own scratch that go out to L3 and come back."""
+    return vectors * target.vector_bytes / target.rates.l3_bandwidth
+
+
+def _writing_cycles(target: Target, vectors: int) -> float:
     size, rates = vectors * target.vector_bytes, target.rates
     # A core's share of L3 is taken to be 8 times its L2.
-    bandwidth = rates.l3_bandwidth if size <= 8 * target.l2_bytes else rates.memory_bandwidth
-    # Reading overlaps with multiplying, so it costs a fifth of what writing does.
-    return size / bandwidth * (1 + readers / 5)
+    return size / (rates.l3_bandwidth if size <= 8 * target.l2_bytes else rates.memory_bandwidth)
+
+
+def fetch_cycles(target: Target, vectors: int, product_cycles: float) -> float:
+    """What it adds to products if their prepared weights come from memory, as in a whole network.
+
+    Reading takes half as long as writing. The products hide most of it, while they last.
+    """
+    reading = vectors * target.vector_bytes / (2 * target.rates.memory_bandwidth)
+    return reading - 0.8 * min(reading, product_cycles)
 
 
 def overflow_cycles(cycles: float, fullness: float) -> float:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -34,7 +34,7 @@ _SAMPLES = 0.07, 0.23, 0.45, 0.61, 0.83, 1
 # A range of no more sizes than this is not worth finding the middle of.
 _NARROW = 32
 # What planners add to, and so what a trial has its own copy of.
-_GROWING = "steps", "cycles", "constants", "definitions", "order", "_largest"
+_GROWING = "steps", "cycles", "constants", "definitions", "order", "preparation", "_largest"
 
 
 class _HasCycles(Protocol):
@@ -68,6 +68,14 @@ def class_mean(estimates: Sequence[float]) -> float:
     return (statistics.fmean(estimates) + 2 * estimates[-1]) / 3
 
 
+class Preparation(NamedTuple):
+    """The steps that depend on constant weights alone, which run once and not in each call."""
+
+    steps: tuple[Step, ...] = ()
+    # What they make: scratch that outlives them, and that the kernel takes in place of the weights.
+    result: Buffer | None = None
+
+
 class OrderUnavailable(Exception):
     """No plan for these very sizes adds terms in the order that their size class does."""
 
@@ -75,7 +83,8 @@ class OrderUnavailable(Exception):
 class Schedule:
     """Collects the steps of one kernel, with the run-time sizes and the tables that they read.
 
-    `outputs` names the buffers that the kernel writes for its caller.
+    `outputs` names the buffers that the kernel writes for its caller, and `frozen` the weights that
+    are the same in every call, if any are.
 
     For a general kernel, `ranges` has the values that each symbol may take, and `related` the sizes
     that follow from those. Its steps must be right for all of them. A specialised kernel has no
@@ -90,10 +99,12 @@ class Schedule:
         ranges: Mapping[str, range] | None = None,
         related: Collection[Index] = (),
         kept_order: Mapping[str, Any] | None = None,
+        frozen: str | None = None,
     ) -> None:
         self.target, self.choose, self.outputs = target, choose, outputs
         self.ranges, self.kept_order = ranges or {}, kept_order or {}
         self.steps: list[Step] = []
+        self.preparation, self._frozen = Preparation(), frozen
         self.constants: dict[str, int] = {}
         self.definitions: dict[str, Index] = {}
         self.order: dict[str, Any] = {}
@@ -220,6 +231,37 @@ class Schedule:
         is_streamed = self.choose.among("stores", ways, "those are the kinds of store") != "cached"
         return replace(output, buffer=replace(output.buffer, is_streamed=is_streamed))
 
+    # Work on frozen weights.
+
+    def is_frozen(self, view: View) -> bool:
+        """Whether it views frozen weights, in the latest form that the preparation gives them."""
+        result = self.preparation.result
+        return view.buffer.name == (result.name if result else self._frozen)
+
+    @contextmanager
+    def preparing(self, source: View, space: View) -> Iterator[None]:
+        """For steps that fill scratch from `source` alone. If that is frozen, they run only once.
+
+        Later steps must then read `space`, since the kernel no longer gets the source.
+        """
+        first, cycles = len(self.steps), self.cycles
+        yield
+        if self.is_frozen(source):
+            steps = *self.preparation.steps, *self.steps[first:]
+            self.preparation, self.cycles = Preparation(steps, space.buffer), cycles
+            del self.steps[first:]
+
+    def packs_once(self, view: View) -> bool:
+        """Whether `pack` is free. A lasting copy of large weights is not worth its memory."""
+        return self.is_frozen(view) and not self.overflows_l2(view)
+
+    def pack(self, source: View, space: View, padding: View | None = None) -> None:
+        """Appends a copy of the whole of a factor to scratch, after clearing any `padding`."""
+        with self.preparing(source, space) if self.packs_once(source) else nullcontext():
+            if padding:
+                self.copy(None, padding, "the padding of ")
+            self.copy(source, space)
+
     # Steps.
 
     def add(self, step: Step, cycles: float) -> None:
@@ -277,7 +319,7 @@ class Schedule:
         """Lets steps use `space` in place of a view, copying an input in or an output out."""
         is_output = view.buffer.name in self.outputs
         if space and not is_output:
-            self.copy(view, space)
+            self.pack(view, space)
         yield space or view
         if space and is_output:
             self.copy(space, view)

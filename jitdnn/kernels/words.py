@@ -58,9 +58,8 @@ def _words_of(schedule: Schedule, view: View, axis: str, count: int) -> View:
     padded = round_up(size, count)
     others = {name: length for name, length in view.sizes.items() if name != axis}
     space = scratch(f"words_{view.buffer.name}", view.dtype, others | {axis: padded})
-    if padded != size:
-        schedule.copy(None, space.at(**{axis: Span(padded - count, count)}), "the padding of ")
-    schedule.copy(view, space.resized(view.sizes))
+    padding = space.at(**{axis: Span(padded - count, count)}) if padded != size else None
+    schedule.pack(view, space.resized(view.sizes), padding)
     words = _as_words(space, axis, count)
     assert words
     return words

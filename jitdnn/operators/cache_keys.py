@@ -16,8 +16,13 @@ def descriptor_key(desc: object, attributes: Attributes) -> str:
     return _hashed(_identity(desc), attributes)
 
 
-def operator_key(operator: Operator, tensors: Descs, attributes: Attributes) -> str:
-    """A product has the key of DNNL's descriptor for it, so a plan tuned for either serves both."""
+def operator_key(
+    operator: Operator, tensors: Descs, attributes: Attributes, frozen: str | None = None
+) -> str:
+    """A product has the key of DNNL's descriptor for it, so a plan tuned for either serves both.
+
+    But a convolution with frozen weights has other plans to choose from, and so a key of its own.
+    """
     forward = operator.forward if isinstance(operator, Backward) else operator
     if not isinstance(forward, Weighted | MatMul):
         return _hashed(_identity((operator, *tensors.items())), attributes)
@@ -33,6 +38,7 @@ def operator_key(operator: Operator, tensors: Descs, attributes: Attributes) -> 
         dilates = tuple(step - 1 for step in forward.dilation)
         fields += [("strides", forward.stride), ("dilates", dilates)]
         fields += [("padding_l", forward.before), ("padding_r", forward.after)]
+        fields += [("frozen", frozen)] if frozen else []
     return _hashed(_identity((f"{operator.name}.desc", *fields)), attributes)
 
 

@@ -53,13 +53,21 @@ class Problem:
     """All that a kernel is made for. `tensors` has the inputs and then the results.
 
     Every new size makes one, so what only people and tuning records need waits until they ask.
+
+    `frozen` names weights that are the same in every call. The caller must then run the kernel's
+    `preparation` on them, if it has one.
     """
 
     def __init__(
-        self, operator: Operator, tensors: Descs, attributes: Attributes, target: Target
+        self,
+        operator: Operator,
+        tensors: Descs,
+        attributes: Attributes,
+        target: Target,
+        frozen: str | None = None,
     ) -> None:
         self.operator, self.tensors = operator, tensors
-        self.attributes, self.target = attributes, target
+        self.attributes, self.target, self.frozen = attributes, target, frozen
 
     @property
     def name(self) -> str:
@@ -73,10 +81,10 @@ class Problem:
 
     @cached_property
     def cache_key(self) -> str:
-        return operator_key(self.operator, self.tensors, self.attributes)
+        return operator_key(self.operator, self.tensors, self.attributes, self.frozen)
 
     def identity(self) -> Hashable:
-        return self.operator.key, tuple(self.tensors.items()), self.attributes
+        return self.operator.key, tuple(self.tensors.items()), self.attributes, self.frozen
 
     def lower(self, forced: Fields | None = None, wish: Wish = None) -> Lowered:
         """With None for `forced`, a tuned plan is used if there is one."""
@@ -151,6 +159,7 @@ class Problem:
             self.operator.layer_key,
             self._unsized_attributes(),
             id(target),
+            self.frozen,
             *descs,
             *map(outline_of, descs.values()),
         )
@@ -165,7 +174,7 @@ class Problem:
     ) -> _Class:
         size_class = family.size_class(measures, ranges)
         settings = self.name, self.operator.layer_key, self._unsized_attributes(), self.target
-        layer = repr((*settings, *family.fixed_dims(measures)))
+        layer = repr((*settings, *family.fixed_dims(measures), *filter(None, [self.frozen])))
         general = self._planning().general(size_class)
         return _Class(size_class, general, size_class.largest_tensors(), layer)
 
@@ -184,16 +193,26 @@ class Problem:
     def _planning(self) -> Planning:
         self.operator.layouts(self.tensors, self.target)  # It checks the types.
         outputs = {each.name for each in self._parameters if each.is_output}
-        return Planning(self.name, self.operator, self.attributes, self.target, outputs)
+        return Planning(
+            self.name, self.operator, self.attributes, self.target, outputs, self.frozen
+        )
 
     def _lowered(
         self, planned: Planned, values: Mapping[str, int], share: float, origin: Origin
     ) -> Lowered:
         """`share` is the problem's part of the work that the plan was estimated for."""
         settings = self.operator.run_time_settings if values else {}
+        parameters, preparation = self._parameters, None
+        if planned.prepared:
+            result, kernel = planned.prepared
+            [weights] = (each for each in parameters if each.name == self.frozen)
+            taken = result._replace(is_output=False)
+            parameters = tuple(taken if each is weights else each for each in parameters)
+            workers = costs.useful_workers(costs.copy_cycles(self.target, result.desc.get_size()))
+            preparation = Lowered(self, (weights, result), (), kernel, {}, (), workers, {}, origin)
         return Lowered(
             self,
-            self._parameters,
+            parameters,
             self.operator.in_place,
             planned.kernel,
             {**values, **planned.constants, **settings},
@@ -201,6 +220,7 @@ class Problem:
             costs.useful_workers(planned.cycles * share),
             planned.choices,
             origin,
+            preparation,
         )
 
     def _dim_names(self) -> dict[str, DimNames]:

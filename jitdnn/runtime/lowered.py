@@ -66,6 +66,8 @@ class Lowered:
     useful_workers: int
     choices: Mapping[str, Choice]
     origin: Origin
+    # The kernel that makes, from constant weights, the tensor that this one takes in their place.
+    preparation: Lowered | None = None
     # If the caller gives the scratch, it is sized for this many workers. Otherwise this is 0.
     scratchpad_workers: int = 0
 
@@ -84,6 +86,11 @@ class Lowered:
     def replan(self, forced: Fields | None) -> Lowered:
         """For just these sizes: with some fields forced, or with None under its tuned plan."""
         return self.source.lower(forced, "specialised")
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """All that must be compiled for it to run."""
+        return (self.kernel, self.preparation.kernel) if self.preparation else (self.kernel,)
 
     @property
     def plan(self) -> Fields:
@@ -164,6 +171,9 @@ class Lowered:
             "scratch": scratch,
             "run-time sizes": [f"{name} = {size}" for name, size in self.sizes.items()],
         }
+        if self.preparation:
+            steps = self.preparation.kernel.steps
+            sections["once, before the first call"] = [step.describe(sizes) for step in steps]
         lines = [f"{self.label.name} {self.label.problem}, {self.implementation}"]
         for heading, items in sections.items():
             lines.append(f"{heading}:")

@@ -43,7 +43,7 @@ class Recording:
         for layer in list(self.layers.values()):
             if not layer.has_varied:
                 for problem in layer.problems.values():
-                    yield problem.replan({}).kernel
+                    yield from problem.replan({}).kernels
 
     def markers(self) -> dict[str, bytes]:
         """The disk cache's entries that mark the layers."""
@@ -98,7 +98,7 @@ def _note(lowered: Lowered, size_class: Hashable) -> Recording | None:
     active, kernel = _active.get(None), lowered.kernel
     if active is None or kernel.target.isa not in host.runnable_isas():
         return None
-    active.kernels[kernel.key] = kernel
+    active.kernels |= {each.key: each for each in lowered.kernels}
     active.classes[size_class] += 1
     return active
 

@@ -39,6 +39,9 @@ class Trial:
     def __init__(self, default: Lowered) -> None:
         self._default, rng = default, np.random.default_rng(0)
         parameters = default.parameters
+        if default.preparation:
+            weights, prepared = default.preparation.parameters
+            parameters = tuple(weights if p.name == prepared.name else p for p in parameters)
         self._arguments = {p.name: memory(p.desc, Engine()) for p in parameters}
         self._results = [p.name for p in parameters if p.is_output and p.name != "workspace"]
         for size in INTEGER_SIZES:
@@ -51,7 +54,12 @@ class Trial:
 
     def call(self, lowered: Lowered) -> Callable[[], object]:
         """Compiles the plan, and binds it to the arguments."""
-        return functools.partial(compiled(lowered), tuple(self._arguments.values()))
+        arguments = dict(self._arguments)
+        if lowered.preparation:
+            weights, prepared = lowered.preparation.parameters
+            arguments[weights.name] = made = memory(prepared.desc, Engine())
+            compiled(lowered.preparation)((self._arguments[weights.name], made))
+        return functools.partial(compiled(lowered), tuple(arguments.values()))
 
     def agrees(self, lowered: Lowered) -> bool:
         """Whether the outputs are the default plan's, within the errors that the two may have."""

@@ -59,7 +59,7 @@ def plan_direct(schedule: Schedule, layer: Layer) -> None:
     step = best.step()
     schedule.adopt(best.schedule)
     if step.layer.weights is not layer.weights:
-        schedule.copy(layer.weights, step.layer.weights)
+        schedule.pack(layer.weights, step.layer.weights)
     schedule.add(step, best.cycles)
 
 
@@ -164,7 +164,8 @@ class _Candidate(Candidate):
                 each = costs.INTERLEAVE.cycles(self.target)
             cycles += schedule.elements(layer.dst) * each
         # The micro-kernel prefetches only weights that already lie in panels.
-        if self.vector_axis == "pixel" or self.packs_weights:
+        packs_in_calls = self.packs_weights and not schedule.packs_once(layer.weights)
+        if self.vector_axis == "pixel" or packs_in_calls:
             cycles += costs.unprefetched_cycles(self.target, schedule.elements(layer.weights))
         return cycles
 
@@ -209,6 +210,8 @@ class _Candidate(Candidate):
     @property
     def packs_weights_in_tasks(self) -> bool:
         """With one or two blocks of pixels, packing for each beats a trip through memory."""
+        if self.schedule.packs_once(self.layer.weights):
+            return False
         return self.packs_weights and self.schedule.typical(points(self.blocks.grid)) <= 2
 
     def _panels(self, task_sizes: Mapping[str, int]) -> View:

@@ -86,9 +86,10 @@ def _product(
     tiling: dict[str, Tiles],
     parts: Blocks,
 ) -> Product:
-    # The smaller factor is packed once, beforehand. Tasks pack the larger a block at a time.
+    # The smaller factor is packed whole, beforehand. Tasks pack the larger a block at a time.
     a_is_smaller = schedule.elements(a) <= schedule.elements(b)
-    task_packs_a, task_packs_b = form.packs_a and not a_is_smaller, form.packs_b and a_is_smaller
+    task_packs_a = form.packs_a and not a_is_smaller and not schedule.packs_once(a)
+    task_packs_b = form.packs_b and a_is_smaller and not schedule.packs_once(b)
     if form.packs_a and not task_packs_a:
         a = _packed(schedule, a, _rows(a, a.sizes))
     if form.packs_b and not task_packs_b:
@@ -164,7 +165,7 @@ def _blocks(
 
 
 def _packed(schedule: Schedule, factor: View, space: View) -> View:
-    schedule.copy(factor, space)
+    schedule.pack(factor, space)
     return space
 
 

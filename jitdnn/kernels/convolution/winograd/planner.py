@@ -8,7 +8,7 @@ from typing import cast
 from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum, product, round_up
 from jitdnn.codegen.kernel import WORKERS
 from jitdnn.codegen.tiling import Blocks, can_cover, tiles
-from jitdnn.codegen.view import View, odd_lines, scratch
+from jitdnn.codegen.view import Axis, View, odd_lines, scratch
 from jitdnn.kernels import costs
 from jitdnn.kernels.blocks import at_most, longest
 from jitdnn.kernels.convolution.blocking import block_pixels
@@ -16,7 +16,7 @@ from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.patch import Patch
 from jitdnn.kernels.convolution.winograd.sampling import Sampling, residues, samplings, subgrids
 from jitdnn.kernels.convolution.winograd.side import Side
-from jitdnn.kernels.convolution.winograd.step import BLOCKS, Winograd, block_counts
+from jitdnn.kernels.convolution.winograd.step import BLOCKS, Cuts, SharedTransform, Winograd
 from jitdnn.kernels.convolution.winograd.tiles import CONSTRAINT, Tiling, class_factor, tilings
 from jitdnn.kernels.register_tiles import most_rows, panel_width, tile_heights, unroll_for
 from jitdnn.kernels.schedule import SERVER_CORES, Schedule
@@ -33,35 +33,38 @@ _SHORTEST_PART = 96
 _MARGIN = 1.15
 # How much scratch the caches serve well, in multiples of L2: for one task, and shared by all.
 _MOST_OWN, _MOST_SHARED = 8, 128
+# Estimates count the work that is repeated to keep this many cores busy.
+_FEW_CORES = 4
 _COUNTS = range(1, 1 << 12)
 
 
 def plan_winograd(schedule: Schedule, layer: Layer, is_gradient: bool) -> None:
     tiling = schedule.cheapest("tile", tilings(schedule, layer, is_gradient), CONSTRAINT, str)
     if is_gradient:
-        best = _Candidate(schedule, layer, tiling, shared=None)
+        best = _Candidate(schedule, layer, tiling, shared=())
     else:
-        candidates = {
-            name: _Candidate(schedule, layer, tiling, name) for name in ("weights", "src")
-        }
+        ways = {"weights": ("weights",), "src": ("src",), "both": ("src", "weights")}
+        if not schedule.is_frozen(layer.weights):
+            del ways["both"]
+        candidates = {name: _Candidate(schedule, layer, tiling, way) for name, way in ways.items()}
         best = schedule.cheapest("shares", candidates, "those are the two factors")
     best.add_steps(_MARGIN * class_factor(schedule, layer, is_gradient, tiling))
     schedule.adopt(best.schedule)
 
 
 class _Candidate:
-    """`shared` names the factor that is transformed once for all tasks.
+    """`shared` names the factors that are transformed once for all tasks.
 
-    Sharing the weights suits many tiles, and sharing the source few. None means the gradient of the
-    weights, which shares neither factor.
+    Sharing the weights suits many tiles, and sharing the source few. Frozen weights that are shared
+    are transformed once for all calls. The gradient of the weights shares neither factor.
     """
 
     def __init__(
-        self, schedule: Schedule, layer: Layer, tiling: Tiling, shared: str | None
+        self, schedule: Schedule, layer: Layer, tiling: Tiling, shared: tuple[str, ...]
     ) -> None:
         self.schedule, self.target = schedule.trial(), schedule.target
         self.layer, self.tiling, self.shared = layer, tiling, shared
-        self.is_gradient, self.dtype = shared is None, layer.sum_type
+        self.is_gradient, self.dtype = not shared, layer.sum_type
         self.m_axis, self.k_axis = ("input", "tile") if self.is_gradient else ("tile", "input")
         self.lanes = self.target.lanes(self.dtype)
         self.panel = cast(int, round_up(layer.outputs, self.lanes))
@@ -84,14 +87,14 @@ class _Candidate:
             most_pixels=self.most_positions,
         )
         self.tile_counts = [math.prod(s.values()) * self.residues for s in self.blocks.shapes]
-        self.counts = block_counts(self.blocks.grid, self.inputs, self.outputs)
+        self.counts = Cuts(layer.groups, self.blocks.grid, self.inputs, self.outputs).counts
 
     def _block_sizes(self) -> list[int]:
         src_subgrids, dst_subgrids = subgrids(self.layer.windows)
         sizes = {"inputs": _INPUTS, "outputs": _OUTPUTS // dst_subgrids, "tiles": _TILES}
         if self.is_gradient:
             sizes |= {"inputs": _GRADIENT_CHANNELS // src_subgrids, "outputs": _GRADIENT_CHANNELS}
-        elif self.shared == "src":
+        elif "src" in self.shared:
             # To use each transformed weight often, take as many tiles as keep their sums in L2.
             sums = self.tiling.points * dst_subgrids * self.panel * self.dtype.itemsize
             sizes |= {
@@ -109,20 +112,38 @@ class _Candidate:
         tiling, value, shared_vectors = self.tiling, self.schedule.typical, 0
         cycles = tiling.product_cycles + tiling.result.cycles * value(self.parts.count)
         for name, factor, readers in (
-            ("src", tiling.src, value(self.counts["output"])),
+            ("src", tiling.src, self._src_readers()),
             ("weights", tiling.right, value(self.counts[self.m_axis])),
         ):
-            if name == self.shared:
-                cycles += factor.cycles + costs.sharing_cycles(self.target, factor.vectors, readers)
-                shared_vectors = factor.vectors
-            else:
+            if name not in self.shared:
                 cycles += factor.cycles * readers
+                continue
+            shared_vectors = max(shared_vectors, factor.vectors)
+            if name == "weights" and tiling.fetch_cycles is not None:
+                # The fetch has paid for one reader, if that goes in order, a panel at a time.
+                readers -= "src" in self.shared
+                cycles += tiling.fetch_cycles
+                cycles += costs.reading_cycles(self.target, factor.vectors, readers)
+            else:
+                cycles += factor.cycles + costs.sharing_cycles(self.target, factor.vectors, readers)
         # A large dilation or stride can need many times the scratch that the caches serve.
         src_subgrids, dst_subgrids = subgrids(self.layer.windows)
         channels = longest(self.inputs) * src_subgrids + longest(self.outputs) * dst_subgrids
         own = self.tile_counts[-1] * tiling.points * channels
+        if self.shared == ("weights",) and own * self.dtype.itemsize > self.target.l2_bytes:
+            # The sums of so many outputs leave L2 between one K block and the next.
+            spilled = tiling.result.vectors * value(self.inputs.count)
+            cycles += costs.spill_cycles(self.target, spilled)
         elements = max(own / _MOST_OWN, shared_vectors * self.lanes / _MOST_SHARED)
         return costs.overflow_cycles(cycles, elements * self.dtype.itemsize / self.target.l2_bytes)
+
+    def _src_readers(self) -> int:
+        """The blocks of outputs. For data they are cut smaller if a few cores would be idle."""
+        value = self.schedule.typical
+        if self.is_gradient:
+            return value(self.outputs.count)
+        wanted = ceil_div(_FEW_CORES, self.layer.groups * value(self.counts["tile"]))
+        return value(clamp(wanted, self.outputs.count, self.outputs.tiles.count))
 
     @cached_property
     def parts(self) -> Blocks:
@@ -154,22 +175,29 @@ class _Candidate:
         if self.is_gradient:
             right, result = result, right
             schedule.sum(layer.dst, layer.bias)
+        cuts = Cuts(layer.groups, self.blocks.grid, self.inputs, self.outputs_per_task)
+        rows = self._register_rows()
         step = Winograd(
-            self._side(layer.src, self.of_src, (self.m_axis, self.k_axis), self.shared == "src"),
-            self._side(*right, ("output", self.k_axis), self.shared == "weights"),
+            self._side(layer.src, self.of_src, (self.m_axis, self.k_axis), "src" in self.shared),
+            self._side(*right, ("output", self.k_axis), "weights" in self.shared),
             self._side(*result, (self.m_axis, "output"), is_shared=False),
             layer.then,
             self.m_axis,
             self.k_axis,
-            self.blocks.grid,
-            self.inputs,
-            self.outputs_per_task,
+            cuts,
             self.parts,
-            self._register_rows(),
+            rows,
             self.is_gradient or not schedule.ranges,
-            unroll_for(self.target, self.dtype),
+            self._unroll(rows),
             schedule.prefetches(schedule.overflows_l2(layer.src, layer.weights, layer.dst)),
         )
+        if step.left.is_shared:
+            schedule.add(SharedTransform(step.left, cuts, ("tile", "input")), 0)
+        if step.right.is_shared:
+            # Nothing here follows the images or the workers, so all sizes can share the result.
+            panels = Cuts(layer.groups, {}, self.inputs, self.outputs.tiles.in_runs(1))
+            with schedule.preparing(layer.weights, step.right.points):
+                schedule.add(SharedTransform(step.right, panels, ("output", "input")), 0)
         schedule.add(step, margin * self.cycles)
         if self.parts.count != 1:
             schedule.sum(weights, layer.weights)
@@ -186,6 +214,13 @@ class _Candidate:
             return min(heights, key=lambda rows: self._step_cycles(rows, vectors))
         return next(h for h in heights if all(can_cover(count, h) for count in counts))
 
+    def _unroll(self, rows: int) -> int:
+        """A pass prefetches a line of prepared weights, so few tiles need short passes."""
+        usual = unroll_for(self.target, self.dtype)
+        is_prepared = "weights" in self.shared and self.schedule.is_frozen(self.layer.weights)
+        is_few = math.ceil(self.tile_counts[-1] / rows) < usual
+        return min(usual, 2) if is_prepared and is_few else usual
+
     def _step_cycles(self, rows: int, vectors: int) -> float:
         pairs = [pair for count in self.tile_counts for pair in tile_heights(count, rows)]
         return sum(n * costs.micro_kernel_cycles(self.target, h, vectors) for n, h in pairs)
@@ -200,6 +235,9 @@ class _Candidate:
         if is_data:
             rows = dict(self.blocks.longest)
         channels = round_up(longest(self.outputs if along == "output" else self.inputs), run)
+        is_by_panel = is_shared and not is_data
+        if is_by_panel:
+            channels = self.panel
 
         # No patch is needed if there is no padding, and the channels come in whole runs.
         windows, patch = tuple(s.window for s in axes), None
@@ -210,9 +248,8 @@ class _Candidate:
 
         shared: dict[str, Index] = {}
         if is_shared:
-            counts = self.counts | {"output": self.outputs_per_task.count}
+            counts = self.counts | {"output": self.outputs.tiles.count}
             shared = {"group": self.layer.groups, **{BLOCKS[n]: counts[n] for n in matrix}}
-            channels = self.outputs_per_task.longest if along == "output" else channels
         by_stride = {s.way_axis: s.ways for s in axes if s.has_subgrids}
         by_dilation = {s.way_axis: s.ways for s in axes if s.ways > 1 and not s.has_subgrids}
         # The right factor is read in panels, and weights are transformed a panel at a time.
@@ -239,5 +276,9 @@ class _Candidate:
         sizes = {**shared, **{s.point: len(s.matrix) for s in axes}, "element": length}
         points = scratch(f"points_{name}", self.dtype, sizes, per_worker=not is_shared)
         points = points.at(element=0).with_axes(**layout.axes)
+        if is_by_panel:
+            stride = points[BLOCKS["output"]].stride
+            outputs = Axis(self.outputs.tiles.count * self.panel, stride, ((self.panel, 1),))
+            points = points.at(**{BLOCKS["output"]: 0}).with_axes(output=outputs)
         vectors = 0 if is_data else self.panel // self.lanes
         return Side(view, tuple(axes), Patch(windows, patch), along, vectors, points, is_shared)

@@ -7,7 +7,7 @@ from functools import partial
 from jitdnn.codegen import linear
 from jitdnn.codegen.access import Vectors
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.index import ceil_div
+from jitdnn.codegen.index import Index, ceil_div
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.tile import TileShape
 from jitdnn.codegen.tiling import Span
@@ -33,6 +33,17 @@ class Side:
     # Scratch for a task's transformed block. If shared it has all blocks, from an earlier phase.
     points: View
     is_shared: bool
+
+    @property
+    def spelled_points(self) -> str:
+        return f"Winograd's {' x '.join(str(len(s.matrix)) for s in self.samplings)} points"
+
+    def points_of(self, numbers: Mapping[str, Index], block: Mapping[str, Span]) -> View:
+        """Where a block's points lie. Shared weights have all the outputs as one axis."""
+        points = self.points.at(**numbers)
+        if self.is_shared and self.vector_axis == "output":
+            return points.at(output=block["output"])
+        return points
 
     def to_points(self, k: KernelBuilder, block: Mapping[str, Span], points: View) -> None:
         block = self._own(block)

@@ -20,8 +20,54 @@ BLOCKS = {"tile": "tile_block", "input": "input_block", "output": "output_block"
 Numbers = Mapping[str, Index]
 
 
-def block_counts(tiles: Mapping[str, Blocks], inputs: Blocks, outputs: Blocks) -> dict[str, Index]:
-    return {"tile": points(tiles), "input": inputs.count, "output": outputs.count}
+@dataclass(frozen=True)
+class Cuts:
+    """How a layer is cut into blocks."""
+
+    groups: int
+    tiles: Mapping[str, Blocks]
+    inputs: Blocks
+    outputs: Blocks
+
+    @property
+    def counts(self) -> dict[str, Index]:
+        return {
+            "tile": points(self.tiles),
+            "input": self.inputs.count,
+            "output": self.outputs.count,
+        }
+
+    def grid(self, *axes: str) -> dict[str, Index]:
+        return {"group": self.groups, **{BLOCKS[axis]: self.counts[axis] for axis in axes}}
+
+    def block(self, k: KernelBuilder, numbers: Numbers) -> dict[str, Any]:
+        """From the numbers of blocks to their spans."""
+        block: dict[str, Any] = {n: numbers[n] for n in ("group", "part") if n in numbers}
+        for axis, blocks in ("input", self.inputs), ("output", self.outputs):
+            if BLOCKS[axis] in numbers:
+                block[axis] = blocks[numbers[BLOCKS[axis]]]
+        if BLOCKS["tile"] in numbers:
+            block |= k.point(self.tiles, numbers[BLOCKS["tile"]])
+        return block
+
+
+@dataclass(frozen=True)
+class SharedTransform:
+    """Takes the whole of a factor to the points, for all the tasks of a later `Winograd`."""
+
+    side: Side
+    cuts: Cuts
+    # The two axes that the factor has in the products.
+    axes: tuple[str, str]
+
+    def emit(self, k: KernelBuilder) -> None:
+        side = self.side
+        for task in k.parallel(f"share_{side.view.buffer.name}", **self.cuts.grid(*self.axes)):
+            block = self.cuts.block(k, task)
+            side.to_points(k, block, side.points_of(task, block))
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        return f"Transform all of {self.side.view.buffer.name} to {self.side.spelled_points}."
 
 
 @dataclass(frozen=True)
@@ -38,9 +84,7 @@ class Winograd:
     then: Epilogue
     m_axis: str
     k_axis: str
-    tiles: Mapping[str, Blocks]
-    inputs: Blocks
-    outputs: Blocks
+    cuts: Cuts
     parts: Blocks
     # The height of a register tile, and whether even tiles of it are known to cover every block.
     register_rows: int
@@ -50,37 +94,18 @@ class Winograd:
     prefetches: bool
 
     def emit(self, k: KernelBuilder) -> None:
-        for side, axis in (self.left, self.m_axis), (self.right, "output"):
-            if side.is_shared:
-                grid = self._grid(axis, self.k_axis)
-                for task in k.parallel(f"share_{side.view.buffer.name}", **grid):
-                    side.to_points(k, self._block(k, task), side.points.at(**task))
         own = [side for side in (self.left, self.right) if not side.is_shared]
-        grid = self._grid(self.m_axis, "output")
+        grid = self.cuts.grid(self.m_axis, "output")
         for task in k.parallel("winograd", part=self.parts.count, **grid):
             part = self.parts[task["part"]]
             for step in k.range("block", part.size):
                 numbers = {**task, BLOCKS[self.k_axis]: part.start + step}
                 for side in own:
-                    side.to_points(k, self._block(k, numbers), side.points)
+                    side.to_points(k, self.cuts.block(k, numbers), side.points)
                 with k.routine("multiply"):
                     coming = self._coming(k, own, numbers, step) if self.prefetches else []
                     self._multiply(k, numbers, step > 0, coming)
-            self.result.from_points(k, self._block(k, task), self.then)
-
-    def _grid(self, *axes: str) -> dict[str, Index]:
-        counts = block_counts(self.tiles, self.inputs, self.outputs)
-        return {"group": self.left.view["group"].size, **{BLOCKS[a]: counts[a] for a in axes}}
-
-    def _block(self, k: KernelBuilder, numbers: Numbers) -> dict[str, Any]:
-        """From the numbers of blocks to their spans."""
-        block: dict[str, Any] = {n: numbers[n] for n in ("group", "part") if n in numbers}
-        for axis, blocks in ("input", self.inputs), ("output", self.outputs):
-            if BLOCKS[axis] in numbers:
-                block[axis] = blocks[numbers[BLOCKS[axis]]]
-        if BLOCKS["tile"] in numbers:
-            block |= k.point(self.tiles, numbers[BLOCKS["tile"]])
-        return block
+            self.result.from_points(k, self.cuts.block(k, task), self.then)
 
     def _coming(
         self, k: KernelBuilder, own: list[Side], numbers: Numbers, step: Index
@@ -88,15 +113,16 @@ class Winograd:
         """What the next K block transforms, and where this task's results go."""
         task, _ = next_k_block(k, step + 1, self.parts[numbers["part"]].size)
         axis = BLOCKS[self.k_axis]
-        later = self._block(k, task | {axis: (numbers[axis] + 1) % self._grid(self.k_axis)[axis]})
+        number = (numbers[axis] + 1) % self.cuts.counts[self.k_axis]
+        later = self.cuts.block(k, task | {axis: number})
         views = [side.footprint(later) for side in own]
-        result = self.result.footprint(self._block(k, numbers))
+        result = self.result.footprint(self.cuts.block(k, numbers))
         return [*views, result] if self.m_axis == "tile" else views
 
     def _multiply(
         self, k: KernelBuilder, numbers: Numbers, continues: Index, coming: list[View]
     ) -> None:
-        block = self._block(k, numbers)
+        block = self.cuts.block(k, numbers)
         left, right, sums = (
             self._matrices(side, numbers, block) for side in (self.left, self.right, self.result)
         )
@@ -105,22 +131,24 @@ class Winograd:
         outer = {name: sums[name].size for name in ("point", "subgrid") if name in sums.axes}
         loops = {**outer, "output": block["output"].rounded_up().tiles, self.m_axis: rows}
         prefetcher = Prefetcher(k, coming, loop_count(loops))
+        outputs = self.cuts.outputs
+        following = [*outer][-1] if outputs.count == outputs.tiles.count else "output"
         for place in k.nest(loops):
             prefetcher.take_turn()
             factors, ahead = (left.at(**place), right.at(**place)), None
             # The register tiles that use one panel of shared weights prefetch the next.
             if self.right.is_shared:
-                panel = replace(factors[1], offset=factors[1].offset + right["output"].stride)
+                panel = replace(factors[1], offset=factors[1].offset + right[following].stride)
                 ahead = share_of_panel(panel, self.k_axis, place[self.m_axis], rows, self.unroll)
             products = contract(k, factors, over, "output", sums.dtype, self.unroll, [ahead])
             accumulate(products, sums.at(**place), continues)
 
     def _matrices(self, side: Side, numbers: Numbers, block: Mapping[str, Any]) -> View:
         """A block of a side's points, with one axis each for points, subgrids and tiles."""
-        view = side.points.at(**numbers)
+        view = side.points_of(numbers, block)
         view = view.resized({n: span.size for n, span in block.items() if isinstance(span, Span)})
         endings: dict[str, str | tuple[str, ...]]
-        endings = {"point": "_point", "subgrid": "_subgrid", "tile": (*self.tiles, "_residue")}
+        endings = {"point": "_point", "subgrid": "_subgrid", "tile": (*self.cuts.tiles, "_residue")}
         for name, ending in endings.items():
             if parts := [axis for axis in view.axes if axis.endswith(ending)]:
                 view = view.flattened(name, parts)
@@ -128,16 +156,16 @@ class Winograd:
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         left, right, result = (s.view.buffer.name for s in (self.left, self.right, self.result))
-        points = " x ".join(str(len(s.matrix)) for s in self.left.samplings)
-        block = describe_block({**self.tiles, "input": self.inputs, "output": self.outputs}, sizes)
+        cuts = self.cuts
+        block = describe_block({**cuts.tiles, "input": cuts.inputs, "output": cuts.outputs}, sizes)
         text = (
-            f"Transform {left} and {right} to Winograd's {points} points, multiply them there in "
-            f"register tiles of {self.register_rows} {self.m_axis}s x {self.outputs.tiles.size} "
-            f"outputs, and transform the sums to {result}. A block, in Winograd tiles: {block}."
+            f"Multiply {left} and {right} at {self.left.spelled_points}, in register tiles of "
+            f"{self.register_rows} {self.m_axis}s x {cuts.outputs.tiles.size} outputs, and "
+            f"transform the sums to {result}. A block, in Winograd tiles: {block}."
         )
         for side in self.left, self.right:
-            if side.is_shared:
-                text += f" An earlier phase transforms {side.view.buffer.name} once for all tasks."
+            if not side.is_shared:
+                text += f" A task transforms its own blocks of {side.view.buffer.name}."
         if (parts := evaluate(self.parts.count, sizes)) > 1:
             text += f" Weights are few, so the tiles are split into {parts} parts."
         return text

@@ -12,7 +12,6 @@ from typing import NamedTuple, cast
 
 from jitdnn.codegen.elements import INTEGERS
 from jitdnn.codegen.index import Index, evaluate, product
-from jitdnn.codegen.target import Target
 from jitdnn.kernels import costs
 from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.winograd import sampling
@@ -45,10 +44,15 @@ class Tiling:
     # The weights and then dst for data, and the other way round for the gradient of the weights.
     right: Transform
     result: Transform
+    # For frozen weights, what it costs in place of their transform to keep them as points.
+    fetch_cycles: float | None
 
     @property
     def cycles(self) -> float:
-        return self.product_cycles + self.src.cycles + self.right.cycles + self.result.cycles
+        right = self.right.cycles
+        if self.fetch_cycles is not None:
+            right = min(right, self.fetch_cycles)
+        return self.product_cycles + self.src.cycles + right + self.result.cycles
 
 
 def obstacle(layer: Layer) -> str | None:
@@ -64,7 +68,7 @@ def obstacle(layer: Layer) -> str | None:
 
 def tilings(schedule: Schedule, layer: Layer, is_gradient: bool) -> dict[str, Tiling]:
     """Each tiling by its name in a plan, such as "4x4"."""
-    estimate = _estimator(schedule.target, layer, is_gradient, schedule.typical)
+    estimate = _estimator(schedule, layer, is_gradient, schedule.typical)
     return {"x".join(map(str, sizes)): estimate(sizes) for sizes in _sizes(layer)}
 
 
@@ -77,15 +81,16 @@ def class_factor(schedule: Schedule, layer: Layer, is_gradient: bool, usual: Til
     each = []
     for sample in schedule.samples():
         value = partial(evaluate, values=sample)
-        tiling = _estimator(schedule.target, layer, is_gradient, value)(usual.sizes)
+        tiling = _estimator(schedule, layer, is_gradient, value)(usual.sizes)
         each.append(tiling.cycles / value(pixels))
     return class_mean(each) * schedule.value(pixels) / usual.cycles
 
 
 def _estimator(
-    target: Target, layer: Layer, is_gradient: bool, value: Callable[[Index], int]
+    schedule: Schedule, layer: Layer, is_gradient: bool, value: Callable[[Index], int]
 ) -> Callable[[tuple[int, ...]], Tiling]:
     """From the sizes of a tile to its costs, where `value` gives the sizes of the images."""
+    target, is_frozen = schedule.target, schedule.is_frozen(layer.weights)
     windows = [replace(w, outputs=value(w.outputs)) for w in layer.windows]
     images = value(layer.src["batch"].size) * math.prod(map(sampling.residues, windows))
     lanes, panel = target.lanes(layer.sum_type), panel_width(target, layer.sum_type)
@@ -114,7 +119,13 @@ def _estimator(
             m, n, k = tiles, columns, depth
             right, result = weights, dst
         cycles = costs.winograd_product_cycles(target, m, n, k, is_gradient)
-        return Tiling(sizes, points, tiles, cycles, src, right, result)
+        fetch = None
+        if is_frozen:
+            fetch = costs.fetch_cycles(target, weights.vectors, cycles)
+            # A transform reads in bursts, and products hide only about half of that.
+            wait = costs.fetch_cycles(target, schedule.elements(layer.weights) // lanes, 0) / 2
+            right = weights._replace(cycles=weights.cycles + wait)
+        return Tiling(sizes, points, tiles, cycles, src, right, result, fetch)
 
     return estimate
 
