@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar, cast
+from weakref import WeakSet
 
 from jitdnn.core.system import after_fork
 from jitdnn.runtime.settings import checked_integer
@@ -36,7 +37,7 @@ class LruCache:
         self.counts: Counter[str] = Counter()
         self._entries: OrderedDict[Hashable, Any] = OrderedDict()
         self._forget_other_threads()
-        after_fork(self._forget_other_threads)
+        _caches.add(self)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -106,6 +107,15 @@ class LruCache:
         self._lock = threading.RLock()
         self._creations: dict[Hashable, _Creation] = {}
 
+
+def _forget_other_threads() -> None:
+    for each in list(_caches):
+        each._forget_other_threads()
+
+
+# A hook for each cache would keep it alive for ever, and with it a jitted function's weights.
+_caches: WeakSet[LruCache] = WeakSet()
+after_fork(_forget_other_threads)
 
 primitives = LruCache()
 kernels = LruCache()
