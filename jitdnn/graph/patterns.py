@@ -11,6 +11,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import permutations
 from math import inf, isclose, prod
 from typing import Any, NamedTuple, TypeAlias
@@ -21,7 +22,7 @@ from jitdnn.codegen.conversion import compute_type
 from jitdnn.core.data_types import data_type, data_type_of, is_float
 from jitdnn.core.layout import Ints
 from jitdnn.core.traced_math import sqrt, where
-from jitdnn.core.tracing import Formula, Number, Operation, Reduce, Traced, apply
+from jitdnn.core.tracing import Cast, Formula, Number, Operation, Reduce, Traced, apply
 from jitdnn.graph.graph import Equation, Value
 from jitdnn.graph.sizes import is_symbolic
 from jitdnn.graph.tracer import Trace, Tracer
@@ -32,13 +33,13 @@ from jitdnn.operators.layouts import any_axes
 from jitdnn.operators.views import Alias
 
 ROW = ("row",)
-_IDENTITY = Formula.of(lambda x: x, 1)
+_LOAD = Formula.of(lambda x: x, 1).steps
 # NumPy's `x ** -0.5` is 1 / sqrt(x) but for -0.0 and -inf, which are not what a pattern is about.
 _PLAINER = {
     Formula.of(lambda x: where(x == -inf, 0, 1 / sqrt(x + 0)), 1): Formula.of(lambda x: x**-0.5, 1)
 }
 # No pattern needs more, and with these limits the work for one equation is bounded.
-_MOST_FACTORS, _DEEPEST_PRODUCT = 4, 5
+_MOST_FACTORS, _DEEPEST_PRODUCT = 3, 5
 # How far a number may be from a pattern's: what writing it with a few digits too few would lose.
 _TOLERANCE = {data_type.f64: 1e-14, data_type.f32: 1e-6, data_type.f16: 1e-3, data_type.bf16: 4e-3}
 
@@ -207,7 +208,10 @@ def is_same(a: object, b: object) -> bool:
 
 
 def is_cast(equation: Equation) -> bool:
-    return isinstance(equation.operator, Compute) and equation.operator.formula == _IDENTITY
+    operator = equation.operator
+    if not isinstance(operator, Compute):
+        return False
+    return operator.formula.steps in (_LOAD, (*_LOAD, (Cast(operator.dtype), 0)))
 
 
 def widens(source: DType, target: DType) -> bool:
@@ -266,6 +270,7 @@ def _count(reduction: Reduce, shapes: Sequence[Ints]) -> int | None:
     return None if is_symbolic(sizes) else prod(map(max, sizes))
 
 
+@lru_cache(maxsize=1024)
 def _flattened(pattern: _Node) -> _Product:
     if isinstance(pattern, float):
         return _Product(pattern)
