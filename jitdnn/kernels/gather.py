@@ -77,8 +77,7 @@ def positions(
 
 
 def load_integer(k: KernelBuilder, cell: View) -> Index:
-    value = access.load_broadcast(k, cell, 1, cell.dtype).lane(0)
-    return k.index("entry", value.cast("zext" if cell.dtype is data_type.u8 else "sext", "i64"))
+    return k.index("entry", access.load_broadcast(k, cell, 1, data_type.s64).lane(0))
 
 
 def store_integer(k: KernelBuilder, cell: View, index: Index) -> None:

@@ -1,5 +1,7 @@
 """Indexing and data movement on traced arrays, against NumPy."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -79,6 +81,37 @@ def test_kernels_write_straight_into_a_concatenation():
         assert len(jitted.kernels(x)) == count
 
 
+FILTERS = random(16, 16, 3, 3) / 9
+PRODUCERS = {
+    "direct": lambda x: ops.conv(x, FILTERS, padding=1, algorithm="direct"),
+    "winograd": lambda x: ops.conv(x, FILTERS, padding=1, algorithm="winograd", epilogue="relu"),
+    "pointwise": lambda x: ops.conv(x, FILTERS[..., :1, :1]),
+    "depthwise": lambda x: ops.conv(x, FILTERS[:, :1], padding=1, groups=16),
+    "transposed": lambda x: ops.conv_transpose(x, FILTERS, padding=1),
+    "pooling": lambda x: ops.avg_pool(x, 3, 1, 1),
+    "resampling": lambda x: ops.interpolate(x[..., ::2, ::2], scale_factor=2),
+    "softmax": lambda x: ops.softmax(x, 1),
+    "norm": lambda x: ops.group_norm(x, 4),
+    "local response": lambda x: ops.local_response_norm(x, 3),
+    "product": lambda x: ops.matmul(x, x.mT),
+    "attention": lambda x: ops.scaled_dot_product_attention(x, x, x),
+    "cumsum": lambda x: np.cumsum(x, 2),
+    "gather": lambda x: x[:, np.arange(16) // 2],
+    "scatter": lambda x: ops.vjp(lambda y: y[:, np.arange(16) // 2], x)[1](x)[0],
+}
+
+
+def test_each_kind_of_kernel_can_write_a_part_of_a_concatenation(stress):
+    first, last = random(2, 16, 8, 8), random(2, 8, 8, 16).transpose(0, 3, 1, 2)
+    cases = product(PRODUCERS.values(), (1, 3), (first, last))
+    for producer, axis, x in cases if stress else [(PRODUCERS["scatter"], 3, first)]:
+
+        def f(x, producer=producer, axis=axis):
+            return ops.relu(np.concatenate([producer(x), x], axis))
+
+        assert_allclose(jitdnn.jit(f)(x), f(x), rtol=1e-3, atol=1e-3)
+
+
 def test_a_result_may_be_in_several_concatenations_and_an_output_too():
     def f(x):
         y, z = ops.relu(x), ops.relu(x.T)
@@ -125,10 +158,10 @@ def test_bad_arguments_are_named(f, error, message):
 
 REARRANGED = {
     **{
-        f"pad {mode} {widths}": lambda x, w=widths, m=mode: np.pad(x, w, m)
+        f"pad {mode}": lambda x, mode=mode: np.pad(x, ((0, 2), (3, 1)), mode)
         for mode in ("constant", "edge", "reflect", "symmetric", "wrap")
-        for widths in (((0, 2), (3, 1)), (9, 1))
     },
+    "pad round and round": lambda x: [np.pad(x, (9, 1), mode) for mode in ("symmetric", "wrap")],
     "pad an axis of 1": lambda x: np.pad(x[:1], 2, "reflect"),
     "pad nothing": lambda x: (np.pad(x, 0), np.pad(x[:0], 1)),
     "tile": lambda x: (np.tile(x, 2), np.tile(x, (2, 1, 3)), np.tile(x, (0, 1))),

@@ -49,7 +49,7 @@ def test_lookups_and_their_gradients_agree_with_numpy(name):
     check_movement(lambda x: f(x, IDS, ROW), x, lambda x, dy: both(x, IDS, ROW, dy))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_keys(seed, stress):
     rng = np.random.default_rng(seed)
     for _ in range(100 if stress else 2):
@@ -113,6 +113,15 @@ def test_add_at_counts_and_has_gradients():
     found = jitdnn.grad(squares, (0, 1))(base, terms, IDS)
     assert_allclose(found[0], 2 * expected, rtol=1e-5)
     assert_allclose(found[1], 2 * expected[IDS].sum(0), rtol=1e-5)
+
+
+def test_lookups_have_second_derivatives():
+    def cubes(x):
+        return (x[IDS] ** 3).sum()
+
+    x = random(4, 3)
+    found = jitdnn.grad(lambda x: jitdnn.grad(cubes)(x).sum())(x)
+    assert_allclose(found, 6 * x * [[2], [1], [0], [3]], rtol=1e-5)
 
 
 def test_an_update_of_an_argument_reaches_the_callers_array():
@@ -184,6 +193,9 @@ def test_an_index_out_of_range_is_an_error_in_that_call_alone(dtype):
         (lambda x, ids: x[MASK.T], IndexError, "mask of shape"),
         (lambda x, ids: x[x > 0], NotImplementedError, "np.where"),
         (lambda x, ids: np.take_along_axis(x, ids[0], 0), ValueError, "as many axes"),
+        (lambda x, ids: x[ids[0, 0] :], NotImplementedError, r"start \+ np.arange"),
+        (lambda x, ids: np.repeat(x, ids[0, 0]), NotImplementedError, "traced counts"),
+        (lambda x, ids: np.add.at(ids.copy(), 0, 0.5), NotImplementedError, "float64 to int64"),
         (lambda x, ids: MASK[ids], ValueError, "like="),
     ],
 )

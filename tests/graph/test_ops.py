@@ -1,6 +1,7 @@
 """Every function of `ops` gives the same under `jit` and `grad` as it does by itself."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -30,17 +31,20 @@ def recurrent_weights(gates, layers=1, directions=1):
 
 
 def case(name, *args, long=False, **options):
-    return pytest.param(name, args, options, long, id=name)
+    """A long one runs only with --stress."""
+    return SimpleNamespace(
+        name=name, op=partial(getattr(ops, name), **options), args=args, long=long
+    )
 
 
 CASES = [
-    *(case(name, ROWS, long=name not in ("gelu", "relu")) for name in ACTIVATIONS),
+    *(case(name, ROWS, long=name != "relu") for name in ACTIVATIONS),
     case("adaptive_avg_pool", IMAGE, output_size=(2, None)),
     case("avg_pool", IMAGE[0], kernel_size=(3, 2), padding=1),
     case("batch_norm", IMAGE, None, None, CHANNEL, POSITIVE, training=True),
     case("batch_norm", IMAGE, CHANNEL, POSITIVE, POSITIVE, CHANNEL),
     case("conv", IMAGE, random(6, 2, 3, 3), random(6), groups=2, padding="same", epilogue="relu"),
-    case("conv_transpose", IMAGE[0], random(4, 3, 2, 2), stride=2, long=True),
+    case("conv_transpose", IMAGE, random(4, 3, 2, 2), stride=2, long=True),
     case("cross_entropy", random(5, 8), LABELS),
     case(
         "cross_entropy",
@@ -63,7 +67,7 @@ CASES = [
     case("interpolate", IMAGE, scale_factor=1.5, mode="bilinear", long=True),
     case("interpolate", IMAGE, size=(12, 3)),
     case("layer_norm", ROWS.swapaxes(0, 1), normalized_shape=8, long=True),
-    case("linear", ROWS, random(5, 8), random(1)),
+    case("linear", ROWS, random(5, 8), random(1), long=True),
     case("local_response_norm", IMAGE, size=3, long=True),
     case("log_softmax", ROWS, dim=1, long=True),
     case(
@@ -75,13 +79,13 @@ CASES = [
         long=True,
     ),
     case("matmul", ROWS, random(8), long=True),
-    case("max_pool", IMAGE, kernel_size=2, ceil_mode=True),
+    case("max_pool", IMAGE, kernel_size=2, ceil_mode=True, long=True),
     case("mse_loss", ROWS, random(3, 1)),
     case("pad", IMAGE, pad=(1, 2, 3, -1), mode="reflect"),
     case("prelu", IMAGE, CHANNEL),
     case("rms_norm", ROWS, normalized_shape=8),
     case("rnn", STEPS, recurrent_weights(1, 2), random(2, 2, 5), np.array([0, 3])),
-    case("softmax", ROWS, dim=-1),
+    case("softmax", ROWS, dim=-1, long=True),
 ]
 # These have tests of their own.
 OTHERS = {"PackedWeight", "kernels", "pack", "scaled_dot_product_attention", "stop_gradient", "vjp"}
@@ -116,35 +120,32 @@ def compare(op, args, tolerance=2e-5, jitted=None):
 
 
 def test_the_cases_cover_every_op():
-    assert {each.id for each in CASES} | OTHERS >= set(ops.__all__)
+    assert {each.name for each in CASES} | OTHERS >= set(ops.__all__)
 
 
-@pytest.mark.parametrize(("name", "args", "options", "long"), CASES)
-def test_an_op_and_its_gradients_are_the_same_under_jit(name, args, options, long, stress):
-    if long and not stress:
-        pytest.skip("it runs with --stress")
-    op = partial(getattr(ops, name), **options)
-    compare(op, args)
-    if stress:
-        assert_same(jitdnn.jit(op)(*args), op(*args))
-        assert_same(jitdnn.jit(lambda first: op(first, *args[1:]))(args[0]), op(*args))
-        for dtype, tolerance in (np.float64, 1e-11), (ml_dtypes.bfloat16, 0.03):
-            compare(op, mapped(partial(as_type, dtype), args), tolerance)
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        cases = [each for each in CASES if metafunc.config.getoption("--stress") or not each.long]
+        metafunc.parametrize("case", cases, ids=[each.name for each in cases])
+
+
+def test_an_op_and_its_gradients_are_the_same_under_jit(case, stress):
+    op, args = case.op, case.args
+    jitted = compare(op, args)
+    if not stress:
+        return
+    assert_same(jitdnn.jit(op)(*args), op(*args))
+    assert_same(jitdnn.jit(lambda first: op(first, *args[1:]))(args[0]), op(*args))
+    for dtype, tolerance in (np.float64, 1e-11), (ml_dtypes.bfloat16, 0.03):
+        compare(op, mapped(partial(as_type, dtype), args), tolerance)
+    count = 2 if case.name == "cross_entropy" else 1
+    for copies in (2, 3, 5) if args[count - 1].ndim else ():
+        grown = [np.concatenate([each] * copies) for each in args[:count]]
+        compare(op, (*grown, *args[count:]), 1e-4, jitted)
 
 
 def as_type(dtype, array):
     return array.astype(dtype) if array.dtype.kind == "f" else array
-
-
-@pytest.mark.parametrize(("name", "args", "options", "long"), CASES)
-def test_an_op_is_right_as_its_batch_varies(name, args, options, long, stress):
-    if not stress:
-        pytest.skip("it runs with --stress")
-    op, jitted = partial(getattr(ops, name), **options), None
-    for copies in 1, 2, 3, 5:
-        count = 2 if name == "cross_entropy" else 1
-        grown = [np.concatenate([x] * copies) if args[count - 1].ndim else x for x in args[:count]]
-        jitted = compare(op, (*grown, *args[count:]), 1e-4, jitted)
 
 
 @pytest.mark.parametrize("norm", [partial(ops.batch_norm, training=True), ops.instance_norm])

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
+from jitdnn.graph.arrays.computing import refuse
 from jitdnn.graph.arrays.creation import counting
 from jitdnn.graph.arrays.lookups import as_indices, check_updatable, gather, gathered_shape, scatter
 from jitdnn.graph.arrays.shaping import broadcast_to, moveaxis, ravel, reshape, with_rank, with_size
@@ -86,7 +88,10 @@ def getitem(x: Tracer, key: Any) -> Tracer:
 
 
 @implements(np.take, "take")
-def take(a: Tracer, indices: Any, axis: int | None = None, mode: str = "raise") -> Tracer:
+def take(
+    a: Tracer, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise"
+) -> Tracer:
+    refuse("numpy.take", {"out": out})
     table = ravel(a) if axis is None else a
     axis = normalize_axis_index(axis or 0, table.ndim)
     if mode not in ("raise", "wrap", "clip"):
@@ -114,6 +119,8 @@ def add_at(a: Any, key: Any, b: Any) -> None:
             indices[place] = reshape(counting(trace, sizes[axis], start, step), along)
     shape, axes = own.result_shape(tuple(sizes))
     terms = trace.lifted(b)
+    if is_float(terms.dtype) and not is_float(a.dtype):
+        raise unsupported(f"numpy.add.at of {terms.dtype} to {a.dtype}", "use astype on one")
     if own.is_apart:
         rest = [size for dim, size in enumerate(shape) if dim not in axes]
         terms = moveaxis(broadcast_to(terms, (*own.common, *rest)), range(len(axes)), axes)

@@ -12,7 +12,7 @@ from jitdnn.graph.arrays.shaping import broadcast_to, ravel
 from jitdnn.graph.graph import Check
 from jitdnn.graph.tracer import Trace, Tracer, implements, trace_of, unsupported
 from jitdnn.operators.lookups import Gather, Scatter
-from jitdnn.operators.views import Alias, Broadcast, Viewing
+from jitdnn.operators.views import Alias, Viewing
 
 
 def check_range(
@@ -44,7 +44,7 @@ def as_indices(trace: Trace, given: Any, axis: int, length: int) -> Tracer:
         for extreme in map(int, (indices.min(), indices.max()) if indices.size else ()):
             if not -length <= extreme < length:
                 raise IndexError(message.format(index=extreme, length=length))
-    return trace.lifted(indices if indices.dtype.kind == "i" else indices.astype(np.int64))
+    return trace.lifted(indices if indices.size else indices.astype(np.int64))
 
 
 def gather(table: Tracer, indices: Mapping[int, Tracer]) -> Tracer:
@@ -98,10 +98,7 @@ def check_updatable(name: str, target: Any) -> None:
             f"{name} on a NumPy array", "make that with np.zeros_like, or with like=a_traced_array"
         )
     trace, value = target.trace, target.trace.lifted(target).value
-    views = [
-        each
-        for each in trace.equations
-        if isinstance(each.operator, Viewing) and not isinstance(each.operator, Alias | Broadcast)
-    ]
-    if any(value in (view.result, view.inputs["src"]) for view in views):
+    near = [each for each in trace.equations if each.inputs.get("src") is value]
+    near += [trace.producers[value]] if value in trace.producers else []
+    if any(isinstance(e.operator, Viewing) and not isinstance(e.operator, Alias) for e in near):
         raise unsupported(f"{name} on a view, or an array that has one,", "update its .copy()")

@@ -100,6 +100,8 @@ def tile(A: Tracer, reps: Any) -> Tracer:
 def repeat(a: Tracer, repeats: Any, axis: int | None = None) -> Tracer:
     x = ravel(a) if axis is None else with_rank(a, 1)
     axis = normalize_axis_index(axis or 0, x.ndim)
+    if type(repeats) is Tracer:
+        raise unsupported("numpy.repeat with traced counts, on which its shape would depend,")
     if _has_items(repeats):
         return take(x, np.repeat(np.arange(int(x.shape[axis])), repeats), axis)
     return copy(_repeated(x, axis, axis + 1, as_integer(repeats)))

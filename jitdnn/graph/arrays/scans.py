@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from jitdnn.codegen.conversion import arithmetic_type
 from jitdnn.core.data_types import data_type, data_type_of
 from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.graph.arrays.computing import refuse
 from jitdnn.graph.arrays.shaping import ravel, reshape, squeeze, with_rank
 from jitdnn.graph.tracer import Tracer, implements
 from jitdnn.operators.scans import ArgExtreme, CumulativeSum
@@ -17,23 +18,29 @@ _WIDER = {data_type.f32: (2**24, data_type.f64), data_type.s32: (2**31 - 1, data
 
 
 @implements(np.cumsum, "cumsum")
-def cumsum(a: Tracer, axis: int | None = None, dtype: Any = None) -> Tracer:
+def cumsum(a: Tracer, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tracer:
+    refuse("numpy.cumsum", {"out": out})
     x, axis = _along(a, axis)
     terms = x.astype(np.zeros(0, a.dtype).cumsum(dtype=dtype).dtype, copy=False)
     return a.trace.apply(CumulativeSum(axis), {"src": terms})["dst"]
 
 
 @implements(np.argmax, "argmax")
-def argmax(a: Tracer, axis: int | None = None, *, keepdims: bool = False) -> Tracer:
-    return _position("argmax", a, axis, keepdims)
+def argmax(
+    a: Tracer, axis: int | None = None, out: Any = None, *, keepdims: bool = False
+) -> Tracer:
+    return _position("argmax", a, axis, out, keepdims)
 
 
 @implements(np.argmin, "argmin")
-def argmin(a: Tracer, axis: int | None = None, *, keepdims: bool = False) -> Tracer:
-    return _position("argmin", a, axis, keepdims)
+def argmin(
+    a: Tracer, axis: int | None = None, out: Any = None, *, keepdims: bool = False
+) -> Tracer:
+    return _position("argmin", a, axis, out, keepdims)
 
 
-def _position(name: str, a: Tracer, axis: int | None, keepdims: bool) -> Tracer:
+def _position(name: str, a: Tracer, axis: int | None, out: Any, keepdims: bool) -> Tracer:
+    refuse(f"numpy.{name}", {"out": out})
     x, dim = _along(a, axis)
     if x.shape[dim] == 0:
         raise InvalidArgumentsError(f"{name}: the shape {a.shape} is empty along that axis")

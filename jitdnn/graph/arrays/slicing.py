@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.graph.arrays.shaping import squeeze, viewed
 from jitdnn.graph.sizes import is_size
-from jitdnn.graph.tracer import Tracer, implements
+from jitdnn.graph.tracer import Tracer, implements, unsupported
 from jitdnn.operators.views import Slice
 
 
@@ -28,6 +28,11 @@ class Positions(NamedTuple):
         step = 1 if part.step is None else index(part.step)
         if step == 0:
             raise InvalidArgumentsError("slice step cannot be zero")
+        if Tracer in (type(part.start), type(part.stop)):
+            raise unsupported(
+                "a slice whose bounds are traced",
+                "index with start + np.arange(length), or name the argument in static_argnums",
+            )
         low, high = (0, size) if step > 0 else (-1, size - 1)
 
         def clamped(bound: Any, default: int) -> int:
