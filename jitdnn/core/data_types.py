@@ -64,6 +64,7 @@ _ARRAY_DTYPES: dict[data_type, np.dtype[Any]] = {
     data_type.s64: np.dtype(np.int64),
     data_type.u64: np.dtype(np.uint64),
 }
+ONLY_IN_GRAPHS = frozenset(_ARRAY_DTYPES)
 _NUMPY_DTYPES = _DNNL_DTYPES | _ARRAY_DTYPES
 _NUMPY_FLOATS = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16)
 _BY_NAME = {member.name: member for member in data_type if member not in _ARRAY_DTYPES}

@@ -21,7 +21,7 @@ from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.core.layout import Ints
 from jitdnn.graph.constants import Constant
 from jitdnn.graph.graph import Check, Equation, Graph, Value
-from jitdnn.graph.sizes import examples_of, is_size
+from jitdnn.graph.sizes import Size, examples_of, is_size
 from jitdnn.operators.compute import Compute
 from jitdnn.operators.eager import Array, DType, result_layout
 from jitdnn.operators.operator import Backward, Names, Operator
@@ -248,7 +248,9 @@ class Tracer(NDArrayOperatorsMixin):
         # As in JAX, `x += y` gives the name a new array.
         del kwargs["out"]
         result = _call(name, ufunc, args, kwargs)
-        return result if self.is_weak else result.astype(self.dtype, casting="same_kind")
+        return (
+            result if self.is_weak else result.astype(self.dtype, casting="same_kind", copy=False)
+        )
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise unsupported("assigning to elements", "use np.where, np.concatenate or np.add.at")
@@ -278,6 +280,32 @@ class Tracer(NDArrayOperatorsMixin):
             f"{use} needs the value of {self!r}, which is not known while its function is traced; "
             f"{advice}\n{users_line()}"
         )
+
+
+def _as_in_python(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Python's operators make a Python number of such numbers, where NumPy's functions do not."""
+
+    def operation(*operands: Any) -> Any:
+        if not all(map(_is_python_number, operands)):
+            return method(*operands)
+        first, *others = operands
+        if first.dtype == np.bool_:  # To Python, True is 1.
+            first = first.astype(np.int64)
+            first.is_weak = True
+        result = method(first, *others)
+        result.is_weak = True
+        return result
+
+    return operation
+
+
+def _is_python_number(thing: object) -> bool:
+    return thing.is_weak if type(thing) is Tracer else type(thing) in (bool, int, float, Size)
+
+
+_BINARY = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift"
+for _name in "neg", "pos", "abs", *(side + name for side in ("", "r", "i") for name in _BINARY):
+    setattr(Tracer, f"__{_name}__", _as_in_python(getattr(Tracer, f"__{_name}__")))
 
 
 def unsupported(what: str, advice: str = "") -> UnimplementedError:

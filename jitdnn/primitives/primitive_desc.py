@@ -15,6 +15,7 @@ from jitdnn.core import keys
 from jitdnn.core.arguments import Parameter
 from jitdnn.core.attributes import Attributes, frozen, primitive_attr
 from jitdnn.core.choices import Fields, Forced, checked_plan
+from jitdnn.core.data_types import ONLY_IN_GRAPHS
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine, checked_engine
 from jitdnn.core.enums import query, scratchpad_mode
@@ -167,6 +168,8 @@ class PrimitiveDesc:
                 descs.append(operand)
                 if operand.has_runtime_dims and not desc._takes_runtime_dims:
                     desc._refuse_runtime_dims(f"an operand of post-op {position}", operand)
+        if others := [each.data_type.name for each in descs if each.data_type in ONLY_IN_GRAPHS]:
+            raise UnimplementedError(f"{cls._name()}: primitives do not take the type {others[0]}")
         plan = None if forced is None else dict(forced)
         if any(each.has_runtime_dims for each in descs):
             return Unsized(desc, attributes, target, plan), tuple(own)

@@ -43,7 +43,6 @@ def elementwise(ufunc: np.ufunc, *operands: Any, dtype: Any = None, **more: Any)
     """A call of any ufunc."""
     refuse(f"numpy.{ufunc.__name__}", more)
     types = [type_of(each) for each in operands]
-    is_weak = dtype is None and all(isinstance(each, type) for each in types)
     if ufunc in COMPARISONS and all(np.dtype(each).kind in "iub" for each in types):
         return _compared_as_integers(ufunc, *operands)
     signature = *(None for _ in operands), None if dtype is None else np.dtype(dtype)
@@ -53,9 +52,7 @@ def elementwise(ufunc: np.ufunc, *operands: Any, dtype: Any = None, **more: Any)
         function = _constant_power(operands[0], operands[1], common) or function
     if common == np.bool_:
         operands = tuple(map(_as_condition, operands))
-    found = compute(ufunc.__name__, function, *operands, dtype=result, operand_type=common)
-    found.is_weak = is_weak
-    return found
+    return compute(ufunc.__name__, function, *operands, dtype=result, operand_type=common)
 
 
 for _ufunc in UFUNCS:
@@ -178,6 +175,16 @@ def nan_to_num(
         return traced_math.where(a == a, finite, for_nan)
 
     return compute("nan_to_num", replaced, x, nan, *ends, dtype=x.dtype)
+
+
+@implements(np.isclose)
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tracer:
+    def is_close(x: Traced, y: Traced, relative: Traced, absolute: Traced) -> Traced:
+        near = ((abs(x - y) <= absolute + relative * abs(y)) & (abs(y) < math.inf)) | (x == y)
+        return near | ((x != x) & (y != y)) if equal_nan else near
+
+    dtype = promoted(a, b, 1.0)
+    return compute("isclose", is_close, a, b, rtol, atol, dtype=bool, operand_type=dtype)
 
 
 @implements(np.full_like)

@@ -139,6 +139,17 @@ def vdot(a: Any, b: Any) -> Tracer:
     return tensordot(a, b, 1)
 
 
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(a: Any, b: Any, axis: int = -1, **more: Any) -> Any:
+    """A product and a sum, which fuse. As matrices, the vectors would be single rows."""
+    refuse("numpy.vecdot", {**more, "axis": None if axis == -1 else axis})
+    a, b = _lifted(a, b)
+    if not a.ndim or a.shape[-1:] != b.shape[-1:]:
+        raise InvalidArgumentsError(f"vecdot: cannot multiply the shapes {a.shape} and {b.shape}")
+    terms = a * b
+    return sum_(terms, -1, terms.dtype)
+
+
 @implements(np.einsum)
 def einsum(
     subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = False, **more: Any

@@ -14,13 +14,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from jitdnn.core import traced_reductions as along
 from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.traced_math import sqrt
+from jitdnn.core.traced_math import exp, log, sqrt, where
 from jitdnn.core.tracing import Traced, apply
 from jitdnn.graph.arrays.arithmetic import astype, full_like
 from jitdnn.graph.arrays.computing import compute, refuse
-from jitdnn.graph.arrays.shaping import reshape
+from jitdnn.graph.arrays.shaping import reshape, with_rank
 from jitdnn.graph.arrays.ufuncs import in_signed_order
-from jitdnn.graph.tracer import Tracer, implements, unsupported
+from jitdnn.graph.tracer import Tracer, implements, trace_of, unsupported
 from jitdnn.operators.eager import DType
 from jitdnn.operators.layouts import any_axes
 
@@ -152,6 +152,23 @@ def mean(
     return _statistic("mean", lambda x, count: axes.sum(x) / count, a, axes, dtype, axes.count)
 
 
+@implements(np.average)
+def average(
+    a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False, **more: Any
+) -> Any:
+    refuse("numpy.average", more)
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    a, weights = map(trace_of(a, weights).lifted, (a, weights))
+    if weights.shape != a.shape:
+        if not isinstance(axis, int) or weights.shape != (a.shape[axis],):
+            raise unsupported(f"numpy.average of the shape {a.shape} with weights {weights.shape}")
+        weights = reshape(weights, (-1,) + (1,) * (a.ndim - 1 - axis % a.ndim))
+        weights = with_rank(weights, a.ndim)
+    weights = astype(weights, np.result_type(_floating(a.dtype), weights.dtype), copy=False)
+    return sum_(a * weights, axis, keepdims=keepdims) / sum_(weights, axis, keepdims=keepdims)
+
+
 def _spread(name: str, finish: Callable[[Traced], Traced]) -> Callable[..., Any]:
     def function(
         a: Tracer,
@@ -195,6 +212,23 @@ def _statistic(
 
 def _floating(dtype: DType) -> DType:
     return dtype if is_float(dtype) else np.dtype(np.float64)
+
+
+@implements(np.logaddexp.reduce)
+def log_sum_exp(
+    a: Tracer, axis: Any = 0, dtype: Any = None, *, keepdims: bool = False, **more: Any
+) -> Any:
+    refuse("numpy.logaddexp.reduce", more)
+    axes, dtype = Axes(a, axis, keepdims), np.logaddexp.reduce(np.zeros(1, a.dtype), 0, dtype).dtype
+    if axes.count == 0:
+        return axes.filled(-math.inf, dtype)
+
+    def total(x: Traced) -> Traced:
+        top = axes.fold(np.maximum, x)
+        shift = where(abs(top) < math.inf, top, 0)
+        return shift + log(axes.sum(exp(x - shift)))
+
+    return _statistic("logsumexp", total, a, axes, dtype)
 
 
 @implements(np.linalg.vector_norm)

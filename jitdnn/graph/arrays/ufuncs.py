@@ -68,6 +68,20 @@ def _arccosh(x: Traced) -> Traced:
     return where(x > 1e9, log(x) + math.log(2), log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)))
 
 
+def _hypot(a: Traced, b: Traced) -> Traced:
+    """With no square that could overflow."""
+    is_first = abs(a) >= abs(b)
+    near, far = abs(where(is_first, b, a)), abs(where(is_first, a, b))
+    length = where(near == 0, far, far * sqrt(1 + (near / far) ** 2))
+    return where((far == math.inf) | (near == math.inf), math.inf, length)
+
+
+def _cbrt(x: Traced) -> Traced:
+    """A step of Newton's method makes up for the rounding of the exponent."""
+    root = _copysign(apply("power", abs(x), 1 / 3), x)
+    return where((x == 0) | (abs(x) == math.inf), root, root + (x / (root * root) - root) / 3)
+
+
 def _in_unsigned_order(function: Function, a: Traced, b: Traced) -> Traced:
     return function(in_signed_order(a), in_signed_order(b))
 
@@ -119,8 +133,11 @@ _FLOATS: dict[np.ufunc, Function] = {
     np.arcsinh: _arcsinh,
     np.arccosh: _arccosh,
     np.arctanh: lambda x: (log1p(x) - log1p(-x)) * 0.5,
-    np.deg2rad: lambda x: x * (math.pi / 180),
-    np.rad2deg: lambda x: x * (180 / math.pi),
+    np.hypot: _hypot,
+    np.cbrt: _cbrt,
+    np.heaviside: lambda x, at_zero: where(x == 0, at_zero, where(x == x, x > 0, x)),
+    **dict.fromkeys([np.deg2rad, np.radians], lambda x: x * (math.pi / 180)),
+    **dict.fromkeys([np.rad2deg, np.degrees], lambda x: x * (180 / math.pi)),
     np.isinf: lambda x: abs(x) == math.inf,
     np.isfinite: lambda x: abs(x) < math.inf,
     np.signbit: lambda x: _copysign(1, x) < 0,
