@@ -27,16 +27,23 @@ class Activation(NamedTuple):
     stops_gradient: bool = False
     # Whether PyTorch's function has the parameter `inplace`.
     inplace: bool = False
+    # The derivative as a function of the result, if that shows it. Then x need not be kept.
+    slope_by_result: Callable[..., Number] | None = None
 
 
 ACTIVATIONS: dict[str, Activation] = {}
 
 
 def activation(
-    slope: Callable[..., Number] | None = None, stops_gradient: bool = False, inplace: bool = False
+    slope: Callable[..., Number] | None = None,
+    stops_gradient: bool = False,
+    inplace: bool = False,
+    slope_by_result: Callable[..., Number] | None = None,
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        ACTIVATIONS[function.__name__] = Activation(function, slope, stops_gradient, inplace)
+        ACTIVATIONS[function.__name__] = Activation(
+            function, slope, stops_gradient, inplace, slope_by_result
+        )
         return function
 
     return register
@@ -51,7 +58,7 @@ def _relu_slope(x: Traced) -> Traced:
     return m.where(x <= 0, 0, 1)
 
 
-@activation(_relu_slope, stops_gradient=True, inplace=True)
+@activation(_relu_slope, stops_gradient=True, inplace=True, slope_by_result=_relu_slope)
 def relu(x: Traced) -> Traced:
     """max(input, 0)."""
     return m.relu(x)
@@ -67,7 +74,7 @@ def _hardtanh_slope(x: Traced, low: float = 0, high: float = 6) -> Traced:
     return ~((x <= low) | (x >= high))
 
 
-@activation(_hardtanh_slope, stops_gradient=True, inplace=True)
+@activation(_hardtanh_slope, stops_gradient=True, inplace=True, slope_by_result=_hardtanh_slope)
 def hardtanh(x: Traced, min_val: float = -1.0, max_val: float = 1.0) -> Traced:
     """input, clipped to between `min_val` and `max_val`."""
     if min_val > max_val:
@@ -75,7 +82,7 @@ def hardtanh(x: Traced, min_val: float = -1.0, max_val: float = 1.0) -> Traced:
     return m.minimum(m.maximum(x, min_val), max_val)
 
 
-@activation(_hardtanh_slope, stops_gradient=True, inplace=True)
+@activation(_hardtanh_slope, stops_gradient=True, inplace=True, slope_by_result=_hardtanh_slope)
 def relu6(x: Traced) -> Traced:
     """input, clipped to between 0 and 6."""
     return hardtanh(x, 0, 6)
@@ -174,7 +181,7 @@ def hardsigmoid(x: Traced) -> Traced:
     return relu6(x + 3) / 6
 
 
-@activation()
+@activation(slope_by_result=lambda y: y * (1 - y))
 def sigmoid(x: Traced) -> Traced:
     """1 / (1 + exp(-input))."""
     return m.logistic(x)
@@ -186,7 +193,7 @@ def logsigmoid(x: Traced) -> Traced:
     return -m.softplus(-x)
 
 
-@activation()
+@activation(slope_by_result=lambda y: 1 - y * y)
 def tanh(x: Traced) -> Traced:
     """The hyperbolic tangent."""
     return m.tanh(x)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from operator import add
+from typing import Any
 
 from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import UnimplementedError
@@ -13,7 +14,7 @@ from jitdnn.graph.graph import Equation, Value
 from jitdnn.graph.tracer import Trace, Tracer
 from jitdnn.operators.compute import computed
 from jitdnn.operators.elementwise import Elementwise
-from jitdnn.operators.operator import Backward, Values
+from jitdnn.operators.operator import Apply, Backward, Values
 from jitdnn.operators.views import Alias, Slice
 
 # Part of a value's gradient, or with a slice the gradient of that slice of the value.
@@ -59,11 +60,8 @@ def _gradients(
     for key in equation.results.keys() & operator.results:
         tensors[f"diff_{key}"] = _total(trace, equation.results[key], terms)
     apply = partial(trace.apply, name=f"{name}_gradient")
-    if isinstance(operator, Elementwise):  # As a formula it fuses, and has a gradient of its own.
-        sources = [tensors[key] for key in ("diff_dst", *operator.inputs)]
-        found: Values = {
-            "diff_src": computed(apply, operator.pulled_back, *sources, like=sources[1])
-        }
+    if isinstance(operator, Elementwise):
+        found: Values = {"diff_src": _activation_gradient(apply, operator, tensors)}
     else:
         found = operator.gradient(apply, tensors, wanted)
     if missing := [key.removeprefix("diff_") for key in wanted if key not in found]:
@@ -71,6 +69,18 @@ def _gradients(
             f"{name} has no gradient for its {missing[0]}; pass that through ops.stop_gradient"
         )
     return found
+
+
+def _activation_gradient(apply: Apply, operator: Elementwise, tensors: Values) -> Any:
+    """As formulas, which fuse and have gradients of their own."""
+    dy, dst, *sources = (tensors[key] for key in ("diff_dst", "dst", *operator.inputs))
+    if dst.dtype.itemsize < 4:  # A narrow type would round the slope.
+        return computed(apply, operator.pulled_back, dy, *sources, like=sources[0])
+    if by_result := operator.slope_by_result:
+        slope = computed(apply, by_result, dst, like=dst)
+    else:
+        slope = computed(apply, operator.slope, *sources, like=dst)
+    return computed(apply, operator.times_slope, dy, slope, like=sources[0])
 
 
 def _total(trace: Trace, value: Value, terms: Mapping[Value, list[_Term]]) -> Tracer:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -179,9 +180,14 @@ def spelled(equation: Equation, labels: Mapping[Value, str]) -> str:
     arguments = [labels[value] for name, value in equation.inputs.items() if name in own]
     operands = [labels[value] for name, value in equation.inputs.items() if name not in own]
     arguments += _settings(equation.operator)
-    first, *fused = equation.names
+    names = [equation.names[0]]
+    for before, name in pairwise(equation.names):
+        # One operation's gradient may be several equations.
+        if name != before or not name.endswith("_gradient"):
+            names.append(name)
+    first, *fused = names
     if fused and not equation.then:
-        return f"{results} = fused[{', '.join(equation.names)}]({', '.join(arguments)})"
+        return f"{results} = fused[{', '.join(names)}]({', '.join(arguments)})"
     text = " | ".join([f"{results} = {first}({', '.join(arguments)})", *fused])
     return f"{text} with {', '.join(operands)}" if operands else text
 

@@ -1,7 +1,7 @@
 """Operators whose every result depends only on the inputs' elements at its own position."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial, reduce
 from itertools import product
@@ -99,8 +99,19 @@ class Elementwise(Pointwise):
 
     def pulled_back(self, dy: Traced, *x: Traced) -> Traced:
         """An element of diff_src, from those of diff_dst, src and the operands."""
+        return self.times_slope(dy, self.slope(*x))
+
+    def slope(self, *x: Traced) -> Number:
         stated = self._activation.slope
-        slope = stated(*x, *self.parameters) if stated else self.formula.derivative(*x)
+        return stated(*x, *self.parameters) if stated else self.formula.derivative(*x)
+
+    @property
+    def slope_by_result(self) -> Callable[[Traced], Number] | None:
+        """The slope as a function of dst, if that shows it."""
+        stated = self._activation.slope_by_result
+        return (lambda y: stated(y, *self.parameters)) if stated else None
+
+    def times_slope(self, dy: Traced, slope: Number) -> Traced:
         return where(slope == 0, 0, dy * slope) if self._activation.stops_gradient else dy * slope
 
     def as_post_op(self, operands: Sequence[MemoryDesc]) -> Attributes:

@@ -555,3 +555,37 @@ def test_the_passes_work_in_proportion_to_the_graph(f):
 
     calls(1)  # It compiles what folding needs.
     assert calls(12) < 4.5 * calls(3)
+
+
+# What a backward pass keeps, and when it runs.
+
+
+def two_layers(activation):
+    return lambda weights, x: (activation(x @ weights[0]) @ weights[1]).sum()
+
+
+@pytest.mark.parametrize("name", ["relu", "relu6", "hardtanh", "tanh", "sigmoid"])
+def test_an_activation_whose_result_shows_its_slope_is_an_epilogue_in_training(name):
+    activation, x = getattr(ops, name), np.array([-np.inf, -1, -0.5, 0, 1, 6, 7, np.inf, np.nan])
+    expected = ops.vjp(activation, x)[1](np.ones_like(x))[0]
+    assert_allclose(grad(lambda x: activation(x).sum())(x), expected, atol=1e-15)
+    graph = jit(grad(two_layers(activation))).graph((MATRIX, MATRIX), ROWS)
+    assert f"matmul(x2, x0) | {name}\n" in str(graph)
+
+
+def test_a_costly_slope_is_computed_beside_its_activation():
+    graph = jit(grad(two_layers(ops.gelu))).graph((MATRIX, MATRIX), ROWS)
+    assert "fused[gelu, gelu_gradient]" in str(graph)
+
+
+def test_weights_are_updated_while_the_backward_pass_runs():
+    def loss(weights, x):
+        for each in weights:
+            x = ops.tanh(x @ each)
+        return x.sum()
+
+    def step(weights, x):
+        return [w - 0.1 * dw for w, dw in zip(weights, grad(loss)(weights, x), strict=True)]
+
+    x = normal(64, 8)
+    assert jit(step).profile([MATRIX] * 12, x).arena_bytes <= (12 + 2) * x.nbytes

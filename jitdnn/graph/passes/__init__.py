@@ -18,6 +18,7 @@ from jitdnn.graph.passes.epilogues import fuse_epilogues
 from jitdnn.graph.passes.formulas import write_as_formulas
 from jitdnn.graph.passes.fusion import fuse_formulas
 from jitdnn.graph.passes.norms import recognise_norms
+from jitdnn.graph.passes.ordering import hoist_equations
 from jitdnn.graph.passes.padding import fold_padding
 from jitdnn.graph.passes.products import choose_products
 from jitdnn.graph.passes.scales import fold_scales
@@ -59,6 +60,7 @@ PASSES: tuple[Pass, ...] = (
     merge_siblings,
     share_loops,
     simplify_views,
+    hoist_equations,
 )
 
 

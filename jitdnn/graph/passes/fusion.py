@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from jitdnn.codegen.formula import is_long
+from jitdnn.codegen.formula import is_elementary, is_long
 from jitdnn.core.data_types import data_type, data_type_of
 from jitdnn.core.traced_math import cast as rounded
 from jitdnn.core.tracing import Formula, Traced
@@ -91,6 +91,7 @@ class Group:
 def fuse_formulas(graph: Graph) -> Graph:
     users, groups = graph.users(), dict[Equation | None, set[Group]]()
     led: dict[Equation, Group] = {}
+    kept = _repeating_earlier_work(graph)
     for equation in reversed(graph.equations):
         if not isinstance(equation.operator, Compute):
             continue
@@ -98,6 +99,7 @@ def fuse_formulas(graph: Graph) -> Graph:
         hosts = {group for reader in readers for group in groups.get(reader, ())}
         may_join = len(hosts) == 1 or (len(hosts) <= _MOST_COPIES and _is_cheap(equation))
         may_join = may_join and all(reader in groups for reader in readers)
+        may_join = may_join and equation not in kept
         if not (may_join and all(group.takes(equation) for group in hosts)):
             hosts = {led.setdefault(equation, Group())}
         for group in hosts:
@@ -121,6 +123,29 @@ def sizes_of(*values: Value) -> dict[int, str]:
     """Those other than 1, by their axes. As text they tie no symbol to its value."""
     shapes = (map(repr, value.shape) for value in values)
     return {axis: size for shape in shapes for axis, size in enumerate(shape) if size != "1"}
+
+
+def _repeating_earlier_work(graph: Graph) -> set[Equation]:
+    """The formulas that share an elementary function with an earlier one of the same inputs.
+
+    An activation's slope is one. It stays apart from its readers, so that `shared_loops.py` can
+    compute it beside the activation.
+    """
+    first: dict[tuple[Value, ...], Formula] = {}
+    found = set()
+    for equation in graph.equations:
+        operator, inputs = equation.operator, tuple(equation.inputs.values())
+        if isinstance(operator, Compute) and is_long(own := operator.formula):
+            earlier = first.setdefault(inputs, own)
+            if earlier is not own and _share_a_function(earlier, own, len(inputs)):
+                found.add(equation)
+    return found
+
+
+def _share_a_function(a: Formula, b: Formula, arity: int) -> bool:
+    both = Formula.of_several(lambda *x: [a(*x), b(*x)], arity)
+    together, *apart = (sum(is_elementary(step[0]) for step in f.steps) for f in (both, a, b))
+    return together < sum(apart)
 
 
 def _is_cheap(equation: Equation) -> bool:

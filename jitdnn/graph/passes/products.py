@@ -4,6 +4,7 @@ With constant weights that is the inner product, which packs them. A linear laye
 matmuls, which take epilogues.
 """
 
+from functools import partial
 from math import prod
 
 from jitdnn.graph.graph import Equation, Graph
@@ -47,6 +48,6 @@ def _linear_gradients(trace: Trace, equation: Equation) -> list[Tracer] | None:
     factors = {"src": left, "weights": right}
     found = [trace.apply(MatMul(), factors, dtype=equation.result.dtype)["dst"]]
     if bias := results.get("diff_bias"):
-        total = summed_to(trace.apply, dy.astype(bias.dtype), (1, *bias.shape))
+        total = summed_to(partial(trace.apply, name="sum"), dy.astype(bias.dtype), (1, *bias.shape))
         found.append(total.reshape(bias.shape))
     return found
