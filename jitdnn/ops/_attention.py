@@ -20,6 +20,7 @@ from jitdnn.ops._gradients import differentiable
 from jitdnn.ops._tape import Tracked, plain
 
 _OP = "scaled_dot_product_attention"
+_SCALE = f"{_OP}: scale"
 
 
 @differentiable("query", "key", "value", "attn_mask")
@@ -57,24 +58,28 @@ def scaled_dot_product_attention(
     elif isinstance(attn_mask, Tracked):  # Its gradient is None.
         attn_mask.tape.record([attn_mask], [], lambda: [None])
     tensors = {"query": q, "key": k, "value": v, "mask": mask}
-    is_traced = Tracer in map(type, tensors.values())
-    shapes_for = _shapes.__wrapped__ if is_traced else _shapes
+    expansions = _expansions.__wrapped__ if Tracer in map(type, (q, k, v, mask)) else _expansions
     mask_shape = None if mask is None else mask.shape
-    shapes = shapes_for(q.shape, k.shape, v.shape, mask_shape, bool(enable_gqa))
-    for name, shape in shapes.items():
-        if tensors[name].shape != shape:
-            tensors[name] = _expanded(tensors[name], shape)
-    if scale is None:
-        scale = 1 / math.sqrt(max(1, int(q.shape[-1])))
-    operator = Attention.of(
-        checked_number(f"{_OP}: scale", scale), "top_left" if is_causal else None
-    )
-    return apply(_OP, operator, tensors, out)[0]
+    for name, shape in expansions(q.shape, k.shape, v.shape, mask_shape, bool(enable_gqa)):
+        tensors[name] = _expanded(tensors[name], shape)
+    factor = _default_scale(q.shape[-1]) if scale is None else checked_number(_SCALE, scale)
+    operator, result_shape = Attention.of(factor, "top_left" if is_causal else None), None
+    if enable_gqa and tensors["query"].ndim == 3:
+        # The operator takes a lone leading axis for a batch, and would compile for each length.
+        result_shape = *tensors["query"].shape[:-1], v.shape[-1]
+        tensors = {n: None if x is None else x.reshape(1, *x.shape) for n, x in tensors.items()}
+    return apply(_OP, operator, tensors, out, result_shape)[0]
+
+
+def _default_scale(features: int) -> float:
+    return 1 / math.sqrt(int(features) or 1)
 
 
 @lru_cache(maxsize=1024)
-def _shapes(q: Ints, k: Ints, v: Ints, mask: Ints | None, enable_gqa: bool) -> dict[str, Ints]:
-    """Those that the operator takes: of one rank, and with equal batch dims."""
+def _expansions(
+    q: Ints, k: Ints, v: Ints, mask: Ints | None, enable_gqa: bool
+) -> list[tuple[str, Ints]]:
+    """The shapes that tensors must take for the operator, which needs one rank and batch."""
 
     def mismatch(complaint: str) -> Exception:
         return refusal(_OP, f"query has shape {q}, key {k} and value {v}, but {complaint}")
@@ -107,7 +112,8 @@ def _shapes(q: Ints, k: Ints, v: Ints, mask: Ints | None, enable_gqa: bool) -> d
             raise refusal(
                 _OP, f"attn_mask has shape {mask}, which does not broadcast to the scores, {scores}"
             )
-    return shapes
+    given = {"query": q, "key": k, "value": v, "mask": mask}
+    return [(name, shape) for name, shape in shapes.items() if shape != given[name]]
 
 
 def _expanded(x: Any, shape: Ints) -> Any:

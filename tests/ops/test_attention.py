@@ -17,7 +17,7 @@ from jitdnn.operators.attention import Attention
 from jitdnn.reference import attention as reference
 from jitdnn.reference.compare import TOLERANCE
 from jitdnn.runtime import host, launch
-from tests.check import ISAS, engine_for, general_kernels, guarded_bytes, threads
+from tests.check import ISAS, engine_for, general_kernels, guarded_bytes, small_tasks, threads
 from tests.targets import every_float_target, planning_for
 
 attend = ops.scaled_dot_product_attention
@@ -119,6 +119,11 @@ def test_ragged_tiles_and_blocks_on_each_instruction_set(isa):
 @pytest.mark.parametrize("isa", ISAS)
 def test_one_query_against_a_cache_in_parts(isa):
     check((1, 601), (20, 7), isa=isa)
+
+
+def test_several_blocks_of_queries():
+    with small_tasks():
+        check((150, 100), causal="top_left")
 
 
 def test_general_kernels_give_the_same_bits():
@@ -306,6 +311,15 @@ def test_prompts_take_few_kernels(kernels):
         x = np.empty((1, length, 12, 64), np.float32).swapaxes(1, 2)
         attend(x, x, x, is_causal=True)
     assert len(kernels) <= 3
+
+
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_lengths_may_vary_without_a_batch_axis(key_heads):
+    with planning_for(host.host_target()) as kernels:
+        for length in range(65, 70):
+            query, key = normal((4, length, 8), (key_heads, length, 8))
+            assert attend(query, key, key, enable_gqa=True).shape == query.shape
+    assert len(kernels) == 2
 
 
 def test_memory_is_linear_in_the_length():

@@ -28,8 +28,6 @@ class Form:
     Usually the panel lies along the vectors. Each query then has a lane to itself, so the softmax
     needs no shuffles. If queries are too few to fill a vector, a panel is one query, and vectors
     lie along the features in the products and along the keys in the softmax.
-
-    The other tensors call their last axis `feature`, be it that of the keys or of the values.
     """
 
     dtype: data_type

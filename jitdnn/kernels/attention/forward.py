@@ -41,6 +41,7 @@ class Forward:
     # What stands for 1 / total where a query sees no key: 0 or NaN.
     hidden_factor: float
     queries: Blocks
+    prefetches: bool
     # Scratch for a block of values, unless it is read in place, and for a panel's scores.
     packed_values: View | None
     weights: View
@@ -117,7 +118,7 @@ class Forward:
     def _lookaheads(self, k: KernelBuilder, task: Task, block: Span) -> list[Lookahead]:
         """For the next block of keys. The last also looks to the results and the next queries."""
         scores, form, queries = self.scores, self.scores.form, task["query"]
-        if not form.is_wide:
+        if not self.prefetches:
             return []
         start = block.start + scores.block * scores.parts
         is_last = start >= scores.seen_by(queries)  # This is 0 or 1 at run time.

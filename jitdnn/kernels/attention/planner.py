@@ -1,7 +1,7 @@
 """Chooses attention's form, blocks and scratch.
 
 Tensors come by the operator's names. Their axes are any batch axes, `head`, and then `member`,
-`query`, `key` and `feature`, as far as each has them.
+`query`, `key` and `feature`, as far as each has them. Keys and values may differ in their features.
 """
 
 from __future__ import annotations
@@ -32,6 +32,10 @@ from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
 # The keys in a block. Whole strips and register tiles of 4, 6, 8 or 12 rows fill it. The backward
 # pass keeps scores for a whole block of queries, and so has shorter blocks.
 _FORWARD_KEYS, _BACKWARD_KEYS = 192, 96
+# A block that several queries pass through one by one should stay in the L1 cache.
+_SHARED_KEYS = 48
+# Up to this many queries do not repay a copy of the values, nor hide the wait for a prefetch.
+_FEW_QUERIES = 32
 # The queries in a block of the backward pass: the most that fit, and the fewest that repay packing.
 _QUERY_BLOCKS = 256, 128, 64
 # The keys in a register tile of dot products.
@@ -41,6 +45,7 @@ _DOT_ROWS = 8
 _PART_KEYS, _LONG_PART = 128, 1024
 # Each part has its own copy of a result.
 _MOST_PARTS = 16
+# Rows at a multiple of this stride crowd a few sets of each cache.
 _CROWDING_BYTES = 4096
 # Room after a panel's scores, for a whole last strip or register tile.
 _SPARE_KEYS = 64
@@ -108,16 +113,18 @@ class _Planner:
         most = max(1, schedule.block_room(self.dtype, 0.5) // features // form.panel)
         blocks = self._forward_blocks(most, product(self.heads.values()) * parts)
         length = blocks.longest
+        keys = _FORWARD_KEYS if form.is_wide or self.queries == 1 else _SHARED_KEYS
         step = Forward(
-            self._scores(parts, length, _FORWARD_KEYS),
+            self._scores(parts, length, keys),
             value,
             written["dst"],
             written.get("maximum"),
             written.get("total"),
             hidden_factor,
             blocks,
-            self._packed("values", value, _FORWARD_KEYS),
-            self._score_space("weights", form.panel, _FORWARD_KEYS),
+            schedule.prefetches(schedule.value(self.queries) > _FEW_QUERIES),
+            self._packed("values", value, keys),
+            self._score_space("weights", form.panel, keys),
             self._panels("sums", length, value),
             *(self._own(name, query=length) for name in ("maxima", "totals", "factors")),
         )
@@ -213,13 +220,6 @@ class _Planner:
         most = min(fitting, 2 * self.schedule.value(self.queries) - 1)
         return next((length for length in _QUERY_BLOCKS if length <= most), _QUERY_BLOCKS[-1])
 
-    def _reads_keys_in_place(self) -> bool:
-        """Their rows are read whole, so only a stride that crowds a few cache sets harms them."""
-        key = self.views["key"]
-        stride = key["key"].stride * self.dtype.itemsize
-        is_spread = isinstance(stride, int) and stride % _CROWDING_BYTES != 0
-        return is_spread and key.dtype is self.dtype and key["feature"].step == 1
-
     def _scores(self, parts: Index, queries: Index, keys: int) -> Scores:
         query, key, mask = self.views["query"], self.views["key"], self.views.get("mask")
         return Scores(
@@ -233,7 +233,7 @@ class _Planner:
             keys,
             parts,
             self._panels("panels", queries, query),
-            None if self._reads_keys_in_place() else self._packed("keys", key, keys),
+            self._packed("keys", key, keys),
         )
 
     def _diff_scores(self) -> View | None:
@@ -275,11 +275,17 @@ class _Planner:
         return space.resized({"feature": features})
 
     def _packed(self, name: str, tensor: View, keys: int) -> View | None:
-        """For a block of keys or values. Vectors that only a few queries read are not worth it."""
-        is_read_once = self.queries == 1 or tensor.dtype is self.dtype
-        if not self.form.is_wide and tensor["feature"].step == 1 and is_read_once:
+        """For a block of keys or values, unless they are better read in place."""
+        features, stride = tensor["feature"], tensor["key"].stride * tensor.dtype.itemsize
+        in_place = self.queries == 1
+        if tensor.dtype is self.dtype:
+            in_place = self.schedule.value(self.queries) <= _FEW_QUERIES
+            # A register tile reads a few whole rows of keys, but a few columns of all the values.
+            if name == "keys" and isinstance(stride, int) and stride % _CROWDING_BYTES != 0:
+                in_place = True
+        if in_place and features.step == 1:
             return None
-        return self._rows(name, "key", keys, tensor["feature"].size)
+        return self._rows(name, "key", keys, features.size)
 
     def _panels(self, name: str, queries: Index, model: View) -> View:
         sizes = {"query": queries, "feature": model["feature"].size}

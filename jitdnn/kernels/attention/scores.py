@@ -90,7 +90,7 @@ class Scores:
         for number in k.range("hidden", scores["key"].size - first):
             row = scores.at(key=first + number)
             positions = coordinate("query", self.form.panel), scalar(first + number - reach)
-            shape.load(row).map(_if_later, *positions).store(row)
+            shape.load(row).map(_unless_later, *positions).store(row)
 
     def describe(self) -> str:
         if self.form.is_wide:
@@ -118,8 +118,13 @@ def filled(panel: Span, queries: Index) -> Span:
 
 
 def _unless_hidden(score: Value, mask: Value) -> Value:
-    return score.like(-math.inf).where(mask.equals(0), score)
+    return _hidden_if(mask.equals(0), score)
 
 
-def _if_later(score: Value, query: Value, last_blind_query: Value) -> Value:
-    return score.where(query > last_blind_query, -math.inf)
+def _unless_later(score: Value, query: Value, last_blind_query: Value) -> Value:
+    return _hidden_if(query <= last_blind_query, score)
+
+
+def _hidden_if(condition: Value, score: Value) -> Value:
+    # Without the fence LLVM makes this a store under a mask, which is slow on some processors.
+    return score.like(-math.inf).where(condition, score).intrinsic("arithmetic.fence")
