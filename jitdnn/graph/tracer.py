@@ -83,7 +83,12 @@ class Trace:
     def variable(self, array: Array) -> Tracer:
         """From now on the array is read at each call, as an argument is, and can be updated."""
         seen = self._seen.get(_identity(array))
-        if seen is None or seen[1].value.constant:
+        if seen and seen[1].value.constant:
+            raise InvalidArgumentsError(
+                "an array that the function closes over is updated here, but an earlier line took "
+                f"it as a constant; pass it as an argument\n{users_line()}"
+            )
+        if seen is None:
             tracer = self.hidden_input(array.shape, array.dtype, _order_of(array), lambda: array)
             seen = self._seen[_identity(array)] = array, tracer
         return seen[1]

@@ -229,6 +229,12 @@ def test_an_unsupported_call_is_named_with_the_users_line():
         jit(f)(X)
 
 
+def test_a_constant_cannot_become_a_running_statistic():
+    mean, variance = B.copy(), np.ones_like(B)
+    with pytest.raises(ValueError, match="took it as a constant; pass it as an argument"):
+        jit(lambda x: ops.batch_norm(x - mean, mean, variance, training=True))(X)
+
+
 def test_a_traced_array_is_of_no_use_after_its_trace():
     leaked = []
     jit(lambda x: leaked.append(x))(X)
