@@ -151,17 +151,23 @@ def run_guarded(kind, pd, values):
     return results[0]
 
 
-def check_general(kind, desc, reference):
-    """As `check`, on the general kernel, which must give the bits that the specialised one does."""
-    rng, specialised = np.random.default_rng(0), describe(kind, desc)
+def assert_same_bits(kind, desc, isa=None):
+    """Compares the specialised kernel with the general one, and gives the latter's descriptor."""
+    rng, specialised = np.random.default_rng(0), describe(kind, desc, isa)
     with general_kernels():
-        general = check(kind, describe(kind, desc), reference)
+        general = describe(kind, desc, isa)
     assert general.__lowered__.sizes
     assert not specialised.__lowered__.sizes
     inputs = {key: random_values(desc_of(general, key), rng) for key in general.inputs}
     results = (run_guarded(kind, pd, inputs).values() for pd in (specialised, general))
     for one, other in zip(*results, strict=True):
         assert one.tobytes() == other.tobytes(), general.explain()
+    return general
+
+
+def check_general(kind, desc, reference):
+    """As `check`, on the general kernel, which must give the bits that the specialised one does."""
+    check(kind, assert_same_bits(kind, desc), reference)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import scratchpad_mode
 from jitdnn.core.errors import InvalidArgumentsError, checked_number
 from jitdnn.core.keys import DST, key_name
@@ -38,6 +39,12 @@ class Attributes:
     @property
     def has_scales(self) -> bool:
         return bool(self.scale_mask) or self.scales != (1.0,)
+
+    def with_operands(self, descs: Iterable[MemoryDesc]) -> Attributes:
+        """With these in place of the post-ops' tensors, in order."""
+        remaining = iter(descs)
+        chain = [op.with_operands([next(remaining) for _ in op.operands]) for op in self.post_ops]
+        return replace(self, post_ops=tuple(chain))
 
     def thawed(self) -> primitive_attr:
         """A new `primitive_attr` with these values."""

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import repeat
 from math import prod
 from typing import NamedTuple
 
@@ -128,7 +129,7 @@ class Problem:
         family = self._family()
         sizes = family.sizes(measures)
         ranges = self.operator.size_classes(sizes, self._shapes)
-        if (found := family.sort(measures, ranges)) is None:
+        if (found := family.classify(measures, ranges)) is None:
             return self._for_these_sizes(self._planning().specialised(self._descs, {}), "default")
         key, values = found
         own: _Class = cache.plans.find(key) or cache.plans.get_or_create(
@@ -143,7 +144,7 @@ class Problem:
                     return self._for_these_sizes(planned, "default")
         lowered = self._lowered(own.general, values, own.share_of_largest(values), "default")
         if warming.is_recording():
-            warming.note_general(lowered, own.layer, sizes, own.size_class)
+            warming.note_general(lowered, own.layer, sizes, own.size_class.interval(values))
         return lowered
 
     def _for_these_sizes(self, specialised: Planned, origin: Origin) -> Lowered:
@@ -234,11 +235,9 @@ class Problem:
 
     def _unsized_attributes(self) -> Attributes:
         """Without the post-ops' tensors, which are among the parameters."""
-        attributes = self.attributes
         if len(self._parameters) == len(self.tensors):
-            return attributes
-        chain = [each.with_operands([_ABSENT] * len(each.operands)) for each in attributes.post_ops]
-        return replace(attributes, post_ops=tuple(chain))
+            return self.attributes
+        return self.attributes.with_operands(repeat(_ABSENT))
 
     def _with_layouts(self) -> Descs:
         """The plan has no say in them, so that tuning never outdates a copy of the weights."""
@@ -249,7 +248,7 @@ class Problem:
             return operator.layouts(tensors, target)
         # Only the weights are open. Their layout follows the order of the others, not the sizes.
         key = operator.key, id(target), tensors["weights"], *tensors, *others
-        entry = cache.families.find(key) or cache.families.add(
+        entry = cache.weights_layouts.find(key) or cache.weights_layouts.add(
             key, (operator.layouts(tensors, target)["weights"], target)
         )
         return {**tensors, "weights": entry[0]}

@@ -33,6 +33,7 @@ _IMAGE_SIDES = 0, 1, 2, 4, 8, *(4**power for power in range(2, 29))
 # class has one tile, so they are a class of their own.
 _THREE_TILES = range(13, 16)
 _DILATED_SIDES = tuple(sorted({*_IMAGE_SIDES, 3, 6, 12}))
+# A side shares the class of the longest if that is less than this many times as long.
 _WIDEST_ASPECT = 2.5
 
 
@@ -56,10 +57,15 @@ def image_classes(sizes: Mapping[str, int], dilations: Mapping[str, int]) -> dic
     for axis, size in sizes.items():
         if len(sizes) > 1 and size * _WIDEST_ASPECT > longest > 2:
             shared = _THREE_TILES if longest in _THREE_TILES else _between(longest, _IMAGE_SIDES)
-            ranges[axis] = range(int(shared[0] / _WIDEST_ASPECT) + 1, shared.stop)
+            ranges[axis] = _sides_beside(shared)
         else:
             ranges[axis] = _between(size, _IMAGE_SIDES)
     return ranges
+
+
+def _sides_beside(longest: range) -> range:
+    """The sides that may share the class of an image whose longest side is in this range."""
+    return range(int(longest[0] / _WIDEST_ASPECT) + 1, longest.stop)
 
 
 def _dilated_class(size: int, dilation: int) -> range:
@@ -143,6 +149,15 @@ class SizeClass(NamedTuple):
                 largest[names] = prod(ranges[name][-1] for name in names)
         return largest
 
+    def interval(self, values: Mapping[str, int]) -> Hashable:
+        """If two problems have the same one, so do all between them. A warm-up relies on that.
+
+        It is the class, except that `_THREE_TILES` cuts the class round it in two.
+        """
+        outer = _sides_beside(_between(_THREE_TILES.stop, _IMAGE_SIDES))
+        sides = (values[name] for name, sizes in self.ranges if sizes == outer)
+        return self, any(side >= _THREE_TILES.stop for side in sides)
+
 
 class Family:
     """The problems of one operator whose tensors have the same outlines.
@@ -193,12 +208,13 @@ class Family:
         """The value of each named size."""
         return {name: measures[place] for name, place in self._sizes.items()}
 
-    def sort(
+    def classify(
         self, measures: Sequence[int], ranges: Mapping[str, range]
     ) -> tuple[Hashable, dict[str, int]] | None:
         """A key that is equal for the problems of a class, and this problem's run-time values.
 
-        None if it is in no class. If elements overlap, the order of the axes could change.
+        None if it is in no class: if nothing in it may vary, if two sizes of one name differ, or if
+        elements overlap, since the order of the axes could then change with the sizes.
         """
         key: list[object] = [self]
         key += map(measures.__getitem__, self._constants)
@@ -217,6 +233,7 @@ class Family:
         return (tuple(key), values) if values and not self._overlaps else None
 
     def size_class(self, measures: Sequence[int], ranges: Mapping[str, range]) -> SizeClass:
+        """That of a problem to which `classify` gives a key."""
         varying = {name: sizes for name, sizes in ranges.items() if len(sizes) > 1}
         varying |= dict.fromkeys(self._gaps, _TYPICAL_GAP)
         remaining, layouts = iter(measures), []

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -74,7 +73,9 @@ class Unsized:
                 sized[self.parameters[i].name] = _sized(self.parameters[i], values[i])
         tensors, attributes = {**self._tensors, **sized}, self._attributes
         if operands := self.parameters[len(self._tensors) :]:
-            attributes = _with_operands(attributes, [tensors.pop(x.name, None) for x in operands])
+            given = [desc for entry in attributes.post_ops for desc in entry.operands]
+            names = [each.name for each in operands]
+            attributes = attributes.with_operands(map(tensors.pop, names, given))
         problem = _SizedProblem(self._desc, self._operator, tensors, attributes, self.target)
         return Compiled(problem.lower(self._plan))
 
@@ -145,11 +146,3 @@ def _lies_as(given: MemoryDesc, wanted: MemoryDesc) -> bool:
         ):
             return 0 in given.dims
     return True
-
-
-def _with_operands(attributes: Attributes, descs: Sequence[MemoryDesc | None]) -> Attributes:
-    """With these in place of the post-ops' tensors, in order. None leaves one as it is."""
-    remaining, chain = iter(descs), []
-    for entry in attributes.post_ops:
-        chain.append(entry.with_operands([next(remaining) or own for own in entry.operands]))
-    return replace(attributes, post_ops=tuple(chain))

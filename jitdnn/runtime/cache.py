@@ -119,10 +119,12 @@ after_fork(_forget_other_threads)
 
 primitives = LruCache()
 kernels = LruCache()
-# The sizes at which each layer was first seen, how to sort problems of each outline into size
-# classes, and the general plan for each class.
+# The sizes at which each layer was first seen.
 first_sizes = LruCache()
+# For an operator and its tensors' outlines: the `Family`, and what `any` means for the weights.
 families = LruCache()
+weights_layouts = LruCache()
+# The general plan of each size class.
 plans = LruCache()
 # Each empties the cache of a function that is `remembered`.
 _clearers: list[Callable[[], None]] = []
@@ -174,7 +176,7 @@ def cache_info() -> CacheInfo:
 
 def cache_clear() -> None:
     """Empty the in-memory caches and reset their counters. Existing primitives keep working."""
-    for each in primitives, kernels, first_sizes, families, plans:
+    for each in primitives, kernels, first_sizes, families, weights_layouts, plans:
         each.clear()
     for clear in _clearers:
         clear()

@@ -84,9 +84,10 @@ def note_specialised(lowered: Lowered) -> None:
 
 
 def note_general(
-    lowered: Lowered, layer: Hashable, sizes: Mapping[str, int], size_class: Hashable
+    lowered: Lowered, layer: Hashable, sizes: Mapping[str, int], interval: Hashable
 ) -> None:
-    if active := _note(lowered, (layer, size_class)):
+    """`interval` names the size class, or the part of it that no other class interrupts."""
+    if active := _note(lowered, (layer, interval)):
         known = active.layers.setdefault(layer, _Layer(sizes))
         if sizes == known.first_sizes:
             known.problems[lowered.cache_key] = lowered
@@ -94,12 +95,12 @@ def note_general(
             known.has_varied = True
 
 
-def _note(lowered: Lowered, size_class: Hashable) -> Recording | None:
+def _note(lowered: Lowered, interval: Hashable) -> Recording | None:
     active, kernel = _active.get(None), lowered.kernel
     if active is None or kernel.target.isa not in host.runnable_isas():
         return None
     active.kernels |= {each.key: each for each in lowered.kernels}
-    active.classes[size_class] += 1
+    active.classes[interval] += 1
     return active
 
 

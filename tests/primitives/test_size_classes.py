@@ -13,13 +13,12 @@ from jitdnn.reference import inner_product, matmul
 from tests.check import (
     DIRECTIONS,
     ISAS,
+    assert_same_bits,
     check,
     convolution_desc,
-    desc_of,
     describe,
     general_kernels,
     inner_product_desc,
-    random_values,
     run_guarded,
 )
 from tests.sweeps import each_value
@@ -34,22 +33,12 @@ def general(kind, desc, isa=None):
         return describe(kind, desc, isa)
 
 
-def check_general(made, isa=None):
+def count_checked_kernels(made, isa=None):
     """Checks problems on their general kernels, and gives the count of those."""
     kernels = set()
     for kind, desc, reference in made:
         kernels.add(repr(check(kind, general(kind, desc, isa), reference).__lowered__.kernel))
     return len(kernels)
-
-
-def assert_same_bits(kind, desc, isa=None):
-    specialised, other = describe(kind, desc, isa), general(kind, desc, isa)
-    assert other.__lowered__.sizes
-    assert not specialised.__lowered__.sizes
-    rng = np.random.default_rng(0)
-    inputs = {key: random_values(desc_of(other, key), rng) for key in other.inputs}
-    first, second = (run_guarded(kind, pd, inputs).values() for pd in (specialised, other))
-    assert [array.tobytes() for array in first] == [array.tobytes() for array in second]
 
 
 def matmul_desc(m, k, n, tag=(), dtypes=("f32",) * 3):
@@ -99,7 +88,7 @@ def test_a_small_image_gets_the_winograd_tile_that_fits_it(kernels, side, tile):
 @pytest.mark.parametrize("tag", ["ab", "ba"])
 def test_a_product_is_right_at_every_remainder(tag):
     sizes = zip(range(33, 65), range(64, 32, -1), range(65, 129, 2), strict=True)
-    assert check_general(matmul_desc(m, k, n, tag) for m, k, n in sizes) == 1
+    assert count_checked_kernels(matmul_desc(m, k, n, tag) for m, k, n in sizes) == 1
 
 
 def test_integers_are_exact_at_every_remainder_of_k():
@@ -127,12 +116,12 @@ def test_a_convolution_is_right_at_every_remainder(direction, channels, layer, s
     sides = zip(range(17, 65), [*range(26, 65), *range(26, 35)], strict=True)
     sides = list(sides)[:: 1 if stress else 13]
     made = (convolution_desc(direction, (1, channels, *side), **layer) for side in sides)
-    assert check_general(made) == 1
+    assert count_checked_kernels(made) == 1
 
 
 def test_a_kernel_may_be_longer_than_half_of_the_image():
     made = (convolution_desc("forward", (1, 2, side, side), 3, 35) for side in (37, 41))
-    assert check_general(made) == 1
+    assert count_checked_kernels(made) == 1
 
 
 def test_softmax_is_right_at_every_remainder():

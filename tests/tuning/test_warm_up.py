@@ -119,6 +119,10 @@ def network(height, width=None):
         x = ops.conv(x, zeros(8, inputs, 3, 3), stride=2, padding=padding)
 
 
+def one_layer(side):
+    ops.conv(zeros(1, 8, side, side), zeros(8, 8, 3, 3), padding=1)
+
+
 def attention(length, batch=1):
     keys = zeros(batch, 4, 64, 16)[:, :, :length]
     ops.matmul(ops.softmax(ops.matmul(keys, keys.swapaxes(-1, -2)), -1), keys)
@@ -141,6 +145,7 @@ def classes_met(function, inputs):
     [
         (network, [range(20, 140)]),
         (network, [range(60, 70), range(20, 80, 5)]),
+        (one_layer, [range(9, 17)]),  # One class has both ends, and another lies between them.
         (attention, [range(64, 0, -1)]),
         (attention, [range(5, 40), range(1, 5)]),
     ],
