@@ -32,6 +32,8 @@ TRANSPOSED_MOVE = Work(stores=2, shuffles=3)
 # Copying one vector between a tensor and scratch, which takes a pass of its own.
 COPY = Work(stores=3)
 TRANSPOSED_COPY = Work(stores=3, shuffles=5)
+# Clearing one vector of a patch, for its padding.
+CLEAR = Work(stores=1)
 # Storing one element between those of a strided convolution's other subgrids.
 INTERLEAVE = Work(stores=1, shuffles=0.5)
 # Copying the partial vector at a row's end, if its length is a constant and if it is not.
@@ -57,6 +59,11 @@ _NOMINAL_LANES = 4
 def copy_cycles(target: Target, size: int) -> float:
     """A step that copies `size` bytes."""
     return size / target.rates.l2_bandwidth
+
+
+def transposing_cycles(target: Target, channels: int, lanes: int) -> float:
+    """Copying one element between channels first and channels last."""
+    return TRANSPOSED_COPY.cycles(target) / min(channels, lanes)
 
 
 def formula_cycles(target: Target, elements: int, operations: int) -> float:

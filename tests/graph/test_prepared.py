@@ -8,6 +8,8 @@ import pytest
 
 import jitdnn
 from jitdnn import ops
+from jitdnn.codegen.index import evaluate
+from jitdnn.codegen.kernel import generate
 from jitdnn.core.attributes import Attributes
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import described
@@ -88,6 +90,26 @@ def test_no_call_transforms_the_weights_of_a_usual_layer(cpu, channels, side):
     assert last.right.is_shared
     assert all(step.side.view.buffer.name == "src" for step in earlier)
     assert [type(step) for step in kernel.preparation.kernel.steps] == [SharedTransform]
+
+
+@every_cpu
+@pytest.mark.parametrize("inputs", [192, 384])
+def test_a_small_layer_has_tasks_for_a_few_cores(cpu, inputs):
+    shapes = {"src": (1, inputs, 14, 14), "weights": (64, inputs, 1, 1), "dst": (1, 64, 14, 14)}
+    kernel = frozen(Convolution((1, 1), (1, 1), (0, 0), (0, 0)), cpu, "f32", **shapes).kernel
+    [(_, tasks)] = generate(kernel).phases
+    assert evaluate(tasks, {"workers": 4}) >= 4
+
+
+def test_an_image_with_channels_first_can_be_read_in_place(monkeypatch):
+    force(monkeypatch, form="outputs_in_place")
+    x, w = normal(1, 3, 45, 50), normal(32, 3, 3, 3)
+
+    def f(x, algorithm="direct"):
+        return ops.max_pool(ops.conv(x, w, stride=2, padding=1, algorithm=algorithm), 2)
+
+    jitted = jitdnn.jit(f)
+    assert error_of(jitted(x), f(x, "winograd")) < WINOGRAD_TOLERANCE["f32"]
 
 
 def test_weights_that_are_arguments_are_not_prepared():

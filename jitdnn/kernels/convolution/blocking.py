@@ -10,8 +10,6 @@ from jitdnn.codegen.tiling import Blocks, tiles
 from jitdnn.kernels.convolution.window import Window
 from jitdnn.kernels.schedule import Schedule
 
-# Fewer pixels than this do not repay fetching the weights, or a halo, once more.
-_FEWEST_PIXELS = 192
 # Rows are cut at multiples of this, so that vectors of any width stay whole.
 _ROW_GRAIN = 16
 
@@ -38,11 +36,12 @@ def block_pixels(
     windows: Sequence[Window],
     fits: Callable[[Mapping[str, int]], bool],
     wanted: int = 1,
+    fewest_pixels: Index = 1,
     row_grain: int = _ROW_GRAIN,
     are_summed: bool = False,
     most_pixels: int = 0,
 ) -> PixelBlocks:
-    """The largest blocks that `fits` accepts, or smaller ones to give `wanted` in all.
+    """The largest blocks that `fits` accepts, or down to `fewest_pixels` to give `wanted` in all.
 
     If they `are_summed`, as K blocks, they affect the rounding. If `fits` only counts pixels,
     `most_pixels` is the most that it accepts, and no block has more.
@@ -63,7 +62,7 @@ def block_pixels(
     most_pixels = max(most_pixels, length * math.prod(usual[name] for name in inner))
     pixels = schedule.run_time_constant("block.pixels", most_pixels)
     desired = ceil_div(wanted, product(extents[name] for name in outer))
-    count = minimum(minimum(desired, extents[cut] * inside // _FEWEST_PIXELS), units.count)
+    count = minimum(minimum(desired, extents[cut] * inside // fewest_pixels), units.count)
     count = maximum(count, ceil_div(extents[cut], maximum(pixels // inside, 1)))
     if are_summed:
         count = schedule.settle("pixels.blocks", count)

@@ -105,8 +105,9 @@ class DirectConvolution:
         if self.vector_axis == "output" and not self.packed_weights:
             next_panel = factors[1].at(output=Span(tile["output"].size, tile["output"].size))
             ahead = share_of_panel(next_panel, "input", tile["pixel"], pixels, self.unroll)
-        dtype = self.layer.sum_type
-        return contract(k, factors, over, self.vector_axis, dtype, self.unroll, [ahead])
+        # A pixel at an edge has a run-time count of taps, which is too short to unroll.
+        unroll = 1 if self.layer.windows[-1].name in tile else self.unroll
+        return contract(k, factors, over, self.vector_axis, self.layer.sum_type, unroll, [ahead])
 
     def _flattened(self, view: View) -> View:
         return view.flattened("pixel", self.pixel_axes)

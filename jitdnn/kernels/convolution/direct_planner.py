@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from jitdnn.codegen.contract import can_accumulate
 from jitdnn.codegen.elements import operand_type
-from jitdnn.codegen.index import Index, symbol
+from jitdnn.codegen.index import Index, clamp, symbol
 from jitdnn.codegen.kernel import points
 from jitdnn.codegen.tiling import Blocks, Span, can_cover, even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
@@ -35,9 +35,18 @@ _DEPTH = {"output": 1024, "group": 1024, "pixel": 256}
 # Each pixel of a register tile that spans several rows needs an address register of its own.
 _MOST_ADDRESSES = 8
 _MOST_PIXEL_VECTORS = 8
+# So few channels first, as an image's colours are, need not be transposed to a patch.
+_FEW_PLANES = 4
+# Each pixel of a tile that reads only a few of its groups is a stream of memory of its own.
+_MOST_SPARSE_PIXELS = 4
+# A depthwise layer's loop over a row of so few taps is unrolled whole, for up to so many pixels.
+_FEW_TAPS, _MOST_SHARING_PIXELS = 3, 6
 # Pixels are blocked before the register tile is known, assuming this many vectors of outputs for
 # a task, and this many in the cache at once.
 _TASK_VECTORS, _BLOCK_VECTORS = 8, 4
+# Fewer pixels in a block do not repay fetching the weights, or a halo, once more. But idle cores
+# cost more, so a small layer's blocks go down to a quarter of that to give a few tasks.
+_FEWEST_PIXELS, _FEW_TASKS = 192, 8
 # Blocks of inputs are multiples of this, so that vectors of any width stay whole.
 _INPUT_GRAIN = 16
 
@@ -47,10 +56,11 @@ def plan_direct(schedule: Schedule, layer: Layer) -> None:
     src, weights = in_words(schedule, layer.src, layer.weights, "input", k)
     layer = replace(layer, src=src, weights=weights)
     reads_padding, candidates = any(w.reads_padding for w in layer.windows), {}
+    lanes = schedule.target.lanes(layer.sum_type)
     for form in forms(layer):
-        is_readable = _is_readable(layer.src, form, schedule.target.lanes(layer.sum_type))
-        if reads_padding or not is_readable:
+        if reads_padding or not _is_readable(layer.src, form, lanes):
             candidates[form.name] = _Candidate(schedule, layer, form, has_patch=True)
+        is_readable = _is_readable(layer.src, form, lanes, _FEW_PLANES)
         if is_readable and not (reads_padding and form.spans_rows):
             candidates[f"{form.name}_in_place"] = _Candidate(schedule, layer, form, has_patch=False)
     best = schedule.cheapest(
@@ -63,13 +73,18 @@ def plan_direct(schedule: Schedule, layer: Layer) -> None:
     schedule.add(step, best.cycles)
 
 
-def _is_readable(src: View, form: Form, lanes: int) -> bool:
-    """Whether the micro-kernel can read the source as it lies, with no patch."""
+def _is_readable(src: View, form: Form, lanes: int, planes: int = 0) -> bool:
+    """Whether the micro-kernel can read the source as it lies, with no patch.
+
+    Its inputs must be neighbours, unless there are no more of them than `planes`.
+    """
     if operand_type(src.dtype) is not src.dtype:
         return False
     if form.vector_axis == "group":
         return src["group"].holds_vectors(lanes)
-    return form.vector_axis == "output" and src["input"].step == 1 and not src["input"].blocks
+    inputs = src["input"]
+    is_near = inputs.step == 1 or cast(int, inputs.size) <= planes
+    return form.vector_axis == "output" and is_near and not inputs.blocks
 
 
 class _RegisterTile(NamedTuple):
@@ -102,7 +117,8 @@ class _Candidate(Candidate):
         output_tasks = math.ceil(layer.outputs / (_TASK_VECTORS * self.lanes))
         wanted = math.ceil(SERVER_CORES / (schedule.value(self.groups.count) * output_tasks))
         batch = layer.src["batch"].size
-        self.blocks = block_pixels(schedule, batch, self.windows, self._fits, wanted)
+        fewest = self._fewest_pixels()
+        self.blocks = block_pixels(schedule, batch, self.windows, self._fits, wanted, fewest)
 
         is_pixel = self.vector_axis == "pixel"
         axes = [w.name for w in self.windows[-2:]] if is_pixel else list(self.blocks.longest)
@@ -133,8 +149,7 @@ class _Candidate(Candidate):
             packed_weights = self._panels(self.channels("group", "output", "input"))
         elif self.packs_weights:
             layer = replace(layer, weights=self._panels({}))
-        usual_width = panel_vectors(self.target) * self.lanes
-        is_usual = self.vector_axis == "output" and self.tile.outputs == usual_width
+        is_far = self.schedule.overflows_l2(layer.src, layer.dst, times=4)
         return DirectConvolution(
             layer,
             patch,
@@ -144,12 +159,20 @@ class _Candidate(Candidate):
             self.tile.pixels,
             self.is_specialised,
             self.vector_axis,
-            unroll=unroll_for(self.target, layer.src.dtype) if is_usual and layer.inputs > 1 else 1,
-            lookahead=2 * self.tile.pixels if self.has_sparse_pixels else 0,
+            unroll=self._unroll(),
+            lookahead=2 * self.tile.pixels if self.has_sparse_pixels and is_far else 0,
             prefetches=self.schedule.prefetches(self.has_large_data and not self.has_large_weights),
             packed_weights=packed_weights,
             packed_dst=packed_dst,
         )
+
+    def _unroll(self) -> int:
+        layer = self.layer
+        if self.shares_loads:
+            return self.row.taps
+        usual_width = panel_vectors(self.target) * self.lanes
+        is_usual = self.vector_axis == "output" and self.tile.outputs == usual_width
+        return unroll_for(self.target, layer.src.dtype) if is_usual and layer.inputs > 1 else 1
 
     @cached_property
     def cycles(self) -> float:
@@ -228,6 +251,21 @@ class _Candidate(Candidate):
         is_in_place = self.vector_axis == "group" and not self.has_patch
         return is_in_place and longest(self.groups) > self.groups.tiles.size
 
+    @property
+    def shares_loads(self) -> bool:
+        """Whether a depthwise row's taps are unrolled, so that neighbouring pixels share loads."""
+        is_depthwise = self.vector_axis == "group" and self.layer.inputs == 1
+        is_short = self.row.subgrids == 1 and 1 < self.row.taps <= _FEW_TAPS
+        return is_depthwise and is_short and not self.has_patch
+
+    def _fewest_pixels(self) -> Index:
+        """How small blocks may be cut for more tasks."""
+        if self.has_large_weights:
+            return _FEWEST_PIXELS
+        panels = math.ceil(self.layer.outputs / (panel_vectors(self.target) * self.lanes))
+        share = self.pixels * self.groups.count * panels // _FEW_TASKS
+        return clamp(share, _FEWEST_PIXELS // 4, _FEWEST_PIXELS)
+
     def _fits(self, block: Mapping[str, int]) -> bool:
         inputs = self.patch_pixels(block) * longest(self.inputs)
         outputs = self._output_pixels(block) * min(self.layer.outputs, _BLOCK_VECTORS * self.lanes)
@@ -268,14 +306,18 @@ class _Candidate(Candidate):
         most = most_rows(target, vectors, layer.src.dtype)
         if is_group and not target.family.has_memory_operands:
             most = min(most, target.registers // 2 // vectors)  # The rest are for loads.
+        if self.shares_loads:
+            # The other half of the registers keeps the loads for the next tap.
+            most = min(most, target.registers // 2 // vectors, _MOST_SHARING_PIXELS)
         if self.has_sparse_pixels:
-            most = max(2, 4 // vectors)
+            most = min(most, _MOST_SPARSE_PIXELS)
         elif len(self.pixel_axes) > 1:
             most = min(most, _MOST_ADDRESSES)
         addresses = (len(self.pixel_axes) - 1) * pixels * sum(count for count, _ in widths)
         addressing = costs.PIXEL_ADDRESS.cycles(target, addresses) / (layer.inputs * self.taps)
         # Groups share no operand, so each of their multiply-adds has a load of its own.
         load = costs.UNSHARED_LOAD.cycles(target) if is_group else 0
+        load /= self.row.taps if self.shares_loads else 1
         for rows in range(most, 0, -1):
             if heights := self._tile_heights(rows):
                 cycles = addressing + sum(

@@ -125,6 +125,8 @@ class Candidate:
         if self.vector_axis == "pixel":
             row_end = costs.RUN_TIME_ROW_END if self.unfolded else costs.ROW_END
             cycles = cycles * self.row.step + row_end.cycles(self.target) / row_length
+        if any(w.reads_padding for w in self.windows):
+            cycles += costs.CLEAR.cycles(self.target) / self.lanes
         return self.schedule.value(elements) * growth * cycles
 
     def copy_cycles(self, view: View, contiguous: str) -> float:
@@ -133,7 +135,7 @@ class Candidate:
         if finest == contiguous or {finest, contiguous} <= {"batch", "input", "output"}:
             return costs.COPY.cycles(self.target) / self.lanes
         channels = layer.groups * (layer.inputs if view is layer.src else layer.outputs)
-        return costs.TRANSPOSED_COPY.cycles(self.target) / min(channels, self.lanes)
+        return costs.transposing_cycles(self.target, channels, self.lanes)
 
 
 def block_scratch(

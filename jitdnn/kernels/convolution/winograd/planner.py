@@ -126,6 +126,7 @@ class _Candidate:
                 cycles += costs.reading_cycles(self.target, factor.vectors, readers)
             else:
                 cycles += factor.cycles + costs.sharing_cycles(self.target, factor.vectors, readers)
+        cycles += self._transposing_cycles()
         # A large dilation or stride can need many times the scratch that the caches serve.
         src_subgrids, dst_subgrids = subgrids(self.layer.windows)
         channels = longest(self.inputs) * src_subgrids + longest(self.outputs) * dst_subgrids
@@ -136,6 +137,16 @@ class _Candidate:
             cycles += costs.spill_cycles(self.target, spilled)
         elements = max(own / _MOST_OWN, shared_vectors * self.lanes / _MOST_SHARED)
         return costs.overflow_cycles(cycles, elements * self.dtype.itemsize / self.target.l2_bytes)
+
+    def _transposing_cycles(self) -> float:
+        """Vectors lie along the channels, so data with channels first is transposed in patches."""
+        layer, cycles = self.layer, 0.0
+        for view, axis in (layer.src, "input"), (layer.dst, "output"):
+            channels = self.schedule.value(view[axis].size)
+            if channels > 1 and view[axis].step != 1:
+                elements = self.schedule.typical(product(view.sizes.values()))
+                cycles += elements * costs.transposing_cycles(self.target, channels, self.lanes)
+        return cycles / 2  # The transforms' price has the other half, which is the copy.
 
     def _src_readers(self) -> int:
         """The blocks of outputs. For data they are cut smaller if a few cores would be idle."""
