@@ -13,7 +13,7 @@ from jitdnn.graph.graph import Equation
 from jitdnn.graph.sizes import is_symbolic
 from jitdnn.operators import eager
 from jitdnn.operators.eager import Array, DType
-from jitdnn.operators.operator import Names, Operator
+from jitdnn.operators.operator import Backward, Names, Operator
 from jitdnn.operators.views import Broadcast, Strided, Viewing
 
 
@@ -33,6 +33,8 @@ def as_constant(equation: Equation, inputs: Sequence[Constant | None]) -> Consta
     operator, result = equation.operator, equation.result
     sources = [each for each in inputs if each]
     if not sources or len(sources) < len(inputs) or len(equation.results) > 1 or equation.then:
+        return None
+    if isinstance(operator, Backward):  # Its inputs may not show the shape of its result.
         return None
     if is_symbolic(operator) or is_symbolic(result.shape):
         return None

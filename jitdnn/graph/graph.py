@@ -79,8 +79,8 @@ class Graph:
     inputs: tuple[Value, ...]
     equations: tuple[Equation, ...]
     outputs: tuple[Value, ...]
-    # Each output is a new dense array, with its axes in this order. Passes leave these alone.
-    output_orders: tuple[Ints, ...]
+    # Each output is a new dense array, with its axes in this order, or with None in any.
+    output_orders: tuple[Ints | None, ...]
     checks: tuple[Check, ...] = ()
 
     @property

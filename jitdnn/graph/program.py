@@ -58,25 +58,34 @@ class Program:
         self._sequence = KernelSequence(self.launches, len(self._numbers), self.arena.size)
         layouts = [(value.dtype, *self._places[value].layout[:2]) for value in graph.inputs]
         orders = [*graph.output_orders, *(check.offender.order for check in graph.checks)]
-        for value, order in zip(results, orders, strict=True):
-            layouts.append((value.dtype, *Strided.dense(value.shape, order)[:2]))
+        for value, order in zip(self.graph.needed, orders, strict=True):
+            dense_layout = Strided.dense(value.shape, order or self._places[value].layout.order)
+            layouts.append((value.dtype, *dense_layout[:2]))
+        # The type, the shape and the strides of each output.
+        self.outputs = layouts[len(graph.inputs) :][: len(graph.outputs)]
         self._allocators = [eager.allocator(*each) for each in layouts[len(graph.inputs) :]]
         self._shortcut = ArrayShortcut(layouts, self._sequence)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The outputs. It trusts that the arrays are aligned, and lie as its inputs do."""
-        results = self.attempt(arrays)
+        results = self.attempt(arrays) if eager.watcher.get() is None else None
         if results is None:
-            results = [allocate() for allocate in self._allocators]
-            if settings.verbose_level():
-                for step, seconds in zip(self.steps, self.timed(arrays, results), strict=True):
-                    verbose.report("exec", step.lowered, seconds)
-            else:
-                self._sequence([address_of(each) for each in (*arrays, *results)])
-            self._check(results)
+            results = [allocate() for allocate in self._allocators[: len(self.outputs)]]
+            self.run_at([address_of(each) for each in (*arrays, *results)])
+        return results
+
+    def run_at(self, addresses: Sequence[int]) -> None:
+        """The same on memory that the caller owns: the inputs' addresses, and then the outputs'."""
+        offenders = [allocate() for allocate in self._allocators[len(self.outputs) :]]
+        addresses = [*addresses, *map(address_of, offenders)]
+        if settings.verbose_level():
+            for step, seconds in zip(self.steps, self._sequence.timed(addresses), strict=True):
+                verbose.report("exec", step.lowered, seconds)
+        else:
+            self._sequence(addresses)
         if (watched := eager.watcher.get()) is not None:
             watched.extend(step.lowered for step in self.steps)
-        return results
+        self._check(offenders)
 
     def attempt(self, values: Sequence[Any]) -> list[Array] | None:
         """The quick way: the outputs if generated code finds the values to suit, and else None."""
@@ -84,21 +93,20 @@ class Program:
         if settings.verbose_level() or not self._shortcut.run((*values, *results)):
             return None
         if self.graph.checks:
-            self._check(results)
+            self._check(results[len(self.outputs) :])
+            del results[len(self.outputs) :]
         return results
 
-    def timed(self, arrays: Sequence[Array], results: Sequence[Array] = ()) -> list[float]:
+    def timed(self, arrays: Sequence[Array]) -> list[float]:
         """Runs it, and gives the seconds that each kernel took."""
-        results = results or [allocate() for allocate in self._allocators]
+        results = [allocate() for allocate in self._allocators]
         return self._sequence.timed([address_of(each) for each in (*arrays, *results)])
 
-    def _check(self, results: list[Array]) -> None:
-        """Raises any fault that the kernels found, and leaves only the outputs in the list."""
-        count = len(self.graph.outputs)
-        for check, offender in zip(self.graph.checks, results[count:], strict=True):
+    def _check(self, offenders: Sequence[Array]) -> None:
+        """Raises any fault that the kernels found."""
+        for check, offender in zip(self.graph.checks, offenders, strict=True):
             if offender:
                 raise check.error(check.message.format(index=int(offender), length=check.length))
-        del results[count:]
 
     def _lowered(self, equation: Equation, varying: set[Value]) -> Lowered:
         """Equal layers are lowered once."""

@@ -2,9 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -14,8 +12,8 @@ from jitdnn.core.layout import Ints
 from jitdnn.graph.graph import Graph
 from jitdnn.graph.profile import Profile, profile
 from jitdnn.graph.program import Program
-from jitdnn.graph.sizes import Symbols
 from jitdnn.graph.tracer import Trace, active
+from jitdnn.graph.traces import Traces
 from jitdnn.operators.eager import Array, watcher
 from jitdnn.operators.views import Strided
 from jitdnn.ops._arguments import refusal
@@ -24,8 +22,8 @@ from jitdnn.ops._trees import Static, Structure, flatten, unflatten
 from jitdnn.runtime import cache, tuning_records
 from jitdnn.runtime.lowered import Lowered
 
-_MOST_CALLS, _MOST_TRACES = 256, 64
-_SYMBOLS = "nmpqrstu"
+# Kinds of argument differ in their nesting, static values, types or layouts, and calls in sizes too.
+_MOST_KINDS, _MOST_CALLS = 64, 256
 
 
 def jit(
@@ -45,47 +43,6 @@ def jit(
     return Jitted(f, static_argnums, static_argnames)
 
 
-class _Traced(NamedTuple):
-    """One trace, and the shapes of the arguments that it serves. A size may be a symbol's name."""
-
-    shapes: list[list[int | str]]
-    symbols: Symbols
-    compiled: Compiled
-
-    def sizes_for(self, arrays: Sequence[Array]) -> dict[str, int] | None:
-        sizes: dict[str, int] = {}
-        for shape, array in zip(self.shapes, arrays, strict=True):
-            for own, size in zip(shape, array.shape, strict=True):
-                if size != (sizes.setdefault(own, size) if isinstance(own, str) else own):
-                    return None
-        return sizes if all(n > 1 for n in sizes.values()) and self.symbols.admit(sizes) else None
-
-
-@dataclass
-class _Family:
-    """The traces for arguments that differ only in their sizes."""
-
-    first_shapes: list[Ints]
-    traces: list[_Traced] = field(default_factory=list)
-    # Each argument and axis whose size has changed.
-    varying: set[tuple[int, int]] = field(default_factory=set)
-
-    def shapes_for(self, arrays: Sequence[Array]) -> list[list[int | str]]:
-        """Sizes that have changed become symbols, and equal ones the same. 0 and 1 never do."""
-        names: dict[int, str] = {}
-        shapes: list[list[int | str]] = [list(array.shape) for array in arrays]
-        for number, array in enumerate(arrays):
-            for axis, size in enumerate(array.shape):
-                if size != self.first_shapes[number][axis]:
-                    self.varying.add((number, axis))
-                if (number, axis) in self.varying and size > 1:
-                    letter = (
-                        _SYMBOLS[len(names)] if len(names) < len(_SYMBOLS) else f"n{len(names)}"
-                    )
-                    shapes[number][axis] = names.setdefault(size, letter)
-        return shapes
-
-
 class _Recent(NamedTuple):
     structure: Structure
     revision: int
@@ -100,7 +57,7 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._name = function, f"jit({getattr(function, '__name__', 'f')})"
         self._static = _static_parameters(function, numbers, names)
-        self._families: dict[Hashable, _Family] = {}
+        self._traces = cache.LruCache(_MOST_KINDS)
         self._calls = cache.LruCache(_MOST_CALLS)
         self._recent: _Recent | None = None
 
@@ -179,43 +136,22 @@ class Jitted:
     ) -> tuple[Compiled, dict[str, int]]:
         as_arrays(self._name, structure, arrays)  # It checks their types.
         kinds = structure, *((array.dtype, Strided.of(array).order) for array in arrays)
-        family = self._families.setdefault(kinds, _Family([array.shape for array in arrays]))
-        for traced in family.traces[:]:
-            if (sizes := traced.sizes_for(arrays)) is not None:
-                return traced.compiled, sizes
-        shapes = family.shapes_for(arrays)
-        known: list[list[int | str]] = [list(array.shape) for array in arrays]
-        new = None
-        if shapes != known:
-            # Whatever fails on a symbolic size either works on a number, or fails again.
-            with suppress(Exception):
-                new = self._trace(structure, leaves, arrays, shapes)
-        traced = new or self._trace(structure, leaves, arrays, known)
-        family.traces[:] = [traced, *family.traces][:_MOST_TRACES]
-        while len(self._families) > _MOST_TRACES:
-            self._families.pop(next(iter(self._families)), None)
-        return traced.compiled, traced.symbols.examples
+        traces = self._traces.get_or_create(kinds, Traces[Compiled])
+        trace = functools.partial(self._trace, structure, leaves, arrays)
+        return traces.find([array.shape for array in arrays], trace)
 
     def _trace(
         self,
         structure: Structure,
         leaves: Sequence[Any],
         arrays: Sequence[Array],
-        shapes: list[list[int | str]],
-    ) -> _Traced:
-        trace, symbols = Trace(), Symbols()
-        sizes = [
-            tuple(
-                symbols.new(own, n) if isinstance(own, str) else n
-                for own, n in zip(*pair, strict=True)
-            )
-            for pair in zip(shapes, (array.shape for array in arrays), strict=True)
-        ]
+        shapes: list[Ints],
+    ) -> Compiled:
+        trace = Trace()
         with trace.running():
-            tracers = traced_inputs(trace, leaves, arrays, sizes)
+            tracers = traced_inputs(trace, leaves, arrays, shapes)
             args, kwargs = (unflatten(part, tracers) for part in structure)
-            compiled = Compiled(trace, self._function(*args, **kwargs))
-        return _Traced(shapes, symbols, compiled)
+            return Compiled(trace, self._function(*args, **kwargs))
 
 
 def _is_readable(leaf: object) -> bool:

@@ -87,6 +87,15 @@ def test_without_jit_a_changed_closure_is_seen_and_nothing_compiles_again():
     assert jitdnn.cache_info().compiles == compiles
 
 
+def test_a_gradient_that_depends_on_constants_alone():
+    assert_allclose(jit(grad(lambda x: dot(ops.linear(x, Y), X @ Y.T)))(X), X @ Y.T @ Y)
+    images, filters = X[None], Y.reshape(2, 5, 2)
+    expected = ops.vjp(ops.conv, images, filters)[1](np.ones((1, 2, 3)))[0]
+    assert_allclose(
+        jit(grad(lambda x: dot(ops.conv(x, filters), np.ones((1, 2, 3)))))(images), expected
+    )
+
+
 def test_the_gradient_of_a_jitted_function():
     assert_array_equal(grad(jit(dot))(X, Y), Y)
 

@@ -37,7 +37,7 @@ def _conv(x, weight, padding):
 
 
 def _attention(q, k, v, is_causal):
-    scores = q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
+    scores = q @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5
     seen = np.tri(*scores.shape[-2:], dtype=bool) | (not is_causal)
     return _softmax(np.where(seen, scores, -np.inf), -1) @ v
 

@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """A graph with the copies that it needs. Each of its `needed` values is a buffer by itself."""
+    """A graph with the copies that it needs. Each of its `needed` values fills a buffer of its own."""
 
     graph: Graph
     places: Mapping[Value, Place]
@@ -92,9 +92,13 @@ class _Placer:
         graph = self._graph
         orders = [*graph.output_orders, *(check.offender.order for check in graph.checks)]
         targets = [
-            _dense(replace(v, constant=None), o) for v, o in zip(graph.needed, orders, strict=True)
+            None if order is None else _dense(replace(value, constant=None), order)
+            for value, order in zip(graph.needed, orders, strict=True)
         ]
-        is_direct = list(map(self._write_directly, graph.needed, targets))
+        is_direct = [
+            target and self._write_directly(value, target)
+            for value, target in zip(graph.needed, targets, strict=True)
+        ]
         for equation in graph.equations:
             if isinstance(equation.operator, Viewing):
                 self._add_view(equation, equation.operator)
@@ -102,15 +106,29 @@ class _Placer:
                 self._add_concat(equation, equation.operator)
             else:
                 self._add_kernel(equation)
-        results = []
+        results, taken = [], {*graph.inputs, *(target.buffer for target in targets if target)}
         for value, target, is_written in zip(graph.needed, targets, is_direct, strict=True):
-            results.append(value if is_written else self._copy(value, target))
+            if target is None:
+                results.append(self._as_it_lies(value, taken))
+            else:
+                results.append(value if is_written else self._copy(value, target))
         outputs, offenders = results[: len(graph.outputs)], results[len(graph.outputs) :]
         checks = [c._replace(offender=v) for c, v in zip(graph.checks, offenders, strict=True)]
         graph = replace(
             graph, equations=(*self._equations,), outputs=(*outputs,), checks=(*checks,)
         )
         return Placed(graph, self._places, self._arrays)
+
+    def _as_it_lies(self, value: Value, taken: set[Value]) -> Value:
+        """An output of any layout needs a copy only if it has no whole buffer to itself."""
+        place = self._place(value)
+        buffer, target = place.buffer, _dense(replace(value, constant=None), place.layout.order)
+        is_whole = prod(buffer.shape) == prod(value.shape)
+        if buffer in taken or buffer.constant or not is_whole:
+            return self._copy(value, target)
+        taken.add(buffer)
+        is_dense = place.is_at(Place(buffer, target.layout))
+        return value if is_dense else self._copy(value, target)
 
     def _write_directly(self, value: Value, target: Place) -> bool:
         """Places the kernel's result that an output views, if it can lie in the output's array."""
