@@ -24,7 +24,7 @@ from jitdnn.codegen.tile import INTERLEAVED
 from jitdnn.codegen.tiling import Blocks, Span, tiles
 from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import View
-from jitdnn.kernels.attention.scores import Scores, Task, pack
+from jitdnn.kernels.attention.scores import Scores, Task, filled, pack
 from jitdnn.kernels.attention.softmax import quick_exp, reciprocal
 from jitdnn.kernels.register_tiles import panel_width, unroll_for
 
@@ -82,10 +82,10 @@ class Backward:
                 task = {**head, "member": visit["member"], "query": queries}
                 continues = visit["member"] + visit["query"]
                 self._begin(k, task)
-                # The first visit sets the sums of all keys, even those that it does not see.
-                keys = maximum(self._needed_by(queries), key_count * (continues < 1))
-                if scores.reach is None:
-                    keys = key_count
+                keys = key_count
+                if scores.reach is not None:
+                    # The first visit sets the sums of all keys, even those that it does not see.
+                    keys = maximum(self._needed_by(queries), key_count * (continues < 1))
                 for block in scores.key_blocks(k, task["part"], keys):
                     self._differentiate_scores(k, task, block)
                     for gradient in self.diff_value, self.diff_key:
@@ -143,12 +143,8 @@ class Backward:
                 for place, tile in form.mix(k, slopes, own_keys):
                     accumulate(tile, self.sums.at(query=panel, **place), continues=True)
                 if self.diff_scores:
-                    count = minimum(queries.size - panel.start, panel.size)
                     total = self.diff_scores.at(**task, key=Span(block.start, seen))
-                    total = total.at(query=Span(panel.start, count))
-                    over = [] if "query" in total.axes else ["query"]
-                    terms = slopes.resized({"query": count})
-                    sweep(k, total, terms, total, function=add, over=over)
+                    _add_to_mask_gradient(k, total, slopes, filled(panel, queries.size))
 
     def _through_softmax(self, k: KernelBuilder, weights: View, slopes: View, panel: Span) -> None:
         """Turns the scores into w, and g . value into diff_score."""
@@ -195,6 +191,12 @@ class Backward:
         if parts > 1:
             text += f" Heads are few, so the keys are split into {parts} parts."
         return text
+
+
+def _add_to_mask_gradient(k: KernelBuilder, total: View, slopes: View, queries: Span) -> None:
+    total, terms = total.at(query=queries), slopes.resized({"query": queries.size})
+    over = [] if "query" in total.axes else ["query"]
+    sweep(k, total, terms, total, function=add, over=over)
 
 
 def _weight(score: Value, greatest: Value) -> Value:

@@ -52,30 +52,38 @@ class Forward:
     factors: View
 
     def emit(self, k: KernelBuilder) -> None:
-        scores, form, blocks = self.scores, self.scores.form, self.queries
+        scores = self.scores
         heads = scores.query.at(query=0, feature=0).sizes
-        for task in k.parallel("attend", **heads, part=scores.parts, query=blocks.count):
-            task["query"] = queries = blocks[task["query"]]
+        for point in k.parallel("attend", **heads, part=scores.parts, query=self.queries.count):
+            task = self._task_at(point)
             self._begin(k, task)
-            for block in scores.key_blocks(k, task["part"], scores.seen_by(queries)):
-                keys = pack(k, scores.key.at(**task, key=block), scores.packed_keys)
-                values = pack(k, self.value.at(**task, key=block), self.packed_values)
-                continues = block.start > task["part"] * scores.block
-                ahead = self._lookaheads(k, task, block)
-                for panel in form.panels(k, queries.size):
-                    seen = block.size
-                    if scores.reach is not None:
-                        seen = scores.seen_by(panel.moved(queries.start)) - block.start
-                        seen = clamp(seen, 0, block.size)
-                    with k.when(seen):
-                        own_keys = keys.resized({"key": seen})
-                        weights = scores.compute(k, task, panel, block, own_keys, self.weights)
-                        self._exponentiate(k, weights, panel)
-                        for place, tile in form.mix(k, weights, values.resized({"key": seen})):
-                            self._add(k, tile, {"query": panel, **place}, continues)
-                            for each in ahead:
-                                each.take_turn()
+            for block in scores.key_blocks(k, task["part"], scores.seen_by(task["query"])):
+                self._take_block(k, task, block)
             self._finish(k, task)
+
+    def _task_at(self, point: Task) -> Task:
+        """Later queries see more keys if it is causal, so they go first and short tasks last."""
+        return {**point, "query": self.queries[self.queries.count - 1 - point["query"]]}
+
+    def _take_block(self, k: KernelBuilder, task: Task, block: Span) -> None:
+        scores, form, queries = self.scores, self.scores.form, task["query"]
+        keys = pack(k, scores.key.at(**task, key=block), scores.packed_keys)
+        values = pack(k, self.value.at(**task, key=block), self.packed_values)
+        continues = block.start > task["part"] * scores.block
+        lookaheads = self._lookaheads(k, task, block)
+        for panel in form.panels(k, queries.size):
+            seen = block.size
+            if scores.reach is not None:
+                seen = scores.seen_by(panel.moved(queries.start)) - block.start
+                seen = clamp(seen, 0, block.size)
+            own_keys, own_values = keys.resized({"key": seen}), values.resized({"key": seen})
+            with k.when(seen):
+                weights = scores.compute(k, task, panel, block, own_keys, self.weights)
+                self._exponentiate(k, weights, panel)
+                for place, tile in form.mix(k, weights, own_values):
+                    self._add(k, tile, {"query": panel, **place}, continues)
+                    for each in lookaheads:
+                        each.take_turn()
 
     def _begin(self, k: KernelBuilder, task: Task) -> None:
         form, query = self.scores.form, self.scores.query.at(**task)
@@ -122,8 +130,7 @@ class Forward:
             return []
         start = block.start + scores.block * scores.parts
         is_last = start >= scores.seen_by(queries)  # This is 0 or 1 at run time.
-        later = k.later_task(is_last)
-        later["query"] = self.queries[later["query"]]
+        later = self._task_at(k.later_task(is_last))
         start = start * (1 - is_last) + later["part"] * scores.block * is_last
         coming = Span(start, minimum(scores.key["key"].size - start, scores.block))
         keys = [view.at(**later, key=coming) for view in (scores.key, self.value)]
@@ -153,6 +160,6 @@ class Forward:
         return text
 
 
-def _normalized(total: Value, factor: Value) -> Value:
-    """Nothing may have set the sum of a query that sees no key."""
-    return factor.where(factor.equals(0), total * factor)
+def _normalized(weighted: Value, factor: Value) -> Value:
+    """A query that sees no key has the factor 0 or NaN, and its sum may never have been set."""
+    return (weighted * factor).where(factor > 0, factor)

@@ -97,9 +97,8 @@ class _Planner:
     def forward(self) -> None:
         schedule, views, form = self.schedule, self.views, self.form
         query, value = views["query"], views["value"]
-        parts = self._parts(
-            product(self.heads.values()) * ceil_div(self.queries, _QUERY_BLOCKS[-1])
-        )
+        heads = product(self.heads.values())
+        parts = self._parts(heads * ceil_div(self.queries, _QUERY_BLOCKS[-1]))
         results = {name: views[name] for name in ("dst", "maximum", "total") if name in views}
         written, hidden_factor = results, self.settings.hidden_factor
         if parts != 1:
@@ -111,22 +110,24 @@ class _Planner:
         # A block of queries and their sums stay in the L2 cache while the keys pass.
         features = cast(int, query["feature"].size + value["feature"].size)
         most = max(1, schedule.block_room(self.dtype, 0.5) // features // form.panel)
-        blocks = self._forward_blocks(most, product(self.heads.values()) * parts)
+        blocks = self._forward_blocks(most, heads * parts)
         length = blocks.longest
         keys = _FORWARD_KEYS if form.is_wide or self.queries == 1 else _SHARED_KEYS
         step = Forward(
-            self._scores(parts, length, keys),
-            value,
-            written["dst"],
-            written.get("maximum"),
-            written.get("total"),
-            hidden_factor,
-            blocks,
-            schedule.prefetches(schedule.value(self.queries) > _FEW_QUERIES),
-            self._packed("values", value, keys),
-            self._score_space("weights", form.panel, keys),
-            self._panels("sums", length, value),
-            *(self._own(name, query=length) for name in ("maxima", "totals", "factors")),
+            scores=self._scores(parts, length, keys),
+            value=value,
+            dst=written["dst"],
+            maximum=written.get("maximum"),
+            total=written.get("total"),
+            hidden_factor=hidden_factor,
+            queries=blocks,
+            prefetches=schedule.prefetches(schedule.value(self.queries) > _FEW_QUERIES),
+            packed_values=self._packed("values", value, keys),
+            weights=self._score_space("weights", form.panel, keys),
+            sums=self._panels("sums", length, value),
+            maxima=self._own("maxima", query=length),
+            totals=self._own("totals", query=length),
+            factors=self._own("factors", query=length),
         )
         schedule.add(step, self._cycles(features))
         if parts != 1:
@@ -142,9 +143,8 @@ class _Planner:
         features = cast(int, 3 * query["feature"].size + 2 * value["feature"].size)
         length = self._backward_length(features)
         is_one_block = schedule.value(self.queries) <= length
-        blocks = tiles(self.queries, length).in_runs(1)
-        if is_one_block:
-            blocks = tiles(self.queries, length).in_blocks(1)
+        cut = tiles(self.queries, length)
+        blocks = cut.in_blocks(1) if is_one_block else cut.in_runs(1)
 
         def key_gradient(name: str) -> KeyGradient:
             result, sums = views[f"diff_{name}"], None
@@ -157,23 +157,25 @@ class _Planner:
 
         diff_scores = self._diff_scores()
         step = Backward(
-            self._scores(parts, length, _BACKWARD_KEYS),
-            value,
-            views["dst"],
-            views["diff_dst"],
-            views["maximum"],
-            views["total"],
-            self.settings.hidden_factor,
-            diff_query,
-            key_gradient("key"),
-            key_gradient("value"),
-            diff_scores,
-            blocks,
-            most_rows(schedule.target, panel_vectors(schedule.target)),
-            self._packed("values", value, _BACKWARD_KEYS),
-            self._panels("diff_panels", length, value),
-            self._panels("sums", length, query),
-            *(self._own(name, query=length) for name in ("maxima", "factors", "means")),
+            scores=self._scores(parts, length, _BACKWARD_KEYS),
+            value=value,
+            dst=views["dst"],
+            diff_dst=views["diff_dst"],
+            maximum=views["maximum"],
+            total=views["total"],
+            hidden_factor=self.settings.hidden_factor,
+            diff_query=diff_query,
+            diff_key=key_gradient("key"),
+            diff_value=key_gradient("value"),
+            diff_scores=diff_scores,
+            queries=blocks,
+            rows=most_rows(schedule.target, panel_vectors(schedule.target)),
+            packed_values=self._packed("values", value, _BACKWARD_KEYS),
+            diff_panels=self._panels("diff_panels", length, value),
+            sums=self._panels("sums", length, query),
+            maxima=self._own("maxima", query=length),
+            factors=self._own("factors", query=length),
+            means=self._own("means", query=length),
         )
         schedule.add(step, self._cycles(features))
         if parts != 1:
@@ -217,23 +219,24 @@ class _Planner:
         if not self.form.is_wide:
             return target.lanes(self.dtype)
         fitting = target.l2_bytes * 3 // 4 // (features * self.dtype.itemsize)
+        # A shorter block will do if it holds all the queries.
         most = min(fitting, 2 * self.schedule.value(self.queries) - 1)
         return next((length for length in _QUERY_BLOCKS if length <= most), _QUERY_BLOCKS[-1])
 
     def _scores(self, parts: Index, queries: Index, keys: int) -> Scores:
         query, key, mask = self.views["query"], self.views["key"], self.views.get("mask")
         return Scores(
-            query,
-            key,
-            self.settings.scale,
-            mask,
-            bool(mask and is_float(cast(data_type, mask.dtype).numpy_dtype)),
-            self.settings.reach,
-            self.form,
-            keys,
-            parts,
-            self._panels("panels", queries, query),
-            self._packed("keys", key, keys),
+            query=query,
+            key=key,
+            scale=self.settings.scale,
+            mask=mask,
+            adds_mask=bool(mask and is_float(cast(data_type, mask.dtype).numpy_dtype)),
+            reach=self.settings.reach,
+            form=self.form,
+            block=keys,
+            parts=parts,
+            panels=self._panels("panels", queries, query),
+            packed_keys=self._packed("keys", key, keys),
         )
 
     def _diff_scores(self) -> View | None:
