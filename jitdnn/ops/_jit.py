@@ -22,7 +22,7 @@ from jitdnn.ops._trees import Static, Structure, flatten, unflatten
 from jitdnn.runtime import cache, tuning_records
 from jitdnn.runtime.lowered import Lowered
 
-# Kinds of argument differ in their nesting, static values, types or layouts, and calls in sizes too.
+# Kinds of argument differ in nesting, static values, types or layouts, and calls in sizes too.
 _MOST_KINDS, _MOST_CALLS = 64, 256
 
 

@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """A graph with the copies that it needs. Each of its `needed` values fills a buffer of its own."""
+    """A graph with the copies that it needs. Each of its `needed` values fills its own buffer."""
 
     graph: Graph
     places: Mapping[Value, Place]
