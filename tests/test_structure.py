@@ -86,6 +86,10 @@ def test_kernels_know_no_descriptor_attribute_or_argument():
     assert [m for m in kernels if unknown & {source for source, _ in imports(m)}] == []
 
 
+def is_pytorchs(attribute):
+    return ast.unparse(attribute).startswith(("torch.", "aten."))
+
+
 @pytest.mark.parametrize("folder", sorted(HEIGHT))
 def test_no_folder_reads_the_private_names_of_another(folder):
     foreign, found = set().union(*map(own_names, HEIGHT)) - own_names(folder) - STANDARD, []
@@ -94,6 +98,7 @@ def test_no_folder_reads_the_private_names_of_another(folder):
             if folder_of(source) != folder and any(map(is_private, [*source.split("."), name])):
                 found.append(f"{module} imports {name} from {source}")
         for node in nodes(module):
-            if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr in foreign:
+            is_foreign = isinstance(node, ast.Attribute) and node.attr in foreign
+            if is_foreign and is_private(node.attr) and not is_pytorchs(node):
                 found.append(f"{module}:{node.lineno} reads {node.attr}")
     assert found == []

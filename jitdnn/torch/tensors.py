@@ -46,7 +46,7 @@ def objection(first: Tensor, *others: Tensor | None) -> str | None:
             return "a tensor is sparse or nested"
         if tensor.numel() == 0:
             return "a tensor is empty"
-        if is_eager and not (_is_in_memory(tensor) and tensor.data_ptr()):
+        if is_eager and not (is_in_memory(tensor) and tensor.data_ptr()):
             return "a tensor has no memory of its own"
         if tensor.dtype not in DTYPES:
             return "a tensor is not f32, f64, bf16 or f16"
@@ -64,7 +64,7 @@ def is_intercepted() -> bool:
     )
 
 
-def _is_in_memory(tensor: Tensor) -> bool:
+def is_in_memory(tensor: Tensor) -> bool:
     """Batched gradients and lazy zeros look like plain tensors. A freed storage is an error."""
     if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
         return False
@@ -81,7 +81,7 @@ def check_storages(*values: object) -> None:
     """Raises if a tensor among them has a storage that has been freed or shrunk."""
     for value in values:
         if isinstance(value, Tensor):
-            _is_in_memory(value)
+            is_in_memory(value)
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
@@ -101,11 +101,11 @@ def as_array(tensor: Tensor) -> NDArray[Any]:
     return array.view(data_type.bf16.numpy_dtype) if tensor.dtype == torch.bfloat16 else array
 
 
+_SHARED_TYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64"
+NUMPY_TYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED_TYPES.split()}
 # The array interface has no bf16, so its bits cross as integers.
-_TYPE_STRINGS = {torch.bfloat16: "=i2"} | {
-    getattr(torch, name): np.dtype(name).str
-    for name in ("float16", "float32", "float64", "uint8", "int32", "int64")
-}
+_TYPE_STRINGS = {torch.bfloat16: "=i2"} | {dtype: own.str for dtype, own in NUMPY_TYPES.items()}
+NUMPY_TYPES[torch.bfloat16] = data_type.bf16.numpy_dtype
 
 
 def is_channels_last(tensor: Tensor) -> bool:

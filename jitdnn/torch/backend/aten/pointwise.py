@@ -1,0 +1,117 @@
+"""Elementwise operators, with PyTorch's rules for types."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitdnn import ops
+from jitdnn.core import traced_math
+from jitdnn.graph.arrays.computing import compute
+from jitdnn.graph.tracer import Tracer
+from jitdnn.torch.backend.translation import lifted, translates, wide_type
+from jitdnn.torch.tensors import NUMPY_TYPES
+
+aten = torch.ops.aten
+_TORCH_TYPES = {own: dtype for dtype, own in NUMPY_TYPES.items()}
+
+
+def _overloads(name: str) -> list[Any]:
+    """Those that take tensors and give a new one."""
+    packet = getattr(aten, name)
+    usual = "default", "Tensor", "Scalar", "Tensor_Scalar", "Tensor_Tensor"
+    return [getattr(packet, each) for each in packet.overloads() if each in usual]
+
+
+def _in_type(dtype: Any, operands: Any) -> list[Any]:
+    return [x.astype(dtype, copy=False) if type(x) is Tracer else x for x in operands]
+
+
+def _arithmetic(function: Callable[..., Any], *operands: Any, dtype: Any, **settings: Any) -> Any:
+    """Tensors take the result's type, and are then widened."""
+    if Tracer not in map(type, operands):
+        operands = lifted(operands[0]), *operands[1:]
+    return function(*_in_type(wide_type(dtype), _in_type(dtype, operands)), **settings)
+
+
+def _comparison(function: Callable[..., Any], a: Any, b: Any) -> Any:
+    """A tensor with no axes, like a number, counts only by its kind."""
+    stand_ins = [
+        torch.empty((1,) * min(x.ndim, 1), dtype=_TORCH_TYPES[x.dtype], device="meta")
+        if type(x) is Tracer
+        else x.__class__()
+        for x in (a, b)
+    ]
+    return function(*_in_type(NUMPY_TYPES[torch.result_type(*stand_ins)], (a, b)))
+
+
+def _scaled(x: Any, alpha: Any) -> Any:
+    return x if alpha == 1 else x * alpha
+
+
+def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
+    steps = [(np.maximum, low), (np.minimum, high)]
+    return reduce(lambda x, step: x if step[1] is None else step[0](x, step[1]), steps, x)
+
+
+def _formula(name: str) -> Callable[[Any], Any]:
+    return lambda x: compute(name, getattr(traced_math, name), x, dtype=x.dtype)
+
+
+def _gradient_of(activation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda dy, x, *given, **named: ops.vjp(activation, x, *given, **named)[1](dy)[0]
+
+
+_AS_IN_NUMPY = (
+    "abs ceil cos cosh exp exp2 expm1 floor fmax fmin fmod log log10 log1p log2 maximum minimum "
+    "reciprocal remainder sign sin sinh sqrt tan trunc copysign hypot logaddexp "
+    "bitwise_and bitwise_or bitwise_xor"
+)
+_ACTIVATIONS = "relu leaky_relu hardtanh gelu silu mish hardswish hardsigmoid sigmoid tanh softplus"
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
+    **{name: getattr(ops, name) for name in _ACTIVATIONS.split()},
+    **{
+        f"{name}_backward": _gradient_of(getattr(ops, name))
+        for name in ("gelu", "silu", "mish", "hardtanh", "hardswish", "hardsigmoid", "softplus")
+    },
+    "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
+    "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
+    "rsub": lambda a, b, alpha=1: b - _scaled(a, alpha),
+    "mul": np.multiply,
+    "div": np.divide,
+    "pow": np.power,
+    "neg": np.negative,
+    "round": np.round,
+    "bitwise_not": np.invert,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": _formula("erf"),
+    "erfc": _formula("erfc"),
+    "clamp": _clamp,
+    "threshold_backward": lambda dy, x, threshold: np.where(x <= threshold, 0, dy),
+    "tanh_backward": lambda dy, y: dy * (1 - y * y),
+    "sigmoid_backward": lambda dy, y: dy * (y * (1 - y)),
+}
+_COMPARISONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+_LOGIC = "logical_and logical_or logical_xor logical_not isnan isinf"
+
+for _name, _function in _ARITHMETIC.items():
+    translates(*_overloads(_name))(partial(_arithmetic, _function))
+for _name, _function in _COMPARISONS.items():
+    translates(*_overloads(_name))(partial(_comparison, _function))
+for _name in _LOGIC.split():
+    translates(*_overloads(_name))(partial(lambda ufunc, *x: ufunc(*x), getattr(np, _name)))
+
+
+@translates(aten.where.self)
+def where(condition: Any, a: Any, b: Any, *, dtype: Any) -> Any:
+    return np.where(condition, *_in_type(dtype, (a, b)))

@@ -1,0 +1,45 @@
+"""The operators that PyTorch should rewrite as others before a graph reaches us."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions
+
+from jitdnn.torch.backend.translation import TABLE
+
+aten = torch.ops.aten
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's usual ones, but for the operators that the table takes whole."""
+    usual: Any = core_aten_decompositions()
+    table = {op: rule for op, rule in usual.items() if op not in TABLE}
+    table[aten.max_pool2d_with_indices_backward.default] = _without_indices
+    table[aten.max_pool3d_with_indices_backward.default] = _without_indices
+    return table
+
+
+def _without_indices(gradient: Tensor, x: Tensor, *settings: Any) -> Any:
+    """Finding the maxima again costs less than saving 64-bit indices."""
+    return max_pool_backward(gradient, x, *settings[:-1])
+
+
+@torch.library.custom_op("jitdnn::max_pool_backward_from_input", mutates_args=())
+def max_pool_backward(
+    gradient: Tensor,
+    x: Tensor,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+) -> Tensor:
+    name, settings = f"max_pool{len(kernel)}d_with_indices", (kernel, stride, padding, dilation)
+    _, indices = getattr(aten, name)(x, *settings, ceil_mode)
+    found = getattr(aten, f"{name}_backward")(gradient, x, *settings, ceil_mode, indices)
+    return torch.empty_like(x).copy_(found)
+
+
+max_pool_backward.register_fake(lambda gradient, x, *settings: torch.empty_like(x))

@@ -1,0 +1,172 @@
+"""A part of a PyTorch graph that runs as one program, on the tensors' own memory."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from jitdnn.core.errors import UnimplementedError
+from jitdnn.core.layout import Ints
+from jitdnn.graph.graph import Graph
+from jitdnn.graph.passes import optimized
+from jitdnn.graph.program import Program
+from jitdnn.graph.tracer import Trace
+from jitdnn.graph.traces import Traces
+from jitdnn.operators.views import Strided
+from jitdnn.runtime import cache, tuning_records
+from jitdnn.runtime.openmp import borrowed
+from jitdnn.torch.backend.options import Options
+from jitdnn.torch.backend.translation import hint, shape_of, translated
+from jitdnn.torch.tensors import NUMPY_TYPES, as_array, is_in_memory
+
+aten = torch.ops.aten
+_MOST_PROGRAMS = 256
+
+
+class _Call(NamedTuple):
+    # None if PyTorch must run the part at these sizes.
+    program: Program | None
+    # The shape, the strides and the type of each result.
+    results: list[tuple[Ints, Ints, torch.dtype]]
+
+
+@dataclass
+class _Model:
+    """What was made from one set of frozen tensors, as they were at `stamp`."""
+
+    stamp: object
+    watchers: list[object]
+    traces: dict[Hashable, Traces[Graph]] = field(default_factory=dict)
+    calls: cache.LruCache = field(default_factory=partial(cache.LruCache, _MOST_PROGRAMS))
+
+
+class Part:
+    def __init__(
+        self, graph: fx.Graph, is_frozen: Sequence[bool], is_exact: Sequence[bool], options: Options
+    ) -> None:
+        """For each input, whether it is a constant. For each result, whether its strides matter."""
+        self.graph, self._is_exact, self._options = graph, is_exact, options
+        self._examples = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
+        self._frozen = [number for number, frozen in enumerate(is_frozen) if frozen]
+        others = [pair for pair in enumerate(self._examples) if not is_frozen[pair[0]]]
+        self._tensors = [number for number, each in others if isinstance(each, Tensor)]
+        self._numbers = [number for number, each in others if not isinstance(each, Tensor)]
+        self._models: dict[Hashable, _Model] = {}
+
+    def run(self, *inputs: Any) -> Sequence[Tensor]:
+        tensors = [inputs[number] for number in self._tensors]
+        if not all(map(_is_readable, tensors)):
+            return self._in_pytorch(*inputs)  # type: ignore[no-any-return]
+        model = self._model([inputs[number] for number in self._frozen])
+        key = (
+            tuning_records.revision,
+            *[(each.shape, each.stride(), each.dtype) for each in tensors],
+            *[inputs[number] for number in self._numbers],
+        )
+        call = model.calls.find(key) or model.calls.get_or_create(
+            key, partial(self._new_call, model, inputs)
+        )
+        if call.program is None:
+            return self._in_pytorch(*inputs)  # type: ignore[no-any-return]
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            for shape, strides, dtype in call.results
+        ]
+        with borrowed(torch.get_num_threads()):
+            call.program.run_at([each.data_ptr() for each in tensors + results])
+        return results
+
+    def _model(self, weights: Sequence[Tensor]) -> _Model:
+        """One graph may serve several instances of a class, each with its own weights."""
+        identity = tuple(map(id, weights))
+        stamp = [(each.data_ptr(), each.is_inference() or each._version) for each in weights]
+        model = self._models.get(identity)
+        if model is None or model.stamp != stamp:
+            forget = partial(self._models.pop, identity)
+            watchers: list[object] = [weakref.ref(each, forget) for each in weights]
+            model = self._models[identity] = _Model(stamp, watchers)
+        return model
+
+    def _new_call(self, model: _Model, inputs: Sequence[Any]) -> _Call:
+        tensors = [inputs[number] for number in self._tensors]
+        layouts = [Strided(tuple(each.shape), each.stride()) for each in tensors]
+        # An integer is traced as the size of an axis. Any other number is a constant.
+        sizes = [n for n in self._numbers if type(inputs[n]) is int]
+        kinds = (
+            *[(each.dtype, layout.order) for each, layout in zip(tensors, layouts, strict=True)],
+            *[None if n in sizes else inputs[n] for n in self._numbers],
+        )
+        examples = [self._examples[n].shape for n in self._tensors]
+        examples += [(self._examples[n],) for n in sizes]
+        varying = [
+            (number, axis)
+            for number, shape in enumerate(examples)
+            for axis, size in enumerate(shape)
+            if isinstance(size, torch.SymInt)
+        ]
+        shapes = [*(layout.shape for layout in layouts), *((inputs[n],) for n in sizes)]
+        traces = model.traces.setdefault(kinds, Traces(varying))
+        try:
+            graph, values = traces.find(shapes, partial(self._traced, inputs, sizes))
+            program = Program(graph, values, layouts)
+        except UnimplementedError:
+            if not self._options.fallback:
+                raise
+            return _Call(None, [])
+        results = []
+        for example, is_exact, (_, shape, strides) in zip(
+            self._results, self._is_exact, program.outputs, strict=True
+        ):
+            if is_exact and shape == shape_of(example) and _is_dense(example):
+                strides = _strides_of(example)  # They may differ along axes of size 1.
+            results.append((shape, strides, example.dtype))
+        return _Call(program, results)
+
+    def _traced(self, inputs: Sequence[Any], sizes: Sequence[int], shapes: list[Ints]) -> Graph:
+        trace, values = Trace(), list(inputs)
+        with trace.running():
+            for number in self._frozen:
+                values[number] = trace.lifted(as_array(inputs[number]))
+            for number, shape in zip([*self._tensors, *sizes], shapes, strict=True):
+                if number in sizes:
+                    values[number] = shape[0]
+                else:
+                    given = inputs[number]
+                    order = Strided(tuple(given.shape), given.stride()).order
+                    values[number] = trace.input(shape, NUMPY_TYPES[given.dtype], order)
+            graph = trace.graph([each.value for each in translated(self.graph, values)])
+            orders = [
+                Strided(shape_of(example), _strides_of(example)).order if is_exact else None
+                for example, is_exact in zip(self._results, self._is_exact, strict=True)
+            ]
+            return optimized(replace(graph, output_orders=tuple(orders)))
+
+    @cached_property
+    def _results(self) -> list[Tensor]:
+        return [node.meta["val"] for node in self.graph.output_node().all_input_nodes]
+
+    @cached_property
+    def _in_pytorch(self) -> fx.GraphModule:
+        """Saved tensors may lie in ways that `view` refuses."""
+        for node in self.graph.nodes:
+            if node.target in (aten.view.default, aten._unsafe_view.default):
+                node.target = aten.reshape.default
+        return fx.GraphModule({}, self.graph)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    return is_in_memory(tensor) and not tensor.is_neg()
+
+
+def _strides_of(example: Tensor) -> Ints:
+    return tuple(map(hint, example.stride()))
+
+
+def _is_dense(example: Tensor) -> bool:
+    layout = Strided(shape_of(example), _strides_of(example))
+    axes = zip(*layout[:2], Strided.dense(layout.shape, layout.order).strides, strict=True)
+    return all(size == 1 or own == usual for size, own, usual in axes)

@@ -1,0 +1,170 @@
+"""Cuts an ATen graph into parts that we compile, and leaves the rest to PyTorch between them.
+
+Views and arithmetic on sizes belong to neither side. Whichever needs one repeats it, so only whole
+tensors cross, and an output that views another tensor does so as it would in eager PyTorch.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from jitdnn.core.errors import UnimplementedError
+from jitdnn.torch.backend.options import Options
+from jitdnn.torch.backend.part import Part
+from jitdnn.torch.backend.translation import is_arithmetic_on_sizes, obstacle
+
+aten = torch.ops.aten
+# These compute nothing, so leaving them to PyTorch is no fallback.
+_BOOKKEEPING = aten.copy_.default, aten._assert_scalar.default, aten._assert_async.msg
+_VIEWS_IN_ALL_BUT_NAME = aten._unsafe_view.default, aten.sym_size.int, aten.sym_numel.default
+
+
+def with_parts(
+    module: fx.GraphModule, options: Options, weights: Collection[int]
+) -> fx.GraphModule:
+    """The same function, with a call for each part. `weights` numbers the inputs to freeze."""
+    graph = module.graph
+    left = fallbacks(graph)
+    if left and not options.fallback:
+        reasons = dict.fromkeys(f"{node.target}: {obstacle(node)}" for node in left)
+        raise UnimplementedError(f"with fallback=False, jitdnn cannot run {'; '.join(reasons)}")
+    inputs = graph.find_nodes(op="placeholder")
+    frozen = {*(inputs[number] for number in weights), *graph.find_nodes(op="get_attr")}
+    frozen -= {base for node in graph.nodes if _mutates(node) for base in _bases(node.args[:1])}
+    return fx.GraphModule(module, _Outer(graph, frozen, options).graph)
+
+
+def fallbacks(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes that PyTorch computes. `obstacle` gives the reason for each."""
+    calls = (node for node in graph.nodes if node.op == "call_function")
+    calls = (node for node in calls if node.target not in (operator.getitem, *_BOOKKEEPING))
+    return [node for node in calls if not _is_repeated(node) and not _is_ours(node)]
+
+
+def free_saved_layouts(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
+    """What is saved may lie in any way, unless PyTorch's operators would read it."""
+    outputs: Any = forward.output_node().args[0]
+    if not fallbacks(backward):
+        for node in set(outputs[results:]).difference(_bases(outputs[:results])):
+            node.meta["jitdnn_is_saved"] = True
+
+
+def _is_repeated(node: fx.Node) -> bool:
+    if node.op != "call_function":
+        return False
+    if node.target is operator.getitem:
+        return _is_repeated(node.all_input_nodes[0])
+    is_view = getattr(node.target, "is_view", False) or node.target in _VIEWS_IN_ALL_BUT_NAME
+    return is_arithmetic_on_sizes(node) or (is_view and obstacle(node) is None)
+
+
+def _is_ours(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_ours(node.all_input_nodes[0])
+    return node.op == "call_function" and obstacle(node) is None
+
+
+def _mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _bases(arguments: Any) -> list[fx.Node]:
+    """The nodes among them, with whatever a repeated one reads in its place."""
+    pending: list[fx.Node] = []
+    fx.map_arg(arguments, pending.append)
+    found = {}
+    for node in pending:
+        if node not in found:
+            found[node] = _is_repeated(node)
+            pending += node.all_input_nodes if found[node] else []
+    return [node for node, is_repeated in found.items() if not is_repeated]
+
+
+def _stages(graph: fx.Graph) -> dict[fx.Node, int]:
+    """PyTorch runs the even stages and we the odd. Each node takes the first that it can."""
+    stages: dict[fx.Node, int] = {}
+    latest = last_effect = last_mutation = 0
+    for node in graph.nodes:
+        if _is_repeated(node):
+            continue
+        stage = max([last_mutation, *map(stages.__getitem__, _bases(node.all_input_nodes))])
+        is_ours = _is_ours(node)
+        has_effect = not is_ours and node.op == "call_function" and node.is_impure()
+        if _mutates(node) or node.op == "output":
+            stage = latest
+        elif has_effect:  # Random numbers are drawn in the program's order.
+            stage = max(stage, last_effect)
+        stage = stages[node] = stage + (stage % 2 != is_ours)
+        latest = max(latest, stage)
+        last_effect = stage if has_effect else last_effect
+        last_mutation = stage if _mutates(node) else last_mutation
+    return stages
+
+
+class _Copy:
+    """A new graph, into which nodes bring the views and sizes that they read."""
+
+    def __init__(self, missing: Callable[[fx.Node], fx.Node]) -> None:
+        self.graph, self._missing = fx.Graph(), missing
+        self.nodes: dict[fx.Node, fx.Node] = {}
+
+    def add(self, node: fx.Node) -> fx.Node:
+        self.nodes[node] = self.graph.node_copy(node, self.find)
+        return self.nodes[node]
+
+    def find(self, node: fx.Node) -> fx.Node:
+        if node not in self.nodes:
+            self.nodes[node] = self.add(node) if _is_repeated(node) else self._missing(node)
+        return self.nodes[node]
+
+
+class _Outer(_Copy):
+    """The graph that PyTorch runs."""
+
+    def __init__(self, graph: fx.Graph, frozen: Collection[fx.Node], options: Options) -> None:
+        super().__init__(self.add)
+        self._frozen, self._options = frozen, options
+        stages, by_stage = _stages(graph), defaultdict(list)
+        # The values that leave a part, and those of them that need PyTorch's own strides.
+        self._crossing, self._exact = set[fx.Node](), set[fx.Node]()
+        for node, stage in stages.items():
+            by_stage[stage].append(node)
+            read = node.all_input_nodes
+            self._crossing.update(base for base in _bases(read) if stages[base] != stage)
+            if node.op == "output":
+                read = [n for n in read if _is_repeated(n) or "jitdnn_is_saved" not in n.meta]
+            if stage % 2 == 0:
+                self._exact.update(_bases(read))
+        for stage in sorted(by_stage):
+            if stage % 2:
+                self._add_part(by_stage[stage])
+            else:
+                for node in by_stage[stage]:
+                    self.add(node)
+
+    def _add_part(self, nodes: Sequence[fx.Node]) -> None:
+        sources: list[fx.Node] = []
+
+        def as_input(node: fx.Node) -> fx.Node:
+            sources.append(node)
+            own = inner.graph.placeholder(f"input_{len(sources)}")
+            own.meta.update(node.meta)
+            return own
+
+        inner, members = _Copy(as_input), set(nodes)
+        for base in _bases([node.all_input_nodes for node in nodes]):
+            if base not in members:
+                inner.find(base)
+        for node in nodes:
+            inner.add(node)
+        results = [node for node in nodes if node in self._crossing]
+        inner.graph.output([inner.nodes[node] for node in results])
+        frozen = [node in self._frozen and isinstance(node.meta["val"], Tensor) for node in sources]
+        part = Part(inner.graph, frozen, [node in self._exact for node in results], self._options)
+        call = self.graph.call_function(part.run, tuple(map(self.find, sources)))
+        for number, node in enumerate(results):
+            self.nodes[node] = self.graph.call_function(operator.getitem, (call, number))

@@ -1,0 +1,159 @@
+"""Translates the nodes of an ATen graph to equations, through the table that `aten/` fills."""
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from jitdnn.core.errors import UnimplementedError, error
+from jitdnn.graph.tracer import Trace, Tracer, active
+from jitdnn.torch.tensors import NUMPY_TYPES
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The fake result of a node says all that these keywords do.
+_IGNORED = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype"}
+_NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool, int, float
+
+
+class _Entry(NamedTuple):
+    function: Callable[..., Any]
+    takes_dtype: bool
+
+
+TABLE: dict[Any, _Entry] = {}
+
+
+def translates(*operators: Any) -> Callable[[Function], Function]:
+    """Enters a function of traced arrays for these overloads. It takes ATen's arguments.
+
+    A keyword-only `dtype` gets the NumPy type of the first result, to which that is converted in
+    any case. It may give None for a result that it lacks, or raise `UnimplementedError`.
+    """
+
+    def enter(function: Function) -> Function:
+        dtype = inspect.signature(function).parameters.get("dtype")
+        entry = _Entry(function, dtype is not None and dtype.kind is dtype.KEYWORD_ONLY)
+        TABLE.update(dict.fromkeys(operators, entry))
+        return function
+
+    return enter
+
+
+def lifted(thing: Any) -> Any:
+    """A NumPy array or a number, as a traced array."""
+    trace = active.get()
+    assert trace is not None
+    return trace.lifted(thing)
+
+
+def translated(graph: fx.Graph, inputs: Sequence[Any]) -> Any:
+    """Adds a graph's equations to the active trace, and gives its outputs."""
+    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in graph.nodes:
+        if node.op == "call_function":
+            values[node] = _result(node, values.__getitem__)
+    return fx.map_arg(graph.output_node().args[0], values.__getitem__)
+
+
+def is_arithmetic_on_sizes(node: fx.Node) -> bool:
+    is_python = not isinstance(node.target, torch._ops.OperatorBase)
+    sources = [node, *node.all_input_nodes]
+    return is_python and all(isinstance(each.meta.get("val"), _NUMBERS) for each in sources)
+
+
+def obstacle(node: fx.Node) -> str | None:
+    """Why the node cannot be translated, if it cannot. It tries, on the example's sizes."""
+    if "jitdnn_obstacle" not in node.meta:
+        node.meta["jitdnn_obstacle"] = _obstacle(node)
+    found: str | None = node.meta["jitdnn_obstacle"]
+    return found
+
+
+def _obstacle(node: fx.Node) -> str | None:
+    if node.target not in TABLE:
+        return "jitdnn lacks this operator"
+    examples = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    for example in torch.utils._pytree.tree_leaves(examples):
+        if reason := _objection(example):
+            return reason
+    trace = Trace()
+
+    def stand_in(source: fx.Node) -> Any:
+        example = source.meta["val"]
+        if isinstance(example, Tensor):
+            return trace.input(shape_of(example), NUMPY_TYPES[example.dtype])
+        return hint(example)
+
+    try:
+        with trace.running():
+            _check_results(node, _result(node, stand_in))
+    except (error, IndexError, OverflowError) as refusal:
+        return str(refusal).splitlines()[0]
+    return None
+
+
+def _objection(example: object) -> str | None:
+    if isinstance(example, Tensor):
+        if example.device.type != "cpu" or example.layout != torch.strided or example.is_nested:
+            return "a tensor is sparse, nested or not on the CPU"
+        if example.dtype not in NUMPY_TYPES:
+            return f"jitdnn lacks the type {example.dtype}"
+    if isinstance(example, (Tensor, *_NUMBERS)) and free_unbacked_symbols(example):
+        return "a size or a number depends on the data"
+    return None
+
+
+def _check_results(node: fx.Node, found: Any) -> None:
+    expected = node.meta["val"]
+    pairs = [(found, expected)]
+    if isinstance(expected, tuple | list):
+        pairs = [(found[user.args[1]], expected[user.args[1]]) for user in node.users]  # type: ignore[index]
+    for own, example in pairs:
+        if isinstance(example, Tensor) and (own is None or own.shape != shape_of(example)):
+            raise UnimplementedError("jitdnn lacks one of its results, or its shape")
+
+
+def _result(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+    if node.target is operator.getitem or is_arithmetic_on_sizes(node):
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+    (function, takes_dtype), expected = TABLE[node.target], node.meta["val"]
+    keywords: dict[str, Any] = {
+        name: value for name, value in kwargs.items() if name not in _IGNORED
+    }
+    is_several = isinstance(expected, tuple | list)
+    if takes_dtype:
+        keywords["dtype"] = NUMPY_TYPES[(expected[0] if is_several else expected).dtype]
+    found = function(*args, **keywords)
+    return list(map(_as_expected, found, expected)) if is_several else _as_expected(found, expected)
+
+
+def _as_expected(found: Any, example: object) -> Any:
+    if found is None or not isinstance(example, Tensor):
+        return found
+    own = lifted(found)
+    return Tracer(own.trace, own.value).astype(NUMPY_TYPES[example.dtype], copy=False)
+
+
+def hint(number: Any) -> Any:
+    """Its value in the example, with no guard on it."""
+    return number.node.hint if isinstance(number, _NUMBERS[:3]) else number
+
+
+def shape_of(example: Tensor) -> tuple[int, ...]:
+    return tuple(map(hint, example.shape))
+
+
+def wide(x: Any) -> Any:
+    """In the type that PyTorch computes with, which for bf16 and f16 is f32."""
+    return x.astype(wide_type(x.dtype), copy=False)
+
+
+def wide_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float32) if dtype.kind not in "biu" and dtype.itemsize < 4 else dtype
