@@ -17,6 +17,7 @@ from tests.check import (
     check_matmul,
     general_kernels,
 )
+from tests.ops import test_attention as attention
 from tests.primitives import (
     test_combining,
     test_eltwise,
@@ -106,6 +107,11 @@ def test_bf16(isa):
 
 def test_bf16_convolution():
     check_convolution("backward_weights", (2, 9, 8), 11, 3, dtype="bf16", tags=ANY)
+
+
+@pytest.mark.parametrize("queries", [1, 19])
+def test_attention(queries):
+    attention.check((queries, 23), (5, 9), mask=(bool, (1, -1, -1)), causal="bottom_right")
 
 
 def test_lstm():
