@@ -81,7 +81,8 @@ def call_costs():
 
 def largest_live_set(graph):
     """In bytes, of the values in the fused graph. A view is part of the value that it views."""
-    owners, lives = {}, {}
+    # The caller holds the input from start to end.
+    owners, lives = {}, {value: [0] for value in graph.inputs}
     for now, equation in enumerate(graph.equations):
         if isinstance(equation.operator, Viewing):
             source = equation.inputs["src"]
@@ -89,6 +90,8 @@ def largest_live_set(graph):
         for value in *equation.inputs.values(), *equation.results.values():
             if not value.constant:
                 lives.setdefault(owners.get(value, value), []).append(now)
+    for value in graph.inputs:
+        lives[value].append(len(graph.equations))
     sizes = [(np.prod(v.shape) * v.dtype.itemsize, life) for v, life in lives.items()]
     moments = range(len(graph.equations))
     return max(sum(size for size, life in sizes if life[0] <= now <= life[-1]) for now in moments)

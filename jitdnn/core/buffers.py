@@ -1,6 +1,7 @@
 """Raw access to other libraries' tensors."""
 
 import ctypes
+import mmap
 from collections import deque
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -30,8 +31,10 @@ def allocate(size: int) -> NDArray[np.uint8]:
     """`size` zero bytes that start on a cache line, or on a huge page if they would fill one."""
     alignment = HUGE_PAGE if size >= HUGE_PAGE else ALIGNMENT
     total = size + alignment
+    # A last huge page that would be mostly empty is left to small ones, wherever the first starts.
+    advised = (size + HUGE_PAGE // 4) // HUGE_PAGE * HUGE_PAGE + HUGE_PAGE - mmap.PAGESIZE
     try:
-        pages = system.huge_pages(total) if size >= HUGE_PAGE else None
+        pages = system.huge_pages(total, advised) if size >= HUGE_PAGE else None
         padded = np.zeros(total, np.uint8) if pages is None else np.frombuffer(pages, np.uint8)
     except (MemoryError, OSError, OverflowError, ValueError):
         raise OutOfMemoryError(f"could not allocate {size:,} bytes") from None

@@ -99,14 +99,14 @@ def memory_bytes() -> int | None:
     return 1024 * sum(map(int, sizes)) or None
 
 
-def huge_pages(size: int) -> mmap.mmap | None:
-    """`size` zero bytes, on systems that can be asked to back them with huge pages."""
+def huge_pages(size: int, advised: int) -> mmap.mmap | None:
+    """`size` zero bytes, on systems that can be asked to back the first so many with huge pages."""
     if sys.platform != "linux":
         return None
     # The advice only works on pages that were never written, which malloc does not promise.
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(OSError, AttributeError):  # a kernel or a Python that is built without it
-        pages.madvise(mmap.MADV_HUGEPAGE)
+        pages.madvise(mmap.MADV_HUGEPAGE, 0, advised)
     return pages
 
 

@@ -83,7 +83,7 @@ def test_a_system_without_any_of_linux_still_gets_answers(machine, monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity")
     assert system.usable_cpus() == os.cpu_count()
     assert system.arm_features() == {"dotprod"}
-    assert system.busy_seconds() is system.huge_pages(1 << 22) is None
+    assert system.busy_seconds() is system.huge_pages(1 << 22, 1 << 22) is None
     assert not system.has_perf()
     assert not system.is_forked()
 

@@ -81,7 +81,7 @@ def test_transformed_weights_give_the_direct_sum(monkeypatch, op, x, w, settings
 
 
 @every_cpu
-@pytest.mark.parametrize(("channels", "side"), [(64, 56), (128, 28), (256, 14)])
+@pytest.mark.parametrize(("channels", "side"), [(64, 56), (128, 28), (128, 14)])
 def test_no_call_transforms_the_weights_of_a_usual_layer(cpu, channels, side):
     data, operator = (1, channels, side, side), Convolution(*[(1, 1)] * 4)
     kernel = frozen(operator, cpu, "f32", src=data, weights=(channels, channels, 3, 3), dst=data)

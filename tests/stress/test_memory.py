@@ -197,6 +197,6 @@ def test_a_primitive_without_scratch_writes_nothing_and_recovers(unused):
 @pytest.mark.parametrize("has_huge_pages", [True, False])
 def test_no_size_gives_another_error(monkeypatch, size, has_huge_pages):
     if not has_huge_pages:
-        monkeypatch.setattr(buffers.system, "huge_pages", lambda size: None)
+        monkeypatch.setattr(buffers.system, "huge_pages", lambda *sizes: None)
     with pytest.raises(jitdnn.OutOfMemoryError):
         buffers.allocate(size)

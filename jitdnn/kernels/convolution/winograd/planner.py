@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import cast
 
@@ -44,7 +45,7 @@ def plan_winograd(schedule: Schedule, layer: Layer, is_gradient: bool) -> None:
         best = _Candidate(schedule, layer, tiling, shared=())
     else:
         ways = {"weights": ("weights",), "src": ("src",), "both": ("src", "weights")}
-        if not schedule.is_frozen(layer.weights):
+        if tiling.fetch_cycles is None:
             del ways["both"]
         candidates = {name: _Candidate(schedule, layer, tiling, way) for name, way in ways.items()}
         best = schedule.cheapest("shares", candidates, "those are the two factors")
@@ -56,7 +57,7 @@ class _Candidate:
     """`shared` names the factors that are transformed once for all tasks.
 
     Sharing the weights suits many tiles, and sharing the source few. Frozen weights that are shared
-    are transformed once for all calls. The gradient of the weights shares neither factor.
+    are transformed once for all calls, unless they are large. The weights' gradient shares neither.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class _Candidate:
         self.schedule, self.target = schedule.trial(), schedule.target
         self.layer, self.tiling, self.shared = layer, tiling, shared
         self.is_gradient, self.dtype = not shared, layer.sum_type
+        self.is_prepared = "weights" in shared and tiling.fetch_cycles is not None
         self.m_axis, self.k_axis = ("input", "tile") if self.is_gradient else ("tile", "input")
         self.lanes = self.target.lanes(self.dtype)
         self.panel = cast(int, round_up(layer.outputs, self.lanes))
@@ -207,7 +209,11 @@ class _Candidate:
         if step.right.is_shared:
             # Nothing here follows the images or the workers, so all sizes can share the result.
             panels = Cuts(layer.groups, {}, self.inputs, self.outputs.tiles.in_runs(1))
-            with schedule.preparing(layer.weights, step.right.points):
+            with (
+                schedule.preparing(layer.weights, step.right.points)
+                if self.is_prepared
+                else nullcontext()
+            ):
                 schedule.add(SharedTransform(step.right, panels, ("output", "input")), 0)
         schedule.add(step, margin * self.cycles)
         if self.parts.count != 1:
@@ -228,9 +234,8 @@ class _Candidate:
     def _unroll(self, rows: int) -> int:
         """A pass prefetches a line of prepared weights, so few tiles need short passes."""
         usual = unroll_for(self.target, self.dtype)
-        is_prepared = "weights" in self.shared and self.schedule.is_frozen(self.layer.weights)
         is_few = math.ceil(self.tile_counts[-1] / rows) < usual
-        return min(usual, 2) if is_prepared and is_few else usual
+        return min(usual, 2) if self.is_prepared and is_few else usual
 
     def _step_cycles(self, rows: int, vectors: int) -> float:
         pairs = [pair for count in self.tile_counts for pair in tile_heights(count, rows)]

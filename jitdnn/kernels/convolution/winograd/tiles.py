@@ -24,6 +24,9 @@ _MOST_MAGNIFICATION = 40
 # Transforms are unrolled, so their code grows with the points.
 _MOST_POINTS_IN_ALL = 100
 CONSTRAINT = "it has a size for each spatial axis, and is limited by accuracy and code size"
+# Frozen weights are kept as points up to so many bytes. Points are several times as large as the
+# weights, and more would multiply a network's memory for a few percent of its time.
+_MOST_KEPT = 4 << 20
 
 
 class Transform(NamedTuple):
@@ -44,7 +47,7 @@ class Tiling:
     # The weights and then dst for data, and the other way round for the gradient of the weights.
     right: Transform
     result: Transform
-    # For frozen weights, what it costs in place of their transform to keep them as points.
+    # For frozen weights that may be kept as points, what that costs in place of their transform.
     fetch_cycles: float | None
 
     @property
@@ -121,7 +124,8 @@ def _estimator(
         cycles = costs.winograd_product_cycles(target, m, n, k, is_gradient)
         fetch = None
         if is_frozen:
-            fetch = costs.fetch_cycles(target, weights.vectors, cycles)
+            if weights.vectors * target.vector_bytes <= _MOST_KEPT:
+                fetch = costs.fetch_cycles(target, weights.vectors, cycles)
             # A transform reads in bursts, and products hide only about half of that.
             wait = costs.fetch_cycles(target, schedule.elements(layer.weights) // lanes, 0) / 2
             right = weights._replace(cycles=weights.cycles + wait)
