@@ -31,7 +31,11 @@ class Epilogue:
     def __call__(self, tile: Tile) -> Tile:
         if self.formula is None:
             return tile
-        return tile.map(Computation(self.formula), *self.operands, interleave=is_long(self.formula))
+        function = Computation(self.formula)
+        if not is_long(self.formula):
+            return tile.map(function, *self.operands)
+        # With a tile's sums in the registers, LLVM would take the vectors one after another.
+        return tile.map(function.outlined, *self.operands, interleave=True)
 
     def after(self, function: Callable[..., Value], arity: int) -> Callable[..., Value]:
         """For `sweep`, with the operands after the function's own sources."""

@@ -60,6 +60,13 @@ class Computation:
     def __call__(self, first: Value, *others: Value | Loader) -> Value:
         return compute(self.formula, first, *others)
 
+    def outlined(self, first: Value, *others: Value | Loader) -> Value:
+        """The same by a call, so that it has all the registers to itself."""
+        inputs = [each for each in others if isinstance(each, Value)]
+        if len(inputs) < len(others):
+            return self(first, *others)
+        return first.k.outlined(self, self, first, *inputs)
+
 
 def traced(function: Callable[..., Number], arity: int) -> Callable[..., Value]:
     """A function of traced values, which have more operations, as one of vectors."""

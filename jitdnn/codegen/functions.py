@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from jitdnn.codegen.conversion import FORMATS, FloatFormat
-from jitdnn.codegen.erfc_fit import ERFC_CENTRE, erfc_coefficients
+from jitdnn.codegen.erfc_fit import erfc_ratio
 from jitdnn.codegen.value import Operand, Value
 
 _LN2 = Fraction("0.69314718055994530941723212145817657")
@@ -143,10 +143,11 @@ def logaddexp(a: Value, b: Value) -> Value:
 
 
 def erfc(x: Value) -> Value:
-    z = minimum(abs(x), 30)
-    reciprocal = 1 / ((z + ERFC_CENTRE) * (z * 2 + 1))
-    t = (z - ERFC_CENTRE) * (z * 2 + 1) * reciprocal
-    flat = polynomial(t, erfc_coefficients(12 if x.type.bits == 32 else 26))
+    limit = math.sqrt(_exp_limit(x))
+    z = minimum(abs(x), limit)
+    above, below = erfc_ratio(4 if x.type.bits == 32 else 10, limit)
+    # Taking 2**64 from the ratio and giving it to the exponential keeps its exponent in range.
+    ratio = _by_parity(z, [each * 2.0**-64 for each in above]) / _by_parity(z, below)
     # exp would magnify the rounding error of z * z, so that error is found and corrected for.
     square = z * z
     if x.k.has_fma:
@@ -155,8 +156,8 @@ def erfc(x: Value) -> Value:
         anchor = 1.5 * 2.0 ** (_format(x).fraction_bits - 6)
         head = z + anchor - anchor
         excess = (square - head * head) - (z - head) * (z + head)
-    scaled = flat * ((z + ERFC_CENTRE) * reciprocal)
-    tail = scaled.add_product(scaled, excess) * exp_of_nonpositive(-square)
+    exponent, rest = _reduce(-square, excess)
+    tail = ratio.add_product(ratio, rest) * _power_of_two(exponent + 64, x)
     return (2 - tail).where(x < 0, tail)
 
 
@@ -173,6 +174,12 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     for coefficient in reversed(coefficients[:-1]):
         total = x.like(coefficient).add_product(total, x)
     return total
+
+
+def _by_parity(x: Value, coefficients: Sequence[float]) -> Value:
+    """A polynomial as its even and its odd part. Their shorter chains gather less error."""
+    even, odd = (polynomial(x * x, coefficients[first::2]) for first in range(2))
+    return even.add_product(odd, x)
 
 
 def halves(x: Value) -> tuple[Value, Value]:
