@@ -1,6 +1,7 @@
 """A program: a graph at known sizes, as a list of kernels and one arena."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from math import prod
 from typing import Any, NamedTuple
 
@@ -21,6 +22,11 @@ from jitdnn.runtime.launch import Executable
 from jitdnn.runtime.lowered import Lowered, Wish
 from jitdnn.runtime.sequence import Address, KernelSequence, Launch
 from jitdnn.runtime.shortcut import ArrayShortcut
+
+# While it is set, `run_at` adds its program to this list, with the seconds that each kernel took.
+stopwatch: ContextVar[list[tuple["Program", list[float]]] | None] = ContextVar(
+    "stopwatch", default=None
+)
 
 
 class Step(NamedTuple):
@@ -78,7 +84,9 @@ class Program:
         """The same on memory that the caller owns: the inputs' addresses, and then the outputs'."""
         offenders = [allocate() for allocate in self._allocators[len(self.outputs) :]]
         addresses = [*addresses, *map(address_of, offenders)]
-        if settings.verbose_level():
+        if (laps := stopwatch.get()) is not None:
+            laps.append((self, self._sequence.timed(addresses)))
+        elif settings.verbose_level():
             for step, seconds in zip(self.steps, self._sequence.timed(addresses), strict=True):
                 verbose.report("exec", step.lowered, seconds)
         else:

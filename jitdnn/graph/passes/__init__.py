@@ -21,6 +21,7 @@ from jitdnn.graph.passes.norms import recognise_norms
 from jitdnn.graph.passes.ordering import hoist_equations
 from jitdnn.graph.passes.padding import fold_padding
 from jitdnn.graph.passes.products import choose_products
+from jitdnn.graph.passes.rounding import round_factors
 from jitdnn.graph.passes.scales import fold_scales
 from jitdnn.graph.passes.shared_loops import share_loops
 from jitdnn.graph.passes.siblings import merge_siblings
@@ -64,8 +65,12 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
-def optimized(graph: Graph) -> Graph:
-    for each in PASSES:
+def optimized(graph: Graph, math_mode: str = "strict") -> Graph:
+    passes = list(PASSES)
+    if math_mode == "bf16":
+        # Scales are then folded in f32, and the casts still join the kernels before them.
+        passes.insert(passes.index(fuse_formulas), round_factors)
+    for each in passes:
         # Passes count the uses of a value, so none may see a dead one.
         graph = each(remove_dead_code(graph))
     return remove_dead_code(graph)

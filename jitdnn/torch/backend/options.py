@@ -19,12 +19,14 @@ class Options(NamedTuple):
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> "Options":
+        if not isinstance(given, Mapping):
+            raise InvalidArgumentsError(f"options is a {type(given).__name__}, but must be a dict")
         for name, value in given.items():
             if name not in _VALUES:
                 raise InvalidArgumentsError(
                     f"jitdnn has no option {name!r}; it has {', '.join(_VALUES)}"
                 )
-            if value not in _VALUES[name]:
+            if not isinstance(value, int | str) or value not in _VALUES[name]:
                 allowed = " or ".join(map(repr, _VALUES[name]))
                 raise InvalidArgumentsError(f"option {name} is {value!r}, but must be {allowed}")
         return Options(**given)

@@ -19,11 +19,11 @@ from jitdnn.graph.traces import Traces
 from jitdnn.operators.views import Strided
 from jitdnn.runtime import cache, tuning_records
 from jitdnn.runtime.openmp import borrowed
+from jitdnn.torch.backend.late_fallback import LateFallback
 from jitdnn.torch.backend.options import Options
 from jitdnn.torch.backend.translation import hint, shape_of, translated
-from jitdnn.torch.tensors import NUMPY_TYPES, as_array, is_in_memory
+from jitdnn.torch.tensors import NUMPY_TYPES, as_array, check_storages, is_in_memory
 
-aten = torch.ops.aten
 _MOST_PROGRAMS = 256
 
 
@@ -32,6 +32,7 @@ class _Call(NamedTuple):
     program: Program | None
     # The shape, the strides and the type of each result.
     results: list[tuple[Ints, Ints, torch.dtype]]
+    obstacle: str = ""
 
 
 @dataclass
@@ -56,11 +57,14 @@ class Part:
         self._tensors = [number for number, each in others if isinstance(each, Tensor)]
         self._numbers = [number for number, each in others if not isinstance(each, Tensor)]
         self._models: dict[Hashable, _Model] = {}
+        self.fallback = LateFallback(graph, options.fallback)
 
     def run(self, *inputs: Any) -> Sequence[Tensor]:
         tensors = [inputs[number] for number in self._tensors]
-        if not all(map(_is_readable, tensors)):
-            return self._in_pytorch(*inputs)  # type: ignore[no-any-return]
+        if not all(map(is_in_memory, tensors)):
+            return self.fallback("a tensor has no memory of its own", inputs)
+        if any(map(Tensor.is_neg, tensors)):
+            return self.run(*[x.resolve_neg() if isinstance(x, Tensor) else x for x in inputs])
         model = self._model([inputs[number] for number in self._frozen])
         key = (
             tuning_records.revision,
@@ -71,7 +75,7 @@ class Part:
             key, partial(self._new_call, model, inputs)
         )
         if call.program is None:
-            return self._in_pytorch(*inputs)  # type: ignore[no-any-return]
+            return self.fallback(call.obstacle, inputs)
         results = [
             torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
             for shape, strides, dtype in call.results
@@ -86,6 +90,7 @@ class Part:
         stamp = [(each.data_ptr(), each.is_inference() or each._version) for each in weights]
         model = self._models.get(identity)
         if model is None or model.stamp != stamp:
+            check_storages(*weights)
             forget = partial(self._models.pop, identity)
             watchers: list[object] = [weakref.ref(each, forget) for each in weights]
             model = self._models[identity] = _Model(stamp, watchers)
@@ -113,10 +118,8 @@ class Part:
         try:
             graph, values = traces.find(shapes, partial(self._traced, inputs, sizes))
             program = Program(graph, values, layouts)
-        except UnimplementedError:
-            if not self._options.fallback:
-                raise
-            return _Call(None, [])
+        except UnimplementedError as obstacle:
+            return _Call(None, [], str(obstacle))
         results = []
         for example, is_exact, (_, shape, strides) in zip(
             self._results, self._is_exact, program.outputs, strict=True
@@ -143,23 +146,11 @@ class Part:
                 Strided(shape_of(example), _strides_of(example)).order if is_exact else None
                 for example, is_exact in zip(self._results, self._is_exact, strict=True)
             ]
-            return optimized(replace(graph, output_orders=tuple(orders)))
+            return optimized(replace(graph, output_orders=tuple(orders)), self._options.math_mode)
 
     @cached_property
     def _results(self) -> list[Tensor]:
         return [node.meta["val"] for node in self.graph.output_node().all_input_nodes]
-
-    @cached_property
-    def _in_pytorch(self) -> fx.GraphModule:
-        """Saved tensors may lie in ways that `view` refuses."""
-        for node in self.graph.nodes:
-            if node.target in (aten.view.default, aten._unsafe_view.default):
-                node.target = aten.reshape.default
-        return fx.GraphModule({}, self.graph)
-
-
-def _is_readable(tensor: Tensor) -> bool:
-    return is_in_memory(tensor) and not tensor.is_neg()
 
 
 def _strides_of(example: Tensor) -> Ints:
