@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import os
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,9 +31,7 @@ from jitdnn.operators.views import Strided, Viewing
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# A larger array that is used again in one trace is taken to be unchanged, and is not read again.
-_REREAD_BYTES = 1 << 16
-_LIBRARIES = Path(__file__).parents[1], Path(np.__file__).parent
+_LIBRARIES = f"{Path(__file__).parents[1]}{os.sep}", f"{Path(np.__file__).parent}{os.sep}"
 # What stands in for each of NumPy's functions, ufuncs and methods. `arrays/` fills it.
 _IMPLEMENTATIONS: dict[object, Callable[..., Any]] = {}
 
@@ -62,6 +62,8 @@ class Trace:
         self.hidden: dict[Value, Callable[[], Array]] = {}
         # For each input whose array a call updates in place, its new value.
         self.updates: dict[Value, Value] = {}
+        # For each `x += y` and the like: the old x, the new one, and the user's line.
+        self.assignments: list[tuple[Value, Value, str]] = []
         self.is_over = False
         self._copies_arrays = copies_arrays
         # Each array is held, so that no other can take its address.
@@ -120,13 +122,19 @@ class Trace:
             array = array.astype(array.dtype.newbyteorder("="))
         data_type_of(array.dtype)
         is_weak = type(thing) in (bool, int, float)
-        if not self._copies_arrays and not is_weak:
-            return self.variable(array)
-        seen = self._seen.get(_identity(array))
-        if seen is None or (seen[1].value.constant and array.nbytes < _REREAD_BYTES):
+        # The function may write to an array between two uses, so each use reads it again.
+        if seen := self._seen.get(_identity(array)):
+            source = self.hidden.get(seen[1].origin)
+            if source and source() is seen[0]:
+                return seen[1]
+        if self._copies_arrays or is_weak:
             value = Value(array.shape, array.dtype, _order_of(array), Constant.of(array))
-            seen = self._seen[_identity(array)] = array, Tracer(self, value, is_weak)
-        return seen[1]
+            tracer = Tracer(self, value, is_weak)
+        else:
+            source = partial(_as_it_was, array, array.copy("K"))
+            tracer = self.hidden_input(array.shape, array.dtype, _order_of(array), source)
+        self._seen[_identity(array)] = array, tracer
+        return tracer
 
     def apply(
         self,
@@ -204,6 +212,14 @@ class Tracer(NDArrayOperatorsMixin):
         return prod(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
     def strides(self) -> Ints:
         """Those that the example would have if nothing were compiled."""
         layout = Strided.dense(examples_of(self.shape), self.value.order)
@@ -232,6 +248,12 @@ class Tracer(NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Any:
         return _IMPLEMENTATIONS["__getitem__"](self, key)
 
+    def __copy__(self) -> Any:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy("K")
+
     def __getattr__(self, name: str) -> Any:
         if name in _IMPLEMENTATIONS:
             return _IMPLEMENTATIONS[name].__get__(self)
@@ -253,9 +275,11 @@ class Tracer(NDArrayOperatorsMixin):
         # As in JAX, `x += y` gives the name a new array.
         del kwargs["out"]
         result = _call(name, ufunc, args, kwargs)
-        return (
-            result if self.is_weak else result.astype(self.dtype, casting="same_kind", copy=False)
-        )
+        if not self.is_weak:
+            result = result.astype(self.dtype, casting="same_kind", copy=False)
+            if self.shape:  # NumPy's sums are scalars, which never change in place either.
+                self.trace.assignments.append((self.value, result.value, users_line()))
+        return result
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise unsupported("assigning to elements", "use np.where, np.concatenate or np.add.at")
@@ -269,16 +293,26 @@ class Tracer(NDArrayOperatorsMixin):
     def __float__(self) -> NoReturn:
         self._refuse_value("using it as a Python number")
 
+    def __round__(self, digits: int | None = None) -> NoReturn:
+        self._refuse_value("Python's round", "use np.round")
+
+    def __format__(self, spec: str) -> str:
+        if spec:
+            self._refuse_value("formatting it", "return it, and print it outside the function")
+        return repr(self)
+
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         if self.trace.is_over:
             raise escape_error()
-        self._refuse_value("making it a NumPy array, or indexing one with it,")
+        self._refuse_value(
+            "making it a NumPy array, or indexing one with it,",
+            "join with np.stack, and look up with np.asarray(table, like=indices)[indices]",
+        )
 
     def __repr__(self) -> str:
         return f"<traced {self.value.type}>"
 
-    def _refuse_value(self, use: str) -> NoReturn:
-        advice = "choose with np.where, and look up with np.asarray(table, like=indices)[indices]"
+    def _refuse_value(self, use: str, advice: str = "choose with np.where") -> NoReturn:
         if self.is_weak:
             advice = "name a Python argument in static_argnums or static_argnames to make it known"
         raise InvalidArgumentsError(
@@ -327,9 +361,9 @@ def escape_error() -> InvalidArgumentsError:
 
 def users_line() -> str:
     """The innermost line on the stack that is neither jitdnn's nor NumPy's."""
-    for frame in reversed(traceback.extract_stack()):
-        if not any(Path(frame.filename).is_relative_to(folder) for folder in _LIBRARIES):
-            return "".join(traceback.format_list([frame])).rstrip()
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return "".join(traceback.format_stack(frame, limit=1)).rstrip()
     return ""
 
 
@@ -343,6 +377,12 @@ def _call(name: str, original: object, args: Any, kwargs: dict[str, Any]) -> Any
 
 def _identity(array: Array) -> Hashable:
     return address_of(array), array.shape, array.strides, array.dtype
+
+
+def _as_it_was(array: Array, snapshot: Array) -> Array:
+    """The array itself if it has not changed, so that an update in place reaches it."""
+    bits = f"u{array.itemsize}"
+    return array if np.array_equal(array.view(bits), snapshot.view(bits)) else snapshot
 
 
 def _order_of(array: Array | Tracer) -> Ints:

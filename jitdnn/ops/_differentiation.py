@@ -19,6 +19,7 @@ from jitdnn.operators.views import Alias, Viewing
 from jitdnn.ops._arguments import as_array, refusal
 from jitdnn.ops._compiling import run_once, run_trace
 from jitdnn.ops._packing import snapshot
+from jitdnn.ops._results import checked_result
 from jitdnn.ops._trees import NUMBERS, Structure, flatten, paths, unflatten
 
 Function = Callable[..., Any]
@@ -54,7 +55,7 @@ def _usable_without_jit(f: Function, traced: Function) -> Function:
     def function(*args: Any, **kwargs: Any) -> Any:
         if active.get() is not None:
             return traced(*args, **kwargs)
-        return run_once(lambda: traced(*args, **kwargs))
+        return run_once(lambda: checked_result(traced(*args, **kwargs)))
 
     return function
 

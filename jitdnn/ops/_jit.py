@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jitdnn.operators.eager import Array, watcher
 from jitdnn.operators.views import Strided
 from jitdnn.ops._arguments import refusal
 from jitdnn.ops._compiling import Compiled, as_arrays, layouts_of, traced_inputs
+from jitdnn.ops._results import checked_result
 from jitdnn.ops._trees import Static, Structure, flatten, unflatten
 from jitdnn.runtime import cache, tuning_records
 from jitdnn.runtime.lowered import Lowered
@@ -82,6 +84,12 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Jitted":
+        """A copied model's method must be traced anew, with the copy's weights."""
+        copied = Jitted(deepcopy(self._function, memo), (), ())
+        copied._static = self._static
+        return copied
+
     def __reduce__(self) -> Any:
         raise TypeError(f"{self._name} cannot be pickled; pickle its function, and jit that again")
 
@@ -106,8 +114,8 @@ class Jitted:
 
     def _flatten(self, args: Any, kwargs: Mapping[str, Any], leaves: list[Any]) -> Structure:
         if static := self._static:
-            args = [Static(type(x), x) if n in static else x for n, x in enumerate(args)]
-            kwargs = {n: Static(type(x), x) if n in static else x for n, x in kwargs.items()}
+            args = [Static.of(x) if n in static else x for n, x in enumerate(args)]
+            kwargs = {n: Static.of(x) if n in static else x for n, x in kwargs.items()}
         return flatten(args, leaves), flatten(kwargs, leaves) if kwargs else (dict, ())
 
     def _prepare(
@@ -151,7 +159,7 @@ class Jitted:
         with trace.running():
             tracers = traced_inputs(trace, leaves, arrays, shapes)
             args, kwargs = (unflatten(part, tracers) for part in structure)
-            return Compiled(trace, self._function(*args, **kwargs))
+            return Compiled(trace, checked_result(self._function(*args, **kwargs)))
 
 
 def _is_readable(leaf: object) -> bool:

@@ -16,10 +16,21 @@ NUMBERS = bool, int, float
 
 
 class Static(NamedTuple):
-    """What is no leaf, such as None or a string. Its type tells 1 from 1.0 and from True."""
+    """What is no leaf, such as None or a string."""
 
-    type: type
+    # It tells apart values that Python finds equal: 1, 1.0 and True, or 0.0 and -0.0.
+    kind: object
     value: object
+
+    @staticmethod
+    def of(value: object) -> "Static":
+        return Static(_exact_kind(value), value)
+
+
+def _exact_kind(value: object) -> object:
+    if isinstance(value, tuple):
+        return type(value), *map(_exact_kind, value)
+    return (type(value), value.hex()) if isinstance(value, float) else type(value)
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:
@@ -46,18 +57,25 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
 def _leaf(leaf: Any, leaves: list[Any]) -> Structure:
     if type(leaf) is Static:
         return leaf
+    if type(leaf) is Tracer and leaf.is_weak:
+        leaves.append(leaf)
+        return type(leaf.dtype.type(0).item())
     if isinstance(leaf, np.ndarray | np.generic | Tracer) or hasattr(leaf, "__dlpack__"):
         leaves.append(leaf)
         return ARRAY
     if type(leaf) in NUMBERS or is_size(leaf):
         leaves.append(leaf)
         return leaf.__class__
-    return Static(type(leaf), leaf)
+    return Static.of(leaf)
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if type(structure) is Static:
+        return structure.value
     if type(structure) is not tuple:
-        return structure.value if type(structure) is Static else next(leaves)
+        leaf = next(leaves)
+        # As an array, a step count would widen the float32 arrays beside it in the next call.
+        return leaf.item() if structure is not ARRAY and type(leaf) is np.ndarray else leaf
     kind, keys, *parts = structure
     values = [next(leaves) if part is ARRAY else unflatten(part, leaves) for part in parts]
     if keys is not None:

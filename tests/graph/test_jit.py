@@ -1,10 +1,12 @@
 """`jit`: what it takes and gives, when it traces again, and what it refuses."""
 
+import copy
 import gc
 import pickle
 import weakref
 from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -84,6 +86,84 @@ def test_a_static_argument_is_traced_for_each_value(static):
         assert_allclose(fast(X, depth), layers(X, depth), atol=1e-5)
     assert_allclose(fast(X, depth=2), layers(X, 2), atol=1e-5)
     assert depths == [1, 2, 2]
+
+
+@pytest.mark.parametrize("equal", [[(1,), (1.0,)], [(0.0,), (-0.0,)]])
+def test_static_values_that_are_only_equal_are_traced_apart(equal):
+    fast, x = jit(lambda x, factors: x * factors[0], static_argnums=1), np.arange(3)
+    for factors in equal:
+        assert fast(x, factors).tobytes() == (x * factors[0]).tobytes()
+
+
+@pytest.mark.parametrize("length", [4, 40_000])
+@pytest.mark.parametrize("wrap", [jit, lambda f: f], ids=["jit", "plain"])
+def test_an_array_is_read_as_it_is_at_each_use(wrap, length):
+    def f(x):
+        mask, total = np.zeros(length, np.float32), 0
+        for step in range(3):
+            mask[step] = 1
+            total = total + (x * mask).sum()
+        mask[:] = 9
+        return total
+
+    x = np.ones(length, np.float32)
+    assert wrap(jitdnn.grad(f))(x)[:4].tolist() == [3, 2, 1, 0]
+    assert wrap(lambda x: ops.vjp(f, x)[1](1.0))(x)[0][:4].tolist() == [3, 2, 1, 0]
+
+
+def test_a_python_number_comes_back_as_one():
+    fast, state = jit(lambda x, step: (x / (1 - 0.9**step), step + 1)), (X, 1)
+    for _ in range(3):
+        state = fast(*state)
+    assert (state[0].dtype, type(state[1]), state[1]) == (np.float32, int, 4)
+    assert repr(jit(lambda x: (x.shape, 0.5, True))(X)) == "((5, 8), 0.5, True)"
+
+
+def test_an_update_in_place_that_would_be_lost_is_refused():
+    def descend(params):
+        for each in params:
+            each -= 0.1
+        return params
+
+    def clear_a_view(x):
+        y = x * 2
+        head = y[:2]
+        head *= 0
+        return y
+
+    def stored(params):
+        params[0] -= 0.1
+        return params
+
+    with pytest.raises(jitdnn.UnimplementedError, match=r"(?s)never used.*each -= 0\.1"):
+        jit(descend)([X])
+    with pytest.raises(jitdnn.UnimplementedError, match=r"(?s)never used.*head \*= 0"):
+        jit(clear_a_view)(X)
+    assert_array_equal(jit(stored)([X])[0], X - 0.1)
+
+
+def test_traced_arrays_can_be_copied():
+    def f(tree):
+        own = copy.deepcopy(tree)
+        np.add.at(own["x"], [0], own["x"].nbytes)
+        return own["x"] - tree["x"]
+
+    assert jit(f)({"x": np.ones(2)}).tolist() == [16, 0]
+
+
+def test_a_copied_model_has_its_own_weights():
+    class Model:
+        def __init__(self):
+            self.bias, self.fast = B, jit(self.forward)
+
+        def forward(self, x):
+            return x + self.bias
+
+    model = Model()
+    model.fast(X)
+    other = copy.deepcopy(model)
+    other.bias = -B
+    assert_array_equal(other.fast(X), X - B)
 
 
 def test_sizes_that_vary_become_symbols():
@@ -253,6 +333,11 @@ def test_a_traced_array_is_of_no_use_after_its_trace():
         (lambda: jit(layers, static_argnums=0)(X), "hashable"),
         (lambda: jit(lambda x: x)({"a": X.astype(complex)}), r"\['a'\].*complex"),
         (lambda: jit(layers)(X.T), "weight"),
+        (lambda: jit(lambda x: [SimpleNamespace(y={"a": x})])(X), "inside a SimpleNamespace"),
+        (lambda: jitdnn.grad(lambda x: (x, iter([x])), has_aux=True)(1.0), "inside a list_iter"),
+        (lambda: jit(lambda x: f"{x:.3f}")(X), "print it outside"),
+        (lambda: jit(lambda x: np.array([x, x]))(X), "np.stack"),
+        (lambda: jit(round)(X), "np.round"),
     ],
 )
 def test_refusals(call, complaint):

@@ -82,6 +82,18 @@ class Chooser:
         return self.one(weights, weights * np.tanh(self.values[1].reshape(-1)[0] + 2))
 
 
+class SymbolicChooser(Chooser):
+    """Its constants are computed from their sizes, so that those can stay symbols."""
+
+    def constant(self, *shape):
+        like = self.values[0]
+        angles = like.dtype.type(self.rng.random())
+        for size in shape:
+            steps = np.arange(size, like=like).astype(like.dtype)
+            angles = angles[..., None] + steps * float(self.rng.integers(1, 64) / 16)
+        return np.sin(angles)
+
+
 def rule(function):
     RULES.append(function)
     return function
@@ -182,11 +194,11 @@ def attending(c, x):
     return functions.scaled_dot_product_attention(x, k, x, is_causal=c.one(False, True))
 
 
-def random_function(seed, functions, steps=8):
+def random_function(seed, functions, steps=8, chooser=Chooser):
     """It gives a number that depends on its last value and an earlier one, and those values."""
 
     def function(x, y):
-        c = Chooser(seed, functions, [x, y])
+        c = chooser(seed, functions, [x, y])
         for _ in range(steps):
             source = c.values[-1] if c.rng.random() < 0.75 else c.one(*c.values)
             c.values.append(c.one(*RULES)(c, source))
@@ -237,6 +249,30 @@ def check_graph(seed):
     forward = jitdnn.jit(lambda x, y: random_function(seed, ops)(x, y)[1])
     for found, expected in zip(forward(x, y), reference(*exact)[1], strict=True):
         assert_close(found, expected)
+
+
+def check_varying_sizes(seed):
+    """One jitted function meets sizes that grow, shrink to 1, and become equal or cease to be."""
+    rng = np.random.default_rng(seed)
+    shape, is_broadcast = rng.choice(SIZES, 3), rng.random(3) < 0.3
+    function = random_function(seed, ops, steps=5, chooser=SymbolicChooser)
+    both = jitdnn.value_and_grad(function, argnums=(0, 1), has_aux=True)
+    reference = random_function(seed, PLAIN, steps=5, chooser=SymbolicChooser)
+    fast, axes = jitdnn.jit(both), rng.choice(3, 2)
+    for _ in range(5):
+        shape[rng.choice(axes)] = rng.integers(1, 10)
+        x = rng.standard_normal(shape, np.float32)
+        y = rng.standard_normal(np.where(is_broadcast, 1, shape), np.float32)
+        (_, results), gradients = fast(x, y)
+        expected = *reference(x.astype(float), y.astype(float))[1], *both(x, y)[1]
+        for pair in zip((*results, *gradients), expected, strict=True):
+            assert_close(*pair)
+
+
+@pytest.mark.parametrize("first", range(2))
+def test_random_graphs_with_varying_sizes(first, stress):
+    for seed in range(first, 100 if stress else 2, 2):
+        check_varying_sizes(seed)
 
 
 @pytest.mark.parametrize("first", range(6))
