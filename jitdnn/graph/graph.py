@@ -14,7 +14,7 @@ from jitdnn.core.data_types import data_type_of
 from jitdnn.core.layout import Ints
 from jitdnn.core.tracing import Formula
 from jitdnn.graph.constants import Constant
-from jitdnn.graph.sizes import resolved
+from jitdnn.graph.sizes import is_size, resolved
 from jitdnn.operators.eager import DType
 from jitdnn.operators.elementwise import Elementwise
 from jitdnn.operators.operator import Backward, Operator
@@ -101,15 +101,23 @@ class Graph:
             users[value].append(None)
         return users
 
-    def at_sizes(self, sizes: Mapping[str, int]) -> tuple[Graph, set[Value]]:
-        """The graph with a number for each symbol, and those of its values that had symbols."""
+    def scalars(self) -> list[Value]:
+        """The values that are symbolic sizes."""
+        return [value for value in dict.fromkeys(self._read()) if value.size is not None]
+
+    def at_sizes(self, sizes: Mapping[str, int]) -> Graph:
+        """The graph with a number, or another symbol, for each symbol."""
         if not sizes:
-            return self, set()
+            return self
         new: dict[Value, Value] = {}
         for value in dict.fromkeys([*self.inputs, *self.producers(), *self._read()]):
             if value.size is not None:
-                number = np.array(resolved(value.size, sizes), value.dtype)
-                new[value] = Value((), value.dtype, (), Constant.of(number))
+                if is_size(size := resolved(value.size, sizes)):
+                    new[value] = replace(value, size=size)
+                else:
+                    new[value] = Value(
+                        (), value.dtype, (), Constant.of(np.array(size, value.dtype))
+                    )
             elif (shape := resolved(value.shape, sizes)) is not value.shape:
                 new[value] = Value(shape, value.dtype, value.order)
 
@@ -127,9 +135,7 @@ class Graph:
             for offender, length, error, message in self.checks
         ]
         inputs, outputs = (tuple(map(new.get, own, own)) for own in (self.inputs, self.outputs))
-        return Graph(inputs, (*equations,), outputs, self.output_orders, (*checks,)), {
-            *new.values()
-        }
+        return Graph(inputs, (*equations,), outputs, self.output_orders, (*checks,))
 
     def fingerprint(self) -> Hashable:
         """Equal for graphs with no symbols that compute the same."""

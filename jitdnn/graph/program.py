@@ -1,25 +1,23 @@
 """A program: a graph at known sizes, as a list of kernels and one arena."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from math import prod
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from jitdnn.core.attributes import Attributes
+import numpy as np
+
 from jitdnn.core.buffers import address_of
-from jitdnn.core.data_types import data_type_of
-from jitdnn.core.descriptor import MemoryDesc, dense, described
+from jitdnn.graph.blueprint import Blueprint, Call, pick
 from jitdnn.graph.constants import Constant
 from jitdnn.graph.graph import Equation, Graph, Value
-from jitdnn.graph.passes.arena import plan_arena
-from jitdnn.graph.passes.layouts import choose_layouts, is_packed
+from jitdnn.graph.passes.arena import Arena, plan_arena
 from jitdnn.operators import eager
 from jitdnn.operators.eager import Array
-from jitdnn.operators.lowering import Problem
-from jitdnn.operators.views import Strided, Viewing
-from jitdnn.runtime import code, host, settings, verbose
+from jitdnn.operators.views import Strided
+from jitdnn.runtime import code, settings, tuning_records, verbose
 from jitdnn.runtime.launch import Executable
-from jitdnn.runtime.lowered import Lowered, Wish
+from jitdnn.runtime.lowered import Lowered
 from jitdnn.runtime.sequence import Address, KernelSequence, Launch
 from jitdnn.runtime.shortcut import ArrayShortcut
 
@@ -27,6 +25,9 @@ from jitdnn.runtime.shortcut import ArrayShortcut
 stopwatch: ContextVar[list[tuple["Program", list[float]]] | None] = ContextVar(
     "stopwatch", default=None
 )
+_MOST_BLUEPRINTS = 16
+# Sizes often grow a little with each call, so a buffer that outgrows its place gets this much more.
+_HEADROOM = 1.25
 
 
 class Step(NamedTuple):
@@ -34,43 +35,86 @@ class Step(NamedTuple):
     lowered: Lowered
 
 
+class _Kernel(NamedTuple):
+    lowered: Lowered
+    executable: Executable
+
+
+class Programs:
+    """Makes the programs of one graph. Each starts from an earlier one, if it can."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        # The revision of the tuning records, and the latest program of each blueprint under it.
+        self._latest: tuple[int, list[Program]] = tuning_records.revision, []
+
+    def at(self, sizes: Mapping[str, int], inputs: Sequence[Strided]) -> "Program":
+        """`sizes` has the value of each symbol, and `inputs` the layouts that arguments have."""
+        revision = tuning_records.revision
+        latest = self._latest[1] if self._latest[0] == revision else []
+        for earlier in latest:
+            if found := earlier.blueprint.numbers_for(sizes, inputs):
+                program = Program(earlier.blueprint, *found, inputs, earlier)
+                break
+        else:
+            blueprint = Blueprint(self.graph, sizes, inputs)
+            found = blueprint.numbers_for(sizes, inputs)
+            assert found, "a blueprint must serve its own example"
+            program = Program(blueprint, *found, inputs)
+        others = [each for each in latest if each.blueprint is not program.blueprint]
+        self._latest = revision, [program, *others][:_MOST_BLUEPRINTS]
+        return program
+
+
 class Program:
     """Several threads may call it at once. Each call gives new arrays."""
 
     def __init__(
-        self, symbolic: Graph, sizes: Mapping[str, int], inputs: Sequence[Strided]
+        self,
+        blueprint: Blueprint,
+        sizes: Mapping[str, int],
+        numbers: Sequence[int],
+        inputs: Sequence[Strided],
+        earlier: "Program | None" = None,
     ) -> None:
-        """`sizes` has the value of each symbol, and `inputs` the layouts that arguments have."""
-        graph, varying = symbolic.at_sizes(sizes)
-        self.graph, self._places, self._arrays = choose_layouts(graph, inputs)
-        self._known: dict[Hashable, Lowered] = {}
-        self.steps = [
-            Step(equation, self._lowered(equation, varying))
-            for equation in self.graph.equations
-            if _runs(equation)
-        ]
-        results = [self._places[value].buffer for value in self.graph.needed]
-        self._numbers = {value: n for n, value in enumerate([*graph.inputs, *results])}
-        self.arena = plan_arena([self._intermediates(step.equation) for step in self.steps])
-
-        # It compiles the kernels side by side, and holds them until the executables do.
-        codes = code.kernel_codes(own for each in self._known.values() for own in each.kernels)
-        executables = {lowered: _executable(lowered) for lowered in self._known.values()}
-        self._prepared: list[Constant] = []
+        """It takes from an earlier program of the blueprint all that the sizes leave unchanged."""
+        self.blueprint, self._sizes, self._numbers, self._inputs = blueprint, sizes, numbers, inputs
+        self._kernels: list[_Kernel] = self._kernels_after(earlier)
+        self.arena: Arena = self._arena_after(earlier)
+        self._arrays = dict(blueprint.arrays)
+        for value, slot in blueprint.scalars.items():
+            self._arrays[value] = np.array(numbers[slot], value.dtype)
+        # What the kernel of each equation takes in place of its weights.
+        self._prepared: dict[int, Constant] = dict(earlier._prepared) if earlier else {}
+        kept = earlier.launches if earlier and earlier.arena is self.arena else None
         self.launches: list[Launch] = [
-            (executables[step.lowered], self._addresses(step)) for step in self.steps
+            kept[number] if kept and not call.varies else self._launch(call)
+            for number, call in enumerate(blueprint.calls)
         ]
-        del codes
-        self._sequence = KernelSequence(self.launches, len(self._numbers), self.arena.size)
-        layouts = [(value.dtype, *self._places[value].layout[:2]) for value in graph.inputs]
-        orders = [*graph.output_orders, *(check.offender.order for check in graph.checks)]
-        for value, order in zip(self.graph.needed, orders, strict=True):
-            dense_layout = Strided.dense(value.shape, order or self._places[value].layout.order)
-            layouts.append((value.dtype, *dense_layout[:2]))
+        self._sequence = KernelSequence(self.launches, len(blueprint.positions), self.arena.size)
+        self._results = [
+            (dtype, pick(numbers, shape), pick(numbers, strides))
+            for dtype, shape, strides in blueprint.results
+        ]
         # The type, the shape and the strides of each output.
-        self.outputs = layouts[len(graph.inputs) :][: len(graph.outputs)]
-        self._allocators = [eager.allocator(*each) for each in layouts[len(graph.inputs) :]]
-        self._shortcut = ArrayShortcut(layouts, self._sequence)
+        self.outputs = self._results[: len(blueprint.graph.outputs)]
+        self._allocators = [eager.allocator(*each) for each in self._results]
+
+    @cached_property
+    def graph(self) -> Graph:
+        """At these sizes, with the copies that its layouts need."""
+        return self.blueprint.graph.at_sizes(self._sizes)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        calls, equations = self.blueprint.calls, self.graph.equations
+        return [Step(equations[each.equation], self._kernels[each.layer].lowered) for each in calls]
+
+    @cached_property
+    def _shortcut(self) -> ArrayShortcut:
+        inputs = zip(self.blueprint.graph.inputs, self._inputs, strict=True)
+        layouts = [(value.dtype, *layout[:2]) for value, layout in inputs]
+        return ArrayShortcut([*layouts, *self._results], self._sequence)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The outputs. It trusts that the arrays are aligned, and lie as its inputs do."""
@@ -100,7 +144,7 @@ class Program:
         results = [allocate() for allocate in self._allocators]
         if settings.verbose_level() or not self._shortcut.run((*values, *results)):
             return None
-        if self.graph.checks:
+        if len(results) > len(self.outputs):
             self._check(results[len(self.outputs) :])
             del results[len(self.outputs) :]
         return results
@@ -112,80 +156,55 @@ class Program:
 
     def _check(self, offenders: Sequence[Array]) -> None:
         """Raises any fault that the kernels found."""
-        for check, offender in zip(self.graph.checks, offenders, strict=True):
+        for number, offender in enumerate(offenders):
             if offender:
+                check = self.graph.checks[number]
                 raise check.error(check.message.format(index=int(offender), length=check.length))
 
-    def _lowered(self, equation: Equation, varying: set[Value]) -> Lowered:
-        """Equal layers are lowered once."""
-        operator, then = equation.operator, equation.then
-        descs = {name: self._desc(equation, name) for name in _tensors(equation)}
-        key = operator.key, then, *descs.items()
-        if key not in self._known:
-            operands = [descs.pop(name) for name in then.inputs[1:]] if then else []
-            attributes = then.as_post_op(operands) if then else Attributes()
-            wish: Wish = "general" if self._varies(equation, varying) else "fixed"
-            frozen = next((name for name in equation.inputs if is_packed(equation, name)), None)
-            problem = Problem(operator, descs, attributes, host.host_target(), frozen)
-            self._known[key] = problem.lower(wish=wish)
-        return self._known[key]
+    def _kernels_after(self, earlier: "Program | None") -> list[_Kernel]:
+        """One for each of the blueprint's layers."""
+        new = {
+            number: layer.lowered(self._sizes, self._numbers)
+            for number, layer in enumerate(self.blueprint.layers)
+            if layer.varies or not earlier
+        }
+        # It compiles the kernels side by side, and holds them until the executables do.
+        codes = code.kernel_codes(own for each in new.values() for own in each.kernels)
+        kernels = dict(enumerate(earlier._kernels)) if earlier else {}
+        kernels |= {number: _Kernel(each, _executable(each)) for number, each in new.items()}
+        del codes
+        return list(kernels.values())
 
-    def _varies(self, equation: Equation, varying: set[Value]) -> bool:
-        """Part of a larger tensor may keep its shape while its strides change."""
-        values = [value for value in _tensors(equation).values() if not value.constant]
-        wholes = [self._places[value].buffer for value in values]
-        is_part = any(prod(a.shape) < prod(b.shape) for a, b in zip(values, wholes, strict=True))
-        return bool(varying) and (is_part or not varying.isdisjoint(values))
+    def _arena_after(self, earlier: "Program | None") -> Arena:
+        needs = {buffer: self._numbers[slot] for buffer, slot in self.blueprint.bytes.items()}
+        if earlier is None:
+            return plan_arena(self.blueprint.uses, needs)
+        room = earlier.arena.room
+        more = {buffer: int(n * _HEADROOM) for buffer, n in needs.items() if n > room[buffer]}
+        return plan_arena(self.blueprint.uses, {**room, **more}) if more else earlier.arena
 
-    def _desc(self, equation: Equation, name: str) -> MemoryDesc:
-        value = _tensors(equation)[name]
-        dtype = data_type_of(value.dtype)
-        if is_packed(equation, name):
-            return described(value.shape, dtype, "any")
-        shape, strides, _ = self._places[value].layout
-        # The strides of empty tensors and of axes of 1 mean nothing, and must not sway a planner.
-        if prod(shape) <= 1:
-            return dense(shape or (1,), dtype, None)
-        usual = Strided.dense(shape, self._places[value].layout.order).strides
-        axes = zip(shape, strides, usual, strict=True)
-        return described(shape, dtype, tuple(own if n > 1 else other for n, own, other in axes))
-
-    def _intermediates(self, equation: Equation) -> list[Value]:
-        values = [value for value in _tensors(equation).values() if not value.constant]
-        buffers = [self._places[value].buffer for value in values]
-        return [each for each in buffers if not each.constant and each not in self._numbers]
-
-    def _addresses(self, step: Step) -> list[Address]:
-        addresses, tensors = [], _tensors(step.equation).items()
-        for (name, value), parameter in zip(tensors, step.lowered.parameters, strict=True):
-            if value.constant and is_packed(step.equation, name):
-                if preparation := step.lowered.preparation:
-                    self._prepared.append(value.constant.made_by(preparation))
-                    weights = self._prepared[-1].array
-                else:
-                    weights = value.constant.packed(parameter.desc).get_data_handle()
-                addresses.append(Address.fixed(address_of(weights)))
+    def _launch(self, call: Call) -> Launch:
+        lowered, executable = self._kernels[call.layer]
+        addresses = []
+        for (buffer, offset), parameter in zip(call.operands, lowered.parameters, strict=True):
+            if offset is not None:
+                addresses.append(self._address(buffer, self._numbers[offset]))
                 continue
-            buffer, layout = self._places[value]
-            offset = layout.offset * value.dtype.itemsize
-            if buffer.constant:
-                addresses.append(Address.fixed(address_of(self._arrays[buffer]) + offset))
-            elif buffer in self._numbers:
-                addresses.append(Address.in_array(self._numbers[buffer], offset))
+            assert buffer.constant
+            if lowered.preparation:
+                self._prepared[call.equation] = buffer.constant.made_by(lowered.preparation)
+                weights = self._prepared[call.equation].array
             else:
-                addresses.append(Address.in_arena(self.arena.offsets[buffer] + offset))
-        return addresses
+                weights = buffer.constant.packed(parameter.desc).get_data_handle()
+            addresses.append(Address.fixed(address_of(weights)))
+        return Launch(executable, addresses)
 
-
-def _runs(equation: Equation) -> bool:
-    has_results = any(prod(value.shape) for value in equation.results.values())
-    return has_results and not isinstance(equation.operator, Viewing)
-
-
-def _tensors(equation: Equation) -> dict[str, Value]:
-    """In the order of a kernel's parameters: inputs, results, and the operands of an epilogue."""
-    own = {n: value for n, value in equation.inputs.items() if n in equation.operator.inputs}
-    return {**own, **equation.results, **equation.inputs}
+    def _address(self, buffer: Value, offset: int) -> Address:
+        if buffer in self.arena.offsets:
+            return Address.in_arena(self.arena.offsets[buffer] + offset)
+        if buffer in self._arrays:
+            return Address.fixed(address_of(self._arrays[buffer]) + offset)
+        return Address.in_array(self.blueprint.positions[buffer], offset)
 
 
 def _executable(lowered: Lowered) -> Executable:

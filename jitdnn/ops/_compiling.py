@@ -11,7 +11,7 @@ from jitdnn.core.errors import speaking_of
 from jitdnn.core.layout import Ints
 from jitdnn.graph import arrays as _arrays  # noqa: F401 (it registers NumPy's functions)
 from jitdnn.graph.passes import optimized
-from jitdnn.graph.program import Program
+from jitdnn.graph.program import Program, Programs
 from jitdnn.graph.tracer import Trace, Tracer, escape_error
 from jitdnn.operators.eager import Array
 from jitdnn.operators.views import Strided
@@ -59,7 +59,7 @@ class Compiled:
         self.hidden = list(trace.hidden.values())
         # The number of each input that a call updates. Their new values are the last outputs.
         self.updated = [trace.inputs.index(value) for value in trace.updates]
-        self._programs = cache.LruCache(_MOST_PROGRAMS)
+        self._maker, self._programs = Programs(self.graph), cache.LruCache(_MOST_PROGRAMS)
 
     def program(self, sizes: Mapping[str, int], arrays: Sequence[Array]) -> Program:
         key = layouts_of(arrays), tuning_records.revision
@@ -67,7 +67,7 @@ class Compiled:
         return self._programs.find(key) or self._programs.get_or_create(key, create)
 
     def _new_program(self, sizes: Mapping[str, int], arrays: Sequence[Array]) -> Program:
-        return Program(self.graph, sizes, [*map(Strided.of, arrays)])
+        return self._maker.at(sizes, [*map(Strided.of, arrays)])
 
     def run(self, program: Program, arrays: Sequence[Array], leaves: Sequence[Any]) -> Any:
         """`arrays` has all the inputs, and `leaves` those that the caller passed, as they came."""

@@ -4,6 +4,7 @@ import ctypes
 from array import array
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate, chain
 from time import perf_counter
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from jitdnn.codegen.kernel import HEADER
 from jitdnn.runtime import code, host, llvm
 from jitdnn.runtime.launch import Executable, Launcher
 
-_CALLS, _COUNT = map(sequence.WORDS.index, ("calls", "count"))
+_CALLS, _COUNT, _SCRATCH, _ZERO = map(sequence.WORDS.index, ("calls", "count", "scratch", "zero"))
 
 
 class Address(NamedTuple):
@@ -23,11 +24,11 @@ class Address(NamedTuple):
 
     @staticmethod
     def fixed(address: int) -> "Address":
-        return Address(sequence.WORDS.index("zero"), address)
+        return Address(_ZERO, address)
 
     @staticmethod
     def in_arena(offset: int) -> "Address":
-        return Address(sequence.WORDS.index("scratch"), offset)
+        return Address(_SCRATCH, offset)
 
     @staticmethod
     def in_array(number: int, offset: int) -> "Address":
@@ -35,29 +36,25 @@ class Address(NamedTuple):
         return Address(len(sequence.WORDS) + number, offset)
 
 
-# A kernel, with the address of each of its parameters.
-Launch = tuple[Executable, Sequence[Address]]
+class Launch:
+    """A kernel with the address of each of its parameters, as a record for the native loop."""
+
+    def __init__(self, executable: Executable, addresses: Sequence[Address]) -> None:
+        words = [(_ZERO, word) for word in executable.table]
+        for place, address in zip(executable.places, addresses, strict=True):
+            words[place] = address
+        del words[: len(HEADER)]
+        call = sequence.Call(executable.address, executable.most_workers, len(words))
+        self.executable, self.record = executable, array("q", chain(call, *words)).tobytes()
 
 
 class KernelSequence(Launcher):
     """The arena is part of the calling thread's scratch, so threads may call it at once."""
 
     def __init__(self, launches: Sequence[Launch], arrays: int, arena_bytes: int) -> None:
-        self._executables = list(dict.fromkeys(executable for executable, _ in launches))
-        self._arena_bytes, self._calls = arena_bytes, array("q")
-        # Where each kernel's record starts, in bytes.
-        self._starts = []
-        for executable, addresses in launches:
-            self._starts.append(8 * len(self._calls))
-            words = [Address.fixed(word) for word in executable.table]
-            for place, address in zip(executable.places, addresses, strict=True):
-                words[place] = address
-            del words[: len(HEADER)]
-            self._calls.extend(
-                sequence.Call(executable.address, executable.most_workers, len(words))
-            )
-            for address in words:
-                self._calls.extend(address)
+        self._executables = list(dict.fromkeys([each.executable for each in launches]))
+        self._records = [each.record for each in launches]
+        self._arena_bytes, self._calls = arena_bytes, array("q", b"".join(self._records))
         longest = max((len(each.table) for each in self._executables), default=0)
         fields = self._calls.buffer_info()[0], len(launches), arena_bytes, longest, 0
         table = array("q", [*[0] * len(HEADER), *fields, *[0] * arrays])
@@ -73,7 +70,7 @@ class KernelSequence(Launcher):
         """Runs the kernels one by one, and gives the seconds of each, less the cost of a call."""
         header, seconds = self.header(), []
         words = self.filled(header, addresses)
-        for start in self._starts:
+        for start in [0, *accumulate(map(len, self._records))][:-1]:
             words[_CALLS], times = self.table[_CALLS] + start, []
             for count in 0, 0, 1:  # The first empty call warms the caches for the second.
                 words[_COUNT], started = count, perf_counter()

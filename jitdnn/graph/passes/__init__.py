@@ -1,7 +1,7 @@
 """The passes: plain functions from a graph to a graph.
 
-`optimized` runs those that hold for any sizes. `layouts.py` and `arena.py` need the sizes, so each
-`Program` runs them for itself.
+`optimized` runs those that hold for any sizes. `layouts.py` needs the strides of the arguments, so
+each `Blueprint` runs it, and `arena.py` needs the sizes, so a `Program` does.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Gives each value its place in a buffer, for a graph whose sizes are known.
+"""Gives each value its place in a buffer. Sizes and strides may be symbols.
 
 - A view takes no buffer. A reshape that no strides can express gets a copy.
 - A kernel writes straight into an output's array, even through reshapes and transposes.
@@ -17,6 +17,7 @@ from jitdnn.core.data_types import data_type_of
 from jitdnn.core.descriptor import described
 from jitdnn.core.layout import Ints
 from jitdnn.graph.graph import Equation, Graph, Value
+from jitdnn.graph.sizes import examples_of
 from jitdnn.operators.compute import Compute
 from jitdnn.operators.convolution import Convolution
 from jitdnn.operators.copies import Concat, Reorder
@@ -254,7 +255,7 @@ def _convolutions_order(equation: Equation, name: str) -> Ints | None:
     """What the operator would choose for `any`. Views cannot have blocks, so those go innermost."""
     operator, tensors = equation.operator, {**equation.inputs, **equation.results}
     descs = {
-        own: described(value.shape, data_type_of(value.dtype), "any")
+        own: described(examples_of(value.shape), data_type_of(value.dtype), "any")
         for own, value in tensors.items()
         if own in operator.inputs or own in equation.results
     }

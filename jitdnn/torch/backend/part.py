@@ -11,9 +11,8 @@ from torch import Tensor, fx
 
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.core.layout import Ints
-from jitdnn.graph.graph import Graph
 from jitdnn.graph.passes import optimized
-from jitdnn.graph.program import Program
+from jitdnn.graph.program import Program, Programs
 from jitdnn.graph.tracer import Trace
 from jitdnn.graph.traces import Traces
 from jitdnn.operators.views import Strided
@@ -41,7 +40,7 @@ class _Model:
 
     stamp: object
     watchers: list[object]
-    traces: dict[Hashable, Traces[Graph]] = field(default_factory=dict)
+    traces: dict[Hashable, Traces[Programs]] = field(default_factory=dict)
     calls: cache.LruCache = field(default_factory=partial(cache.LruCache, _MOST_PROGRAMS))
 
 
@@ -116,8 +115,8 @@ class Part:
         shapes = [*(layout.shape for layout in layouts), *((inputs[n],) for n in sizes)]
         traces = model.traces.setdefault(kinds, Traces(varying))
         try:
-            graph, values = traces.find(shapes, partial(self._traced, inputs, sizes))
-            program = Program(graph, values, layouts)
+            programs, values = traces.find(shapes, partial(self._traced, inputs, sizes))
+            program = programs.at(values, layouts)
         except UnimplementedError as obstacle:
             return _Call(None, [], str(obstacle))
         results = []
@@ -129,7 +128,7 @@ class Part:
             results.append((shape, strides, example.dtype))
         return _Call(program, results)
 
-    def _traced(self, inputs: Sequence[Any], sizes: Sequence[int], shapes: list[Ints]) -> Graph:
+    def _traced(self, inputs: Sequence[Any], sizes: Sequence[int], shapes: list[Ints]) -> Programs:
         trace, values = Trace(), list(inputs)
         with trace.running():
             for number in self._frozen:
@@ -146,7 +145,8 @@ class Part:
                 Strided(shape_of(example), _strides_of(example)).order if is_exact else None
                 for example, is_exact in zip(self._results, self._is_exact, strict=True)
             ]
-            return optimized(replace(graph, output_orders=tuple(orders)), self._options.math_mode)
+            graph = replace(graph, output_orders=tuple(orders))
+            return Programs(optimized(graph, self._options.math_mode))
 
     @cached_property
     def _results(self) -> list[Tensor]:
