@@ -177,8 +177,13 @@ def _extended(
     if scale := _positive_scale(kind, operand):
         masks = tuple(mask.times(scale) for mask in scores.masks)
         return replace(scores, scale=scores.scale * scale, masks=masks)
-    if not is_same(shape[-2:], matrix) or not is_same(scores.shape or shape, shape):
+    if not is_same(shape[-2:], matrix):
         return None
+    if scores.shape and not is_same(scores.shape, shape):
+        if scores.factors:
+            return None
+        masks = tuple(_regrouped(mask, scores.shape, shape) for mask in scores.masks)
+        scores = replace(scores, masks=masks)
     scores = replace(scores, shape=shape)
     if kind in ("multiply", "divide"):
         if scores.masks or not is_same(operand.shape[-1], 1):
@@ -191,6 +196,15 @@ def _extended(
     else:
         return None
     return replace(scores, masks=(*scores.masks, mask))
+
+
+def _regrouped(mask: Mask, old: Ints, new: Ints) -> Mask:
+    """For scores whose batch axes were reshaped after it was applied."""
+    tensor = mask.tensor
+    if not is_same(prod(tensor.shape[:-2]), 1):
+        tensor = broadcast_to(tensor, old[:-2] + tensor.shape[-2:])
+        return mask._replace(tensor=reshape(tensor, new[:-2] + tensor.shape[-2:]))
+    return mask._replace(tensor=reshape(tensor, (1,) * (len(new) - 2) + tensor.shape[-2:]))
 
 
 def _positive_scale(kind: str, operand: Tracer) -> float | None:
