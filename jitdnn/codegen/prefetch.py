@@ -1,8 +1,9 @@
 """Brings the next block into the cache a few lines at a time, while this one is multiplied."""
 
+import itertools
 from collections.abc import Sequence
 
-from jitdnn.codegen.index import Index, ceil_div, magnitude, maximum, product
+from jitdnn.codegen.index import Index, ceil_div, magnitude, maximum, product, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.view import Axis, View
@@ -31,6 +32,16 @@ class Prefetcher:
                     goes_on = moved < k.integer(view[name].size)
                     counter.set(moved.where(goes_on, 0))
                     carry = k.integer(0).where(goes_on, 1)
+
+
+def prefetch_tile(k: KernelBuilder, views: Sequence[View], rows: str, columns: str) -> None:
+    """Asks for a register tile's part of each view, to arrive while the tile is summed."""
+    for view in views:
+        if view[rows].is_constant or view[columns].step != 1:
+            continue
+        starts = range(0, upper_bound(view[columns].size), CACHE_LINE // view.dtype.itemsize)
+        for row, column in itertools.product(range(upper_bound(view[rows].size)), starts):
+            k.prefetch(view.at(**{rows: row, columns: column}))
 
 
 def _in_lines(view: View) -> View:

@@ -126,6 +126,8 @@ class _Nest:
         for view, name in itertools.product(views, tiled):
             width = view[name].vector_width(width)
         runs = [view[lanes].blocks[-1][0] for view in views if view[lanes].blocks]
+        if runs:  # A loop over the few vectors of one block would cost more than they do.
+            vectors = INTERLEAVED
         length = width if tiled[1:] else max(width, math.gcd(width * vectors, *runs))
         cuts = {
             name: tiles(size, length if name in tiled else 1) for name, size in out.sizes.items()

@@ -11,7 +11,6 @@ It is a matrix product, in which rows are pixels, columns are outputs, and K is 
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -19,11 +18,10 @@ from typing import Any
 
 from jitdnn.codegen.contract import accumulate, contract, fewest_loops, share_of_panel
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.index import Index, minimum, product, upper_bound
+from jitdnn.codegen.index import Index, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.prefetch import Prefetcher
+from jitdnn.codegen.prefetch import Prefetcher, prefetch_tile
 from jitdnn.codegen.sweep import finish, pack
-from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tile import Tile
 from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, loop_count, tiles
 from jitdnn.codegen.view import Axis, View
@@ -97,7 +95,7 @@ class DirectConvolution:
                 if self.lookahead:
                     self._prefetch_pixels(k, src, results, tile)
                 if self.vector_axis == "output":
-                    _prefetch_operands(k, epilogue.at(**tile))
+                    prefetch_tile(k, epilogue.at(**tile).operands, "pixel", "output")
                 prefetcher.take_turn()
                 where = tile | self._real_taps(task, tile, taps)
                 part = self._multiply(k, [src.at(**where), weights.at(**where)], tile, pixels)
@@ -229,17 +227,6 @@ def split_subgrids(dst: View, windows: tuple[Window, ...]) -> View:
         subgrids = Axis(w.subgrids, dst[w.name].stride)
         dst = dst.stepped(w.name, 0, w.positions, w.subgrids).with_axes(**{w.subgrid: subgrids})
     return dst
-
-
-def _prefetch_operands(k: KernelBuilder, then: Epilogue) -> None:
-    """Asks for a register tile's part of a residual, to arrive while the tile is summed."""
-    for view in then.operands:
-        pixels, outputs = view["pixel"], view["output"]
-        if pixels.is_constant or outputs.step != 1:
-            continue
-        starts = range(0, upper_bound(outputs.size), CACHE_LINE // view.dtype.itemsize)
-        for pixel, output in itertools.product(range(upper_bound(pixels.size)), starts):
-            k.prefetch(view.at(pixel=pixel, output=output))
 
 
 def _of_subgrid(patch: View, weights: View, taps: Mapping[Window, Taps]) -> tuple[View, View]:

@@ -20,6 +20,9 @@ _STREAMED_DEPTH = 16
 _SOME_REUSE = 4
 # With little reuse, packing b is much of the work. Short K blocks make it read longer rows.
 _LITTLE_REUSE, _SHORT_DEPTH = 12, 64
+# If both factors are scattered, shorter K blocks are wider. Their rows are read in longer runs,
+# which use more of L2's sets, and the other factor streams past fewer of them.
+_WIDE_DEPTH = 256
 # With much reuse b is packed even if it is not scattered, so that its vectors are aligned.
 _MUCH_REUSE = 64
 # Tiles with more rows than this must also beat those with this many.
@@ -137,6 +140,8 @@ def _outer_products(
             depth = _STREAMED_DEPTH
             # The sums go back to memory after each of these short K blocks.
             cycles += costs.MOVE.cycles(target, k // depth * m * n / lanes)
+        elif scattered_a and scattered_b:
+            depth = _WIDE_DEPTH
         if scattered_b and packs_b and row_tiles < _LITTLE_REUSE:
             depth = _SHORT_DEPTH
         yield Form(

@@ -10,7 +10,7 @@ from jitdnn.codegen.elements import sum_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import ceil_div, evaluate
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.prefetch import Prefetcher
+from jitdnn.codegen.prefetch import Prefetcher, prefetch_tile
 from jitdnn.codegen.sweep import finish, pack
 from jitdnn.codegen.tiling import Block, Blocks, Span, loop_count
 from jitdnn.codegen.view import View
@@ -77,11 +77,16 @@ class Product:
             prefetcher = Prefetcher(k, coming, loop_count(loops))
             for tile in k.nest(loops):
                 prefetcher.take_turn()
+                prefetch_tile(k, then.at(**tile).operands, "m", "n")
                 factors, ahead = (left.at(**tile), right.at(**tile)), None
                 # If b streams past, the tiles that use one of its panels prefetch the next.
                 if next(iter(loops)) == "n" and not self.packed_b:
                     next_panel = right.at(n=tile["n"].moved(tile["n"].size))
                     ahead = share_of_panel(next_panel, "k", tile["m"], loops["m"], self.unroll)
+                elif next(iter(loops)) == "m" and self.vector_axis == "n" and a["k"].step == 1:
+                    # If a does, those that use some of its rows each prefetch one of the next.
+                    row = tile["n"].start // loops["n"].size % loops["m"].size
+                    ahead = left.at(m=tile["m"].stop + row)
                 dtype = sum_type(a.dtype)
                 sums = contract(
                     k, factors, ["k"], self.vector_axis, dtype, self.unroll, [ahead], in_order
