@@ -1,10 +1,11 @@
 """Softmax and its logarithm."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from jitdnn.core import traced_reductions as along
-from jitdnn.core.traced_math import exp, exp_of_nonpositive, log
+from jitdnn.core.traced_math import exp, exp_of_nonpositive, log, where
 from jitdnn.core.tracing import Traced
 from jitdnn.kernels.rows.planner import plan_rows
 from jitdnn.kernels.schedule import Schedule
@@ -61,3 +62,14 @@ class Softmax(Operator):
     @property
     def _row(self) -> list[str]:
         return any_axes(self.axis + 1)[-1:]
+
+
+@dataclass(frozen=True)
+class MaskedSoftmax(Softmax):
+    """As in attention, a row that is all minus infinity gives zeros, and not NaN."""
+
+    def _forward(self, src: Traced) -> dict[str, Traced]:
+        largest = along.max(src, self._row)
+        powers = exp_of_nonpositive(src - where(largest == -math.inf, 0, largest))
+        total = along.sum(powers, self._row)
+        return {"dst": powers * where(total == 0, 0, 1 / total)}

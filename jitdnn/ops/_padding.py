@@ -8,8 +8,7 @@ from numpy.typing import ArrayLike
 
 from jitdnn.core.errors import checked_number
 from jitdnn.core.layout import Ints
-from jitdnn.graph.arrays.slicing import sliced
-from jitdnn.graph.tracer import Tracer
+from jitdnn.graph.arrays.rearranging import padded_or_cropped
 from jitdnn.ops._arguments import (
     Array,
     check_rank,
@@ -78,18 +77,7 @@ def _widths(shape: Ints, given: Any, mode: str) -> Widths:
 
 def _padded(settings: tuple[Widths, str], x: Any, fill: Any) -> Any:
     widths, mode = settings
-
-    def cropped(array: Tracer) -> Any:
-        negative = {axis: own for axis, own in enumerate(widths) if min(own) < 0}
-        parts = {axis: slice(max(-a, 0), min(b, 0) or None) for axis, (a, b) in negative.items()}
-        return sliced(array, parts)
-
-    # As in PyTorch, a reflection may reach what is cropped at the other end.
-    crops_last = mode == "reflect"
-    added = [(max(before, 0), max(after, 0)) for before, after in widths] or 0
-    options: Any = {"constant_values": fill} if mode == "constant" else {}
-    y: Any = np.pad(x if crops_last else cropped(x), added, _MODES[mode], **options)
-    return cropped(y) if crops_last else y
+    return padded_or_cropped(x, widths, _MODES[mode], fill)
 
 
 _PADDED = Composed(_OP, _padded)

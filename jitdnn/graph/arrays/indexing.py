@@ -108,7 +108,12 @@ def take(
 @implements(np.add.at)
 def add_at(a: Any, key: Any, b: Any) -> None:
     check_updatable("numpy.add.at", a)
-    trace, own = a.trace, _Key(a.copy(), key)
+    a.trace.update(a, updated(a.copy(), key, b, "add").copy())
+
+
+def updated(a: Tracer, key: Any, b: Any, method: str) -> Tracer:
+    """A new array, in which `b` was added to `a[key]` or set there: `method` is "add" or "set"."""
+    trace, own = a.trace, _Key(a, key)
     indices, sizes = own.indices(), list(own.x.shape)
     table = own.widened(own.x)
     for axis, part in own.slices().items():
@@ -125,8 +130,10 @@ def add_at(a: Any, key: Any, b: Any) -> None:
         rest = [size for dim, size in enumerate(shape) if dim not in axes]
         terms = moveaxis(broadcast_to(terms, (*own.common, *rest)), range(len(axes)), axes)
     terms = reshape(broadcast_to(terms, shape), gathered_shape(table, indices))
-    new = scatter(table, indices, terms, "add") if indices else table + terms.astype(a.dtype)
-    trace.update(a, reshape(new, a.shape).copy())
+    if indices:
+        return reshape(scatter(table, indices, terms, method), a.shape)
+    terms = terms.astype(a.dtype)
+    return reshape(table + terms if method == "add" else terms, a.shape)
 
 
 def _keeps_axes(part: Any) -> bool:

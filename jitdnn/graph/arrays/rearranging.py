@@ -20,7 +20,7 @@ from jitdnn.graph.arrays.shaping import (
     with_rank,
     with_size,
 )
-from jitdnn.graph.arrays.slicing import as_integer, between, flip
+from jitdnn.graph.arrays.slicing import as_integer, between, flip, sliced
 from jitdnn.graph.tracer import Tracer, implements, unsupported
 
 _MODES = "constant", "edge", "reflect", "symmetric", "wrap"
@@ -43,6 +43,17 @@ def pad(array: Tracer, pad_width: Any, mode: Any = "constant", **options: Any) -
         if before or after:
             array = _padded(array, axis, before, after, mode, values[axis])
     return copy(array)
+
+
+def padded_or_cropped(x: Tracer, widths: Sequence[Sequence[int]], mode: str, fill: Any) -> Tracer:
+    """`pad` with a pair of widths for each axis, of which a negative one crops."""
+    negative = {axis: own for axis, own in enumerate(widths) if min(own) < 0}
+    parts = {axis: slice(max(-a, 0), min(b, 0) or None) for axis, (a, b) in negative.items()}
+    added = [(max(before, 0), max(after, 0)) for before, after in widths] or 0
+    if mode == "reflect":  # As in PyTorch, a reflection may reach what is cropped at the other end.
+        return sliced(pad(x, added, mode), parts)
+    options = {"constant_values": fill} if mode == "constant" else {}
+    return pad(sliced(x, parts), added, mode, **options)
 
 
 def _padded(x: Tracer, axis: int, before: int, after: int, mode: Any, values: Any) -> Tracer:

@@ -1,24 +1,27 @@
 """The operators that PyTorch should rewrite as others before a graph reaches us."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions
 
+from jitdnn.torch.backend import randomness
 from jitdnn.torch.backend.translation import TABLE
 
 aten = torch.ops.aten
 
 
+@cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's usual ones, but for the operators that the table takes whole."""
     usual: Any = core_aten_decompositions()
     table = {op: rule for op, rule in usual.items() if op not in TABLE}
     table[aten.max_pool2d_with_indices_backward.default] = _without_indices
     table[aten.max_pool3d_with_indices_backward.default] = _without_indices
-    return table
+    return table | randomness.DECOMPOSITIONS
 
 
 def _without_indices(gradient: Tensor, x: Tensor, *settings: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from jitdnn import ops
 from jitdnn.core.errors import UnimplementedError, error
 from jitdnn.graph.tracer import Trace, Tracer, active
 from jitdnn.torch.tensors import NUMPY_TYPES
@@ -18,6 +19,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The fake result of a node says all that these keywords do.
 _IGNORED = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype"}
+_USUAL_OVERLOADS = "", "default", "Tensor", "Scalar", "Tensor_Scalar", "Tensor_Tensor"
+# What NumPy's functions and ours raise for arguments that they cannot take.
+_REFUSALS = error, ArithmeticError, LookupError, TypeError, ValueError
 _NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool, int, float
 
 
@@ -33,7 +37,8 @@ def translates(*operators: Any) -> Callable[[Function], Function]:
     """Enters a function of traced arrays for these overloads. It takes ATen's arguments.
 
     A keyword-only `dtype` gets the NumPy type of the first result, to which that is converted in
-    any case. It may give None for a result that it lacks, or raise `UnimplementedError`.
+    any case. One of several results may be None if we lack it, or a function, which is called only
+    if the graph uses it. Arguments that it raises an error for leave the node to PyTorch.
     """
 
     def enter(function: Function) -> Function:
@@ -43,6 +48,13 @@ def translates(*operators: Any) -> Callable[[Function], Function]:
         return function
 
     return enter
+
+
+def overloads(*names: str) -> list[Any]:
+    """Those of ATen's operators by these names that write to no argument."""
+    packets = [getattr(torch.ops.aten, name) for name in names]
+    found = [getattr(packet, each) for packet in packets for each in packet.overloads()]
+    return [each for each in found if each._overloadname in _USUAL_OVERLOADS]
 
 
 def lifted(thing: Any) -> Any:
@@ -93,8 +105,8 @@ def _obstacle(node: fx.Node) -> str | None:
     try:
         with trace.running():
             _check_results(node, _result(node, stand_in))
-    except (error, IndexError, OverflowError) as refusal:
-        return str(refusal).splitlines()[0]
+    except UnimplementedError as refusal:
+        return str(refusal)
     return None
 
 
@@ -113,7 +125,7 @@ def _check_results(node: fx.Node, found: Any) -> None:
     expected = node.meta["val"]
     pairs = [(found, expected)]
     if isinstance(expected, tuple | list):
-        pairs = [(found[user.args[1]], expected[user.args[1]]) for user in node.users]  # type: ignore[index]
+        pairs = [(own, expected[number]) for number, own in found.items()]
     for own, example in pairs:
         if isinstance(example, Tensor) and (own is None or own.shape != shape_of(example)):
             raise UnimplementedError("jitdnn lacks one of its results, or its shape")
@@ -130,14 +142,20 @@ def _result(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
     is_several = isinstance(expected, tuple | list)
     if takes_dtype:
         keywords["dtype"] = NUMPY_TYPES[(expected[0] if is_several else expected).dtype]
-    found = function(*args, **keywords)
-    return list(map(_as_expected, found, expected)) if is_several else _as_expected(found, expected)
+    try:
+        found = function(*args, **keywords)
+        if not is_several:
+            return _as_expected(found, expected)
+        used = [user.args[1] for user in node.users]
+        return {number: _as_expected(found[number], expected[number]) for number in used}
+    except _REFUSALS as refusal:
+        raise UnimplementedError(str(refusal).partition("\n")[0]) from refusal
 
 
 def _as_expected(found: Any, example: object) -> Any:
     if found is None or not isinstance(example, Tensor):
         return found
-    own = lifted(found)
+    own = lifted(found() if callable(found) else found)
     return Tracer(own.trace, own.value).astype(NUMPY_TYPES[example.dtype], copy=False)
 
 
@@ -148,6 +166,11 @@ def hint(number: Any) -> Any:
 
 def shape_of(example: Tensor) -> tuple[int, ...]:
     return tuple(map(hint, example.shape))
+
+
+def gradient_of(function: Callable[..., Any], dy: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """With respect to its first argument."""
+    return ops.vjp(lambda x: function(x, *args, **kwargs), x)[1](dy)[0]
 
 
 def wide(x: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from jitdnn.graph.arrays import random
+from jitdnn.torch.backend import randomness
 from jitdnn.torch.backend.translation import lifted, translates
 
 aten = torch.ops.aten
@@ -16,8 +18,18 @@ def full(shape: Sequence[int], value: Any = 0, *, dtype: Any) -> Any:
     return np.broadcast_to(lifted(value).astype(dtype), tuple(shape))
 
 
-@translates(aten.full_like.default)
-def full_like(x: Any, value: Any, *, dtype: Any) -> Any:
+@translates(aten.empty_strided.default, aten.empty_permuted.default)
+def empty(shape: Sequence[int], layout: Sequence[int], *, dtype: Any) -> Any:
+    return full(shape, dtype=dtype)
+
+
+@translates(aten.new_empty_strided.default)
+def new_empty(x: Any, shape: Sequence[int], strides: Sequence[int], *, dtype: Any) -> Any:
+    return full(shape, dtype=dtype)
+
+
+@translates(aten.full_like.default, aten.empty_like.default)
+def full_like(x: Any, value: Any = 0, *, dtype: Any) -> Any:
     return full(x.shape, value, dtype=dtype)
 
 
@@ -34,3 +46,13 @@ def arange_to(end: Any) -> Any:
 @translates(aten.arange.start, aten.arange.start_step)
 def arange(start: Any, end: Any, step: Any = 1) -> Any:
     return np.arange(start, end, step, like=lifted(0))
+
+
+@translates(torch.ops.prims.iota.default)
+def iota(length: int, *, start: int, step: int, requires_grad: bool) -> Any:
+    return arange(start, start + length * step, step)
+
+
+@translates(randomness.random_bits)
+def random_bits(keys: Any, number: int, shape: Sequence[int]) -> Any:
+    return random.random_bits(keys[number], tuple(shape))

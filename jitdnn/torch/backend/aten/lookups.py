@@ -1,6 +1,7 @@
 """Lookups by tensors of indices, and updates at such positions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,25 @@ import torch
 
 from jitdnn import ops
 from jitdnn.core.errors import UnimplementedError
-from jitdnn.graph.arrays.lookups import check_range
-from jitdnn.torch.backend.translation import translates
+from jitdnn.graph.arrays import lookups
+from jitdnn.graph.arrays.indexing import updated
+from jitdnn.torch.backend.aten.views import along
+from jitdnn.torch.backend.translation import lifted, overloads, translates
 
 aten = torch.ops.aten
 
 
 def _checked(indices: Any, length: int, error: type[Exception]) -> Any:
     """Most of PyTorch's lookups refuse a negative index."""
+    if indices.size and not length:
+        raise UnimplementedError("every index is out of range")
     message = "index {index} is out of range for a dimension of size {length}"
-    check_range(indices, 0, length - 1, length, error, message)
+    lookups.check_range(indices, 0, length - 1, length, error, message)
     return indices
+
+
+def _with_an_axis(x: Any) -> Any:
+    return x if x.ndim else x.reshape(1)
 
 
 @translates(aten.embedding.default)
@@ -33,21 +42,110 @@ def embedding_backward(dy: Any, indices: Any, rows: int, padding: int, by_freque
     return ops.vjp(ops.embedding, indices, table, *settings)[1](dy)[1]
 
 
+def _slices_at(x: Any, dim: int, indices: Any) -> tuple[Any, ...]:
+    """The key of whole slices along one axis."""
+    return along(x, dim, _checked(indices, x.shape[dim], IndexError).reshape(indices.size))
+
+
 @translates(aten.index_select.default)
 def index_select(x: Any, dim: int, indices: Any) -> Any:
-    if not x.ndim:
-        raise UnimplementedError("the input has no axes")
-    return np.take(x, _checked(indices, x.shape[dim], IndexError).reshape(-1), axis=dim)
+    table = _with_an_axis(x)
+    found = table[_slices_at(table, dim, indices)]
+    return found if x.ndim else found.reshape(())
+
+
+@translates(aten.index_add.default)
+def index_add(x: Any, dim: int, indices: Any, source: Any, *, alpha: Any = 1) -> Any:
+    table = _with_an_axis(x)
+    terms = source if alpha == 1 else (source * alpha).astype(x.dtype)
+    return updated(table, _slices_at(table, dim, indices), terms, "add").reshape(x.shape)
+
+
+@translates(aten.index_copy.default)
+def index_copy(x: Any, dim: int, indices: Any, source: Any) -> Any:
+    table = _with_an_axis(x)
+    return updated(table, _slices_at(table, dim, indices), source, "set").reshape(x.shape)
+
+
+@translates(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Any, dim: int, indices: Any, value: Any) -> Any:
+    table, value = _with_an_axis(x), lifted(value).astype(x.dtype)
+    return updated(table, along(table, dim, indices), value, "set").reshape(x.shape)
+
+
+def _corner(x: Any, shape: Sequence[int]) -> Any:
+    """The first so many elements along each axis."""
+    return x[*map(slice, shape)]
 
 
 @translates(aten.gather.default)
 def gather(x: Any, dim: int, indices: Any, *, sparse_grad: bool = False) -> Any:
-    if not x.ndim or x.ndim != indices.ndim:
-        raise UnimplementedError("the input or the index has no axes")
-    part = [slice(None if axis == dim % x.ndim else n) for axis, n in enumerate(indices.shape)]
-    return np.take_along_axis(x[*part], _checked(indices, x.shape[dim], RuntimeError), dim)
+    if not indices.size:
+        return np.zeros_like(x, shape=indices.shape)
+    x, positions = _with_an_axis(x), _with_an_axis(indices)
+    shape = list(positions.shape)
+    shape[dim] = x.shape[dim]
+    positions = _checked(positions, x.shape[dim], RuntimeError)
+    return lookups.gather(_corner(x, shape), {dim % x.ndim: positions}).reshape(indices.shape)
 
 
-@translates(aten.index.Tensor, aten._unsafe_index.Tensor)
+def scatter(method: str, x: Any, dim: int, indices: Any, source: Any) -> Any:
+    if not indices.size:
+        return x
+    table, indices, source = _with_an_axis(x), _with_an_axis(indices), lifted(source)
+    positions = {dim % table.ndim: _checked(indices, table.shape[dim], RuntimeError)}
+    for axis, size in enumerate(indices.shape):
+        if axis not in positions and size != table.shape[axis]:
+            shape = [size if each == axis else 1 for each in range(table.ndim)]
+            positions[axis] = np.arange(size, like=x).reshape(shape)
+    updates = _corner(source, indices.shape) if source.ndim else source
+    found = lookups.scatter(table, dict(sorted(positions.items())), updates, method)
+    return found.reshape(x.shape)
+
+
+translates(aten.scatter.src, aten.scatter.value)(partial(scatter, "set"))
+translates(aten.scatter_add.default)(partial(scatter, "add"))
+
+
+@translates(aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter_and_reduce(*arguments: Any, reduce: str) -> Any:
+    if reduce != "add":
+        raise UnimplementedError(f"jitdnn lacks scattering with {reduce!r}")
+    return scatter("add", *arguments)
+
+
+@translates(aten.scatter_reduce.two)
+def scatter_reduce(
+    x: Any, dim: int, indices: Any, source: Any, reduce: str, *, include_self: bool = True
+) -> Any:
+    if reduce != "sum":
+        raise UnimplementedError(f"jitdnn lacks scattering with {reduce!r}")
+    start = x if include_self else scatter("set", x, dim, indices, 0)
+    return scatter("add", start, dim, indices, source)
+
+
+def _key(indices: Sequence[Any]) -> tuple[Any, ...]:
+    if any(map(_is_mask, indices)):
+        raise UnimplementedError("the number of elements that a mask selects depends on the data")
+    return tuple(slice(None) if each is None else each for each in indices)
+
+
+def _is_mask(indices: Any) -> bool:
+    return indices is not None and indices.dtype in (np.bool_, np.uint8)
+
+
+@translates(*overloads("index", "_unsafe_index"))
 def index(x: Any, indices: Sequence[Any]) -> Any:
-    return x[*(slice(None) if each is None else each for each in indices)]
+    return x[_key(indices)]
+
+
+@translates(*overloads("index_put", "_unsafe_index_put"))
+def index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    values = values.astype(x.dtype, copy=False)
+    *before, mask = indices
+    if _is_mask(mask) and values.size == 1 and all(each is None for each in before):
+        mask = mask.reshape(*mask.shape, *(1,) * (x.ndim - len(before) - mask.ndim))
+        return np.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
+    while values.ndim and values.shape[0] == 1:  # It may have more axes than its place.
+        values = values[0]
+    return updated(x, _key(indices), values, "add" if accumulate else "set")

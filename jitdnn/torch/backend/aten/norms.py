@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,7 +10,8 @@ import torch
 
 from jitdnn import ops
 from jitdnn.operators.normalization import Normalization
-from jitdnn.operators.softmax import Softmax
+from jitdnn.operators.operator import Backward
+from jitdnn.operators.softmax import MaskedSoftmax, Softmax
 from jitdnn.torch.backend.translation import translates, wide
 
 aten = torch.ops.aten
@@ -28,14 +28,24 @@ def log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
     return ops.log_softmax(x, dim)
 
 
-def _softmax_backward(is_log: bool, dy: Any, y: Any, dim: int, _: object) -> Any:
+@translates(aten._safe_softmax.default)
+def masked_softmax(x: Any, dim: int, _: object = None, *, dtype: Any) -> Any:
+    rows = x.astype(dtype, copy=False).reshape(x.shape or 1)
+    return x.trace.apply(MaskedSoftmax(dim % rows.ndim), {"src": rows})["dst"].reshape(x.shape)
+
+
+@translates(aten._softmax_backward_data.default)
+def softmax_backward(dy: Any, y: Any, dim: int, _: object) -> Any:
     tensors = {"dst": y.reshape(y.shape or 1), "diff_dst": dy.reshape(y.shape or 1)}
-    operator, tensors["src"] = Softmax(dim % max(y.ndim, 1), is_log), tensors["dst"]
-    return operator.gradient(y.trace.apply, tensors, ["diff_src"])["diff_src"].reshape(y.shape)
+    operator = Softmax(dim % max(y.ndim, 1))
+    backward = Backward(operator, *operator.passes)
+    return y.trace.apply(backward, tensors, ("diff_src",))["diff_src"].reshape(y.shape)
 
 
-translates(aten._softmax_backward_data.default)(partial(_softmax_backward, False))
-translates(aten._log_softmax_backward_data.default)(partial(_softmax_backward, True))
+@translates(aten._log_softmax_backward_data.default)
+def log_softmax_backward(dy: Any, y: Any, dim: int, _: object) -> Any:
+    """Spelled out, it fuses with the gradient of a loss."""
+    return wide(dy) - np.exp(wide(y)) * wide(dy).sum(dim, keepdims=True)
 
 
 def _normalized(operator: Normalization, x: Any, weight: Any, bias: Any) -> Any:

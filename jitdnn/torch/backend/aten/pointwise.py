@@ -9,20 +9,15 @@ import torch
 
 from jitdnn import ops
 from jitdnn.core import traced_math
+from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.arrays.computing import compute
+from jitdnn.graph.arrays.lookups import check_range
 from jitdnn.graph.tracer import Tracer
-from jitdnn.torch.backend.translation import lifted, translates, wide_type
+from jitdnn.torch.backend.translation import gradient_of, lifted, overloads, translates, wide_type
 from jitdnn.torch.tensors import NUMPY_TYPES
 
 aten = torch.ops.aten
 _TORCH_TYPES = {own: dtype for dtype, own in NUMPY_TYPES.items()}
-
-
-def _overloads(name: str) -> list[Any]:
-    """Those that take tensors and give a new one."""
-    packet = getattr(aten, name)
-    usual = "default", "Tensor", "Scalar", "Tensor_Scalar", "Tensor_Tensor"
-    return [getattr(packet, each) for each in packet.overloads() if each in usual]
 
 
 def _in_type(dtype: Any, operands: Any) -> list[Any]:
@@ -60,36 +55,64 @@ def _formula(name: str) -> Callable[[Any], Any]:
     return lambda x: compute(name, getattr(traced_math, name), x, dtype=x.dtype)
 
 
-def _gradient_of(activation: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda dy, x, *given, **named: ops.vjp(activation, x, *given, **named)[1](dy)[0]
+def _dividing(function: Callable[..., Any], a: Any, b: Any) -> Any:
+    """Integers cannot be divided by 0."""
+    if lifted(a).dtype.kind != "f" and lifted(b).dtype.kind != "f":
+        if type(b) is Tracer:
+            check_range(b == 0, 0, 0, 0, RuntimeError, "ZeroDivisionError")
+        elif b == 0:
+            raise UnimplementedError("an integer is divided by 0")
+    return function(a, b)
+
+
+def _truncated_quotient(a: Any, b: Any) -> Any:
+    if "f" in (lifted(a).dtype.kind, lifted(b).dtype.kind):
+        return np.trunc(a / b)
+    return (a - np.fmod(a, b)) // b
+
+
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None:
+        return a / b
+    return _dividing(np.floor_divide if rounding_mode == "floor" else _truncated_quotient, a, b)
+
+
+def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    return np.where(x > 0, _scaled(x, scale), np.expm1(_scaled(x, input_scale)) * (alpha * scale))
 
 
 _AS_IN_NUMPY = (
-    "abs ceil cos cosh exp exp2 expm1 floor fmax fmin fmod log log10 log1p log2 maximum minimum "
-    "reciprocal remainder sign sin sinh sqrt tan trunc copysign hypot logaddexp "
-    "bitwise_and bitwise_or bitwise_xor"
+    "abs ceil cos cosh exp exp2 expm1 floor fmax fmin log log10 log1p log2 maximum minimum "
+    "reciprocal sign sin sinh sqrt tan trunc copysign hypot logaddexp acos acosh asin asinh atan "
+    "atanh atan2 pow round bitwise_and bitwise_or bitwise_xor "
+    "bitwise_left_shift bitwise_right_shift"
 )
 _ACTIVATIONS = "relu leaky_relu hardtanh gelu silu mish hardswish hardsigmoid sigmoid tanh softplus"
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
     **{name: getattr(ops, name) for name in _ACTIVATIONS.split()},
     **{
-        f"{name}_backward": _gradient_of(getattr(ops, name))
+        f"{name}_backward": partial(gradient_of, getattr(ops, name))
         for name in ("gelu", "silu", "mish", "hardtanh", "hardswish", "hardsigmoid", "softplus")
+    },
+    **{
+        name: partial(_dividing, getattr(np, name))
+        for name in ("floor_divide", "fmod", "remainder")
     },
     "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
     "rsub": lambda a, b, alpha=1: b - _scaled(a, alpha),
     "mul": np.multiply,
-    "div": np.divide,
-    "pow": np.power,
+    "div": _divide,
     "neg": np.negative,
-    "round": np.round,
     "bitwise_not": np.invert,
+    "__lshift__": np.left_shift,
+    "__rshift__": np.right_shift,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": _formula("erf"),
     "erfc": _formula("erfc"),
     "clamp": _clamp,
+    "elu": _elu,
     "threshold_backward": lambda dy, x, threshold: np.where(x <= threshold, 0, dy),
     "tanh_backward": lambda dy, y: dy * (1 - y * y),
     "sigmoid_backward": lambda dy, y: dy * (y * (1 - y)),
@@ -102,14 +125,16 @@ _COMPARISONS = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-_LOGIC = "logical_and logical_or logical_xor logical_not isnan isinf"
+_LOGIC = "logical_and logical_or logical_xor logical_not isnan isinf signbit"
 
 for _name, _function in _ARITHMETIC.items():
-    translates(*_overloads(_name))(partial(_arithmetic, _function))
+    translates(*overloads(_name))(partial(_arithmetic, _function))
 for _name, _function in _COMPARISONS.items():
-    translates(*_overloads(_name))(partial(_comparison, _function))
+    translates(*overloads(_name))(partial(_comparison, _function))
 for _name in _LOGIC.split():
-    translates(*_overloads(_name))(partial(lambda ufunc, *x: ufunc(*x), getattr(np, _name)))
+    translates(*overloads(_name))(partial(lambda ufunc, *x: ufunc(*x), getattr(np, _name)))
+translates(aten.div.Tensor_mode, aten.div.Scalar_mode)(partial(_arithmetic, _divide))
+translates(aten.round.decimals)(partial(_arithmetic, np.round))
 
 
 @translates(aten.where.self)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from jitdnn.graph.arrays import reductions
 from jitdnn.torch.backend.translation import translates, wide
 
 aten = torch.ops.aten
@@ -31,9 +32,16 @@ translates(aten.amax.default, aten.max.default)(partial(_reduced, np.max))
 translates(aten.amin.default, aten.min.default)(partial(_reduced, np.min))
 
 
-@translates(aten.any.default, aten.any.dim, aten.any.dims)
-def any_of(x: Any, dims: Any = None, keepdim: bool = False) -> Any:
-    return np.any(x, () if dims == [] else _axes(x, dims), keepdims=keepdim)
+translates(aten.prod.default, aten.prod.dim_int)(partial(_reduced, np.prod))
+
+
+def _truth(function: Callable[..., Any], x: Any, dims: Any = None, keepdim: bool = False) -> Any:
+    """Here, an empty list of dims stands for none."""
+    return function(x, () if dims == [] else _axes(x, dims), keepdims=keepdim)
+
+
+translates(aten.any.default, aten.any.dim, aten.any.dims)(partial(_truth, np.any))
+translates(aten.all.default, aten.all.dim, aten.all.dims)(partial(_truth, np.all))
 
 
 @translates(aten.var.correction)
@@ -42,9 +50,35 @@ def var(x: Any, dims: Any = None, *, correction: Any = None, keepdim: bool = Fal
     return np.var(wide(x), _axes(x, dims), ddof=lost, keepdims=keepdim)
 
 
-@translates(aten.argmax.default)
-def argmax(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
-    return np.argmax(x, dim if x.ndim else None, keepdims=keepdim)
+@translates(aten.var_mean.correction)
+def var_mean(x: Any, dims: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    mean = np.mean(x, _axes(x, dims), keepdims=keepdim)
+    return var(x, dims, correction=correction, keepdim=keepdim), mean
+
+
+@translates(aten.linalg_vector_norm.default)
+def vector_norm(
+    x: Any, order: Any = 2, dims: Any = None, keepdim: bool = False, *, dtype: Any
+) -> Any:
+    return reductions.vector_norm(
+        x.astype(dtype, copy=False), axis=_axes(x, dims), keepdims=keepdim, ord=order
+    )
+
+
+def _position(find: Callable[..., Any], x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return find(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+def _extreme(
+    function: Callable[..., Any], find: Callable[..., Any], x: Any, dim: int, keepdim: bool = False
+) -> Any:
+    return function(x, _axes(x, dim), keepdims=keepdim), _position(find, x, dim, keepdim)
+
+
+translates(aten.argmax.default)(partial(_position, np.argmax))
+translates(aten.argmin.default)(partial(_position, np.argmin))
+translates(aten.max.dim)(partial(_extreme, np.max, np.argmax))
+translates(aten.min.dim)(partial(_extreme, np.min, np.argmin))
 
 
 @translates(aten.cumsum.default)

@@ -1,4 +1,4 @@
-"""Views and copies."""
+"""Views, and the copies that change no element's place."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitdnn import ops
 from jitdnn.torch.backend.translation import translates
 
 aten = torch.ops.aten
@@ -45,14 +44,9 @@ def transpose(x: Any, first: int = 0, second: int = -1) -> Any:
 
 
 @translates(aten.expand.default)
-def expand(x: Any, sizes: Sequence[int], implicit: bool = False) -> Any:
+def expand(x: Any, sizes: Sequence[int], *, implicit: bool = False) -> Any:
     own = (1,) * (len(sizes) - x.ndim) + x.shape
     return np.broadcast_to(x, [a if b == -1 else b for a, b in zip(own, sizes, strict=True)])
-
-
-@translates(aten.copy.default)
-def copy(x: Any, source: Any, non_blocking: bool = False) -> Any:
-    return np.broadcast_to(source, x.shape)
 
 
 @translates(aten.unsqueeze.default)
@@ -66,18 +60,19 @@ def squeeze(x: Any, dims: Any = None) -> Any:
     return x.squeeze(tuple(dim for dim in dims if x.ndim and x.shape[dim] == 1))
 
 
-def along(x: Any, dim: int, key: Any) -> Any:
-    return x[(slice(None),) * (dim % x.ndim) + (key,)]
+def along(x: Any, dim: int, part: Any) -> tuple[Any, ...]:
+    """The key that has this part for one axis, and takes all of the others."""
+    return *[slice(None)] * (dim % x.ndim), part
 
 
 @translates(aten.select.int)
 def select(x: Any, dim: int, index: int) -> Any:
-    return along(x, dim, index)
+    return x[along(x, dim, index)]
 
 
 @translates(aten.slice.Tensor)
 def sliced(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    return along(x, dim, slice(start, end, step))
+    return x[along(x, dim, slice(start, end, step))]
 
 
 @translates(aten.split_with_sizes.default)
@@ -86,40 +81,28 @@ def split_with_sizes(x: Any, sizes: Sequence[int], dim: int = 0) -> Any:
     return [sliced(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)]
 
 
-@translates(aten.cat.default)
-def cat(parts: Sequence[Any], dim: int = 0, *, dtype: Any) -> Any:
-    # An empty vector joins tensors of any rank.
-    joined = [each for each in parts if each.shape != (0,)] or parts[:1]
-    return np.concatenate([each.astype(dtype, copy=False) for each in joined], axis=dim)
+@translates(aten.unfold.default)
+def unfold(x: Any, dim: int, size: int, step: int) -> Any:
+    if not x.ndim:
+        return x.reshape(1)[:size]
+    dim, count = dim % x.ndim, (x.shape[dim] - size) // step + 1
+    if size == step:
+        shape = *x.shape[:dim], count, size, *x.shape[dim + 1 :]
+        windows = sliced(x, dim, 0, count * size).reshape(shape)
+    else:
+        starts = np.arange(0, count * step, step, like=x)
+        windows = np.take(x, starts[:, None] + np.arange(size, like=x), dim)
+    return np.moveaxis(windows, dim + 1, -1)
 
 
-@translates(aten.slice_scatter.default)
-def slice_scatter(
-    x: Any, source: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Any:
-    if step != 1:
-        whole = ops.vjp(lambda x: sliced(x, dim, start, end, step), x)[1]
-        return np.where(whole(np.ones_like(source))[0] != 0, whole(source)[0], x)
-    before = sliced(x, dim, 0, start or 0)
-    after = sliced(x, dim, before.shape[dim] + source.shape[dim])
-    return np.concatenate([before, source.astype(x.dtype, copy=False), after], axis=dim)
+def diagonal_key(x: Any, offset: int) -> tuple[Any, ...]:
+    """That of a diagonal of the last two axes."""
+    row, column = max(-offset, 0), max(offset, 0)
+    steps = np.arange(min(x.shape[-2] - row, x.shape[-1] - column), like=x)
+    return ..., steps + row, steps + column
 
 
-@translates(aten.select_scatter.default)
-def select_scatter(x: Any, source: Any, dim: int, index: int) -> Any:
-    return slice_scatter(x, np.expand_dims(source, dim), dim, index)
-
-
-@translates(aten.constant_pad_nd.default)
-def constant_pad(x: Any, pad: Sequence[int], value: float = 0) -> Any:
-    return ops.pad(x, pad, value=value)
-
-
-@translates(aten.flip.default)
-def flip(x: Any, dims: Sequence[int]) -> Any:
-    return np.flip(x, tuple(dims)) if x.ndim else x
-
-
-@translates(aten.repeat.default)
-def repeat(x: Any, counts: Sequence[int]) -> Any:
-    return np.tile(x, tuple(counts))
+@translates(aten.diagonal.default)
+def diagonal(x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
+    moved = np.moveaxis(x, (first, second), (-2, -1))
+    return moved[diagonal_key(moved, offset)]

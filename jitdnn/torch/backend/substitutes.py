@@ -1,0 +1,105 @@
+"""Keeps `interpolate` whole. PyTorch would spell it as lookups before any decomposition is asked.
+
+So its calls are replaced earlier, in Dynamo's graph, by an operator of our own.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+_LINEAR_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
+
+
+def substitute(module: fx.GraphModule) -> None:
+    """Checkpointed regions are modules within it."""
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule):
+            calls = each.graph.find_nodes(op="call_function", target=functional.interpolate)
+            for node in calls:
+                node.target = interpolate
+            if calls:
+                each.recompile()
+
+
+def interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """Dynamo has tried the call, so its arguments are valid."""
+    axes, given = input.dim() - 2, scale_factor if size is None else size
+    numbers = list(given) if isinstance(given, Sequence) else [given] * axes
+    kinds = (int, float) if size is None else (int, torch.SymInt)
+    is_ours = (
+        mode in ("nearest", "nearest-exact", _LINEAR_MODES.get(input.dim()))
+        and input.is_floating_point()
+        and not antialias
+        and all(isinstance(each, kinds) for each in numbers)
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+    )
+    if not is_ours:
+        settings = mode, align_corners, recompute_scale_factor, antialias
+        return functional.interpolate(input, size, scale_factor, *settings)
+    if size is not None:
+        return resample(input, numbers, None, mode, align_corners)  # type: ignore[no-any-return]
+    sizes = [_scaled(*pair) for pair in zip(input.shape[2:], numbers, strict=True)]
+    factors = None if recompute_scale_factor else [*map(float, numbers)]
+    return resample(input, sizes, factors, mode, align_corners)  # type: ignore[no-any-return]
+
+
+def _scaled(size: int, factor: float) -> int:
+    """A whole factor leaves a symbolic size free of floats."""
+    return size * int(factor) if factor == int(factor) else math.floor(size * factor)
+
+
+def _in_pytorch(
+    x: Tensor, sizes: list[int], factors: list[float] | None, mode: str, align_corners: bool | None
+) -> Any:
+    return functional.interpolate(x, None if factors else sizes, factors, mode, align_corners)
+
+
+@torch.library.custom_op("jitdnn::resample", mutates_args=())
+def resample(
+    x: Tensor, sizes: list[int], factors: list[float] | None, mode: str, align_corners: bool | None
+) -> Tensor:
+    return _resized(x, sizes).copy_(_in_pytorch(x, sizes, factors, mode, align_corners))
+
+
+@torch.library.custom_op("jitdnn::resample_backward", mutates_args=())
+def resample_backward(
+    dy: Tensor, sizes: list[int], factors: list[float] | None, mode: str, align_corners: bool | None
+) -> Tensor:
+    """`sizes` are those of the input."""
+    axes, dx = len(sizes), _resized(dy, sizes)
+    names = {"nearest": "upsample_nearest", "nearest-exact": "_upsample_nearest_exact"}
+    operator = getattr(torch.ops.aten, f"{names.get(mode, f'upsample_{mode}')}{axes}d_backward")
+    corners = [] if mode in names else [bool(align_corners)]
+    return dx.copy_(operator(dy, dy.shape[2:], dx.shape, *corners, *factors or ()))
+
+
+def _resized(x: Tensor, sizes: Sequence[int], *settings: object) -> Tensor:
+    memory_format = torch._prims_common.suggest_memory_format(x)
+    shape = *x.shape[:2], *sizes
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format)
+
+
+def _note_settings(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.settings = list(inputs[0].shape[2:]), *inputs[2:]
+
+
+def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    return resample_backward(dy, *ctx.settings), None, None, None, None
+
+
+resample.register_fake(_resized)
+resample_backward.register_fake(_resized)
+resample.register_autograd(_gradients, setup_context=_note_settings)
