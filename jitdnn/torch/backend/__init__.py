@@ -13,6 +13,8 @@ from jitdnn.torch.backend import aten as _aten  # noqa: F401 (it fills the table
 from jitdnn.torch.backend.decompositions import decompositions
 from jitdnn.torch.backend.options import Options
 from jitdnn.torch.backend.partition import free_saved_layouts, with_parts
+from jitdnn.torch.backend.randomness import draw_keys_first
+from jitdnn.torch.backend.substitutes import substitute
 
 
 def compile_graph(
@@ -26,6 +28,7 @@ def compile_graph(
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
+    substitute(module)
     return backend(module, inputs)
 
 
@@ -35,6 +38,7 @@ def _compiled(
     weights: list[int] = []
     if is_inference and options.freeze:
         weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
+    draw_keys_first(module.graph)
     outer = with_parts(module, options, weights)
     # It takes one list and empties it, so that a backward pass frees what was saved as it goes.
     outer.graph.set_codegen(fx.graph._BoxedCodeGen())
@@ -47,6 +51,7 @@ def _compiled(
 def _forward_and_backward(
     joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
+    draw_keys_first(joint.graph)
     forward, backward = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **more
     )

@@ -15,11 +15,12 @@ from torch import Tensor, fx
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.torch.backend.options import Options
 from jitdnn.torch.backend.part import Part
+from jitdnn.torch.backend.randomness import draw_keys
 from jitdnn.torch.backend.translation import is_arithmetic_on_sizes, obstacle
 
 aten = torch.ops.aten
 # These compute nothing, so leaving them to PyTorch is no fallback.
-_BOOKKEEPING = aten.copy_.default, aten._assert_scalar.default, aten._assert_async.msg
+_BOOKKEEPING = aten.copy_.default, aten._assert_scalar.default, aten._assert_async.msg, draw_keys
 _VIEWS_IN_ALL_BUT_NAME = aten._unsafe_view.default, aten.sym_size.int, aten.sym_numel.default
 
 

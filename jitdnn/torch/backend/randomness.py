@@ -1,7 +1,7 @@
 """Dropout and other random tensors, from keys that each call draws from PyTorch's generator.
 
-Decompositions spell them all with one kind of `randint`, and `with_keys` makes each of those a
-function of a key. That is ordinary arithmetic, which a backward pass may repeat.
+Decompositions spell them all with one kind of `randint`, and `draw_keys_first` makes each of those
+a function of a key. That is ordinary arithmetic, which a backward pass may repeat.
 """
 
 import math
@@ -41,8 +41,8 @@ _library.impl("random_bits", _bits_outside_a_part, "CPU")
 _library.impl("random_bits", lambda keys, number, shape: keys.new_empty(shape), "Meta")
 
 
-def with_keys(graph: fx.Graph) -> None:
-    """Draws all the keys at the start. A joint graph's backward half is left for its own turn."""
+def draw_keys_first(graph: fx.Graph) -> None:
+    """One call draws them all. A joint graph's backward half is left for its own turn."""
     draws = [
         node
         for node in graph.find_nodes(op="call_function", target=aten.randint.low)
