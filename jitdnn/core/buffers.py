@@ -1,7 +1,6 @@
 """Raw access to other libraries' tensors."""
 
 import ctypes
-import mmap
 from collections import deque
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -32,7 +31,7 @@ def allocate(size: int) -> NDArray[np.uint8]:
     alignment = HUGE_PAGE if size >= HUGE_PAGE else ALIGNMENT
     total = size + alignment
     # A last huge page that would be mostly empty is left to small ones, wherever the first starts.
-    advised = (size + HUGE_PAGE // 4) // HUGE_PAGE * HUGE_PAGE + HUGE_PAGE - mmap.PAGESIZE
+    advised = (size + HUGE_PAGE // 4) // HUGE_PAGE * HUGE_PAGE + HUGE_PAGE - system.page_size()
     try:
         pages = system.huge_pages(total, advised) if size >= HUGE_PAGE else None
         padded = np.zeros(total, np.uint8) if pages is None else np.frombuffer(pages, np.uint8)

@@ -99,6 +99,10 @@ def memory_bytes() -> int | None:
     return 1024 * sum(map(int, sizes)) or None
 
 
+def page_size() -> int:
+    return mmap.PAGESIZE
+
+
 def huge_pages(size: int, advised: int) -> mmap.mmap | None:
     """`size` zero bytes, on systems that can be asked to back the first so many with huge pages."""
     if sys.platform != "linux":
