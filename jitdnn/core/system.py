@@ -26,6 +26,7 @@ _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _IMPORTED_IN = os.getpid()
 _FORKED_WITHOUT_EXEC = 0x40
 _BINDING_VARIABLES = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"}
+_MAP_NORESERVE = 0x4000
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 # By LLVM's name: Linux's entry in the auxiliary vector and its bit, and macOS's name.
 _ARM_FEATURES = {
@@ -112,6 +113,31 @@ def huge_pages(size: int, advised: int) -> mmap.mmap | None:
     with suppress(OSError, AttributeError):  # a kernel or a Python that is built without it
         pages.madvise(mmap.MADV_HUGEPAGE, 0, advised)
     return pages
+
+
+def reserved_pages() -> mmap.mmap | None:
+    """As many addresses as there is memory, where those cost nothing until they are written."""
+    size = memory_bytes()
+    if sys.platform != "linux" or not size or _read(_PROC / "sys/vm/overcommit_memory") == "2":
+        return None
+    import resource
+
+    if any(resource.getrlimit(n)[0] >= 0 for n in (resource.RLIMIT_AS, resource.RLIMIT_DATA)):
+        return None
+    with suppress(OSError):
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        with suppress(OSError, AttributeError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return pages
+    return None
+
+
+def discard_pages(pages: mmap.mmap, start: int, stop: int) -> None:
+    """Frees the memory behind the whole pages in this range. Their addresses stay valid."""
+    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+    if start < stop:
+        with suppress(OSError):  # Locked pages cannot go.
+            pages.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 def has_perf() -> bool:

@@ -1,12 +1,14 @@
 """A program: a graph at known sizes, as a list of kernels and one arena."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitdnn.core import heap
 from jitdnn.core.buffers import address_of
 from jitdnn.graph.blueprint import Blueprint, Call, pick
 from jitdnn.graph.constants import Constant
@@ -88,17 +90,18 @@ class Program:
         self._prepared: dict[int, Constant] = dict(earlier._prepared) if earlier else {}
         kept = earlier.launches if earlier and earlier.arena is self.arena else None
         self.launches: list[Launch] = [
-            kept[number] if kept and not call.varies else self._launch(call)
+            kept[number] if kept and not call.varies else self.launch(call, self._address)
             for number, call in enumerate(blueprint.calls)
         ]
         self._sequence = KernelSequence(self.launches, len(blueprint.positions), self.arena.size)
-        self._results = [
+        self.results = [
             (dtype, pick(numbers, shape), pick(numbers, strides))
             for dtype, shape, strides in blueprint.results
         ]
         # The type, the shape and the strides of each output.
-        self.outputs = self._results[: len(blueprint.graph.outputs)]
-        self._allocators = [eager.allocator(*each) for each in self._results]
+        self.outputs = self.results[: len(blueprint.graph.outputs)]
+        self.result_bytes = [prod(shape) * dtype.itemsize for dtype, shape, _ in self.results]
+        self._allocators = [self._allocator(number) for number in range(len(self.results))]
 
     @cached_property
     def graph(self) -> Graph:
@@ -111,10 +114,20 @@ class Program:
         return [Step(equations[each.equation], self._kernels[each.layer].lowered) for each in calls]
 
     @cached_property
+    def share(self) -> heap.Share:
+        return heap.Share(sum(self.result_bytes) + self.arena.size)
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether something wants to know about each kernel that runs."""
+        has_observer = stopwatch.get() is not None or eager.watcher.get() is not None
+        return has_observer or settings.verbose_level() > 0
+
+    @cached_property
     def _shortcut(self) -> ArrayShortcut:
         inputs = zip(self.blueprint.graph.inputs, self._inputs, strict=True)
         layouts = [(value.dtype, *layout[:2]) for value, layout in inputs]
-        return ArrayShortcut([*layouts, *self._results], self._sequence)
+        return ArrayShortcut([*layouts, *self.results], self._sequence)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The outputs. It trusts that the arrays are aligned, and lie as its inputs do."""
@@ -126,7 +139,7 @@ class Program:
 
     def run_at(self, addresses: Sequence[int]) -> None:
         """The same on memory that the caller owns: the inputs' addresses, and then the outputs'."""
-        offenders = [allocate() for allocate in self._allocators[len(self.outputs) :]]
+        offenders = self.new_offenders()
         addresses = [*addresses, *map(address_of, offenders)]
         if (laps := stopwatch.get()) is not None:
             laps.append((self, self._sequence.timed(addresses)))
@@ -137,7 +150,7 @@ class Program:
             self._sequence(addresses)
         if (watched := eager.watcher.get()) is not None:
             watched.extend(step.lowered for step in self.steps)
-        self._check(offenders)
+        self.check(offenders)
 
     def attempt(self, values: Sequence[Any]) -> list[Array] | None:
         """The quick way: the outputs if generated code finds the values to suit, and else None."""
@@ -145,7 +158,7 @@ class Program:
         if settings.verbose_level() or not self._shortcut.run((*values, *results)):
             return None
         if len(results) > len(self.outputs):
-            self._check(results[len(self.outputs) :])
+            self.check(results[len(self.outputs) :])
             del results[len(self.outputs) :]
         return results
 
@@ -154,12 +167,30 @@ class Program:
         results = [allocate() for allocate in self._allocators]
         return self._sequence.timed([address_of(each) for each in (*arrays, *results)])
 
-    def _check(self, offenders: Sequence[Array]) -> None:
+    def new_offenders(self) -> list[Array]:
+        """An array for each check, in which kernels leave the index that fails it."""
+        return [allocate() for allocate in self._allocators[len(self.outputs) :]]
+
+    def check(self, offenders: Sequence[Array]) -> None:
         """Raises any fault that the kernels found."""
         for number, offender in enumerate(offenders):
             if offender:
                 check = self.graph.checks[number]
                 raise check.error(check.message.format(index=int(offender), length=check.length))
+
+    def _allocator(self, number: int) -> Callable[[], Array]:
+        """A large result comes from the heap, if that has room."""
+        (dtype, shape, steps), size = self.results[number], self.result_bytes[number]
+        usual = eager.allocator(dtype, shape, steps)
+        if size < heap.SMALLEST:
+            return usual
+        share, strides = self.share, tuple([step * dtype.itemsize for step in steps])
+
+        def allocate() -> Array:
+            block = share.take(size)
+            return usual() if block is None else np.ndarray(shape, dtype, block, 0, strides)
+
+        return allocate
 
     def _kernels_after(self, earlier: "Program | None") -> list[_Kernel]:
         """One for each of the blueprint's layers."""
@@ -183,12 +214,17 @@ class Program:
         more = {buffer: int(n * _HEADROOM) for buffer, n in needs.items() if n > room[buffer]}
         return plan_arena(self.blueprint.uses, {**room, **more}) if more else earlier.arena
 
-    def _launch(self, call: Call) -> Launch:
+    def launch(self, call: Call, address: Callable[[Value, int], Address]) -> Launch:
+        """`address` finds a place in any buffer but a constant's."""
         lowered, executable = self._kernels[call.layer]
         addresses = []
         for (buffer, offset), parameter in zip(call.operands, lowered.parameters, strict=True):
             if offset is not None:
-                addresses.append(self._address(buffer, self._numbers[offset]))
+                if buffer in self._arrays:
+                    start = address_of(self._arrays[buffer])
+                    addresses.append(Address.fixed(start + self._numbers[offset]))
+                else:
+                    addresses.append(address(buffer, self._numbers[offset]))
                 continue
             assert buffer.constant
             if lowered.preparation:
@@ -202,8 +238,6 @@ class Program:
     def _address(self, buffer: Value, offset: int) -> Address:
         if buffer in self.arena.offsets:
             return Address.in_arena(self.arena.offsets[buffer] + offset)
-        if buffer in self._arrays:
-            return Address.fixed(address_of(self._arrays[buffer]) + offset)
         return Address.in_array(self.blueprint.positions[buffer], offset)
 
 

@@ -1,0 +1,135 @@
+"""Memory for the large results of programs, which keeps its pages from one call to the next.
+
+malloc gives large blocks back to the system, so a training step would fault in all its gradients
+anew. Here a freed block joins its neighbours and serves any size, so the pages in use are about the
+most that were ever needed at once.
+"""
+
+import ctypes
+import mmap
+import threading
+import weakref
+from bisect import bisect
+from collections import deque
+from functools import cache, lru_cache
+from typing import Any
+
+from jitdnn.core import system
+from jitdnn.core.buffers import ALIGNMENT, HUGE_PAGE
+
+# malloc does as well with smaller blocks, and is quicker.
+SMALLEST = 256 << 10
+# The results of one call often live until the next has ended.
+_CALLS_ALIVE = 2
+
+# A buffer whose bytes return to the heap when nothing refers to it any more.
+Block = ctypes.Array[ctypes.c_char]
+
+
+class Share:
+    """The right to so many bytes in each call. The heap holds no more than all the shares allow."""
+
+    def __init__(self, size: int) -> None:
+        self._heap = _heap()
+        self._heap.budgets[key := object()] = _CALLS_ALIVE * size
+        weakref.finalize(self, self._heap.withdraw, key).atexit = False
+
+    def take(self, size: int) -> Block | None:
+        """Uninitialized, and on a cache line. None if the caller must allocate it another way."""
+        return self._heap.take(size) if size >= SMALLEST else None
+
+
+def trim() -> None:
+    """Gives the system all the pages that no block uses."""
+    _heap().trim()
+
+
+class _Loan(weakref.ref[Block]):
+    __slots__ = "start", "stop"
+    start: int
+    stop: int
+
+
+class _Heap:
+    """One range of addresses, in which each block takes the lowest gap that it fits.
+
+    Nothing waits for the lock, since a signal handler or a forked child might wait for ever.
+    """
+
+    def __init__(self, pages: mmap.mmap | None) -> None:
+        self.budgets: dict[object, int] = {}
+        self._pages, self._lock, self._used = pages, threading.Lock(), 0
+        self._loans: dict[int, _Loan] = {}
+        # Blocks die at any time and in any thread, so they only leave word here.
+        self._returned = deque[_Loan]()
+        self._gaps: list[tuple[int, int]] = []
+        if pages is not None:
+            self._base = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+            self._gaps.append((-self._base % HUGE_PAGE, len(pages)))
+
+    def take(self, size: int) -> Block | None:
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            self._collect()
+            return self._first_fit(size + -size % ALIGNMENT)
+        finally:
+            self._lock.release()
+
+    def withdraw(self, key: object) -> None:
+        del self.budgets[key]
+        self.trim()
+
+    def trim(self) -> None:
+        if self._pages is None or not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._collect()
+            for start, stop in self._gaps:
+                system.discard_pages(self._pages, start, stop)
+        finally:
+            self._lock.release()
+
+    def _first_fit(self, size: int) -> Block | None:
+        if self._used + size > sum(self.budgets.copy().values()):
+            return None
+        for number, (start, stop) in enumerate(self._gaps):
+            if start + size <= stop:
+                self._gaps[number : number + 1] = [(start + size, stop)] * (start + size < stop)
+                block: Block = _block_type(size).from_address(self._base + start)
+                loan = _Loan(block, self._returned.append)
+                loan.start, loan.stop = start, start + size
+                self._loans[start] = loan
+                self._used += size
+                return block
+        return None
+
+    def _collect(self) -> None:
+        """Turns the blocks that have died into gaps."""
+        gaps = self._gaps
+        while self._returned:
+            loan = self._returned.popleft()
+            start, stop = loan.start, loan.stop
+            del self._loans[start]
+            self._used -= stop - start
+            first = last = bisect(gaps, (start, stop))
+            if first > 0 and gaps[first - 1][1] == start:
+                first -= 1
+                start = gaps[first][0]
+            if last < len(gaps) and gaps[last][0] == stop:
+                stop = gaps[last][1]
+                last += 1
+            gaps[first:last] = [(start, stop)]
+
+
+@cache
+def _heap() -> _Heap:
+    pages = system.reserved_pages()
+    # Blocks may outlive this module, while the interpreter shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(pages))
+    return _Heap(pages)
+
+
+@lru_cache(1024)
+def _block_type(size: int) -> Any:
+    return ctypes.c_char * size

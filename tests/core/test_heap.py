@@ -1,0 +1,57 @@
+import gc
+from ctypes import addressof
+
+import numpy as np
+import pytest
+
+import jitdnn
+from jitdnn.core import heap, system
+
+UNIT = heap.SMALLEST
+pytestmark = pytest.mark.skipif(system.reserved_pages() is None, reason="there is no heap here")
+
+
+@pytest.fixture
+def own_heap(monkeypatch):
+    own = heap._Heap(system.reserved_pages())
+    monkeypatch.setattr(heap, "_heap", lambda: own)
+
+
+def test_living_blocks_keep_their_bytes_and_dead_ones_join(own_heap):
+    random, share, living = np.random.default_rng(0), heap.Share(200 * UNIT), {}
+    start = addressof(share.take(UNIT))
+    for mark in range(250):
+        living[mark] = np.frombuffer(share.take(random.integers(UNIT, 3 * UNIT).item()), np.uint8)
+        living[mark][:] = mark
+        if len(living) > 12:
+            victim = random.choice(list(living))
+            assert (living.pop(victim) == victim).all()
+        if mark % 50 == 0:
+            heap.trim()
+    living.clear()
+    assert addressof(share.take(400 * UNIT)) == start
+
+
+def test_it_holds_no_more_than_the_shares_allow(own_heap):
+    share = heap.Share(UNIT)
+    blocks = [share.take(UNIT) for _ in range(3)]
+    assert [each is None for each in blocks] == [False, False, True]
+
+
+def test_pages_go_with_a_share(own_heap):
+    first, second = heap.Share(UNIT), heap.Share(UNIT)
+    np.frombuffer(first.take(UNIT), np.uint8)[:] = 1
+    assert np.frombuffer(first.take(UNIT), np.uint8).all()
+    del second
+    assert not np.frombuffer(first.take(UNIT), np.uint8).any()
+
+
+def test_a_view_keeps_a_result_alive_beyond_its_function(own_heap):
+    double, x = jitdnn.jit(lambda x: x + x), np.ones(UNIT, np.float32)
+    address = double(x).ctypes.data
+    kept = double(x)[::2].T
+    assert kept.ctypes.data == address
+    assert [double(n * x)[0] for n in range(4)] == [0, 2, 4, 6]
+    del double
+    gc.collect()
+    assert (kept == 2).all()
