@@ -150,11 +150,14 @@ def peak_megabytes(side: Side) -> float:
     def status(field: str) -> float:
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
+    from jitdnn.core import heap
+
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, 1 << 16)  # Freed tensors then go back to the system at once.
     side.drop_gradients()
     gc.collect()
     libc.malloc_trim(0)
+    heap.trim()
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     with ThreadPoolExecutor(1) as thread:

@@ -23,7 +23,7 @@ SMALLEST = 256 << 10
 _CALLS_ALIVE = 2
 
 # A buffer whose bytes return to the heap when nothing refers to it any more.
-Block = ctypes.Array[ctypes.c_char]
+Block = Any
 
 
 class Share:

@@ -43,7 +43,9 @@ class Stages:
         large = [buffer for buffer, size in room.items() if size >= _LARGE]
         self._numbers = {buffer: n for n, buffer in enumerate([*blueprint.positions, *large])}
         small = {buffer: size for buffer, size in room.items() if size < _LARGE}
-        self._arena = plan_arena([[b for b in each if b in small] for each in blueprint.uses], small)
+        self._arena = plan_arena(
+            [[b for b in each if b in small] for each in blueprint.uses], small
+        )
         sizes = [*program.result_bytes, *(room[buffer] for buffer in large), self._arena.size]
         self._sizes = dict(enumerate(sizes, self._inputs))
 
@@ -61,7 +63,7 @@ class Stages:
         return sum(program.result_bytes) + program.arena.size > _STAGE_BYTES
 
     def run(self, inputs: list[Held], new_output: Callable[[int], Held]) -> list[Any]:
-        """It empties the list of inputs, and asks for each output, by its number, when it is due."""
+        """It empties `inputs`, and asks for each output, by its number, when that is due."""
         held = dict(enumerate(inputs))
         inputs.clear()
         offenders = self._program.new_offenders()

@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from jitdnn.torch.backend import aten as _aten  # noqa: F401 (it fills the table)
 from jitdnn.torch.backend.decompositions import decompositions
 from jitdnn.torch.backend.options import Options
+from jitdnn.torch.backend.part import Role
 from jitdnn.torch.backend.partition import free_saved_layouts, with_parts
 from jitdnn.torch.backend.randomness import draw_keys_first
 from jitdnn.torch.backend.substitutes import substitute
@@ -22,8 +23,9 @@ def compile_graph(
 ) -> Callable[..., Any]:
     chosen = Options.of(options or {})
     backend = aot_autograd(
-        fw_compiler=partial(_compiled, chosen, is_inference=False),
-        inference_compiler=partial(_compiled, chosen, is_inference=True),
+        fw_compiler=partial(_compiled, chosen, role="forward"),
+        bw_compiler=partial(_compiled, chosen, role="backward"),
+        inference_compiler=partial(_compiled, chosen, role="inference"),
         partition_fn=_forward_and_backward,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
@@ -33,13 +35,13 @@ def compile_graph(
 
 
 def _compiled(
-    options: Options, module: fx.GraphModule, inputs: Sequence[Any], is_inference: bool
+    options: Options, module: fx.GraphModule, inputs: Sequence[Any], role: Role
 ) -> Callable[[list[Any]], Any]:
     weights: list[int] = []
-    if is_inference and options.freeze:
+    if role == "inference" and options.freeze:
         weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
     draw_keys_first(module.graph)
-    outer = with_parts(module, options, weights)
+    outer = with_parts(module, options, weights, role)
     # It takes one list and empties it, so that a backward pass frees what was saved as it goes.
     outer.graph.set_codegen(fx.graph._BoxedCodeGen())
     outer.recompile()

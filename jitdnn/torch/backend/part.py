@@ -4,7 +4,8 @@ import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -13,6 +14,7 @@ from jitdnn.core.errors import UnimplementedError
 from jitdnn.core.layout import Ints
 from jitdnn.graph.passes import optimized
 from jitdnn.graph.program import Program, Programs
+from jitdnn.graph.stages import Held, Stages
 from jitdnn.graph.tracer import Trace
 from jitdnn.graph.traces import Traces
 from jitdnn.operators.views import Strided
@@ -25,6 +27,8 @@ from jitdnn.torch.tensors import NUMPY_TYPES, as_array, check_storages, is_in_me
 
 _MOST_PROGRAMS = 256
 
+Role = Literal["inference", "forward", "backward"]
+
 
 class _Call(NamedTuple):
     # None if PyTorch must run the part at these sizes.
@@ -32,6 +36,8 @@ class _Call(NamedTuple):
     # The shape, the strides and the type of each result.
     results: list[tuple[Ints, Ints, torch.dtype]]
     obstacle: str = ""
+    # For a pass of training that is large enough.
+    stages: Stages | None = None
 
 
 @dataclass
@@ -46,10 +52,16 @@ class _Model:
 
 class Part:
     def __init__(
-        self, graph: fx.Graph, is_frozen: Sequence[bool], is_exact: Sequence[bool], options: Options
+        self,
+        graph: fx.Graph,
+        is_frozen: Sequence[bool],
+        is_exact: Sequence[bool],
+        options: Options,
+        role: Role,
     ) -> None:
         """For each input, whether it is a constant. For each result, whether its strides matter."""
         self.graph, self._is_exact, self._options = graph, is_exact, options
+        self._role = role
         self._examples = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
         self._frozen = [number for number, frozen in enumerate(is_frozen) if frozen]
         others = [pair for pair in enumerate(self._examples) if not is_frozen[pair[0]]]
@@ -58,12 +70,13 @@ class Part:
         self._models: dict[Hashable, _Model] = {}
         self.fallback = LateFallback(graph, options.fallback)
 
-    def run(self, *inputs: Any) -> Sequence[Tensor]:
+    def run(self, inputs: list[Any]) -> Sequence[Tensor]:
+        """It may empty the list, to free each tensor after its last use."""
         tensors = [inputs[number] for number in self._tensors]
         if not all(map(is_in_memory, tensors)):
             return self.fallback("a tensor has no memory of its own", inputs)
         if any(map(Tensor.is_neg, tensors)):
-            return self.run(*[x.resolve_neg() if isinstance(x, Tensor) else x for x in inputs])
+            return self.run([x.resolve_neg() if isinstance(x, Tensor) else x for x in inputs])
         model = self._model([inputs[number] for number in self._frozen])
         key = (
             tuning_records.revision,
@@ -75,6 +88,12 @@ class Part:
         )
         if call.program is None:
             return self.fallback(call.obstacle, inputs)
+        if call.stages and not call.program.is_watched:
+            held = [(each, each.data_ptr()) for each in tensors]
+            inputs.clear()
+            tensors.clear()
+            with borrowed(torch.get_num_threads()):
+                return call.stages.run(held, partial(self._new_result, call.program, call))
         results = [
             torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
             for shape, strides, dtype in call.results
@@ -82,6 +101,18 @@ class Part:
         with borrowed(torch.get_num_threads()):
             call.program.run_at([each.data_ptr() for each in tensors + results])
         return results
+
+    def _new_result(self, program: Program, call: _Call, number: int) -> Held:
+        """Saved tensors and gradients come from the heap. A model's outputs must stay resizable."""
+        (shape, strides, dtype), block = call.results[number], None
+        if self._role == "backward" or not self._is_exact[number]:
+            block = program.share.take(program.result_bytes[number])
+        if block is None:
+            result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        else:
+            result = torch.frombuffer(block, dtype=dtype, count=prod(shape))
+            result.as_strided_(shape, strides)
+        return result, result.data_ptr()
 
     def _model(self, weights: Sequence[Tensor]) -> _Model:
         """One graph may serve several instances of a class, each with its own weights."""
@@ -126,7 +157,8 @@ class Part:
             if is_exact and shape == shape_of(example) and _is_dense(example):
                 strides = _strides_of(example)  # They may differ along axes of size 1.
             results.append((shape, strides, example.dtype))
-        return _Call(program, results)
+        has_stages = self._role != "inference" and Stages.suit(program)
+        return _Call(program, results, stages=Stages(program) if has_stages else None)
 
     def _traced(self, inputs: Sequence[Any], sizes: Sequence[int], shapes: list[Ints]) -> Programs:
         trace, values = Trace(), list(inputs)

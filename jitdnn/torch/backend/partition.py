@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.torch.backend.options import Options
-from jitdnn.torch.backend.part import Part
+from jitdnn.torch.backend.part import Part, Role
 from jitdnn.torch.backend.randomness import draw_keys
 from jitdnn.torch.backend.translation import is_arithmetic_on_sizes, obstacle
 
@@ -25,7 +25,7 @@ _VIEWS_IN_ALL_BUT_NAME = aten._unsafe_view.default, aten.sym_size.int, aten.sym_
 
 
 def with_parts(
-    module: fx.GraphModule, options: Options, weights: Collection[int]
+    module: fx.GraphModule, options: Options, weights: Collection[int], role: Role
 ) -> fx.GraphModule:
     """The same function, with a call for each part. `weights` numbers the inputs to freeze."""
     graph = module.graph
@@ -36,7 +36,7 @@ def with_parts(
     inputs = graph.find_nodes(op="placeholder")
     frozen = {*(inputs[number] for number in weights), *graph.find_nodes(op="get_attr")}
     frozen -= {base for node in graph.nodes if _mutates(node) for base in _bases(node.args[:1])}
-    return fx.GraphModule(module, _Outer(graph, frozen, options).graph)
+    return fx.GraphModule(module, _Outer(graph, frozen, options, role).graph)
 
 
 def fallbacks(graph: fx.Graph) -> list[fx.Node]:
@@ -126,9 +126,11 @@ class _Copy:
 class _Outer(_Copy):
     """The graph that PyTorch runs."""
 
-    def __init__(self, graph: fx.Graph, frozen: Collection[fx.Node], options: Options) -> None:
+    def __init__(
+        self, graph: fx.Graph, frozen: Collection[fx.Node], options: Options, role: Role
+    ) -> None:
         super().__init__(self.add)
-        self._frozen, self._options = frozen, options
+        self._frozen, self._options, self._role = frozen, options, role
         stages, by_stage = _stages(graph), defaultdict(list)
         # The values that leave a part, and those of them that need PyTorch's own strides.
         self._crossing, self._exact = set[fx.Node](), set[fx.Node]()
@@ -165,7 +167,10 @@ class _Outer(_Copy):
         results = [node for node in nodes if node in self._crossing]
         inner.graph.output([inner.nodes[node] for node in results])
         frozen = [node in self._frozen and isinstance(node.meta["val"], Tensor) for node in sources]
-        part = Part(inner.graph, frozen, [node in self._exact for node in results], self._options)
-        call = self.graph.call_function(part.run, tuple(map(self.find, sources)))
+        exact = [node in self._exact for node in results]
+        part = Part(inner.graph, frozen, exact, self._options, self._role)
+        # With a node of its own, the list is all that holds a tensor which nothing later reads.
+        inputs = self.graph.call_function(list, (tuple(map(self.find, sources)),))
+        call = self.graph.call_function(part.run, (inputs,))
         for number, node in enumerate(results):
             self.nodes[node] = self.graph.call_function(operator.getitem, (call, number))
