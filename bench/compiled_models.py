@@ -113,7 +113,7 @@ class Start(NamedTuple):
 
 
 class Stopwatch:
-    """Adds up the time that jitdnn takes to load, to cut up graphs, and to make and run programs."""
+    """Adds up the time that jitdnn takes to load, cut up graphs, and make and run programs."""
 
     def __init__(self) -> None:
         started = time.perf_counter()
