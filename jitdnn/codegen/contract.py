@@ -116,7 +116,9 @@ def can_accumulate(sums: Element, total: View, then: Epilogue | None) -> bool:
     return total.dtype is sums and (not then or finishing_type(sums, sums) is sums)
 
 
-def share_of_panel(panel: View, along: str, rows: Span, cut: Tiles, unroll: int) -> View | None:
+def share_of_panel(
+    panel: View, along: str, rows: Span, cut: Tiles, unroll: int, lines: int = 1
+) -> View | None:
     """The part of the next `panel` that the tile at `rows` should prefetch, if the panel is dense.
 
     All the row tiles in `cut` multiply one panel, and meanwhile each fetches its share of the next.
@@ -125,8 +127,8 @@ def share_of_panel(panel: View, along: str, rows: Span, cut: Tiles, unroll: int)
     columns = [name for name in panel.axes if magnitude(panel[name].step) < magnitude(width)]
     if not isinstance(width, int) or width != product(panel[name].size for name in columns):
         return None
-    # A tile prefetches `pace` elements for each step along the panel, and at most a line a pass.
-    pace = minimum(ceil_div(width, cut.count), CACHE_LINE // panel.dtype.itemsize // unroll)
+    # A tile prefetches `pace` elements for each step along the panel, and at most `lines` a pass.
+    pace = minimum(ceil_div(width, cut.count), lines * CACHE_LINE // panel.dtype.itemsize // unroll)
     start = panel.at(**dict.fromkeys(columns, 0))
     offset = start.offset + ceil_div(rows.start, cut.size) * pace * panel[along].size
     return View(panel.buffer, {**start.axes, along: Axis(panel[along].size, pace)}, offset)

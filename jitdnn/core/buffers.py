@@ -1,10 +1,11 @@
 """Raw access to other libraries' tensors."""
 
 import ctypes
+import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from jitdnn.core.errors import InvalidArgumentsError, OutOfMemoryError
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
+_SLAB, _SMALLEST_IN_SLAB = 4 * HUGE_PAGE, 128 << 10
 
 _read_pointer = ctypes.c_size_t.from_address
 _OBJECT_HEADER = object.__basicsize__
@@ -39,6 +41,29 @@ def allocate(size: int) -> NDArray[np.uint8]:
         raise OutOfMemoryError(f"could not allocate {size:,} bytes") from None
     start = -address_of(padded) % alignment
     return padded[start : start + size]
+
+
+class Slabs:
+    """Places buffers that are too small for a huge page side by side, so that they share some.
+
+    It suits those that live and die together, since a slab is freed only with its last buffer.
+    Calls must not overlap.
+    """
+
+    def __init__(self) -> None:
+        self._slab: Callable[[], NDArray[np.uint8] | None] = lambda: None
+        self._start = self._stop = 0
+
+    def allocate(self, size: int) -> NDArray[np.uint8]:
+        if not _SMALLEST_IN_SLAB <= size < HUGE_PAGE:
+            return allocate(size)
+        if (slab := self._slab()) is None or self._start + size > self._stop:
+            space = allocate(_SLAB)
+            slab = cast(NDArray[np.uint8], space.base)  # This is what each slice keeps alive.
+            self._slab, self._start = weakref.ref(slab), address_of(space) - address_of(slab)
+            self._stop = self._start + _SLAB
+        start, self._start = self._start, self._start + size + -size % ALIGNMENT
+        return slab[start : start + size]
 
 
 def array_at(

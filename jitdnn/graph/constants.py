@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from jitdnn.core.attributes import Attributes
-from jitdnn.core.buffers import address_of, allocate
+from jitdnn.core.buffers import Slabs, address_of, allocate
 from jitdnn.core.descriptor import MemoryDesc, describe
 from jitdnn.core.engine import Engine
 from jitdnn.core.memory import memory
@@ -28,6 +28,8 @@ from jitdnn.runtime.lowered import Lowered
 T = TypeVar("T")
 
 _living: WeakValueDictionary[str, Constant] = WeakValueDictionary()
+# Each run reads all the prepared weights, and on small pages would wait for their addresses.
+_slabs = Slabs()
 
 
 class Constant:
@@ -89,7 +91,7 @@ class Constant:
         """A copy in a kernel's own layout. It replaces the array, which it can give again."""
 
         def pack() -> memory:
-            copy = memory(desc, Engine())
+            copy = memory(desc, Engine(), _slabs.allocate(desc.get_size()))
             _reorder(describe(self.array), desc, self.array, copy)
             self._make, self._array = partial(_unpacked, desc, copy), None
             return copy
@@ -106,7 +108,7 @@ class Constant:
         packed = self.packed(weights.desc).get_data_handle()
 
         def prepare() -> Array:
-            made = allocate(result.desc.get_size())
+            made = _slabs.allocate(result.desc.get_size())
             run = Executable(preparation.kernel, {}, preparation.most_workers)
             run([address_of(packed), address_of(made)])
             return made

@@ -11,6 +11,7 @@ from jitdnn import ops
 from jitdnn.codegen.index import evaluate
 from jitdnn.codegen.kernel import generate
 from jitdnn.core.attributes import Attributes
+from jitdnn.core.buffers import Slabs
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import described
 from jitdnn.graph.constants import Constant
@@ -179,3 +180,16 @@ def test_the_tuner_prepares_the_weights_for_each_plan():
     assert kernel.preparation
     assert trial.agrees(kernel.replan({"tile": "2x2", "shares": "both"}))
     assert trial.agrees(kernel.replan({"tile": "2x2", "shares": "src"}))
+
+
+def test_buffers_in_slabs_are_apart_and_go_with_the_last_of_them():
+    slabs = Slabs()
+    sizes = [200_001, 1_900_000, 7, 1_500_000, 3 << 20] * 4
+    buffers = [slabs.allocate(size) for size in sizes]
+    assert buffers[0].base is buffers[1].base
+    for number, each in enumerate(buffers):
+        assert (each.size, each.ctypes.data % 64, each.any()) == (sizes[number], 0, False)
+        each[:] = number + 1
+    owners = [weakref.ref(each.base) for each in buffers]
+    del buffers, each
+    assert not any(owner() is not None for owner in owners)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from jitdnn.codegen.contract import can_accumulate
@@ -9,6 +10,7 @@ from jitdnn.codegen.elements import Element, operand_type, sum_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum, product
 from jitdnn.codegen.kernel import WORKERS
+from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Blocks, Tiles, even_tiles, loop_count, tiles
 from jitdnn.codegen.view import View, odd_lines, scratch
 from jitdnn.kernels import costs
@@ -25,6 +27,10 @@ _PART_GRAIN = 16
 _SHORTEST_PART = 1024
 # A packed block of the result holds at least this many register tiles along the outer axis.
 _FEWEST_OUTER_TILES = 4
+# With K blocks of this length, reading the factors counts for more than writing the result.
+_LONG_SUM = 64
+# A tile that asks for more cache lines than this in one pass waits for them.
+_MOST_LINES_AHEAD = 2
 
 
 def plan_product(
@@ -106,7 +112,11 @@ def _product(
         packs_result |= not is_summable or (then.reads(result) and not accumulates)
 
     # A block of the inner axis's factor stays in L2 while the other factor streams past it.
-    a_stays = task_packs_a or (a_is_smaller and not task_packs_b)
+    # Panels stream best, since they are read in order. But then the result is written by columns.
+    b_streams_well = (
+        bool(b["n"].blocks) and min(schedule.value(a["k"].size), form.depth) >= _LONG_SUM
+    )
+    a_stays = task_packs_a or (not task_packs_b and (a_is_smaller or b_streams_well))
     outer, inner = ("n", "m") if a_stays else ("m", "n")
     shortest_outer = _FEWEST_OUTER_TILES * tiling[outer].size
     capacity = max(schedule.block_room(sums, 1 / 4), form.depth, shortest_outer)
@@ -130,6 +140,9 @@ def _product(
         packed_b = _panels(b, {"n": n, "k": depth}, form.columns, operand_type(b.dtype), True)
     if packs_result:
         packed_result = _panels(result, {"n": n, "m": m}, form.columns, sums, per_worker=True)
+    unroll = unroll_for(schedule.target, a.dtype)
+    lines = unroll * form.columns * b.dtype.itemsize / CACHE_LINE
+    share = math.ceil(lines / schedule.typical(tiling["m"].count))
     return Product(
         a,
         b,
@@ -141,7 +154,8 @@ def _product(
         parts,
         form.depth,
         has_k_blocks,
-        unroll_for(schedule.target, a.dtype),
+        unroll,
+        min(share, _MOST_LINES_AHEAD),
         task_packs and schedule.prefetches(schedule.overflows_l2(a, b)),
         packed_a,
         packed_b,

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jitdnn.codegen.contract import accumulate, contract, share_of_panel
@@ -12,7 +12,8 @@ from jitdnn.codegen.index import ceil_div, evaluate
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.prefetch import Prefetcher, prefetch_tile
 from jitdnn.codegen.sweep import finish, pack
-from jitdnn.codegen.tiling import Block, Blocks, Span, loop_count
+from jitdnn.codegen.target import CACHE_LINE
+from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, loop_count
 from jitdnn.codegen.view import View
 from jitdnn.kernels.blocks import describe_block, next_k_block
 
@@ -42,6 +43,8 @@ class Product:
     # Whether K may be longer than that.
     has_k_blocks: bool
     unroll: int
+    # How many cache lines of b's next panel a tile prefetches in each pass.
+    lines_ahead: int
     # Whether it prefetches the next block that it will pack.
     prefetches: bool
     # The scratch to which a task packs its block of each tensor; None to work on that in place.
@@ -73,32 +76,41 @@ class Product:
         for k_block in k.blocks("depth", part.tiles.in_blocks(count)):
             left = pack(k, a.at(k=k_block), self.packed_a)
             right = pack(k, b.at(k=k_block), self.packed_b)
-            coming = self._packed_next(k, k_block, part) if self.prefetches else []
+            later_a, later_b = self._next_blocks(k, k_block, part)
+            pairs = (later_a, self.packed_a), (later_b, self.packed_b)
+            coming = [view for view, space in pairs if space and self.prefetches]
             prefetcher = Prefetcher(k, coming, loop_count(loops))
             for tile in k.nest(loops):
                 prefetcher.take_turn()
                 prefetch_tile(k, then.at(**tile).operands, "m", "n")
-                factors, ahead = (left.at(**tile), right.at(**tile)), None
+                factors, ahead = (left.at(**tile), right.at(**tile)), []
                 # If b streams past, the tiles that use one of its panels prefetch the next.
                 if next(iter(loops)) == "n" and not self.packed_b:
-                    next_panel = right.at(n=tile["n"].moved(tile["n"].size))
-                    ahead = share_of_panel(next_panel, "k", tile["m"], loops["m"], self.unroll)
+                    panel = _next_panel(k, right, tile["n"], later_b)
+                    ahead = self._share_of(panel, tile["m"], loops["m"])
                 elif next(iter(loops)) == "m" and self.vector_axis == "n" and a["k"].step == 1:
                     # If a does, those that use some of its rows each prefetch one of the next.
                     row = tile["n"].start // loops["n"].size % loops["m"].size
-                    ahead = left.at(m=tile["m"].stop + row)
+                    ahead = [left.at(m=tile["m"].stop + row)]
                 dtype = sum_type(a.dtype)
                 sums = contract(
-                    k, factors, ["k"], self.vector_axis, dtype, self.unroll, [ahead], in_order
+                    k, factors, ["k"], self.vector_axis, dtype, self.unroll, ahead, in_order
                 )
                 continues = self.accumulates or k_block.start > 0
                 is_last = k_block.stop >= part.size
                 accumulate(sums, result.at(**tile), continues, is_last, then.at(**tile))
 
-    def _packed_next(self, k: KernelBuilder, k_block: Block, part: Block) -> list[View]:
+    def _next_blocks(self, k: KernelBuilder, k_block: Block, part: Block) -> list[View]:
         task, start = next_k_block(k, k_block.stop, part.size, self.parts)
-        factors = (self.a, self.packed_a), (self.b, self.packed_b)
-        return [view.at(**task, k=Span(start, k_block.size)) for view, space in factors if space]
+        return [view.at(**task, k=Span(start, k_block.size)) for view in (self.a, self.b)]
+
+    def _share_of(self, panel: View, rows: Span, cut: Tiles) -> list[View]:
+        """A view for each cache line that the tile at `rows` prefetches in one pass."""
+        first = share_of_panel(panel, "k", rows, cut, self.unroll, self.lines_ahead)
+        if first is None:
+            return []
+        line = CACHE_LINE // panel.dtype.itemsize
+        return [replace(first, offset=first.offset + n * line) for n in range(self.lines_ahead)]
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         a, b, result = (view.buffer.name for view in (self.a, self.b, self.result))
@@ -120,3 +132,10 @@ class Product:
         if (parts := evaluate(self.parts.count, sizes)) > 1:
             text += f" Outputs are few, so each sum is split into {parts} parts."
         return text
+
+
+def _next_panel(k: KernelBuilder, block: View, columns: Span, next_block: View) -> View:
+    """The panel that follows the one at `columns`. After a block's last comes the next's first."""
+    panel, is_last = block.at(n=columns.moved(columns.size)), columns.stop >= block["n"].size
+    within, beyond = k.integer(panel.offset), k.integer(next_block.offset)
+    return replace(panel, offset=k.index("ahead", beyond.where(k.integer(is_last) > 0, within)))
