@@ -3,13 +3,18 @@
 from dataclasses import replace
 
 from jitdnn.graph.folding import folded
-from jitdnn.graph.graph import Equation, Graph
+from jitdnn.graph.graph import Check, Equation, Graph
 from jitdnn.graph.rewriting import rewritten
 from jitdnn.graph.tracer import Trace, Tracer
 
 
 def fold_constants(graph: Graph) -> Graph:
-    return rewritten(graph, _as_constant)
+    graph = rewritten(graph, _as_constant)
+    return replace(graph, checks=tuple(filter(_may_fail, graph.checks)))
+
+
+def _may_fail(check: Check) -> bool:
+    return check.offender.constant is None or bool(check.offender.constant.array)
 
 
 def _as_constant(trace: Trace, equation: Equation) -> list[Tracer] | None:
