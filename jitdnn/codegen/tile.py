@@ -22,6 +22,8 @@ Position = tuple[int, ...]
 INTERLEAVED = 4
 # `map` loads at most this many views up front, since LLVM is slow with many live values.
 _MOST_LOADED = 80
+# What fills the lanes that hold no element. A loop that tests every lane may never end on poison.
+_SPARE_LANES = "zeroinitializer"
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,7 @@ class Tile:
         """The same elements with another axis along the lanes."""
         shape, width = replace(self.shape, lanes=lanes), self.shape.width
         old, new = (list(shape.sizes).index(name) for name in (self.shape.lanes, lanes))
-        unused = Value(shape.k, shape.vector_type, "poison")
+        unused = Value(shape.k, shape.vector_type, _SPARE_LANES)
         is_square = shape.sizes[lanes] == shape.sizes[self.shape.lanes] == width
         vectors: dict[Position, Value] = {}
         for corner in self.vectors:
@@ -202,7 +204,7 @@ class TileVariable:
 def _joined(parts: list[Value]) -> Value:
     while len(parts) > 1:
         if len(parts) % 2:
-            parts = [*parts, Value(parts[0].k, parts[0].type, "poison")]
+            parts = [*parts, Value(parts[0].k, parts[0].type, _SPARE_LANES)]
         pairs = zip(parts[::2], parts[1::2], strict=True)
         parts = [low.shuffle(range(2 * low.type.lanes), high) for low, high in pairs]
     return parts[0]

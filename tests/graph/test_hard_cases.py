@@ -175,6 +175,12 @@ def test_integer_division():
         assert_array_equal(jit(lambda a, b: (a // b, a % b))(a, b), (a // b, a % b))
 
 
+def test_long_division_ends_when_a_tile_has_spare_lanes():
+    a = np.arange(50, dtype=np.float32).reshape(10, 5)
+    f = lambda a, b: (a * (a // b)).sum()  # noqa: E731
+    assert jit(f)(a, np.float32(3)) == f(a, np.float32(3))
+
+
 def test_indices_that_float32_cannot_hold():
     table = np.zeros(2**24 + 4, np.uint8)
     table[-4:] = 1, 2, 3, 4

@@ -50,7 +50,7 @@ def padded_or_cropped(x: Tracer, widths: Sequence[Sequence[int]], mode: str, fil
     negative = {axis: own for axis, own in enumerate(widths) if min(own) < 0}
     parts = {axis: slice(max(-a, 0), min(b, 0) or None) for axis, (a, b) in negative.items()}
     added = [(max(before, 0), max(after, 0)) for before, after in widths] or 0
-    if mode == "reflect":  # As in PyTorch, a reflection may reach what is cropped at the other end.
+    if mode in ("reflect", "edge"):  # As in PyTorch, these may reach what the other end crops.
         return sliced(pad(x, added, mode), parts)
     options = {"constant_values": fill} if mode == "constant" else {}
     return pad(sliced(x, parts), added, mode, **options)

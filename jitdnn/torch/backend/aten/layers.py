@@ -23,7 +23,9 @@ def mm(a: Any, b: Any) -> Any:
 
 @translates(aten.addmm.default, aten.addmv.default, aten.baddbmm.default)
 def addmm(addend: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    if alpha == beta == 1 and is_float(a.dtype) and b.ndim == 2 and addend.shape == b.shape[1:]:
+    if not is_float(a.dtype):
+        return int(alpha) * (a @ b) + int(beta) * addend
+    if alpha == beta == 1 and b.ndim == 2 and addend.shape == b.shape[1:]:
         return ops.linear(a, b.T, addend)
     product = alpha * wide(a @ b)
     return product + beta * wide(addend) if beta else product

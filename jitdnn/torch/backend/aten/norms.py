@@ -36,8 +36,10 @@ def masked_softmax(x: Any, dim: int, _: object = None, *, dtype: Any) -> Any:
 
 @translates(aten._softmax_backward_data.default)
 def softmax_backward(dy: Any, y: Any, dim: int, _: object) -> Any:
-    tensors = {"dst": y.reshape(y.shape or 1), "diff_dst": dy.reshape(y.shape or 1)}
-    operator = Softmax(dim % max(y.ndim, 1))
+    rows = y.reshape(y.shape or 1)
+    # The source only gives its shape to the result.
+    tensors = {"src": rows, "dst": rows, "diff_dst": dy.reshape(rows.shape)}
+    operator = Softmax(dim % rows.ndim)
     backward = Backward(operator, *operator.passes)
     return y.trace.apply(backward, tensors, ("diff_src",))["diff_src"].reshape(y.shape)
 

@@ -77,6 +77,10 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     return _dividing(np.floor_divide if rounding_mode == "floor" else _truncated_quotient, a, b)
 
 
+def _hardtanh(x: Any, low: float = -1, high: float = 1) -> Any:
+    return ops.hardtanh(x, low, high) if x.dtype.kind == "f" else _clamp(x, int(low), int(high))
+
+
 def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
     return np.where(x > 0, _scaled(x, scale), np.expm1(_scaled(x, input_scale)) * (alpha * scale))
 
@@ -87,7 +91,7 @@ _AS_IN_NUMPY = (
     "atanh atan2 pow round bitwise_and bitwise_or bitwise_xor "
     "bitwise_left_shift bitwise_right_shift"
 )
-_ACTIVATIONS = "relu leaky_relu hardtanh gelu silu mish hardswish hardsigmoid sigmoid tanh softplus"
+_ACTIVATIONS = "leaky_relu gelu silu mish hardswish hardsigmoid sigmoid tanh softplus"
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
     **{name: getattr(ops, name) for name in _ACTIVATIONS.split()},
@@ -112,6 +116,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "erf": _formula("erf"),
     "erfc": _formula("erfc"),
     "clamp": _clamp,
+    "relu": lambda x: ops.relu(x) if x.dtype.kind == "f" else np.maximum(x, 0),
+    "hardtanh": _hardtanh,
     "elu": _elu,
     "threshold_backward": lambda dy, x, threshold: np.where(x <= threshold, 0, dy),
     "tanh_backward": lambda dy, y: dy * (1 - y * y),

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from jitdnn import ops
+from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.arrays.lookups import scatter
 from jitdnn.operators.pooling import Windows
@@ -32,8 +33,14 @@ def max_pool(
     settings = Windows(
         *(per_axis(each, axes) for each in (kernel, stride or kernel, padding, dilation))
     )
-    y = ops.max_pool(x, *settings, ceil_mode)
-    return y, lambda: _maxima(x, [*map(_windows, x.shape[-axes:], y.shape[-axes:], *settings)])[1]
+
+    def with_positions() -> Any:
+        sizes = x.shape[-axes:]
+        return _maxima(x, [*map(_windows, sizes, settings.counts(sizes, ceil_mode), *settings)])
+
+    if not is_float(x.dtype):
+        return with_positions()
+    return ops.max_pool(x, *settings, ceil_mode), lambda: with_positions()[1]
 
 
 def _windows(size: int, count: int, kernel: int, stride: int, padding: int, dilation: int) -> Any:
