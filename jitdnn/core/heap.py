@@ -34,9 +34,12 @@ class Share:
         self._heap.budgets[key := object()] = _CALLS_ALIVE * size
         weakref.finalize(self, self._heap.withdraw, key).atexit = False
 
-    def take(self, size: int) -> Block | None:
-        """Uninitialized, and on a cache line. None if the caller must allocate it another way."""
-        return self._heap.take(size) if size >= SMALLEST else None
+    def take(self, size: int, lasts: bool = False) -> Block | None:
+        """Uninitialized, and on a cache line. None if the caller must allocate it another way.
+
+        If it `lasts` longer than the blocks that are there, it goes above them, to leave one gap.
+        """
+        return self._heap.take(size, lasts) if size >= SMALLEST else None
 
 
 def trim() -> None:
@@ -51,14 +54,16 @@ class _Loan(weakref.ref[Block]):
 
 
 class _Heap:
-    """One range of addresses, in which each block takes the lowest gap that it fits.
+    """One range of addresses, in which a block usually takes the lowest gap that it fits.
 
     Nothing waits for the lock, since a signal handler or a forked child might wait for ever.
     """
 
     def __init__(self, pages: mmap.mmap | None) -> None:
         self.budgets: dict[object, int] = {}
-        self._pages, self._lock, self._used = pages, threading.Lock(), 0
+        self._pages, self._lock = pages, threading.Lock()
+        # The bytes in all blocks, and the end of the highest that has been since the last trim.
+        self._used = self._top = 0
         self._loans: dict[int, _Loan] = {}
         # Blocks die at any time and in any thread, so they only leave word here.
         self._returned = deque[_Loan]()
@@ -67,12 +72,14 @@ class _Heap:
             self._base = ctypes.addressof(ctypes.c_char.from_buffer(pages))
             self._gaps.append((-self._base % HUGE_PAGE, len(pages)))
 
-    def take(self, size: int) -> Block | None:
+    def take(self, size: int, lasts: bool) -> Block | None:
         if not self._lock.acquire(blocking=False):
             return None
         try:
             self._collect()
-            return self._first_fit(size + -size % ALIGNMENT)
+            size += -size % ALIGNMENT
+            found = self._fit(size, lasts)
+            return None if found is None else self._lend(*found, size)
         finally:
             self._lock.release()
 
@@ -87,22 +94,28 @@ class _Heap:
             self._collect()
             for start, stop in self._gaps:
                 system.discard_pages(self._pages, start, stop)
+            self._top = max((loan.stop for loan in self._loans.values()), default=0)
         finally:
             self._lock.release()
 
-    def _first_fit(self, size: int) -> Block | None:
-        if self._used + size > sum(self.budgets.copy().values()):
+    def _fit(self, size: int, lasts: bool) -> tuple[int, int] | None:
+        """The number of a gap, and a place in it."""
+        fitting = [(n, *gap) for n, gap in enumerate(self._gaps) if gap[0] + size <= gap[1]]
+        if not fitting or self._used + size > sum(self.budgets.copy().values()):
             return None
-        for number, (start, stop) in enumerate(self._gaps):
-            if start + size <= stop:
-                self._gaps[number : number + 1] = [(start + size, stop)] * (start + size < stop)
-                block: Block = _block_type(size).from_address(self._base + start)
-                loan = _Loan(block, self._returned.append)
-                loan.start, loan.stop = start, start + size
-                self._loans[start] = loan
-                self._used += size
-                return block
-        return None
+        for number, start, stop in reversed(fitting) if lasts else ():
+            if (place := min(stop, self._top) - size) >= start:
+                return number, place
+        return fitting[0][:2]
+
+    def _lend(self, number: int, start: int, size: int) -> Block:
+        (low, high), stop = self._gaps[number], start + size
+        self._gaps[number : number + 1] = [(a, b) for a, b in ((low, start), (stop, high)) if a < b]
+        self._used, self._top = self._used + size, max(self._top, stop)
+        block = _block_type(size).from_address(self._base + start)
+        loan = self._loans[start] = _Loan(block, self._returned.append)
+        loan.start, loan.stop = start, stop
+        return block
 
     def _collect(self) -> None:
         """Turns the blocks that have died into gaps."""

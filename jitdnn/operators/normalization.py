@@ -208,6 +208,20 @@ class Normalization(Operator):
 
 
 @dataclass(frozen=True)
+class Statistics(Normalization):
+    """A norm's mean and variance, without its result."""
+
+    takes_epilogue = False
+    inputs, results, saved = ("src",), STATISTICS, ()
+
+    def plan(self, schedule: Schedule, tensors: Tensors) -> None:
+        views, axes = self._views(tensors)
+        results = {name: views.pop(name) for name in STATISTICS}
+        forward = partial(self._forward, axes, _SHRINK[views["src"].dtype])
+        plan_rows(schedule, forward, views, results)
+
+
+@dataclass(frozen=True)
 class RunningStatistics(Operator):
     """Moves running statistics towards the mean of the measured ones, which are (rows, channels).
 

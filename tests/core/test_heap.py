@@ -21,7 +21,9 @@ def test_living_blocks_keep_their_bytes_and_dead_ones_join(own_heap):
     random, share, living = np.random.default_rng(0), heap.Share(200 * UNIT), {}
     start = addressof(share.take(UNIT))
     for mark in range(250):
-        living[mark] = np.frombuffer(share.take(random.integers(UNIT, 3 * UNIT).item()), np.uint8)
+        living[mark] = np.frombuffer(
+            share.take(random.integers(UNIT, 3 * UNIT).item(), mark % 3 == 0), np.uint8
+        )
         living[mark][:] = mark
         if len(living) > 12:
             victim = random.choice(list(living))
@@ -30,6 +32,13 @@ def test_living_blocks_keep_their_bytes_and_dead_ones_join(own_heap):
             heap.trim()
     living.clear()
     assert addressof(share.take(400 * UNIT)) == start
+
+
+def test_lasting_blocks_gather_at_the_top(own_heap):
+    share = heap.Share(10 * UNIT)
+    start = addressof(share.take(4 * UNIT))
+    lasting = [share.take(UNIT, lasts=True) for _ in range(2)]
+    assert [addressof(each) - start for each in lasting] == [3 * UNIT, 2 * UNIT]
 
 
 def test_it_holds_no_more_than_the_shares_allow(own_heap):

@@ -1,4 +1,4 @@
-"""Training passes that are large enough to run in stages, on memory that is used again."""
+"""What a training step saves, and how large passes use memory again."""
 
 import copy
 
@@ -44,8 +44,8 @@ def test_outputs_can_be_resized_and_indices_are_checked(models):
 def test_a_backward_pass_frees_what_was_saved_as_it_goes(models, monkeypatch):
     take, used = heap._Heap.take, []
 
-    def watched(self, size):
-        block = take(self, size)
+    def watched(self, *request):
+        block = take(self, *request)
         used.append(self._used)
         return block
 
@@ -53,3 +53,23 @@ def test_a_backward_pass_frees_what_was_saved_as_it_goes(models, monkeypatch):
     monkeypatch.setattr(heap._Heap, "take", watched)
     loss.backward()
     assert used[0] - used[-1] >= (LAYERS - 2) * LAYER_BYTES
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d(8), nn.LayerNorm(20)], ids=["batch", "layer"])
+def test_a_norm_and_its_activation_save_one_tensor(norm):
+    torch._dynamo.reset()
+    for each in norm.parameters():
+        nn.init.normal_(each)
+    stock = nn.Sequential(norm, nn.GELU(), nn.Linear(20, 3))
+    model, x = copy.deepcopy(stock), torch.randn(4, 8, 20, requires_grad=True)
+    fast = torch.compile(model, backend="jitdnn", options={"fallback": False})
+
+    def results(run, model):
+        y = run(x)
+        return y, torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
+
+    assert_close(results(fast, model), results(stock, stock), atol=1e-4, rtol=1e-4)
+    assert_close(model.state_dict(), stock.state_dict())
+    y = fast(x)
+    saved = y.grad_fn.saved_tensors
+    assert [each.data_ptr() for each in saved if each.numel() == x.numel()] == [x.data_ptr()]

@@ -1,5 +1,9 @@
-"""Writes activations and inference batch norms as formulas, which are all that fusion knows."""
+"""Writes activations and inference batch norms as formulas, which are all that fusion knows.
 
+A norm whose result nothing reads only finds its statistics.
+"""
+
+from dataclasses import asdict
 from functools import partial
 
 from jitdnn.codegen.conversion import compute_type
@@ -7,11 +11,11 @@ from jitdnn.core.data_types import data_type_of
 from jitdnn.core.traced_math import sqrt
 from jitdnn.core.tracing import Number, Traced
 from jitdnn.graph.graph import Equation, Graph
-from jitdnn.graph.rewriting import inputs_of, rewritten
-from jitdnn.graph.tracer import Trace, Tracer
+from jitdnn.graph.rewriting import Rewrite, inputs_of, rewritten
+from jitdnn.graph.tracer import Tracer
 from jitdnn.operators.compute import computed
 from jitdnn.operators.elementwise import Elementwise
-from jitdnn.operators.normalization import Normalization
+from jitdnn.operators.normalization import STATISTICS, Normalization, Statistics
 from jitdnn.operators.operator import Apply
 
 
@@ -19,12 +23,18 @@ def write_as_formulas(graph: Graph) -> Graph:
     return rewritten(graph, _as_formula)
 
 
-def _as_formula(trace: Trace, equation: Equation) -> list[Tracer] | None:
+def _as_formula(trace: Rewrite, equation: Equation) -> list[Tracer] | None:
     operator = equation.operator
     apply = partial(trace.apply, name=equation.names[0])
     if isinstance(operator, Elementwise):
         sources = inputs_of(trace, equation).values()
         return [computed(apply, operator.formula, *sources, like=equation.result)]
+    if type(operator) is Normalization and not trace.uses[equation.result] and not operator.relu:
+        src = inputs_of(trace, equation)["src"]
+        found = trace.apply(
+            Statistics(**asdict(operator)), {"src": src}, STATISTICS, name="moments"
+        )
+        return [found.get(name, src) for name in equation.results]
     if isinstance(operator, Normalization) and operator.is_given:
         is_plain = (
             not operator.relu and not operator.groups and "scale_shift" not in equation.inputs

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from jitdnn.torch.backend import aten as _aten  # noqa: F401 (it fills the table)
 from jitdnn.torch.backend.decompositions import decompositions
@@ -15,6 +14,7 @@ from jitdnn.torch.backend.options import Options
 from jitdnn.torch.backend.part import Role
 from jitdnn.torch.backend.partition import free_saved_layouts, with_parts
 from jitdnn.torch.backend.randomness import draw_keys_first
+from jitdnn.torch.backend.saving import forward_and_backward
 from jitdnn.torch.backend.substitutes import substitute
 
 
@@ -54,8 +54,6 @@ def _forward_and_backward(
     joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     draw_keys_first(joint.graph)
-    forward, backward = min_cut_rematerialization_partition(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs, **more
-    )
+    forward, backward = forward_and_backward(joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
     free_saved_layouts(forward.graph, backward.graph, num_fwd_outputs)
     return forward, backward

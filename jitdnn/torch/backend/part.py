@@ -106,7 +106,7 @@ class Part:
         """Saved tensors and gradients come from the heap. A model's outputs must stay resizable."""
         (shape, strides, dtype), block = call.results[number], None
         if self._role == "backward" or not self._is_exact[number]:
-            block = program.share.take(program.result_bytes[number])
+            block = program.share.take(program.result_bytes[number], self._role == "backward")
         if block is None:
             result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
         else:

@@ -21,6 +21,7 @@ from jitdnn.torch.backend.translation import is_arithmetic_on_sizes, obstacle
 aten = torch.ops.aten
 # These compute nothing, so leaving them to PyTorch is no fallback.
 _BOOKKEEPING = aten.copy_.default, aten._assert_scalar.default, aten._assert_async.msg, draw_keys
+_RESHAPES = aten.t.default, aten.permute.default, aten.view.default
 _VIEWS_IN_ALL_BUT_NAME = aten._unsafe_view.default, aten.sym_size.int, aten.sym_numel.default
 
 
@@ -29,6 +30,8 @@ def with_parts(
 ) -> fx.GraphModule:
     """The same function, with a call for each part. `weights` numbers the inputs to freeze."""
     graph = module.graph
+    if role == "backward":
+        _absorb_last_views(graph)
     left = fallbacks(graph)
     if left and not options.fallback:
         reasons = dict.fromkeys(f"{node.target}: {obstacle(node)}" for node in left)
@@ -54,8 +57,18 @@ def free_saved_layouts(forward: fx.Graph, backward: fx.Graph, results: int) -> N
             node.meta["jitdnn_is_saved"] = True
 
 
+def _absorb_last_views(backward: fx.Graph) -> None:
+    """A gradient that only reshapes a new tensor is written in its own shape, to save the calls."""
+    for gradient in backward.output_node().all_input_nodes:
+        node = gradient
+        while node.target in _RESHAPES and _is_repeated(node) and len(node.users) == 1:
+            node = node.all_input_nodes[0]
+        if node is not gradient and not _is_repeated(node) and _is_ours(node):
+            gradient.meta["jitdnn_is_new"] = len(node.users) == 1
+
+
 def _is_repeated(node: fx.Node) -> bool:
-    if node.op != "call_function":
+    if node.op != "call_function" or node.meta.get("jitdnn_is_new"):
         return False
     if node.target is operator.getitem:
         return _is_repeated(node.all_input_nodes[0])
