@@ -42,6 +42,24 @@ def mnist_cnn() -> nn.Module:
     )
 
 
+def mlp(width: int) -> nn.Module:
+    return nn.Sequential(*(each for _ in range(4) for each in (nn.Linear(width, width), nn.ReLU())))
+
+
+def tiny_cnn() -> nn.Module:
+    layers = nn.Sequential()
+    for inputs, outputs in (1, 4), (4, 8):
+        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
+        layers.extend([nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)])
+    return layers.extend([nn.Flatten(), nn.Linear(128, 10)])
+
+
+def encoder(width: int) -> nn.Module:
+    """The tanh keeps the last norm from making the loss a constant."""
+    layers = (nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0) for _ in range(2))
+    return nn.Sequential(*layers, nn.Tanh())
+
+
 def recurrent(kind: type[nn.RNNBase]) -> nn.Module:
     return kind(128, 256, num_layers=2, bidirectional=True)
 
@@ -62,6 +80,14 @@ ROWS = {
     "lstm": Row("LSTM training, batch 32", partial(recurrent, nn.LSTM), (50, 32, 128)),
     "gru": Row("GRU training, batch 32", partial(recurrent, nn.GRU), (50, 32, 128)),
     "cnn-f64": Row("f64 CNN training, batch 64", mnist_cnn, (64, 1, 28, 28), dtype=torch.float64),
+    # These gain little or nothing, and must lose no more than 5%.
+    "small-mlp": Row("Tiny MLP inference, batch 1", partial(mlp, 16), (1, 16), False),
+    "small-mlp-training": Row("Small MLP training, batch 64", partial(mlp, 256), (64, 256)),
+    "small-cnn": Row("Tiny CNN inference, batch 1", tiny_cnn, (1, 1, 16, 16), False),
+    "small-cnn-training": Row("Tiny CNN training, batch 8", tiny_cnn, (8, 1, 16, 16)),
+    "small-gru": Row("GRU inference, one step", partial(nn.GRU, 32, 32), (1, 1, 32), False),
+    "small-encoder": Row("Small encoder inference", partial(encoder, 64), (16, 1, 64), False),
+    "small-encoder-training": Row("Encoder training, batch 4", partial(encoder, 256), (64, 4, 256)),
 }
 HEADINGS = (
     "Work",
@@ -126,7 +152,8 @@ def measure(row: Row, seconds: float) -> list[str]:
     times = alternate([turn_of(side.step) for side in sides], seconds, rounds=5)
 
     def time(side: int) -> str:
-        return f"{1e3 * statistics.median(times[side]):.1f}"
+        milliseconds = 1e3 * statistics.median(times[side])
+        return f"{milliseconds:.{1 if milliseconds > 10 else 3}f}"
 
     def ratio(theirs: int, ours: int) -> str:
         pairs = zip(times[theirs], times[ours], strict=True)

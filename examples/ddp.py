@@ -27,14 +27,14 @@ def train(rank: int, rendezvous: str, steps: int) -> None:
         "gloo", rendezvous, timedelta(minutes=2), world_size=PROCESSES, rank=rank
     )
     torch.manual_seed(0)
-    single = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 6 * 6, 4))
+    single = nn.Sequential(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 6 * 6, 4))
     model = nn.parallel.DistributedDataParallel(jitdnn.torch.convert(copy.deepcopy(single)))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    patterns = torch.randn(4, 1, 8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+    patterns = torch.randn(4, 16, 8, 8)
 
     for step in range(steps):
         labels = torch.randint(len(patterns), (BATCH,))
-        images = patterns[labels] + torch.randn(BATCH, 1, 8, 8)
+        images = patterns[labels] + torch.randn(BATCH, 16, 8, 8)
         optimizer.zero_grad()
         cross_entropy(
             model(images.chunk(PROCESSES)[rank]), labels.chunk(PROCESSES)[rank]

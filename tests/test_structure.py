@@ -22,8 +22,8 @@ LAYERS = [
     {"__main__"},
 ]
 HEIGHT = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
-# NamedTuple's methods.
-STANDARD = {"_replace", "_fields", "_make", "_asdict"}
+# NamedTuple's methods, and what a PyTorch module holds.
+STANDARD = {"_replace", "_fields", "_make", "_asdict", "_parameters"}
 
 PATHS = {
     ".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.glob("jitdnn/**/*.py")

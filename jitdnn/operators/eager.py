@@ -130,7 +130,9 @@ class Call:
         lowered = lower(operator, descs, attributes)
         self._packed = lowered.parameters[[*descs].index("weights")].desc if packs else None
         self._compiled = Compiled(lowered, aligned_inputs=False)
-        self._in_order = itemgetter(*descs, *operands)
+        # With these, a caller who knows that its memory suits may skip `run`.
+        self.executable = self._compiled.executable
+        self.in_order = itemgetter(*descs, *operands)
 
     def run(self, tensors: Arrays) -> dict[str, Array]:
         values: dict[str, Any] = {**tensors}
@@ -144,7 +146,7 @@ class Call:
                 values[name] = values[name].laid_out(self._packed)
             else:
                 values[name] = np.asarray(values[name])
-        self._compiled(self._in_order(values))
+        self._compiled(self.in_order(values))
         if (watched := watcher.get()) is not None:
             watched.append(self._compiled.lowered)
         return results

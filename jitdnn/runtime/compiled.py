@@ -16,14 +16,14 @@ class Compiled:
     def __init__(self, lowered: Lowered, aligned_inputs: bool = True) -> None:
         started = perf_counter()
         self.lowered, self._aligned_inputs = lowered, aligned_inputs
-        self._executable = Executable(
+        self.executable = Executable(
             lowered.kernel,
             lowered.sizes,
             lowered.most_workers,
             lowered.tables,
             takes_scratch=bool(lowered.scratchpad_workers),
         )
-        self._shortcut = Shortcut(lowered.parameters, lowered.in_place, self._executable)
+        self._shortcut = Shortcut(lowered.parameters, lowered.in_place, self.executable)
         self.announce("cache_miss", started)
 
     @cached_property
@@ -38,7 +38,7 @@ class Compiled:
             return
         started = perf_counter()
         addresses, _keep_alive = self.signature.bind(values, self._aligned_inputs)
-        self._executable(addresses)
+        self.executable(addresses)
         if is_verbose:
             verbose.report("exec", self.lowered, perf_counter() - started)
 

@@ -8,6 +8,6 @@ if find_spec("torch") is None:
         name="torch",
     )
 
-from jitdnn.torch.conversion import Report, convert, report
+from jitdnn.torch.conversion import Report, convert, report, revert
 
-__all__ = ["Report", "convert", "report"]
+__all__ = ["Report", "convert", "report", "revert"]

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from jitdnn.operators.normalization import Normalization
 from jitdnn.torch.gradient import Gradients
-from jitdnn.torch.layer import TOO_SMALL, UNSUITED, Layer, is_large
+from jitdnn.torch.layer import UNSUITED, Layer
 from jitdnn.torch.library import Fill, torch_operator
 from jitdnn.torch.tensors import (
     empty,
@@ -23,7 +23,13 @@ from jitdnn.torch.tensors import (
 
 class _Norm(Layer, _BatchNorm):
     def forward(self, input: Tensor) -> Any:
-        weight, bias, mean, variance = self.weight, self.bias, self.running_mean, self.running_var
+        if self._is_small(input, "batch_norm"):
+            return self._in_pytorch(input)
+        (weight, bias), mean, variance = (
+            self._weight_and_bias(),
+            self.running_mean,
+            self.running_var,
+        )
         if self._declines(self._objection(input, weight, bias, mean, variance)):
             return super().forward(input)
         if not self.training and mean is not None and variance is not None:
@@ -35,12 +41,18 @@ class _Norm(Layer, _BatchNorm):
             self._track(mean, variance, input.numel() // input.shape[1])
         return y
 
+    def _in_pytorch(self, x: Tensor) -> Any:
+        """Inference is so quick that it must make up for `_is_small`, like `_weight_and_bias`."""
+        mean, variance = self._buffers.get("running_mean"), self._buffers.get("running_var")
+        if self.training or mean is None or variance is None:
+            return super().forward(x)
+        self._check_input_dim(x)  # type: ignore[no-untyped-call]
+        return functional.batch_norm(x, mean, variance, *self._weight_and_bias(), eps=self.eps)
+
     def _objection(self, x: Tensor, *per_channel: Tensor | None) -> str | None:
         given = [each for each in per_channel if each is not None]
         if reason := objection(x) or (objection(*given) if given else None):
             return reason
-        if not is_large(x, "norm"):
-            return TOO_SMALL
         self._check_input_dim(x)  # type: ignore[no-untyped-call]
         channels, running = x.shape[1], [each for each in per_channel[2:] if each is not None]
         fits = (

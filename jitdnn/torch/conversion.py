@@ -1,6 +1,6 @@
 """Gives a model's layers their jitdnn classes, and says which it left."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -9,10 +9,11 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.torch import batch_norm, convolution, linear, pooling, recurrent
-from jitdnn.torch.layer import Layer, latest_calls
+from jitdnn.torch import batch_norm, convolution, linear, norms, pooling, recurrent
+from jitdnn.torch.layer import LATEST_CALL, Layer
 
 Model = TypeVar("Model", bound=nn.Module)
+Filter = Callable[[str, nn.Module], bool]
 
 LAYERS: tuple[type[Layer], ...] = (
     linear.Linear,
@@ -20,6 +21,8 @@ LAYERS: tuple[type[Layer], ...] = (
     *(convolution.ConvTranspose1d, convolution.ConvTranspose2d, convolution.ConvTranspose3d),
     *(recurrent.LSTM, recurrent.GRU, recurrent.RNN),
     *(batch_norm.BatchNorm1d, batch_norm.BatchNorm2d, batch_norm.BatchNorm3d),
+    *(norms.LayerNorm, norms.GroupNorm, norms.RMSNorm),
+    *(norms.InstanceNorm1d, norms.InstanceNorm2d, norms.InstanceNorm3d),
     *(pooling.MaxPool1d, pooling.MaxPool2d, pooling.MaxPool3d),
     *(pooling.AvgPool1d, pooling.AvgPool2d, pooling.AvgPool3d),
 )
@@ -62,11 +65,17 @@ class Report:
         return "\n".join([f"Layers on jitdnn: {ours}. Left to PyTorch: {len(reasons)}.", *lines])
 
 
-def convert(model: Model, *, algorithm: Literal["auto", "direct"] | None = None) -> Model:
+def convert(
+    model: Model,
+    *,
+    algorithm: Literal["auto", "direct"] | None = None,
+    filter: Filter | None = None,
+) -> Model:
     """Move the layers of `model` to jitdnn, in place, and return it.
 
     Each layer stays the same object, with the same parameters, buffers and hooks, and an
     instance of its stock class. `report(model)` says which layers were left, and why.
+    With a `filter`, only the layers for which `filter(name, layer)` is true are touched.
 
     Convolutions start with the `algorithm` "auto", which may choose Winograd. A NaN, an infinity or
     a huge input then also spoils nearby outputs whose windows do not hold it. "direct" rules that
@@ -77,15 +86,22 @@ def convert(model: Model, *, algorithm: Literal["auto", "direct"] | None = None)
         raise InvalidArgumentsError(
             f"convert: algorithm is {algorithm!r}, but must be 'auto', 'direct' or None"
         )
-    for module in model.modules():
+    for module in _chosen(model, filter, "convert"):
         if not isinstance(module, Layer) and _obstacle(module) is None:
-            layer = CONVERTERS[_class_of(module)]
-            if is_parametrized(module):
-                # PyTorch's generated class holds the properties, and copies of a model share it.
-                layer = type(type(module).__name__, (layer,), dict(vars(type(module))))
-            module.__class__ = layer
+            _change_class(module, CONVERTERS[_class_of(module)])
         if algorithm is not None and isinstance(module, convolution.Convolution):
             module.jitdnn_algorithm = algorithm
+    return model
+
+
+def revert(model: Model, *, filter: Filter | None = None) -> Model:
+    """Undo `convert`, in place, and return the model. It then loads and runs without jitdnn."""
+    _require_module(model, "revert")
+    for module in _chosen(model, filter, "revert"):
+        if _class_of(module) in LAYERS:
+            _change_class(module, _class_of(module).__bases__[-1])
+            for name in "jitdnn_algorithm", LATEST_CALL:
+                vars(module).pop(name, None)
     return model
 
 
@@ -96,8 +112,8 @@ def report(model: nn.Module) -> Report:
     for name, module in model.named_modules():
         if isinstance(module, Layer):
             converted.append(name)
-            if module in latest_calls:
-                calls[name] = latest_calls[module]
+            if LATEST_CALL in vars(module):
+                calls[name] = vars(module)[LATEST_CALL]
         elif _is_layer(module) and "parametrizations" not in name.split("."):
             left[name] = _obstacle(module) or "convert has not been called on it"
         else:
@@ -106,6 +122,21 @@ def report(model: nn.Module) -> Report:
     ran = tuple(name for name, reason in calls.items() if reason is None)
     declined = {name: reason for name, reason in calls.items() if reason is not None}
     return Report(tuple(converted), left, ran, declined, kinds)
+
+
+def _chosen(model: nn.Module, filter: Filter | None, function: str) -> list[nn.Module]:
+    """The filter sees only the kinds of layer that can be converted."""
+    if filter is not None and not callable(filter):
+        raise TypeError(f"{function}: filter must be a function of a name and a layer, or None")
+    layers = [pair for pair in model.named_modules() if isinstance(pair[1], tuple(CONVERTERS))]
+    return [layer for name, layer in layers if filter is None or filter(name, layer)]
+
+
+def _change_class(module: nn.Module, new: type) -> None:
+    if is_parametrized(module):
+        # PyTorch's generated class holds the properties, and copies of a model share it.
+        new = type(type(module).__name__, (new,), dict(vars(type(module))))
+    module.__class__ = new
 
 
 def _obstacle(module: nn.Module) -> str | None:

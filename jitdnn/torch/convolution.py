@@ -1,6 +1,7 @@
 """Convolutions and transposed convolutions."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,14 @@ class Convolution(Layer, _ConvNd):
     # `convert` sets it on a layer, and so it travels in copies and pickles.
     jitdnn_algorithm = "auto"
 
+    def _is_small_for(self, input: Tensor) -> bool:
+        taps, stride = prod(self.kernel_size), self.stride
+        # With few outputs in a group, PyTorch's vectors are mostly empty.
+        work: float = max(self.out_channels // self.groups, 16) * taps
+        if type(stride) is tuple and not self.transposed:
+            work /= prod(stride) or 1
+        return self._is_small(input, "linear" if taps == 1 else "convolution", work)
+
     def _convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Any, output_padding: Any
     ) -> Tensor | None:
@@ -50,10 +59,13 @@ class Convolution(Layer, _ConvNd):
 
 
 class _Conv(Convolution):
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        x, padding = self._padded(input, weight)
-        y = self._convolve(x, weight, bias, padding, output_padding=0)
-        return super()._conv_forward(input, weight, bias) if y is None else y
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self._weight_and_bias()
+        if not self._is_small_for(input):
+            x, padding = self._padded(input, weight)
+            if (y := self._convolve(x, weight, bias, padding, output_padding=0)) is not None:
+                return y
+        return self._conv_forward(input, weight, bias)
 
     def _padded(self, x: Tensor, weight: Tensor) -> tuple[Tensor, int | Sequence[int]]:
         """The input, and the zeros that are still to be added at both ends of each axis."""
@@ -75,14 +87,16 @@ class _Conv(Convolution):
 
 class _ConvTranspose(Convolution, _ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Any:
-        if self._declines(objection(input) if self.padding_mode == "zeros" else UNSUITED):
+        if self._is_small_for(input) or self._declines(
+            objection(input) if self.padding_mode == "zeros" else UNSUITED
+        ):
             return super().forward(input, output_size)
         axes, kernel = len(self.kernel_size), list(self.kernel_size)
         stride, padding, dilation = [
             list(per_axis(each, axes)) for each in (self.stride, self.padding, self.dilation)
         ]
         extra = self._output_padding(input, output_size, stride, padding, kernel, axes, dilation)
-        tensors = input, self.weight, self.bias  # Once, as a parametrization may have side effects.
+        tensors = input, *self._weight_and_bias()
         if (y := self._convolve(*tensors, padding, extra)) is not None:
             return y
         stock = getattr(functional, f"conv_transpose{axes}d")

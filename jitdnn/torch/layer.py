@@ -1,16 +1,30 @@
 """What all converted layers share."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch._C import _get_tracing_state
+from torch.compiler import is_dynamo_compiling
 
-from jitdnn.torch.tensors import is_channels_last, objection
+from jitdnn.torch.tensors import objection
 
-# For a contiguous input and a channels-last one. With fewer, PyTorch's own kernel is done before
-# ours has made up for its longer way through Python.
-FEWEST_ELEMENTS = {"norm": (1 << 19, 1 << 19), "pooling": (1 << 15, 1 << 19)}
+# With less work, PyTorch's own kernel is done before ours has made up for its longer way through
+# Python. Products count multiply-adds, recurrent layers steps times gates, and the others elements.
+LEAST_WORK = {
+    "linear": 1 << 25,
+    "convolution": 1 << 22,
+    "recurrent": 12,
+    "batch_norm": 1 << 20,
+    "layer_norm": 1 << 21,
+    "group_norm": 1 << 21,
+    "instance_norm": 1 << 17,
+    "rms_norm": 1 << 19,
+    "pooling": 1 << 15,
+    "channels_last_pooling": 1 << 19,
+}
+# Without AMX, PyTorch is slow at products in bf16 and f16, so far smaller ones gain.
+_LEAST_NARROW_PRODUCT = 1 << 20
 
 # The types that PyTorch multiplies with AMX on this CPU. jitdnn has nothing as fast.
 AMX_TYPES = tuple(
@@ -22,8 +36,8 @@ AMX_TYPES = tuple(
 TOO_SMALL = "the input is too small to gain"
 UNSUITED = "the shapes or settings do not suit jitdnn"
 
-# Why each layer's latest eager call went to PyTorch, or None if it ran on jitdnn.
-latest_calls: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
+# A layer notes under this name why its latest eager call went to PyTorch, or None if it did not.
+LATEST_CALL = "_jitdnn_latest_call"
 
 
 class Layer(nn.Module):
@@ -38,11 +52,45 @@ class Layer(nn.Module):
         """Why this stock layer must stay as it is, if it must."""
         return None
 
+    def _is_small(self, input: Any, kind: str, work_per_element: float = 1) -> bool:
+        """Whether to leave this call to PyTorch with no further look. It must cost next to nothing.
+
+        The backend gets stock operators at any size, since it can fuse those.
+        """
+        is_eager = not is_dynamo_compiling()
+        if not is_eager and _compiles_for_jitdnn():
+            return True
+        if is_eager and (type(input) is not Tensor or _get_tracing_state()):
+            return False
+        work = input.numel() * work_per_element
+        if work >= LEAST_WORK[kind]:
+            return False
+        if work_per_element > 1 and work >= _LEAST_NARROW_PRODUCT and _is_narrow(input):
+            return False
+        if is_eager:
+            self.__dict__[LATEST_CALL] = TOO_SMALL
+        return True
+
     def _declines(self, reason: str | None) -> bool:
         """Whether there is a reason to leave this call to PyTorch. It is noted for `report`."""
-        if not torch.compiler.is_dynamo_compiling():
-            latest_calls[self] = reason
+        if not is_dynamo_compiling():
+            self.__dict__[LATEST_CALL] = reason
         return reason is not None
+
+    def _weight_and_bias(self) -> tuple[Any, Any]:
+        """Read them once in a call, as a parametrization may have side effects.
+
+        Going round `Module.__getattr__` saves about the time that `_is_small` takes.
+        """
+        own = self._parameters
+        if "weight" in own and "bias" in own:
+            return own["weight"], own["bias"]
+        return self.weight, self.bias
+
+    def __getstate__(self) -> Any:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop(LATEST_CALL, None)
+        return state
 
     def _get_name(self) -> str:
         return f"jitdnn.{super()._get_name()}"  # type: ignore[no-untyped-call]
@@ -56,9 +104,19 @@ def product_objection(first: Tensor, *others: Tensor | None) -> str | None:
     return reason
 
 
-def is_large(x: Tensor, kind: str) -> bool:
-    contiguous, channels_last = FEWEST_ELEMENTS[kind]
-    return x.numel() >= (channels_last if is_channels_last(x) else contiguous)
+def _is_narrow(x: Tensor) -> bool:
+    return x.dtype.itemsize == 2 or torch.is_autocast_enabled("cpu")
+
+
+def _compiles_for_jitdnn() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    return getattr(backend, "_compiler_name", None) == "jitdnn"
+
+
+# Dynamo then calls it while it traces. `assume_constant_result` would import Dynamo for everyone.
+vars(_compiles_for_jitdnn)["_dynamo_marked_constant"] = True
 
 
 def per_axis(value: Any, axes: int) -> tuple[int, ...]:

@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitdnn.operators import eager
-from jitdnn.operators.operator import Operator, first_equal
-from jitdnn.runtime.openmp import borrowed
 from jitdnn.torch.gradient import Gradient, Gradients
-from jitdnn.torch.tensors import as_array, check_storages
+from jitdnn.torch.replay import replayed
+from jitdnn.torch.tensors import check_storages
 
 LIBRARY = torch.library.Library("jitdnn", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 # fill(operator, **tensors) computes the results or the gradients that are among the tensors.
+# In place of an operator it takes a function of arrays with their names.
 Fill = Callable[..., None]
 
 
@@ -31,7 +30,7 @@ class TorchOperator:
     """
 
     def __init__(self, schema: str, function: Callable[..., Any]) -> None:
-        kernel, fake = partial(function, _fill), partial(function, _leave_empty)
+        kernel, fake = partial(replayed, function), partial(function, _leave_empty)
 
         def checked_kernel(*arguments: Any) -> Any:
             check_storages(*arguments)
@@ -81,19 +80,5 @@ def torch_operator(schema: str) -> Callable[[Callable[..., Any]], TorchOperator]
     return partial(TorchOperator, schema)
 
 
-def _fill(operator: Operator, **tensors: Tensor | None) -> None:
-    """The tensors go by the operator's names. An empty one stands for one that is absent."""
-    operator, arrays = first_equal(operator), {}
-    for name, tensor in tensors.items():
-        if tensor is not None and (array := as_array(tensor)).shape != (0,):
-            arrays[name] = array
-    results = tuple([name for name in operator.results + operator.saved if name in arrays])
-    with borrowed(torch.get_num_threads()):
-        if operator.results[0] in results:
-            eager.apply(operator, arrays, results)
-        else:
-            operator.gradient(eager.apply, arrays, arrays)
-
-
-def _leave_empty(operator: Operator, **tensors: Tensor | None) -> None:
+def _leave_empty(work: object, **tensors: Tensor | None) -> None:
     pass

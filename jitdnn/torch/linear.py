@@ -11,20 +11,33 @@ from jitdnn.torch.autocast import autocast
 from jitdnn.torch.gradient import PRODUCT_READS, Gradients
 from jitdnn.torch.layer import UNSUITED, Layer, product_objection
 from jitdnn.torch.library import Fill, torch_operator
+from jitdnn.torch.tensors import is_intercepted
 
 _OPERATOR = InnerProduct()
+# With so many weights, one row takes anyone the time to read them. For a few rows, PyTorch's
+# packing multiplies the work.
+_MANY_WEIGHTS, _PACKING = 1 << 19, 8
 
 
 class Linear(Layer, nn.Linear):
     """`nn.Linear` on jitdnn."""
 
     def forward(self, input: Tensor) -> Tensor:
-        # Each is read once, as a parametrization may have side effects.
-        input, weight, bias = autocast(input, self.weight, self.bias)
+        weight, bias = self._weight_and_bias()
+        if self._is_small_for(input):
+            return functional.linear(input, weight, bias)
+        input, weight, bias = autocast(input, weight, bias)
         if self._declines(product_objection(input, weight, bias) or _misfit(input, weight, bias)):
             return functional.linear(input, weight, bias)
         result: Tensor = _linear(input, weight, bias)
         return result
+
+    def _is_small_for(self, input: Tensor) -> bool:
+        work = self.out_features
+        if work * self.in_features >= _MANY_WEIGHTS and type(input) is Tensor:
+            is_one_row = not is_intercepted() and input.numel() == self.in_features
+            work *= 0 if is_one_row else _PACKING
+        return self._is_small(input, "linear", work)
 
 
 def _misfit(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from jitdnn.operators.pooling import AveragePooling, MaxPooling, Windows
 from jitdnn.torch.gradient import Gradients
-from jitdnn.torch.layer import TOO_SMALL, UNSUITED, Layer, is_large, per_axis
+from jitdnn.torch.layer import LEAST_WORK, TOO_SMALL, UNSUITED, Layer, per_axis
 from jitdnn.torch.library import Fill, torch_operator
 from jitdnn.torch.tensors import empty, is_channels_last, is_dense_channels_last, objection
 
@@ -22,6 +22,8 @@ class _Pool(Layer):
     _axes: ClassVar[int]
 
     def forward(self, input: Tensor) -> Any:
+        if self._is_small(input, "pooling"):
+            return super().forward(input)
         sizes = self.kernel_size, self.stride, self.padding, vars(self).get("dilation", 1)
         window = _windows([per_axis(each, self._axes) for each in sizes])
         if self._declines(objection(input) or self.obstacle(self) or self._misfit(input, window)):
@@ -36,7 +38,7 @@ class _Pool(Layer):
         if input.dim() - self._axes not in (1, 2):
             return UNSUITED
         x = input if input.dim() == self._axes + 2 else input.unsqueeze(0)
-        if not is_large(x, "pooling"):
+        if is_channels_last(x) and x.numel() < LEAST_WORK["channels_last_pooling"]:
             return TOO_SMALL
         return None if _fits(x, window) else UNSUITED
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from jitdnn.operators.recurrent import CELLS, PARAMETERS, in_layer
-from jitdnn.torch.layer import UNSUITED, Layer, product_objection
+from jitdnn.torch.layer import LEAST_WORK, TOO_SMALL, UNSUITED, Layer, product_objection
 from jitdnn.torch.recurrent_operators import recurrent_layer
+from jitdnn.torch.tensors import is_intercepted
 
 
 class _Recurrent(Layer, nn.RNNBase):
@@ -18,6 +19,8 @@ class _Recurrent(Layer, nn.RNNBase):
         return "jitdnn's LSTM has no proj_size" if module.proj_size else None
 
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+        if self._is_short(input) and self._declines(TOO_SMALL):
+            return super().forward(input, hx)  # type: ignore[no-any-return]
         is_lstm, is_packed = self.mode == "LSTM", isinstance(input, PackedSequence)
         states = []
         if hx is not None:
@@ -37,6 +40,14 @@ class _Recurrent(Layer, nn.RNNBase):
         else:
             output, finals = self._run(input, states, layers)
         return output, tuple(finals) if is_lstm else finals[0]
+
+    def _is_short(self, input: Any) -> bool:
+        """PyTorch pays for each gate in each step, and we pay once for the call and for packing."""
+        if type(input) is not Tensor or input.dim() not in (2, 3) or is_intercepted():
+            return False
+        steps = input.shape[1 if self.batch_first and input.dim() == 3 else 0]
+        gates = CELLS[self.mode.lower()].equations.gates
+        return steps * gates < LEAST_WORK["recurrent"]
 
     def _layer_parameters(self, layer: int) -> list[Any]:
         """Read by name in each call, since pruning and parametrizations replace them."""

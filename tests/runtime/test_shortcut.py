@@ -38,7 +38,7 @@ def read_only(array):
 
 def new_shortcut(primitive):
     code = primitive._compiled
-    return shortcut.Shortcut(code.lowered.parameters, code.lowered.in_place, code._executable)
+    return shortcut.Shortcut(code.lowered.parameters, code.lowered.in_place, code.executable)
 
 
 def takes_shortcut(primitive, args):
@@ -181,7 +181,7 @@ def test_buffers_outlive_their_replacement_while_other_threads_run():
 
     primitive = copier()
     address = ctypes.cast(kernel, ctypes.c_void_p).value
-    with mock.patch.object(primitive._compiled._executable, "address", address):
+    with mock.patch.object(primitive._compiled.executable, "address", address):
         assert new_shortcut(primitive).run(tuple(args.values()))
     assert seen == [True, True]
     assert [buffer() for buffer in watched] == [None, None]

@@ -97,7 +97,9 @@ def caller(front_end, rows):
     import torch
 
     from jitdnn.torch import convert
+    from jitdnn.torch.layer import LEAST_WORK
 
+    LEAST_WORK.update(convolution=0, linear=0)  # This is a process of its own.
     layer = convert(torch.nn.Conv2d(4, 4, 3))
     return lambda number: layer(torch.from_numpy(image(number)))
 

@@ -81,7 +81,9 @@ def small_network():
     import torch
 
     from jitdnn.torch import convert
+    from jitdnn.torch.layer import LEAST_WORK
 
+    LEAST_WORK.update(convolution=0, linear=0)  # This is a process of its own.
     torch.manual_seed(0)
     layers = torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.Conv2d(8, 4, 1)
     return convert(torch.nn.Sequential(*layers))

@@ -264,7 +264,7 @@ def test_bf16_products_are_left_to_amx(name, monkeypatch):
 
 
 def test_the_report_is_a_short_table_of_what_ran(monkeypatch):
-    monkeypatch.undo()
+    monkeypatch.setitem(jitdnn.torch.layer.LEAST_WORK, "batch_norm", 100)
     blocks = [nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.ReLU()) for _ in range(50)]
     model = convert(nn.Sequential(*blocks))
     model[:40](torch.randn(4, 5))

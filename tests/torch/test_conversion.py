@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from collections import defaultdict
 
 import pytest
 
@@ -12,7 +13,7 @@ from torch import nn  # noqa: E402
 from torch.nn.utils import parametrizations, parametrize  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from jitdnn.torch import convert, report  # noqa: E402
+from jitdnn.torch import convert, report, revert  # noqa: E402
 from jitdnn.torch.library import TorchOperator  # noqa: E402
 
 
@@ -180,6 +181,44 @@ def test_the_report_says_what_was_left_and_why():
     assert report(nn.Linear(2, 2)).left == {"": "convert has not been called on it"}
 
 
+def test_a_filter_chooses_the_layers(stock):
+    convert(stock, filter=lambda name, layer: name == "0" or isinstance(layer, nn.Linear))
+    assert report(stock).converted == ("0", "5")
+    assert report(revert(stock, filter=lambda name, _: name == "5")).converted == ("0",)
+    with pytest.raises(TypeError, match="filter must be a function"):
+        convert(stock, filter=["0"])
+
+
+def test_reverting_leaves_no_trace(stock, ours, x, calls):
+    convert(ours, algorithm="direct")(x)
+    assert revert(ours) is ours
+    assert b"jitdnn" not in pickle.dumps(ours)
+    parametrizations.weight_norm(convert(ours)[0])
+    calls.clear()
+    assert_near(revert(ours)(x), stock(x))
+    assert not calls
+    assert type(parametrize.remove_parametrizations(ours[0], "weight")) is nn.Conv2d
+
+
+def test_small_layers_give_pytorchs_own_bits(monkeypatch, stock, ours, x, calls):
+    monkeypatch.setattr("jitdnn.torch.layer.LEAST_WORK", defaultdict(lambda: 1 << 20))
+    for training in True, False:
+        found, expected = (gradients(each.train(training), x) for each in (ours, stock))
+        assert_close(found, expected, rtol=0, atol=0)
+    assert not calls
+    assert set(report(ours).declined.values()) == {"the input is too small to gain"}
+    assert not report(copy.deepcopy(ours)).declined
+
+
+@torch.no_grad()
+def test_a_repeated_call_follows_its_own_tensors():
+    layer, a, b = convert(nn.Linear(6, 6)), torch.randn(6, 6), torch.randn(6, 6)
+    strided = torch.randn(2, 2, 3, 6).transpose(1, 2)
+    for x in layer.weight, a, b, layer.weight, torch._neg_view(a), a.T, strided[0], strided[1]:
+        layer.bias.add_(1)
+        assert_near(layer(x), nn.functional.linear(x, layer.weight, layer.bias))
+
+
 def test_only_a_module_can_be_converted(stock):
     with pytest.raises(TypeError, match="model is a OrderedDict, not a torch"):
         convert(stock.state_dict())
@@ -232,11 +271,11 @@ def test_compile_takes_the_operators_in_one_graph(stock, ours, x):
     assert_near(ours.state_dict(), stock.state_dict())
 
 
-def test_norms_and_pooling_leave_small_tensors_to_pytorch(monkeypatch):
+def test_layers_leave_small_tensors_to_pytorch(monkeypatch):
     monkeypatch.undo()
-    for layer in nn.BatchNorm2d(8), nn.MaxPool2d(2):
+    for layer in nn.BatchNorm2d(8), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3), nn.InstanceNorm2d(8):
         convert(layer)
-        small, large = (torch.randn(1, 8, n, n, requires_grad=True) for n in (8, 256))
+        small, large = (torch.randn(1, 8, n, n, requires_grad=True) for n in (8, 400))
         assert "jitdnn" not in layer(small).grad_fn.name()
         assert "jitdnn" in layer(large).grad_fn.name()
 
