@@ -18,9 +18,8 @@ from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.passes.layouts import choose_layouts, is_packed
 from jitdnn.graph.sizes import Symbols, examples_of, index_of, is_symbolic, resolved
 from jitdnn.operators.eager import DType
-from jitdnn.operators.elementwise import Elementwise
 from jitdnn.operators.lowering import Problem
-from jitdnn.operators.operator import Operator
+from jitdnn.operators.operator import Names, Operator
 from jitdnn.operators.views import Strided, Viewing
 from jitdnn.runtime import host
 from jitdnn.runtime.lowered import Lowered
@@ -28,6 +27,8 @@ from jitdnn.runtime.lowered import Lowered
 # A place in a blueprint's list of numbers. Equal expressions have one, and are worked out once.
 Slot = int
 Slots = tuple[Slot, ...]
+
+_STAND_IN = MemoryDesc((1,), "f32")
 
 
 class _Tensor(NamedTuple):
@@ -48,7 +49,9 @@ class Layer(NamedTuple):
     """What equations that are lowered alike have in common."""
 
     operator: Operator
-    then: Elementwise | None
+    # Its epilogue, with a stand-in for each of the operands, whose names follow.
+    attributes: Attributes
+    operands: Names
     tensors: Mapping[str, _Tensor]
     frozen: str | None
     varies: bool
@@ -56,9 +59,9 @@ class Layer(NamedTuple):
 
     def lowered(self, sizes: Mapping[str, int], numbers: Sequence[int]) -> Lowered:
         descs = {name: tensor.desc(numbers) for name, tensor in self.tensors.items()}
-        attributes = Attributes()
-        if self.then:
-            attributes = self.then.as_post_op([descs.pop(name) for name in self.then.inputs[1:]])
+        attributes = self.attributes
+        if self.operands:
+            attributes = attributes.with_operands([descs.pop(name) for name in self.operands])
         operator = resolved(self.operator, sizes) if self.has_symbolic_settings else self.operator
         problem = Problem(operator, descs, attributes, host.host_target(), self.frozen)
         return problem.lower(wish="general" if self.varies else "fixed")
@@ -177,8 +180,8 @@ class Blueprint:
         return Call(number, layer, operands, varies)
 
     def _layer_number(self, equation: Equation) -> int:
-        operator, has_symbols = equation.operator, is_symbolic(equation.operator)
-        tensors, varies = {}, has_symbols
+        operator, then, tensors = equation.operator, equation.then, {}
+        varies = has_symbols = is_symbolic(operator)
         for name, value in _tensors(equation).items():
             dtype, shape = data_type_of(value.dtype), self._slots_of(value.shape)
             if is_packed(equation, name):
@@ -188,11 +191,14 @@ class Blueprint:
                 tensors[name] = _Tensor(dtype, shape, strides and self._slots_of(strides))
                 varies |= is_symbolic((value.shape, strides))
         # Hashing a symbol would tie the blueprint to its value.
-        key = repr(operator) if has_symbols else operator.key, equation.then, *tensors.items()
+        key = repr(operator) if has_symbols else operator.key, then, *tensors.items()
         if key not in self._layer_numbers:
             frozen = next((name for name in equation.inputs if is_packed(equation, name)), None)
+            operands = then.inputs[1:] if then else ()
+            attributes = then.as_post_op([_STAND_IN] * len(operands)) if then else Attributes()
+            layer = Layer(operator, attributes, operands, tensors, frozen, varies, has_symbols)
             self._layer_numbers[key] = len(self.layers)
-            self.layers.append(Layer(operator, equation.then, tensors, frozen, varies, has_symbols))
+            self.layers.append(layer)
         return self._layer_numbers[key]
 
     def _strides_of(self, value: Value) -> Ints | None:

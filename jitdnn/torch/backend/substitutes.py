@@ -1,10 +1,10 @@
-"""Keeps `interpolate` whole. PyTorch would spell it as lookups before any decomposition is asked.
+"""Replaces calls in Dynamo's graph that PyTorch spells badly before any decomposition is asked.
 
-So its calls are replaced earlier, in Dynamo's graph, by an operator of our own.
+`interpolate` would become lookups, and so gets an operator of our own.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +18,27 @@ def substitute(module: fx.GraphModule) -> None:
     """Checkpointed regions are modules within it."""
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
-            calls = each.graph.find_nodes(op="call_function", target=functional.interpolate)
+            calls = [node for node in each.graph.nodes if node.target in _SUBSTITUTES]
             for node in calls:
-                node.target = interpolate
+                node.target = _SUBSTITUTES[node.target]
             if calls:
                 each.recompile()
+
+
+def _average_pool(axes: int) -> Callable[..., Tensor]:
+    """Over a whole image with channels last, PyTorch takes a mean and then calls `as_strided_`."""
+    usual = getattr(functional, f"adaptive_avg_pool{axes}d")
+
+    def adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
+        counts = output_size if isinstance(output_size, Sequence) else [output_size]
+        is_whole = all(type(count) is int and count == 1 for count in counts)
+        image = input.unsqueeze(-2) if axes == 1 else input
+        is_plain = torch._prims_common.suggest_memory_format(image) == torch.contiguous_format
+        if is_plain or not is_whole or input.dim() != axes + 2:
+            return usual(input, output_size)  # type: ignore[no-any-return]
+        return input.movedim(1, -1).mean([*range(1, axes + 1)], keepdim=True).movedim(-1, 1)
+
+    return adaptive_avg_pool
 
 
 def interpolate(
@@ -54,6 +70,14 @@ def interpolate(
     sizes = [_scaled(*pair) for pair in zip(input.shape[2:], numbers, strict=True)]
     factors = None if recompute_scale_factor else [*map(float, numbers)]
     return resample(input, sizes, factors, mode, align_corners)  # type: ignore[no-any-return]
+
+
+_SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
+    functional.interpolate: interpolate,
+    functional.adaptive_avg_pool1d: _average_pool(1),
+    functional.adaptive_avg_pool2d: _average_pool(2),
+    functional.adaptive_avg_pool3d: _average_pool(3),
+}
 
 
 def _scaled(size: int, factor: float) -> int:
