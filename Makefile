@@ -15,7 +15,7 @@ test-emulated: .venv/extra-dev
 	tests/emulated/install.sh
 	tests/emulated/run.sh
 
-stress: .venv/extra-dev
+stress: .venv/extra-dev .venv/extra-pretrained
 	$(BIN)/python -m tests.stress.differential
 	$(BIN)/pytest tests/stress tests/kernels tests/primitives/test_size_classes.py --stress
 	$(BIN)/pytest tests/graph tests/ops/test_attention.py --stress
