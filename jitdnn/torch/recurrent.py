@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _get_tracing_state
 from torch.nn.utils.rnn import PackedSequence
 
 from jitdnn.operators.recurrent import CELLS, PARAMETERS, in_layer
 from jitdnn.torch.layer import LEAST_WORK, TOO_SMALL, UNSUITED, Layer, product_objection
 from jitdnn.torch.recurrent_operators import recurrent_layer
-from jitdnn.torch.tensors import is_intercepted
+
+_GATES = {name.upper(): cell.equations.gates for name, cell in CELLS.items()}
 
 
 class _Recurrent(Layer, nn.RNNBase):
@@ -43,11 +45,11 @@ class _Recurrent(Layer, nn.RNNBase):
 
     def _is_short(self, input: Any) -> bool:
         """PyTorch pays for each gate in each step, and we pay once for the call and for packing."""
-        if type(input) is not Tensor or input.dim() not in (2, 3) or is_intercepted():
+        if type(input) is not Tensor or _get_tracing_state():
             return False
-        steps = input.shape[1 if self.batch_first and input.dim() == 3 else 0]
-        gates = CELLS[self.mode.lower()].equations.gates
-        return steps * gates < LEAST_WORK["recurrent"]
+        rank = input.dim()
+        steps = input.size(1 if rank == 3 and self.batch_first else 0) if rank else 0
+        return steps * _GATES[self.mode] < LEAST_WORK["recurrent"]
 
     def _layer_parameters(self, layer: int) -> list[Any]:
         """Read by name in each call, since pruning and parametrizations replace them."""
