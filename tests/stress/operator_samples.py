@@ -11,7 +11,9 @@ import random
 import sys
 import warnings
 from collections import Counter
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cached_property, partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -94,7 +96,7 @@ class Case:
     def outcome(self):
         try:
             state = torch.get_rng_state()
-            self.expected = self.results(lambda module, inputs: module)
+            self.expected = self.results(uncompiled)
             self.is_random = not torch.equal(state, torch.get_rng_state())
         except Exception as failure:
             return Outcome("skip", f"eager: {failure}")
@@ -110,10 +112,15 @@ class Case:
         try:
             pairs = zip(self.results(backend), self.expected, strict=True)
             for number, (found, expected) in enumerate(pairs):
-                self.compare(f"result {number}", found, expected)
+                self.compare(number, found, expected)
         except Exception as failure:
             return f"{type(failure).__name__}: {failure}"
         return None
+
+    @cached_property
+    def exact(self):
+        """The results in float64, for where it is eager that rounds badly."""
+        return self.results(uncompiled, widens=True)
 
     def call(self, *tensors):
         given = iter(tensors)
@@ -121,9 +128,11 @@ class Case:
         first, args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         return tuple(filter(torch.is_tensor, pytree.tree_leaves(self.op(first, *args, **kwargs))))
 
-    def results(self, backend):
+    def results(self, backend, widens=False):
         """The outputs, the inputs as the call leaves them, and the gradients."""
         graph, inputs = fx.Graph(), [*map(copied, self.tensors)]
+        if widens:
+            inputs = [x.double() if x.is_floating_point() else x for x in inputs]
         sources = tuple(graph.placeholder(f"x{number}") for number in range(len(inputs)))
         graph.output(graph.call_function(self.call, sources))
         outputs = backend(fx.GraphModule({}, graph), inputs)(*inputs)
@@ -131,16 +140,14 @@ class Case:
         gradients = []
         if ends and starts:
             generator = torch.Generator().manual_seed(0)
-            seeds = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in ends]
+            seeds = [torch.randn(y.shape, generator=generator).bfloat16().to(y.dtype) for y in ends]
             gradients = torch.autograd.grad(ends, starts, seeds, materialize_grads=True)
         # The strides of a gradient are no part of PyTorch's promises.
         return [*outputs, *inputs, *(each.to_dense().contiguous() for each in gradients)]
 
-    def compare(self, name, found, expected):
-        for measure in lambda x: x.shape, lambda x: x.dtype, significant_strides:
-            assert measure(found) == measure(expected), (
-                f"{name}: {measure(found)}, not {measure(expected)}"
-            )
+    def compare(self, number, found, expected):
+        own, wanted = ((x.shape, x.dtype, significant_strides(x)) for x in (found, expected))
+        assert own == wanted, f"result {number} has {own}, not {wanted}"
         if self.is_random or self.op.has_nondeterministic_output or "empty" in self.op.name:
             return
         found, expected = found.detach().to_dense(), expected.detach().to_dense()
@@ -149,14 +156,16 @@ class Case:
             types = [x.dtype.to_real() for x in (expected, *self.tensors)]
             rtol, atol = max(TOLERANCES[each] for each in types if each in TOLERANCES)
             atol *= max(1, expected.abs().nan_to_num(0, 0).max().item())
-        torch.testing.assert_close(
-            found,
-            expected,
-            rtol=rtol,
-            atol=atol,
-            equal_nan=True,
-            msg=lambda text: f"{name}: {text}",
-        )
+        check = partial(torch.testing.assert_close, found, rtol=rtol, atol=atol, equal_nan=True)
+        with suppress(AssertionError):
+            return check(expected)
+        with suppress(Exception):
+            return check(self.exact[number].detach().to(found.dtype))
+        check(expected, msg=lambda text: f"result {number}: {text}")
+
+
+def uncompiled(module, inputs):
+    return module
 
 
 def copied(x):

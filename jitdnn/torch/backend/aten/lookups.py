@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -122,6 +123,25 @@ def scatter_reduce(
         raise UnimplementedError(f"jitdnn lacks scattering with {reduce!r}")
     start = x if include_self else scatter("set", x, dim, indices, 0)
     return scatter("add", start, dim, indices, source)
+
+
+def _ranks(mask: Any, shape: Sequence[int]) -> tuple[Any, Any]:
+    """The mask in this shape, and for each element that it selects, how many come before."""
+    mask = np.broadcast_to(mask, shape)
+    return mask, np.where(mask, np.cumsum(mask).reshape(shape) - 1, 0)
+
+
+@translates(aten.masked_scatter.default)
+def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    mask, ranks = _ranks(mask, np.where(mask, x, x).shape)
+    return np.where(mask, source.ravel()[_checked(ranks, source.size, RuntimeError)], x)
+
+
+@translates(aten.masked_scatter_backward.default)
+def masked_scatter_backward(dy: Any, mask: Any, shape: Sequence[int]) -> Any:
+    mask, ranks = _ranks(mask, dy.shape)
+    zeros = np.zeros_like(dy, shape=prod(shape))
+    return updated(zeros, ranks, np.where(mask, dy, 0), "add").reshape(shape)
 
 
 def _key(indices: Sequence[Any]) -> tuple[Any, ...]:

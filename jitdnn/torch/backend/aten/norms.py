@@ -112,6 +112,16 @@ def group_norm_backward(dy: Any, x: Any, mean: Any, scale: Any, weight: Any, *se
     return _gradients(_group_norm(groups), dy, x, mean, _variance(scale), weight, wanted)
 
 
+@translates(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(dy: Any, direction: Any, length: Any, _: Any, dim: int) -> Any:
+    others = tuple(axis for axis in range(dy.ndim) if axis != dim)
+
+    def weight(direction: Any, length: Any) -> Any:
+        return direction * (length / np.linalg.vector_norm(direction, axis=others, keepdims=True))
+
+    return ops.vjp(weight, wide(direction), wide(length))[1](wide(dy))
+
+
 _BATCH_NORM = Normalization((1,), (1,), 0, kind="batch_norm")
 
 
