@@ -12,12 +12,15 @@ from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from jitdnn.torch.backend.causal_masks import drop_causal_masks
+
 aten = torch.ops.aten
 
 
 def forward_and_backward(
     joint: fx.GraphModule, inputs: Any, **settings: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
+    drop_causal_masks(joint)
     for node in [*joint.graph.nodes]:
         if node.target is aten.native_layer_norm.default:
             _spell_out(node, node.args[2], node.args[3], is_by_channel=False)
