@@ -17,6 +17,7 @@ from jitdnn.graph.passes.dead_code import remove_dead_code
 from jitdnn.graph.passes.epilogues import fuse_epilogues
 from jitdnn.graph.passes.formulas import write_as_formulas
 from jitdnn.graph.passes.fusion import fuse_formulas
+from jitdnn.graph.passes.narrowing import narrow_to_slices
 from jitdnn.graph.passes.norms import recognise_norms
 from jitdnn.graph.passes.ordering import hoist_equations
 from jitdnn.graph.passes.padding import fold_padding
@@ -55,6 +56,7 @@ PASSES: tuple[Pass, ...] = (
     choose_products,
     simplify_views,
     share_common_code,
+    narrow_to_slices,
     fold_scales,
     fuse_formulas,
     fuse_epilogues,
