@@ -139,7 +139,7 @@ def start(job: Job, contender: str) -> Start:
     torch.set_grad_enabled(model.training)
     started = time.perf_counter()
     if contender == "jitdnn":
-        import_module("torch._dynamo")  # Any backend needs it, so it counts as PyTorch's time.
+        import_module("torch._functorch.aot_autograd")  # Its time is PyTorch's, not ours.
     own = Stopwatch() if contender == "jitdnn" else None
     side = Side(contender, model, x)
     side.step()

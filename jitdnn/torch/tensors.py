@@ -102,10 +102,15 @@ def as_array(tensor: Tensor) -> NDArray[Any]:
 
 
 _SHARED_TYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64"
-NUMPY_TYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED_TYPES.split()}
 # The array interface has no bf16, so its bits cross as integers.
-_TYPE_STRINGS = {torch.bfloat16: "=i2"} | {dtype: own.str for dtype, own in NUMPY_TYPES.items()}
-NUMPY_TYPES[torch.bfloat16] = data_type.bf16.numpy_dtype
+_TYPE_STRINGS = {getattr(torch, name): np.dtype(name).str for name in _SHARED_TYPES.split()}
+_TYPE_STRINGS[torch.bfloat16] = "=i2"
+KNOWN_TYPES = frozenset(_TYPE_STRINGS)
+
+
+def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    """It is no table, since NumPy's bf16 is slow to load."""
+    return data_type.bf16.numpy_dtype if dtype == torch.bfloat16 else np.dtype(_TYPE_STRINGS[dtype])
 
 
 def is_channels_last(tensor: Tensor) -> bool:

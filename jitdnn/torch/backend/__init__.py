@@ -9,6 +9,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
 from jitdnn.torch.backend import aten as _aten  # noqa: F401 (it fills the table)
+from jitdnn.torch.backend.bypass import Bypass
 from jitdnn.torch.backend.decompositions import decompositions
 from jitdnn.torch.backend.options import Options
 from jitdnn.torch.backend.part import Role
@@ -22,16 +23,18 @@ def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     chosen = Options.of(options or {})
+    inference = Bypass(partial(_compiled, chosen, role="inference"), module, inputs)
     backend = aot_autograd(
         fw_compiler=partial(_compiled, chosen, role="forward"),
         bw_compiler=partial(_compiled, chosen, role="backward"),
-        inference_compiler=partial(_compiled, chosen, role="inference"),
+        inference_compiler=inference,
         partition_fn=_forward_and_backward,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
     substitute(module)
-    return backend(module, inputs)
+    wrapped = backend(module, inputs)
+    return inference.function or wrapped
 
 
 def _compiled(

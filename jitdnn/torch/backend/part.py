@@ -4,11 +4,14 @@ import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import starmap
 from math import prod
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.core.layout import Ints
@@ -23,9 +26,10 @@ from jitdnn.runtime.openmp import borrowed
 from jitdnn.torch.backend.late_fallback import LateFallback
 from jitdnn.torch.backend.options import Options
 from jitdnn.torch.backend.translation import hint, shape_of, translated
-from jitdnn.torch.tensors import NUMPY_TYPES, as_array, check_storages, is_in_memory
+from jitdnn.torch.tensors import as_array, check_storages, is_in_memory, numpy_type
 
 _MOST_PROGRAMS = 256
+_version = attrgetter("_version")
 
 Role = Literal["inference", "forward", "backward"]
 
@@ -94,12 +98,9 @@ class Part:
             tensors.clear()
             with borrowed(torch.get_num_threads()):
                 return call.stages.run(held, partial(self._new_result, call.program, call))
-        results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-            for shape, strides, dtype in call.results
-        ]
+        results = [*starmap(_empty_strided_cpu, call.results)]
         with borrowed(torch.get_num_threads()):
-            call.program.run_at([each.data_ptr() for each in tensors + results])
+            call.program.run_at([*map(Tensor.data_ptr, tensors + results)])
         return results
 
     def _new_result(self, program: Program, call: _Call, number: int) -> Held:
@@ -108,7 +109,7 @@ class Part:
         if self._role == "backward" or not self._is_exact[number]:
             block = program.share.take(program.result_bytes[number], self._role == "backward")
         if block is None:
-            result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            result = _empty_strided_cpu(shape, strides, dtype)
         else:
             result = torch.frombuffer(block, dtype=dtype, count=prod(shape))
             result.as_strided_(shape, strides)
@@ -117,8 +118,7 @@ class Part:
     def _model(self, weights: Sequence[Tensor]) -> _Model:
         """One graph may serve several instances of a class, each with its own weights."""
         identity = tuple(map(id, weights))
-        stamp = [(each.data_ptr(), each.is_inference() or each._version) for each in weights]
-        model = self._models.get(identity)
+        stamp, model = _stamp(weights), self._models.get(identity)
         if model is None or model.stamp != stamp:
             check_storages(*weights)
             forget = partial(self._models.pop, identity)
@@ -171,7 +171,7 @@ class Part:
                 else:
                     given = inputs[number]
                     order = Strided(tuple(given.shape), given.stride()).order
-                    values[number] = trace.input(shape, NUMPY_TYPES[given.dtype], order)
+                    values[number] = trace.input(shape, numpy_type(given.dtype), order)
             graph = trace.graph([each.value for each in translated(self.graph, values)])
             orders = [
                 Strided(shape_of(example), _strides_of(example)).order if is_exact else None
@@ -183,6 +183,15 @@ class Part:
     @cached_property
     def _results(self) -> list[Tensor]:
         return [node.meta["val"] for node in self.graph.output_node().all_input_nodes]
+
+
+def _stamp(weights: Sequence[Tensor]) -> list[int]:
+    """It changes when PyTorch writes to any of them, or gives one other memory."""
+    addresses = [*map(Tensor.data_ptr, weights)]
+    try:
+        return [*addresses, *map(_version, weights)]
+    except RuntimeError:  # Tensors that were made in inference mode have no version.
+        return [*addresses, *(each._version for each in weights if not each.is_inference())]
 
 
 def _strides_of(example: Tensor) -> Ints:

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from jitdnn import ops
 from jitdnn.core.errors import UnimplementedError, error
 from jitdnn.graph.tracer import Trace, Tracer, active
-from jitdnn.torch.tensors import NUMPY_TYPES
+from jitdnn.torch.tensors import KNOWN_TYPES, numpy_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -99,7 +99,7 @@ def _obstacle(node: fx.Node) -> str | None:
     def stand_in(source: fx.Node) -> Any:
         example = source.meta["val"]
         if isinstance(example, Tensor):
-            return trace.input(shape_of(example), NUMPY_TYPES[example.dtype])
+            return trace.input(shape_of(example), numpy_type(example.dtype))
         return hint(example)
 
     try:
@@ -114,7 +114,7 @@ def _objection(example: object) -> str | None:
     if isinstance(example, Tensor):
         if example.device.type != "cpu" or example.layout != torch.strided or example.is_nested:
             return "a tensor is sparse, nested or not on the CPU"
-        if example.dtype not in NUMPY_TYPES:
+        if example.dtype not in KNOWN_TYPES:
             return f"jitdnn lacks the type {example.dtype}"
     if isinstance(example, (Tensor, *_NUMBERS)) and free_unbacked_symbols(example):
         return "a size or a number depends on the data"
@@ -141,7 +141,7 @@ def _result(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
     }
     is_several = isinstance(expected, tuple | list)
     if takes_dtype:
-        keywords["dtype"] = NUMPY_TYPES[(expected[0] if is_several else expected).dtype]
+        keywords["dtype"] = numpy_type((expected[0] if is_several else expected).dtype)
     try:
         found = function(*args, **keywords)
         if not is_several:
@@ -156,7 +156,7 @@ def _as_expected(found: Any, example: object) -> Any:
     if found is None or not isinstance(example, Tensor):
         return found
     own = lifted(found() if callable(found) else found)
-    return Tracer(own.trace, own.value).astype(NUMPY_TYPES[example.dtype], copy=False)
+    return Tracer(own.trace, own.value).astype(numpy_type(example.dtype), copy=False)
 
 
 def hint(number: Any) -> Any:

@@ -14,10 +14,9 @@ from jitdnn.graph.arrays.computing import compute
 from jitdnn.graph.arrays.lookups import check_range
 from jitdnn.graph.tracer import Tracer
 from jitdnn.torch.backend.translation import gradient_of, lifted, overloads, translates, wide_type
-from jitdnn.torch.tensors import NUMPY_TYPES
+from jitdnn.torch.tensors import numpy_type
 
 aten = torch.ops.aten
-_TORCH_TYPES = {own: dtype for dtype, own in NUMPY_TYPES.items()}
 
 
 def _in_type(dtype: Any, operands: Any) -> list[Any]:
@@ -34,12 +33,12 @@ def _arithmetic(function: Callable[..., Any], *operands: Any, dtype: Any, **sett
 def _comparison(function: Callable[..., Any], a: Any, b: Any) -> Any:
     """A tensor with no axes, like a number, counts only by its kind."""
     stand_ins = [
-        torch.empty((1,) * min(x.ndim, 1), dtype=_TORCH_TYPES[x.dtype], device="meta")
+        torch.empty((1,) * min(x.ndim, 1), dtype=getattr(torch, x.dtype.name), device="meta")
         if type(x) is Tracer
         else x.__class__()
         for x in (a, b)
     ]
-    return function(*_in_type(NUMPY_TYPES[torch.result_type(*stand_ins)], (a, b)))
+    return function(*_in_type(numpy_type(torch.result_type(*stand_ins)), (a, b)))
 
 
 def _scaled(x: Any, alpha: Any) -> Any:
