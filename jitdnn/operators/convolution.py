@@ -56,6 +56,8 @@ class Convolution(Weighted):
     # "direct", "winograd", or "auto" for the one that is expected to be faster.
     algorithm: str = "auto"
 
+    gradient_takes_epilogue = True
+
     @property
     def kind(self) -> str:
         return "deconvolution" if self.transposed else "convolution"
@@ -156,6 +158,8 @@ class Convolution(Weighted):
         is_gradient = roles is BACKWARD_WEIGHTS
         if roles is FORWARD:
             then, bias = tensors.epilogue(dst).after_adding(bias), None
+        elif roles is BACKWARD_DATA:
+            then = tensors.epilogue(src)
         if is_gradient and self.transposed:
             schedule.sum(dst, bias)
             bias = None

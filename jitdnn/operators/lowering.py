@@ -224,11 +224,16 @@ class Problem:
             preparation,
         )
 
+    @property
+    def _finished(self) -> str:
+        """The result that post-ops apply to."""
+        return "diff_src" if "diff_src" in self.tensors else "dst"
+
     def _dim_names(self) -> dict[str, DimNames]:
-        """Gradients vary as their tensors do, and the operands of post-ops as dst does."""
+        """Gradients vary as their tensors do, and the operands of post-ops as their result."""
         own, names = self.operator.run_time_dims(self._shapes), {}
         for name in self._descs:
-            model = name.removeprefix("diff_") if name in self.tensors else "dst"
+            model = (name if name in self.tensors else self._finished).removeprefix("diff_")
             if model in own:
                 names[name] = own[model]
         return names
@@ -277,7 +282,7 @@ class Problem:
                 check_writable_layout(name, desc)
             parameters.append(Parameter(name, desc, is_output))
         if attributes.post_ops:
-            for operand in post_op_operands(attributes, tensors["dst"]):
+            for operand in post_op_operands(attributes, tensors[self._finished]):
                 parameters.append(operand)
                 descs[operand.name] = operand.desc
         is_masked = False

@@ -94,6 +94,11 @@ class Operator:
         """Whether its plan applies `tensors.epilogue` to dst, so that work can be fused there."""
         return False
 
+    @property
+    def gradient_takes_epilogue(self) -> bool:
+        """The same for diff_src, in a pass of its gradient that writes nothing else."""
+        return False
+
     def shapes(self, given: Shapes) -> Shapes:
         """The shapes that its tensors must have, worked out from those of the main inputs."""
         return {"dst": given["src"]}
@@ -241,6 +246,10 @@ class Backward(Operator):
     @property
     def in_place(self) -> tuple[tuple[str, str], ...]:
         return (("diff_dst", "diff_src"),) if ("src", "dst") in self.forward.in_place else ()
+
+    @property
+    def takes_epilogue(self) -> bool:
+        return self.forward.gradient_takes_epilogue and self.results == ("diff_src",)
 
     def shapes(self, given: Shapes) -> Shapes:
         return self.forward.shapes(given)

@@ -149,7 +149,7 @@ class Case:
         own, wanted = ((x.shape, x.dtype, significant_strides(x)) for x in (found, expected))
         assert own == wanted, f"result {number} has {own}, not {wanted}"
         if self.is_random or self.op.has_nondeterministic_output or "empty" in self.op.name:
-            return
+            return None
         found, expected = found.detach().to_dense(), expected.detach().to_dense()
         rtol = atol = 0
         if expected.dtype.to_real() in TOLERANCES and expected.numel():

@@ -66,5 +66,6 @@ def _fused(
     then = Elementwise(Formula.of(function, 1 + count), operand_count=count)
     inputs = {**kernel.inputs, **dict(zip(then.inputs[1:], earlier + moved, strict=True))}
     result = replace(kernel.result)
-    trace.add(Equation(kernel.operator, inputs, {"dst": result}, kernel.names + work.names, then))
+    results = dict.fromkeys(kernel.results, result)
+    trace.add(Equation(kernel.operator, inputs, results, kernel.names + work.names, then))
     return after_views(views, Tracer(trace, result))
