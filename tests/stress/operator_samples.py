@@ -3,7 +3,7 @@
     python -m tests.stress.operator_samples [--types float32 int64] [--most 20] [PATTERN...]
 
 It counts the samples that pass, that pass with a fallback, and that fail. Those that PyTorch itself
-cannot trace, or gets wrong when it does, are skipped. Dynamo is left out, since it only costs time.
+cannot trace, or gets wrong when it does, are skipped. Dynamo is mostly left out, to save time.
 """
 
 import argparse
@@ -45,6 +45,8 @@ IN_MODELS = """
     sum t take_along_dim tanh tile to transpose tril triu unbind unflatten unfold unsqueeze
     upsample_* var var_mean view view_as where zeros zeros_like
 """
+# The backend replaces these in Dynamo's graph, so they need it. Each takes one tensor.
+NEED_DYNAMO = "interpolate", "upsample_*", "adaptive_avg_pool?d"
 TYPES = "float32", "bfloat16", "float64", "int64", "bool"
 # Relative to an element, and to the largest finite one in its tensor.
 TOLERANCES = {
@@ -69,12 +71,14 @@ def matches(op, pattern):
     return any(fnmatchcase(name, pattern) for name in names)
 
 
-def outcomes(op, dtype, most=None, seed=0):
+def outcomes(op, dtype, most=None, seed=0, channels_last=False):
     """Each sample with its outcome, or those of a seeded choice of so many."""
     if not op.supports_dtype(dtype, "cpu"):
         return
     has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     found = list(op.sample_inputs("cpu", dtype, requires_grad=has_gradient))
+    if channels_last:
+        found = [each.transform(with_channels_last) for each in found if has_channels(each.input)]
     if most is not None and len(found) > most:
         found = random.Random(f"{op.full_name} {dtype} {seed}").sample(found, most)
     for sample in found:
@@ -87,7 +91,7 @@ def outcomes(op, dtype, most=None, seed=0):
 
 class Case:
     def __init__(self, op, sample):
-        self.op = op
+        self.op, self.sample = op, sample
         self.leaves, self.structure = pytree.tree_flatten(
             (sample.input, sample.args, sample.kwargs)
         )
@@ -128,14 +132,22 @@ class Case:
         first, args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         return tuple(filter(torch.is_tensor, pytree.tree_leaves(self.op(first, *args, **kwargs))))
 
-    def results(self, backend, widens=False):
-        """The outputs, the inputs as the call leaves them, and the gradients."""
-        graph, inputs = fx.Graph(), [*map(copied, self.tensors)]
-        if widens:
-            inputs = [x.double() if x.is_floating_point() else x for x in inputs]
+    def compiled(self, backend, inputs):
+        if backend is not uncompiled and any(matches(self.op, each) for each in NEED_DYNAMO):
+            function, args, kwargs = self.op.op, self.sample.args, self.sample.kwargs
+            torch._dynamo.reset()
+            return torch.compile(lambda x: (function(x, *args, **kwargs),), backend=backend)
+        graph = fx.Graph()
         sources = tuple(graph.placeholder(f"x{number}") for number in range(len(inputs)))
         graph.output(graph.call_function(self.call, sources))
-        outputs = backend(fx.GraphModule({}, graph), inputs)(*inputs)
+        return backend(fx.GraphModule({}, graph), inputs)
+
+    def results(self, backend, widens=False):
+        """The outputs, the inputs as the call leaves them, and the gradients."""
+        inputs = [*map(copied, self.tensors)]
+        if widens:
+            inputs = [x.double() if x.is_floating_point() else x for x in inputs]
+        outputs = self.compiled(backend, inputs)(*inputs)
         ends, starts = ([x for x in each if x.requires_grad] for each in (outputs, inputs))
         gradients = []
         if ends and starts:
@@ -176,6 +188,16 @@ def copied(x):
     return copy.requires_grad_(x.requires_grad)
 
 
+def has_channels(x):
+    return torch.is_tensor(x) and x.layout == torch.strided and x.dim() > 2 and x.shape[1] > 1
+
+
+def with_channels_last(x):
+    if not has_channels(x):
+        return x
+    return x.detach().movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_(x.requires_grad)
+
+
 def significant_strides(x):
     if x.layout != torch.strided or not x.numel():
         return []
@@ -188,6 +210,7 @@ def main():
     parser.add_argument("--types", nargs="+", default=TYPES)
     parser.add_argument("--most", type=int, help="samples for each operator and type")
     parser.add_argument("--seed", type=int, default=0, help="which samples those are")
+    parser.add_argument("--channels-last", action="store_true", help="lay axis 1 innermost")
     options = parser.parse_args()
     in_models = operators(IN_MODELS.split())
     groups = {"models": in_models, "others": [op for op in operators("*") if op not in in_models]}
@@ -196,7 +219,8 @@ def main():
     for name in options.types:
         totals = {group: Counter() for group in groups}
         for op in chosen:
-            found = list(outcomes(op, getattr(torch, name), options.most, options.seed))
+            choice = options.most, options.seed, options.channels_last
+            found = list(outcomes(op, getattr(torch, name), *choice))
             counts = Counter(outcome.kind for _, outcome in found)
             totals["models" if op in in_models else "others"] += counts
             failures += counts["fail"]

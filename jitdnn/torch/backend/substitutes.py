@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-_LINEAR_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
+_MODES = "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic"
 
 
 def substitute(module: fx.GraphModule) -> None:
@@ -55,7 +55,7 @@ def interpolate(
     numbers = list(given) if isinstance(given, Sequence) else [given] * axes
     kinds = (int, float) if size is None else (int, torch.SymInt)
     is_ours = (
-        mode in ("nearest", "nearest-exact", _LINEAR_MODES.get(input.dim()))
+        mode in _MODES
         and input.is_floating_point()
         and not antialias
         and all(isinstance(each, kinds) for each in numbers)

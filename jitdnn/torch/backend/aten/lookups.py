@@ -74,6 +74,17 @@ def index_fill(x: Any, dim: int, indices: Any, value: Any) -> Any:
     return updated(table, along(table, dim, indices), value, "set").reshape(x.shape)
 
 
+@translates(aten.take.default)
+def take(x: Any, indices: Any) -> Any:
+    return np.take(x, indices)
+
+
+@translates(aten.put.default)
+def put(x: Any, indices: Any, source: Any, accumulate: bool = False) -> Any:
+    method = "add" if accumulate else "set"
+    return updated(x.ravel(), indices.ravel(), source.ravel(), method).reshape(x.shape)
+
+
 def _corner(x: Any, shape: Sequence[int]) -> Any:
     """The first so many elements along each axis."""
     return x[*map(slice, shape)]

@@ -38,7 +38,10 @@ def _comparison(function: Callable[..., Any], a: Any, b: Any) -> Any:
         else x.__class__()
         for x in (a, b)
     ]
-    return function(*_in_type(numpy_type(torch.result_type(*stand_ins)), (a, b)))
+    dtype = numpy_type(torch.result_type(*stand_ins))
+    if type(b) is int and dtype.kind in "iu":  # It wraps if it is too large for the type.
+        b = int(np.int64(b).astype(dtype))
+    return function(*_in_type(dtype, (a, b)))
 
 
 def _scaled(x: Any, alpha: Any) -> Any:
@@ -76,6 +79,11 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     return _dividing(np.floor_divide if rounding_mode == "floor" else _truncated_quotient, a, b)
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    """PyTorch takes this one for `rsqrt`, which differs at minus zero and minus infinity."""
+    return 1 / np.sqrt(base) if type(exponent) is float and exponent == -0.5 else base**exponent
+
+
 def _hardtanh(x: Any, low: float = -1, high: float = 1) -> Any:
     return ops.hardtanh(x, low, high) if x.dtype.kind == "f" else _clamp(x, int(low), int(high))
 
@@ -86,8 +94,8 @@ def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> 
 
 _AS_IN_NUMPY = (
     "abs ceil cos cosh exp exp2 expm1 floor fmax fmin log log10 log1p log2 maximum minimum "
-    "reciprocal sign sin sinh sqrt tan trunc copysign hypot logaddexp acos acosh asin asinh atan "
-    "atanh atan2 pow round bitwise_and bitwise_or bitwise_xor "
+    "reciprocal sin sinh sqrt tan trunc copysign hypot logaddexp acos acosh asin asinh atan "
+    "atanh atan2 round bitwise_and bitwise_or bitwise_xor "
     "bitwise_left_shift bitwise_right_shift"
 )
 _ACTIVATIONS = "leaky_relu gelu silu mish hardswish hardsigmoid sigmoid tanh softplus"
@@ -107,11 +115,14 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "rsub": lambda a, b, alpha=1: b - _scaled(a, alpha),
     "mul": np.multiply,
     "div": _divide,
+    "true_divide": np.divide,
     "neg": np.negative,
     "bitwise_not": np.invert,
     "__lshift__": np.left_shift,
     "__rshift__": np.right_shift,
+    "pow": _power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sign": lambda x: x if x.dtype == np.bool_ else np.where(x == x, np.sign(x), 0),
     "erf": _formula("erf"),
     "erfc": _formula("erfc"),
     "clamp": _clamp,

@@ -11,12 +11,13 @@ import torch
 from jitdnn import ops
 from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import UnimplementedError
+from jitdnn.graph.arrays.cubic import cubic_resampled
 from jitdnn.graph.arrays.lookups import scatter
 from jitdnn.operators.pooling import Windows
 from jitdnn.torch.backend import substitutes
 from jitdnn.torch.backend.aten.layers import per_axis
 from jitdnn.torch.backend.decompositions import max_pool_backward
-from jitdnn.torch.backend.translation import gradient_of, overloads, translates
+from jitdnn.torch.backend.translation import gradient_of, overloads, translates, wide
 
 aten = torch.ops.aten
 
@@ -91,10 +92,20 @@ def _max_pool_backward(dy: Any, x: Any, kernel: Any, *settings: Any) -> Any:
 
 
 def avg_pool(
-    axes: int, x: Any, kernel: Any, stride: Any = (), padding: Any = (0,), *settings: Any
+    axes: int,
+    x: Any,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
 ) -> Any:
     kernel, stride, padding = (per_axis(each, axes) for each in (kernel, stride, padding))
-    return ops.avg_pool(x, kernel, stride, padding, *settings)
+    y = ops.avg_pool(
+        x, kernel, stride, padding, ceil_mode, counts_padding, divisor and abs(divisor)
+    )
+    return -y if divisor and divisor < 0 else y
 
 
 def adaptive_avg_pool_backward(axes: int, dy: Any, x: Any) -> Any:
@@ -121,8 +132,15 @@ _enter_pooling(3)
 
 
 @translates(substitutes.resample._opoverload)
-def resample(x: Any, sizes: Sequence[int], factors: Any, *settings: Any) -> Any:
-    return ops.interpolate(x, None if factors else sizes, factors, *settings)
+def resample(x: Any, sizes: Sequence[int], factors: Any, mode: str, aligns_corners: Any) -> Any:
+    if mode != "bicubic":
+        return ops.interpolate(x, None if factors else sizes, factors, mode, aligns_corners)
+    y = wide(x)
+    for axis in 3, 2:
+        count = sizes[axis - 2]
+        step = 1 / factors[axis - 2] if factors else x.shape[axis] / count
+        y = cubic_resampled(y, axis, count, step, bool(aligns_corners))
+    return y.astype(x.dtype)
 
 
 @translates(substitutes.resample_backward._opoverload)
