@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import starmap
 from math import prod
 from operator import attrgetter
@@ -25,6 +25,7 @@ from jitdnn.runtime import cache, tuning_records
 from jitdnn.runtime.openmp import borrowed
 from jitdnn.torch.backend.late_fallback import LateFallback
 from jitdnn.torch.backend.options import Options
+from jitdnn.torch.backend.symbols import related, varying
 from jitdnn.torch.backend.translation import hint, shape_of, translated
 from jitdnn.torch.tensors import as_array, check_storages, is_in_memory, numpy_type
 
@@ -132,31 +133,22 @@ class Part:
         # An integer is traced as the size of an axis. Any other number is a constant.
         sizes = [n for n in self._numbers if type(inputs[n]) is int]
         kinds = (
-            *[(each.dtype, layout.order) for each, layout in zip(tensors, layouts, strict=True)],
+            *[(each.dtype, _order(layout)) for each, layout in zip(tensors, layouts, strict=True)],
             *[None if n in sizes else inputs[n] for n in self._numbers],
         )
-        examples = [self._examples[n].shape for n in self._tensors]
-        examples += [(self._examples[n],) for n in sizes]
-        varying = [
-            (number, axis)
-            for number, shape in enumerate(examples)
-            for axis, size in enumerate(shape)
-            if isinstance(size, torch.SymInt)
-        ]
         shapes = [*(layout.shape for layout in layouts), *((inputs[n],) for n in sizes)]
-        traces = model.traces.setdefault(kinds, Traces(varying))
+        if (traces := model.traces.get(kinds)) is None:
+            traces = model.traces.setdefault(kinds, Traces(varying(self._example_shapes(sizes))))
         try:
             programs, values = traces.find(shapes, partial(self._traced, inputs, sizes))
             program = programs.at(values, layouts)
         except UnimplementedError as obstacle:
             return _Call(None, [], str(obstacle))
         results = []
-        for example, is_exact, (_, shape, strides) in zip(
-            self._results, self._is_exact, program.outputs, strict=True
+        for example, exact, (_, shape, strides) in zip(
+            self._results, self._exact_strides, program.outputs, strict=True
         ):
-            if is_exact and shape == shape_of(example) and _is_dense(example):
-                strides = _strides_of(example)  # They may differ along axes of size 1.
-            results.append((shape, strides, example.dtype))
+            results.append((shape, exact.get(shape, strides), example.dtype))
         has_stages = self._role != "inference" and Stages.suit(program)
         return _Call(program, results, stages=Stages(program) if has_stages else None)
 
@@ -165,6 +157,7 @@ class Part:
         with trace.running():
             for number in self._frozen:
                 values[number] = trace.lifted(as_array(inputs[number]))
+            shapes = related(shapes, self._example_shapes(sizes))
             for number, shape in zip([*self._tensors, *sizes], shapes, strict=True):
                 if number in sizes:
                     values[number] = shape[0]
@@ -180,6 +173,18 @@ class Part:
             graph = replace(graph, output_orders=tuple(orders))
             return Programs(optimized(graph, self._options.math_mode))
 
+    def _example_shapes(self, sizes: Sequence[int]) -> list[Sequence[Any]]:
+        shapes = [self._examples[number].shape for number in self._tensors]
+        return shapes + [(self._examples[number],) for number in sizes]
+
+    @cached_property
+    def _exact_strides(self) -> list[dict[Ints, Ints]]:
+        """For each result, PyTorch's at the example's shape. Ours may differ along axes of 1."""
+        return [
+            {shape_of(example): _strides_of(example)} if is_exact and _is_dense(example) else {}
+            for example, is_exact in zip(self._results, self._is_exact, strict=True)
+        ]
+
     @cached_property
     def _results(self) -> list[Tensor]:
         return [node.meta["val"] for node in self.graph.output_node().all_input_nodes]
@@ -192,6 +197,12 @@ def _stamp(weights: Sequence[Tensor]) -> list[int]:
         return [*addresses, *map(_version, weights)]
     except RuntimeError:  # Tensors that were made in inference mode have no version.
         return [*addresses, *(each._version for each in weights if not each.is_inference())]
+
+
+@lru_cache(1024)
+def _order(layout: Strided) -> Ints:
+    """Most inputs are parameters, whose layouts come again with every new size."""
+    return layout.order
 
 
 def _strides_of(example: Tensor) -> Ints:
