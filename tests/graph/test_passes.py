@@ -262,7 +262,7 @@ def test_a_gradient_is_the_operators(name, f):
     },
 )
 def test_a_norms_gradients_are_one_kernel(f):
-    assert check_gradient(f, ROWS, GAIN, OFFSET) == ["layer_norm", "layer_norm_gradient"]
+    assert check_gradient(f, ROWS, GAIN, OFFSET) == ["moments", "layer_norm_gradient"]
 
 
 @cases(
