@@ -1,4 +1,4 @@
-"""Runs the layers of a PyTorch model on jitdnn: `model = jitdnn.torch.convert(model)`."""
+"""Runs PyTorch models on jitdnn: by `convert`, or by `torch.compile(model, backend="jitdnn")`."""
 
 from importlib.util import find_spec
 
@@ -9,5 +9,7 @@ if find_spec("torch") is None:
     )
 
 from jitdnn.torch.conversion import Report, convert, report, revert
+from jitdnn.torch.explaining import explain
+from jitdnn.torch.explanation import Explanation
 
-__all__ = ["Report", "convert", "report", "revert"]
+__all__ = ["Explanation", "Report", "convert", "explain", "report", "revert"]

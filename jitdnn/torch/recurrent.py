@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import _get_tracing_state
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.nn.utils.rnn import PackedSequence
 
 from jitdnn.operators.recurrent import CELLS, PARAMETERS, in_layer
@@ -23,6 +24,16 @@ class _Recurrent(Layer, nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         if self._is_short(input) and self._declines(TOO_SMALL):
             return super().forward(input, hx)  # type: ignore[no-any-return]
+        if torch.compiler.is_dynamo_compiling():
+            return self._forward(input, hx)
+        # Dynamo refuses a recurrent layer, but would still compile each function that it calls.
+        callback = set_eval_frame(None)
+        try:
+            return self._forward(input, hx)
+        finally:
+            set_eval_frame(callback)
+
+    def _forward(self, input: Any, hx: Any) -> tuple[Any, Any]:
         is_lstm, is_packed = self.mode == "LSTM", isinstance(input, PackedSequence)
         states = []
         if hx is not None:

@@ -1,6 +1,6 @@
 """`torch.compile(model, backend="jitdnn")`. PyTorch finds `compile_graph` by its entry point."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
+from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.torch.backend import aten as _aten  # noqa: F401 (it fills the table)
 from jitdnn.torch.backend.bypass import Bypass
 from jitdnn.torch.backend.decompositions import decompositions
@@ -18,15 +19,31 @@ from jitdnn.torch.backend.randomness import draw_keys_first
 from jitdnn.torch.backend.saving import forward_and_backward
 from jitdnn.torch.backend.substitutes import substitute
 
+Cut = Callable[[fx.GraphModule, Options, Collection[int], Role], fx.GraphModule]
+
 
 def compile_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
-    chosen = Options.of(options or {})
-    inference = Bypass(partial(_compiled, chosen, role="inference"), module, inputs)
+    if mode is not None:
+        raise InvalidArgumentsError(
+            f"jitdnn has no mode {mode!r}; it has the options {', '.join(Options._fields)}"
+        )
+    return compile_with(module, inputs, Options.of(options or {}), with_parts)
+
+
+def compile_with(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options, cut: Cut
+) -> Callable[..., Any]:
+    """`cut` does what `with_parts` does."""
+    compiler = partial(_compiled, options, cut)
+    inference = Bypass(partial(compiler, role="inference"), module, inputs)
     backend = aot_autograd(
-        fw_compiler=partial(_compiled, chosen, role="forward"),
-        bw_compiler=partial(_compiled, chosen, role="backward"),
+        fw_compiler=partial(compiler, role="forward"),
+        bw_compiler=partial(compiler, role="backward"),
         inference_compiler=inference,
         partition_fn=_forward_and_backward,
         decompositions=decompositions(),
@@ -38,13 +55,14 @@ def compile_graph(
 
 
 def _compiled(
-    options: Options, module: fx.GraphModule, inputs: Sequence[Any], role: Role
+    options: Options, cut: Cut, module: fx.GraphModule, inputs: Sequence[Any], role: Role
 ) -> Callable[[list[Any]], Any]:
-    weights: list[int] = []
-    if role == "inference" and options.freeze:
-        weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
+    facts: Any = torch._guards.TracingContext.get().fw_metadata if role != "backward" else None
+    weights = facts.static_input_indices if role == "inference" and options.freeze else []
+    if role == "forward":
+        facts.bw_donated_idxs = []  # Nothing saved is overwritten, so a graph can be retained.
     draw_keys_first(module.graph)
-    outer = with_parts(module, options, weights, role)
+    outer = cut(module, options, weights, role)
     # It takes one list and empties it, so that a backward pass frees what was saved as it goes.
     outer.graph.set_codegen(fx.graph._BoxedCodeGen())
     outer.recompile()

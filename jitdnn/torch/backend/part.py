@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+from torch.autograd import forward_ad
 
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.core.layout import Ints
@@ -80,6 +81,8 @@ class Part:
         tensors = [inputs[number] for number in self._tensors]
         if not all(map(is_in_memory, tensors)):
             return self.fallback("a tensor has no memory of its own", inputs)
+        if forward_ad._current_level >= 0:  # Our kernels would drop the tangents.
+            return self.fallback("forward-mode AD is active", inputs)
         if any(map(Tensor.is_neg, tensors)):
             return self.run([x.resolve_neg() if isinstance(x, Tensor) else x for x in inputs])
         model = self._model([inputs[number] for number in self._frozen])

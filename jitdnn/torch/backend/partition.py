@@ -86,6 +86,11 @@ def _mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def _may_have_effect(node: fx.Node) -> bool:
+    """A custom or higher-order operator does not say whether it draws random numbers."""
+    return node.is_impure() or getattr(node.target, "namespace", "aten") != "aten"
+
+
 def _bases(arguments: Any) -> list[fx.Node]:
     """The nodes among them, with whatever a repeated one reads in its place."""
     pending: list[fx.Node] = []
@@ -107,7 +112,7 @@ def _stages(graph: fx.Graph) -> dict[fx.Node, int]:
             continue
         stage = max([last_mutation, *map(stages.__getitem__, _bases(node.all_input_nodes))])
         is_ours = _is_ours(node)
-        has_effect = not is_ours and node.op == "call_function" and node.is_impure()
+        has_effect = not is_ours and node.op == "call_function" and _may_have_effect(node)
         if _mutates(node) or node.op == "output":
             stage = latest
         elif has_effect:  # Random numbers are drawn in the program's order.

@@ -13,6 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from jitdnn.torch.backend.causal_masks import drop_causal_masks
+from jitdnn.torch.backend.mutations import save_what_reads_mutated_inputs
 
 aten = torch.ops.aten
 
@@ -26,6 +27,7 @@ def forward_and_backward(
             _spell_out(node, node.args[2], node.args[3], is_by_channel=False)
         elif node.target is aten._native_batch_norm_legit_functional.default and node.args[5]:
             _spell_out(node, node.args[1], node.args[2], is_by_channel=True)
+    save_what_reads_mutated_inputs(joint.graph)
     joint.recompile()
     with config.patch(ban_recompute_materialized_backward=False):
         return min_cut_rematerialization_partition(joint, inputs, **settings)

@@ -1,0 +1,59 @@
+"""A compiled model under DistributedDataParallel, in two processes on this machine."""
+
+import copy
+import os
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+
+from tests.torch.backend import compiled, slow
+
+torch = pytest.importorskip("torch")
+nn, distributed = torch.nn, torch.distributed
+
+
+def train(rank, rendezvous):
+    """The buckets are so small that Dynamo cuts the graph, to overlap the reductions with it."""
+    torch.set_num_threads(1)
+    distributed.init_process_group(
+        "gloo", rendezvous, timedelta(minutes=2), world_size=2, rank=rank
+    )
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Tanh(), nn.Flatten(), nn.Linear(256, 300)
+    stock = nn.Sequential(*layers, nn.Tanh(), nn.Linear(300, 300))
+
+    def parallel(model):
+        return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.1)
+
+    outside, inside = (copy.deepcopy(stock) for _ in range(2))
+    models = parallel(stock), compiled(parallel(outside)), parallel(compiled(inside))
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in models]
+    torch.manual_seed(rank)
+    for x in torch.randn(3, 4, 3, 6, 6):
+        for model, optimizer in zip(models, optimizers, strict=True):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        for model in outside, inside:
+            torch.testing.assert_close(model.state_dict(), stock.state_dict())
+            gradients = ([p.grad for p in each.parameters()] for each in (model, stock))
+            torch.testing.assert_close(*gradients)
+    distributed.destroy_process_group()
+
+
+@slow
+@pytest.mark.skipif(not distributed.is_available(), reason="PyTorch was built without gloo")
+def test_two_processes_train_as_eager_ones_do(tmp_path, pytestconfig):
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, "-m", "tests.torch.test_backend_distributed"]
+    rendezvous, root = (tmp_path / "rendezvous").as_uri(), pytestconfig.rootpath
+    processes = [
+        subprocess.Popen([*command, rank, rendezvous], cwd=root, env=loopback) for rank in "01"
+    ]
+    assert [each.wait() for each in processes] == [0, 0]
+
+
+if __name__ == "__main__":
+    train(int(sys.argv[1]), sys.argv[2])
