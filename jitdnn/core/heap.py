@@ -19,6 +19,8 @@ from jitdnn.core.buffers import ALIGNMENT, HUGE_PAGE
 
 # malloc does as well with smaller blocks, and is quicker.
 SMALLEST = 256 << 10
+# Gaps may keep their pages while those come to no more than this share of the peak, and a few more.
+_SLACK, _SPARE_PAGES = 1 / 32, 2
 # The results of one call often live until the next has ended.
 _CALLS_ALIVE = 2
 
@@ -62,15 +64,19 @@ class _Heap:
     def __init__(self, pages: mmap.mmap | None) -> None:
         self.budgets: dict[object, int] = {}
         self._pages, self._lock = pages, threading.Lock()
-        # The bytes in all blocks, and the end of the highest that has been since the last trim.
-        self._used = self._top = 0
+        # The bytes in all blocks; and since the last trim, the most of those and the highest end.
+        self._used = self._peak = self._top = 0
+        # The numbers of the huge pages that blocks have touched.
+        self._resident: set[int] = set()
         self._loans: dict[int, _Loan] = {}
         # Blocks die at any time and in any thread, so they only leave word here.
         self._returned = deque[_Loan]()
         self._gaps: list[tuple[int, int]] = []
         if pages is not None:
-            self._base = ctypes.addressof(ctypes.c_char.from_buffer(pages))
-            self._gaps.append((-self._base % HUGE_PAGE, len(pages)))
+            address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+            self._skipped = -address % HUGE_PAGE
+            self._base = address + self._skipped
+            self._gaps.append((0, len(pages) - self._skipped))
 
     def take(self, size: int, lasts: bool) -> Block | None:
         if not self._lock.acquire(blocking=False):
@@ -88,12 +94,13 @@ class _Heap:
         self.trim()
 
     def trim(self) -> None:
-        if self._pages is None or not self._lock.acquire(blocking=False):
+        if not self._lock.acquire(blocking=False):
             return
         try:
             self._collect()
             for start, stop in self._gaps:
-                system.discard_pages(self._pages, start, stop)
+                self._discard(start, stop)
+            self._peak = self._used
             self._top = max((loan.stop for loan in self._loans.values()), default=0)
         finally:
             self._lock.release()
@@ -111,11 +118,31 @@ class _Heap:
     def _lend(self, number: int, start: int, size: int) -> Block:
         (low, high), stop = self._gaps[number], start + size
         self._gaps[number : number + 1] = [(a, b) for a, b in ((low, start), (stop, high)) if a < b]
-        self._used, self._top = self._used + size, max(self._top, stop)
+        self._used += size
+        self._peak, self._top = max(self._peak, self._used), max(self._top, stop)
+        self._resident.update(range(start // HUGE_PAGE, -(-stop // HUGE_PAGE)))
+        self._shed()
         block = _block_type(size).from_address(self._base + start)
         loan = self._loans[start] = _Loan(block, self._returned.append)
         loan.start, loan.stop = start, stop
         return block
+
+    def _shed(self) -> None:
+        """Gives back pages of gaps that were too small, rather than hold more than the peak."""
+        excess = len(self._resident) - int(self._peak * (1 + _SLACK)) // HUGE_PAGE - _SPARE_PAGES
+        if excess > 0:
+            free = [page for gap in self._gaps for page in self._resident_within(*gap)]
+            for page in free[-excess:]:
+                self._discard(page * HUGE_PAGE, (page + 1) * HUGE_PAGE)
+
+    def _discard(self, start: int, stop: int) -> None:
+        assert self._pages is not None
+        self._resident.difference_update(self._resident_within(start, stop))
+        system.discard_pages(self._pages, self._skipped + start, self._skipped + stop)
+
+    def _resident_within(self, start: int, stop: int) -> list[int]:
+        pages = range(-(-start // HUGE_PAGE), min(stop, self._top + HUGE_PAGE) // HUGE_PAGE)
+        return [page for page in pages if page in self._resident]
 
     def _collect(self) -> None:
         """Turns the blocks that have died into gaps."""

@@ -41,6 +41,15 @@ def test_lasting_blocks_gather_at_the_top(own_heap):
     assert [addressof(each) - start for each in lasting] == [3 * UNIT, 2 * UNIT]
 
 
+def test_gaps_that_serve_nothing_lose_their_pages(own_heap):
+    share, size = heap.Share(1 << 30), 16 << 20
+    first, _fence = np.frombuffer(share.take(size), np.uint8), share.take(UNIT)
+    first[:] = 1
+    del first
+    _larger = share.take(2 * size)
+    assert heap._heap()._pages[:size].count(1) < size // 4
+
+
 def test_it_holds_no_more_than_the_shares_allow(own_heap):
     share = heap.Share(UNIT)
     blocks = [share.take(UNIT) for _ in range(3)]

@@ -32,6 +32,8 @@ from jitdnn.torch.tensors import as_array, check_storages, is_in_memory, numpy_t
 
 _MOST_PROGRAMS = 256
 _version = attrgetter("_version")
+# It marks a node whose tensor is only saved, so that the model's caller never sees it.
+UNSEEN = "jitdnn_is_unseen"
 
 Role = Literal["inference", "forward", "backward"]
 
@@ -68,6 +70,7 @@ class Part:
         """For each input, whether it is a constant. For each result, whether its strides matter."""
         self.graph, self._is_exact, self._options = graph, is_exact, options
         self._role = role
+        self._is_unseen = [UNSEEN in node.meta for node in graph.output_node().all_input_nodes]
         self._examples = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
         self._frozen = [number for number, frozen in enumerate(is_frozen) if frozen]
         others = [pair for pair in enumerate(self._examples) if not is_frozen[pair[0]]]
@@ -110,7 +113,7 @@ class Part:
     def _new_result(self, program: Program, call: _Call, number: int) -> Held:
         """Saved tensors and gradients come from the heap. A model's outputs must stay resizable."""
         (shape, strides, dtype), block = call.results[number], None
-        if self._role == "backward" or not self._is_exact[number]:
+        if self._role == "backward" or self._is_unseen[number]:
             block = program.share.take(program.result_bytes[number], self._role == "backward")
         if block is None:
             result = _empty_strided_cpu(shape, strides, dtype)

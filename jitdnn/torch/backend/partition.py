@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.torch.backend.options import Options
-from jitdnn.torch.backend.part import Part, Role
+from jitdnn.torch.backend.part import UNSEEN, Part, Role
 from jitdnn.torch.backend.randomness import draw_keys
 from jitdnn.torch.backend.translation import is_arithmetic_on_sizes, obstacle
 
@@ -52,6 +52,8 @@ def fallbacks(graph: fx.Graph) -> list[fx.Node]:
 def free_saved_layouts(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
     """What is saved may lie in any way, unless PyTorch's operators would read it."""
     outputs: Any = forward.output_node().args[0]
+    for node in {*_bases(outputs[results:])}.difference(_bases(outputs[:results])):
+        node.meta[UNSEEN] = True
     if not fallbacks(backward):
         for node in set(outputs[results:]).difference(_bases(outputs[:results])):
             node.meta["jitdnn_is_saved"] = True
