@@ -9,11 +9,14 @@ from collections.abc import Iterator
 
 from jitdnn.codegen.builder import Builder
 from jitdnn.codegen.index import Index, minimum, symbol
+from jitdnn.codegen.kernel import HEADER
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.value import I32, I64, POINTER, Type, Value
 
 # Byte offsets into the pool's state. Gaps of 128 bytes prevent false sharing.
 ACQUIRE, RELEASE, YIELD, GET_NATIVE_ID, _THREAD_NUMBER = 0, 8, 16, 24, 32
+# For `run_in_team`: what its first thread runs, and whether that has returned.
+_RUN, _TABLE, _WORKERS, _IS_OVER = 40, 48, 56, 64
 _BUSY = 128
 _TASKS, _FRAME, _COUNT, _UNITS = 256, 264, 272, 280
 _FINISHED = 384
@@ -34,6 +37,9 @@ def pool_ir(target: Target) -> str:
 
     `parallel_in_team` runs on OpenMP's threads instead. Its `pool` holds the addresses of
     `GOMP_parallel` and `omp_get_thread_num`.
+
+    `run_in_team(run, table)` takes a kernel whose table names that pool, and changes the table.
+    One team serves all its phases, which saves two of OpenMP's barriers in each.
     """
     k = Builder(target)
     with k.function("work", {"pool": POINTER, "worker": I64, "workers": I64}):
@@ -49,6 +55,12 @@ def pool_ir(target: Target) -> str:
         k.call("work", k.lookup("pool", POINTER), number, workers)
     with k.function("parallel_in_team", job, exported=True):
         _parallel_in_team(k)
+    with k.function("keep_core", {}) as function:
+        function.result = k.constant(I32, 0)
+    with k.function("resident", {"pool": POINTER}):
+        _resident(k)
+    with k.function("run_in_team", {"run": POINTER, "table": POINTER}, exported=True):
+        _run_in_team(k)
     with k.function("serve", {"slot": POINTER}, exported=True):
         _serve(k)
     with k.function("dismiss", {"pool": POINTER, "worker": I64}, exported=True):
@@ -87,9 +99,46 @@ def _parallel_in_team(k: Builder) -> None:
         k.emit(f"store {thread_number}, {k.address('state', _THREAD_NUMBER)}")
         tasks, frame = k.lookup("tasks", POINTER), k.lookup("frame", POINTER)
         k.call("publish", state, tasks, frame, k.integer(symbol("count")), k.integer(workers))
-        # Ask for the default team size, since OpenMP ends the threads that a smaller one omits.
-        default_size = no_flags = k.constant(I32, 0)
-        k.call(start_team, Value(k, POINTER, "@member"), state, default_size, no_flags)
+        _start_team(k, start_team, "member", state)
+
+
+def _run_in_team(k: Builder) -> None:
+    header = {name: k.address("table", 8 * word) for word, name in enumerate(HEADER)}
+    k.bind("pool", k.define(POINTER, f"load ptr, {header['pool']}"))
+    workers = k.index("workers", k.define(I64, f"load i64, {header['workers']}"))
+    state = k.define(POINTER, f"alloca i8, {k.integer(_slot(workers))}, align {SLOT_BYTES}")
+    k.bind("state", state)
+    for word in k.range("word", _slot(workers) // 8):
+        k.emit(f"store i64 0, {k.address('state', 8 * word)}")
+    # A thread that yielded on a busy machine would come late to the barrier that ends the team.
+    fields = {_THREAD_NUMBER: _read(k, 8, POINTER), YIELD: Value(k, POINTER, "@keep_core")}
+    fields |= {_RUN: k.lookup("run", POINTER), _TABLE: k.lookup("table", POINTER)}
+    for field, value in (fields | {_WORKERS: k.integer(workers)}).items():
+        k.emit(f"store {value}, {k.address('state', field)}")
+    k.emit(f"store ptr @parallel, {header['parallel']}")
+    k.emit(f"store {state}, {header['pool']}")
+    _start_team(k, _read(k, 0, POINTER), "resident", state)
+
+
+def _resident(k: Builder) -> None:
+    """The team's first thread runs the kernel, and the others serve as its pool meanwhile."""
+    number = k.call(_read(k, _THREAD_NUMBER, POINTER), returns=I32).cast("zext", "i64")
+    with k.when(number.equals(0)):
+        k.call(_read(k, _RUN, POINTER), _read(k, _TABLE, POINTER))
+        _update(k, "xchg", _IS_OVER, k.integer(1))
+    own_range = _slot(k.index("worker", number)) + _RANGE
+    with k.when(number < _read(k, _WORKERS)), k.forever("serve") as end_if:
+        for _ in _spins(k, _SPINS_PER_YIELD):
+            end_if(_read(k, _IS_OVER) > 0)
+            first, end, workers = _unpack_range(_read(k, own_range))
+            with k.when(first < end):
+                k.call("work", k.lookup("pool", POINTER), number, workers)
+
+
+def _start_team(k: Builder, start: Value, body: str, state: Value) -> None:
+    # Ask for the default team size, since OpenMP ends the threads that a smaller one omits.
+    default_size = no_flags = k.constant(I32, 0)
+    k.call(start, Value(k, POINTER, f"@{body}"), state, default_size, no_flags)
 
 
 def _publish(k: Builder) -> None:

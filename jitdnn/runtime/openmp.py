@@ -7,10 +7,13 @@ them for the cores.
 import ctypes
 import sys
 import threading
+from array import array
 from functools import cache
 
 from jitdnn.core import system
 from jitdnn.runtime import settings, threads
+
+_RUN_IN_TEAM = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class _Loan(threading.local):
@@ -46,6 +49,16 @@ def with_workers(workers: int) -> tuple[int, int]:
     if _loan.count and (functions := _runtime()):
         return threads.entry_point("parallel_in_team"), ctypes.addressof(functions)
     return threads.with_workers(workers)
+
+
+def is_lending() -> bool:
+    """Whether a call that this thread makes now takes its workers from OpenMP."""
+    return bool(_loan.count and _runtime())
+
+
+def run_in_team(kernel: int, table: "array[int]") -> None:
+    """Runs a kernel of many phases in one parallel region. It spoils the table."""
+    _RUN_IN_TEAM(threads.entry_point("run_in_team"))(kernel, table.buffer_info()[0])
 
 
 @cache

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from jitdnn.codegen import sequence
 from jitdnn.codegen.kernel import HEADER
-from jitdnn.runtime import code, host, llvm
+from jitdnn.runtime import code, host, llvm, openmp
 from jitdnn.runtime.launch import Executable, Launcher
 
 _CALLS, _COUNT, _SCRATCH, _ZERO = map(sequence.WORDS.index, ("calls", "count", "scratch", "zero"))
+_WORKERS = sequence.WORDS.index("workers")
 
 
 class Address(NamedTuple):
@@ -61,6 +62,14 @@ class KernelSequence(Launcher):
         most_workers = max((each.most_workers for each in self._executables), default=1)
         places = range(len(sequence.WORDS), len(table))
         super().__init__(_code().address("run"), table, places, most_workers)
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        header = self.header()
+        words = self.filled(header, addresses)
+        if words[_WORKERS] > 1 and openmp.is_lending():
+            openmp.run_in_team(self.address, words)
+        else:
+            self.run(words)
 
     def scratch_bytes(self, workers: int) -> int:
         needs = [each.scratch_bytes(min(workers, each.most_workers)) for each in self._executables]

@@ -7,11 +7,17 @@ from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import threadpoolctl
 
 import jitdnn
 from jitdnn.core.system import usable_cpus
+from jitdnn.graph.passes import optimized
+from jitdnn.graph.program import Programs
+from jitdnn.graph.tracer import Trace
+from jitdnn.operators.views import Strided
+from jitdnn.runtime import openmp
 from tests.stress.service import Product, needs_linux, run
 
 SETUP = """
@@ -58,6 +64,23 @@ threading.excepthook = lambda failure: os._exit(1)
 """
     done = subprocess.run([sys.executable, "-c", SETUP + script], timeout=200, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
+
+
+@pytest.mark.parametrize(("team", "workers"), [(3, 3), (3, 2), (2, 5), (1, 2)])
+def test_a_program_runs_in_one_team_of_any_size(team, workers):
+    torch = pytest.importorskip("torch")
+    x, mirror = np.arange(1 << 17, dtype="f").reshape(-1, 64), np.eye(64, dtype="f")[::-1]
+    trace, y, before = Trace(), np.zeros_like(x), torch.get_num_threads()
+    with trace.running():
+        graph = trace.graph([(trace.input(x.shape, x.dtype) @ mirror @ mirror @ mirror).value])
+    program = Programs(optimized(graph)).at({}, [Strided.of(x)])
+    torch.set_num_threads(team)
+    try:
+        with openmp.borrowed(workers):
+            program.run_at([x.ctypes.data, y.ctypes.data])
+    finally:
+        torch.set_num_threads(before)
+    assert (y == x[:, ::-1]).all()
 
 
 @needs_linux
