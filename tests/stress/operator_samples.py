@@ -11,7 +11,6 @@ import random
 import sys
 import warnings
 from collections import Counter
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -114,9 +113,11 @@ class Case:
 
     def fault(self, backend):
         try:
-            pairs = zip(self.results(backend), self.expected, strict=True)
-            for number, (found, expected) in enumerate(pairs):
+            results = self.results(backend)
+            for number, (found, expected) in enumerate(zip(results, self.expected, strict=True)):
                 self.compare(number, found, expected)
+            own, wanted = ([*map(significant_strides, each)] for each in (results, self.expected))
+            assert own == wanted, f"the values are right, but the strides are {own}, not {wanted}"
         except Exception as failure:
             return f"{type(failure).__name__}: {failure}"
         return None
@@ -158,22 +159,20 @@ class Case:
         return [*outputs, *inputs, *(each.to_dense().contiguous() for each in gradients)]
 
     def compare(self, number, found, expected):
-        own, wanted = ((x.shape, x.dtype, significant_strides(x)) for x in (found, expected))
+        own, wanted = ((x.shape, x.dtype) for x in (found, expected))
         assert own == wanted, f"result {number} has {own}, not {wanted}"
         if self.is_random or self.op.has_nondeterministic_output or "empty" in self.op.name:
-            return None
+            return
         found, expected = found.detach().to_dense(), expected.detach().to_dense()
         rtol = atol = 0
         if expected.dtype.to_real() in TOLERANCES and expected.numel():
             types = [x.dtype.to_real() for x in (expected, *self.tensors)]
             rtol, atol = max(TOLERANCES[each] for each in types if each in TOLERANCES)
             atol *= max(1, expected.abs().nan_to_num(0, 0).max().item())
-        check = partial(torch.testing.assert_close, found, rtol=rtol, atol=atol, equal_nan=True)
-        with suppress(AssertionError):
-            return check(expected)
-        with suppress(Exception):
-            return check(self.exact[number].detach().to(found.dtype))
-        check(expected, msg=lambda text: f"result {number}: {text}")
+        is_close = partial(torch.allclose, found, rtol=rtol, atol=atol, equal_nan=True)
+        if not (is_close(expected) or (rtol and is_close(self.exact[number].to(found.dtype)))):
+            gap = (found.to(torch.cdouble) - expected.to(torch.cdouble)).abs().max()
+            raise AssertionError(f"result {number} is off by {gap:.3g}")
 
 
 def uncompiled(module, inputs):

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import cache
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions
+from torch._prims_common import suggest_memory_format
 
 from jitdnn.torch.backend import randomness
 from jitdnn.torch.backend.translation import TABLE
@@ -21,7 +23,16 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {op: rule for op, rule in usual.items() if op not in TABLE}
     table[aten.max_pool2d_with_indices_backward.default] = _without_indices
     table[aten.max_pool3d_with_indices_backward.default] = _without_indices
+    table[aten.max_unpool2d.default] = table[aten.max_unpool3d.default] = _unpooled
     return table | randomness.DECOMPOSITIONS
+
+
+def _unpooled(x: Tensor, indices: Tensor, sizes: list[int], *settings: Any) -> Tensor:
+    """PyTorch's own rule checks no index, and forgets that images may have channels last."""
+    axes = len(sizes)
+    zeros = x.new_zeros(*x.shape[:-axes], prod(sizes))
+    y = zeros.scatter(-1, indices.flatten(-axes), x.flatten(-axes)).view(*x.shape[:-axes], *sizes)
+    return y.contiguous(memory_format=suggest_memory_format(x)) if axes == 2 else y
 
 
 def _without_indices(gradient: Tensor, x: Tensor, *settings: Any) -> Any:

@@ -106,6 +106,7 @@ def _bernoulli(x: Tensor, p: float = 0.5) -> Any:
 @_decomposes(aten.bernoulli.default, aten.bernoulli.Tensor)
 def _bernoulli_of_each(x: Tensor, p: Tensor | None = None) -> Tensor:
     p = x if p is None else p
+    aten._assert_async.msg(((p >= 0) & (p <= 1)).all(), "bernoulli needs probabilities from 0 to 1")
     return _like(x, _rand(x.shape, dtype=torch.promote_types(p.dtype, torch.float32)) < p)
 
 

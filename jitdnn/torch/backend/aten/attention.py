@@ -1,6 +1,5 @@
 """Attention, and the layers of `torch.nn` that arrive as one operator in inference."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -95,22 +94,36 @@ def multi_head_attention(
 
 
 @translates(aten._transformer_encoder_layer_fwd.default)
-def encoder_layer(x: Any, *others: Any) -> Any:
-    uses_gelu, norm_is_first, eps = others[6:9]
-    first_norm, second_norm, widening, narrowing = (others[n : n + 2] for n in range(9, 17, 2))
-    mask, mask_type = (*others[17:], None, None)[:2]
+def encoder_layer(
+    x: Any,
+    width: int,
+    heads: int,
+    weight: Any,
+    bias: Any,
+    output_weight: Any,
+    output_bias: Any,
+    uses_gelu: bool,
+    norm_is_first: bool,
+    eps: float,
+    *others: Any,
+) -> Any:
+    """The others are a weight and a bias for each of four layers, and then any mask."""
+    first_norm, second_norm, widening, narrowing = (others[n : n + 2] for n in range(0, 8, 2))
+    mask, mask_type = (*others[8:], None, None)[:2]
 
     def attend(x: Any) -> Any:
-        arguments = x, x, x, *others[:6], mask, False, False, mask_type
-        return multi_head_attention(*arguments)[0]
+        parameters = weight, bias, output_weight, output_bias
+        return multi_head_attention(x, x, x, width, heads, *parameters, mask, mask_type=mask_type)[
+            0
+        ]
 
     def feed_forward(x: Any) -> Any:
         activation = ops.gelu if uses_gelu else ops.relu
         return ops.linear(activation(ops.linear(x, *widening)), *narrowing)
 
-    for block, (weight, bias) in (attend, first_norm), (feed_forward, second_norm):
-        norm = partial(
-            ops.layer_norm, normalized_shape=x.shape[-1:], weight=weight, bias=bias, eps=eps
-        )
-        x = x + block(norm(x)) if norm_is_first else norm(x + block(x))
+    def norm(x: Any, gain: Any, shift: Any) -> Any:
+        return ops.layer_norm(x, (width,), gain, shift, eps)
+
+    for block, own in (attend, first_norm), (feed_forward, second_norm):
+        x = x + block(norm(x, *own)) if norm_is_first else norm(x + block(x), *own)
     return x

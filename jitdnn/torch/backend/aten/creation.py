@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.arrays import random
 from jitdnn.torch.backend import randomness
 from jitdnn.torch.backend.translation import lifted, translates
@@ -18,14 +19,24 @@ def full(shape: Sequence[int], value: Any = 0, *, dtype: Any) -> Any:
     return np.broadcast_to(lifted(value).astype(dtype), tuple(shape))
 
 
-@translates(aten.empty_strided.default, aten.empty_permuted.default)
-def empty(shape: Sequence[int], layout: Sequence[int], *, dtype: Any) -> Any:
+@translates(aten.empty_permuted.default)
+def empty_permuted(shape: Sequence[int], order: Sequence[int], *, dtype: Any) -> Any:
+    return full(shape, dtype=dtype)
+
+
+@translates(aten.empty_strided.default)
+def empty_strided(shape: Sequence[int], strides: Sequence[int], *, dtype: Any) -> Any:
+    span = 1
+    for step, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and step != span:
+            raise UnimplementedError("the strides leave gaps or overlap")
+        span *= size
     return full(shape, dtype=dtype)
 
 
 @translates(aten.new_empty_strided.default)
-def new_empty(x: Any, shape: Sequence[int], strides: Sequence[int], *, dtype: Any) -> Any:
-    return full(shape, dtype=dtype)
+def new_empty_strided(x: Any, shape: Sequence[int], strides: Sequence[int], *, dtype: Any) -> Any:
+    return empty_strided(shape, strides, dtype=dtype)
 
 
 @translates(aten.full_like.default, aten.empty_like.default)

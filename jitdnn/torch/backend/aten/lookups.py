@@ -151,7 +151,7 @@ def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
 @translates(aten.masked_scatter_backward.default)
 def masked_scatter_backward(dy: Any, mask: Any, shape: Sequence[int]) -> Any:
     mask, ranks = _ranks(mask, dy.shape)
-    zeros = np.zeros_like(dy, shape=prod(shape))
+    zeros: Any = np.zeros_like(dy, shape=prod(shape))
     return updated(zeros, ranks, np.where(mask, dy, 0), "add").reshape(shape)
 
 
