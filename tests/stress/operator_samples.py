@@ -19,6 +19,8 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._dynamo.backends.debugging import aot_eager
+from torch._guards import TracingContext, tracing
+from torch._subclasses import FakeTensorMode
 from torch.testing._internal import common_methods_invocations as samples
 from torch.utils import _pytree as pytree
 
@@ -141,7 +143,8 @@ class Case:
         graph = fx.Graph()
         sources = tuple(graph.placeholder(f"x{number}") for number in range(len(inputs)))
         graph.output(graph.call_function(self.call, sources))
-        return backend(fx.GraphModule({}, graph), inputs)
+        with tracing(TracingContext(FakeTensorMode())):
+            return backend(fx.GraphModule({}, graph), inputs)
 
     def results(self, backend, widens=False):
         """The outputs, the inputs as the call leaves them, and the gradients."""
