@@ -103,11 +103,16 @@ def _bernoulli(x: Tensor, p: float = 0.5) -> Any:
     return _like(x, _chosen(x.shape, p))
 
 
-@_decomposes(aten.bernoulli.default, aten.bernoulli.Tensor)
-def _bernoulli_of_each(x: Tensor, p: Tensor | None = None) -> Tensor:
-    p = x if p is None else p
+@_decomposes(aten.bernoulli.default)
+def _bernoulli_of_each(p: Tensor) -> Tensor:
     aten._assert_async.msg(((p >= 0) & (p <= 1)).all(), "bernoulli needs probabilities from 0 to 1")
-    return _like(x, _rand(x.shape, dtype=torch.promote_types(p.dtype, torch.float32)) < p)
+    noise = _rand(p.shape, torch.promote_types(p.dtype, torch.float32))
+    return (noise < p).to(p.dtype).contiguous()
+
+
+@_decomposes(aten.bernoulli.Tensor)
+def _bernoulli_like(x: Tensor, p: Tensor) -> Tensor:
+    return _like(x, _bernoulli_of_each(p.expand(x.shape)))
 
 
 @_decomposes(aten.rand.default)

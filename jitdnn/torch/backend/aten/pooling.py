@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,9 @@ import torch
 
 from jitdnn import ops
 from jitdnn.core.data_types import is_float
-from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.arrays.cubic import cubic_resampled
 from jitdnn.graph.arrays.lookups import scatter
+from jitdnn.graph.arrays.maxima import adaptive_windows, flat_images, maxima, sliding_windows
 from jitdnn.operators.pooling import Windows
 from jitdnn.torch.backend import substitutes
 from jitdnn.torch.backend.aten.layers import per_axis
@@ -37,53 +36,21 @@ def max_pool(
 
     def with_positions() -> Any:
         sizes = x.shape[-axes:]
-        return _maxima(x, [*map(_windows, sizes, settings.counts(sizes, ceil_mode), *settings)])
+        counts = settings.counts(sizes, ceil_mode)
+        return maxima(x, [*map(sliding_windows, sizes, counts, *settings)])
 
     if not is_float(x.dtype):
         return with_positions()
     return ops.max_pool(x, *settings, ceil_mode), lambda: with_positions()[1]
 
 
-def _windows(size: int, count: int, kernel: int, stride: int, padding: int, dilation: int) -> Any:
-    """The positions in each window along an axis. Its ends stand in for the padding."""
-    taps = np.arange(int(count))[:, None] * stride - padding + np.arange(kernel) * dilation
-    is_inside = (taps >= 0) & (taps < int(size))
-    if not is_inside.any(1).all():
-        raise UnimplementedError("a window holds nothing but padding")
-    return np.where(is_inside, taps, np.where(is_inside, taps, 0).max(1, keepdims=True))
-
-
 def adaptive_max_pool(x: Any, counts: Sequence[int]) -> Any:
-    windows = []
-    for size, count in zip(map(int, x.shape[-len(counts) :]), map(int, counts), strict=True):
-        numbers = np.arange(count)[:, None]
-        starts, ends = numbers * size // count, -(-(numbers + 1) * size // count)
-        windows.append(np.minimum(starts + np.arange((ends - starts).max()), ends - 1))
-    return _maxima(x, windows)
-
-
-def _maxima(x: Any, windows: Sequence[Any]) -> Any:
-    """Each window's maximum, and its position in the image: the first, or that of the last NaN."""
-    axes, positions = len(windows), np.zeros((1, 1), np.int64)
-    for size, own in zip(x.shape[-axes:], windows, strict=True):
-        positions = positions[:, None, :, None] * int(size) + own[:, None]
-        positions = positions.reshape(prod(positions.shape[:2]), -1)
-    values = _flat(x, axes)[..., positions]
-    y = values.max(-1, keepdims=True)
-    first = np.where(values == y, positions, positions.max()).min(-1)
-    last_nan = np.where(np.isnan(values), positions, -1).max(-1)
-    shape = *x.shape[:-axes], *map(len, windows)
-    return y.reshape(shape), np.where(last_nan < 0, first, last_nan).reshape(shape)
-
-
-def _flat(x: Any, axes: int) -> Any:
-    return x.reshape(*x.shape[:-axes], prod(x.shape[-axes:]))
+    return maxima(x, [*map(adaptive_windows, x.shape[-len(counts) :], counts)])
 
 
 def adaptive_max_pool_backward(axes: int, dy: Any, x: Any, positions: Any) -> Any:
-    zeros = np.zeros_like(_flat(x, axes))
-    dx = scatter(zeros, {zeros.ndim - 1: _flat(positions, axes)}, _flat(dy, axes), "add")
-    return dx.reshape(x.shape)
+    dy, zeros, positions = (flat_images(each, axes) for each in (dy, np.zeros_like(x), positions))
+    return scatter(zeros, {zeros.ndim - 1: positions}, dy, "add").reshape(x.shape)
 
 
 @translates(max_pool_backward._opoverload)
