@@ -30,6 +30,13 @@ def images(n):
     return {"pixel_values": torch.randn(2, 3, 4 * n, 4 * n + 8)}
 
 
+def batch_of_images(n):
+    """PyTorch takes minutes to trace windows on an image whose sides are symbols."""
+    pixels = torch.randn(n - 8, 3, 32, 40)
+    torch._dynamo.mark_static(pixels, [1, 2, 3])
+    return {"pixel_values": pixels}
+
+
 def captioned(n):
     return {**text(n), "pixel_values": torch.randn(3, 3, 16, 16)}
 
@@ -59,9 +66,25 @@ ARCHITECTURES = {
         position_buckets=8,
         pos_att_type=["p2c", "c2p"],
     ),
-    "swin": case("SwinModel", images, embed_dim=16, depths=[2, 1], num_heads=[2, 4], window_size=4),
+    "swin": case(
+        "SwinModel", batch_of_images, embed_dim=16, depths=[2, 1], num_heads=[2, 4], window_size=4
+    ),
     "convnext": case("ConvNextModel", images, num_stages=2, hidden_sizes=[16, 32], depths=[1, 1]),
     "regnet": case("RegNetForImageClassification", images, **RESNET, groups_width=8),
+    "efficientnet": case(
+        "EfficientNetModel",
+        images,
+        width_coefficient=1.0,
+        depth_coefficient=1.0,
+        hidden_dim=1280,
+        kernel_sizes=[3, 5],
+        in_channels=[32, 16],
+        out_channels=[16, 24],
+        strides=[1, 2],
+        num_block_repeats=[1, 2],
+        expand_ratios=[1, 2],
+        initializer_range=0.5,
+    ),
     "segformer": case(
         "SegformerForSemanticSegmentation",
         images,
