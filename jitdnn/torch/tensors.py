@@ -14,6 +14,7 @@ from jitdnn.core.buffers import fits_storage
 from jitdnn.core.data_types import data_type
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_NO_DISPATCH = Tensor.__torch_dispatch__
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
@@ -66,7 +67,9 @@ def is_intercepted() -> bool:
 
 def is_in_memory(tensor: Tensor) -> bool:
     """Batched gradients and lazy zeros look like plain tensors. A freed storage is an error."""
-    if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
+    if not torch._C._has_storage(tensor) or tensor._is_zerotensor() or not tensor.is_cpu:
+        return False
+    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH:  # It may be fake, or wrap others.
         return False
     if not fits_storage(tensor):  # Some of PyTorch's own kernels would crash.
         raise RuntimeError(

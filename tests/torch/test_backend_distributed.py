@@ -21,11 +21,11 @@ def train(rank, rendezvous):
         "gloo", rendezvous, timedelta(minutes=2), world_size=2, rank=rank
     )
     torch.manual_seed(0)
-    layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Tanh(), nn.Flatten(), nn.Linear(256, 300)
-    stock = nn.Sequential(*layers, nn.Tanh(), nn.Linear(300, 300))
+    layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Tanh(), nn.Flatten(), nn.Linear(256, 1200)
+    stock = nn.Sequential(*layers, nn.Tanh(), nn.Linear(1200, 300))
 
     def parallel(model):
-        return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.1)
+        return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
 
     outside, inside = (copy.deepcopy(stock) for _ in range(2))
     models = parallel(stock), compiled(parallel(outside)), parallel(compiled(inside))

@@ -202,6 +202,43 @@ def test_as_strided_reads_what_eager_would():
     assert_close(compiled(f, fallback=True)(x, w, whole[2:4]), f(x, w, whole[2:4]))
 
 
+@slow
+def test_as_strided_on_a_tensor_with_gaps():
+    def f(x):
+        spaced = torch.empty_strided((3, 4), (8, 2)).copy_(x * 2)
+        return spaced, spaced.as_strided((3,), (8,)) * 2
+
+    def updated(x):
+        x[1] = x[0].exp()
+        return x.as_strided((2,), (8,)) * 2
+
+    as_eager(f, torch.randn(3, 4), fallback=True)
+    found, expected = torch.randn(3, 8).repeat(2, 1, 1).unbind()
+    assert_close(
+        compiled(updated, fallback=True)(found.clone()[:, ::2]), updated(expected.clone()[:, ::2])
+    )
+
+
+@slow
+def test_more_axes_than_kernels_take():
+    as_eager(lambda x: x.transpose(0, 13).exp().sum(3), torch.randn([2] * 14), fallback=True)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_backward_pass_on_tensors_without_data_touches_no_memory():
+    fast, x = compiled(lambda x: (x @ x).sin()), torch.randn(30, 30, requires_grad=True)
+    y = fast(x)
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        seed = torch.ones(30, 30)
+    with pytest.raises(jitdnn.UnimplementedError, match="no memory"):
+        y.backward(seed)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x.to("meta")):
+        y = fast(x)
+    with pytest.raises(jitdnn.UnimplementedError, match="no memory"):
+        y.sum().backward()
+
+
 @torch.library.custom_op("jitdnn_tests::noisy", mutates_args=())
 def noisy(x: torch.Tensor) -> torch.Tensor:
     return x + torch.rand_like(x)
@@ -483,14 +520,16 @@ def test_freezing_sees_replaced_and_updated_parameters():
         assert_close(fast(x), model(x))
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @slow
-def test_freezing_sees_compiled_training_in_between():
+def test_freezing_sees_training_in_between(fused):
     model, x = small(), torch.randn(4, 6)
-    fast, optimizer = compiled(model, freeze=True), torch.optim.Adam(model.parameters(), 0.1)
-    for learns in True, False, True:
-        fast.train()(x).square().sum().backward()
-        if learns:
-            optimizer.step()
+    fast, optimizer = (
+        compiled(model, freeze=True),
+        torch.optim.Adam(model.parameters(), 0.1, fused=fused),
+    )
+    for change in [lambda: fast.train()(x).square().sum().backward(), optimizer.step] * 2:
+        change()
         with torch.no_grad():
             assert_close(fast.eval()(x), model(x))
 

@@ -12,6 +12,8 @@ from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.torch.backend import aten as _aten  # noqa: F401 (it fills the table)
 from jitdnn.torch.backend.bypass import Bypass
 from jitdnn.torch.backend.decompositions import decompositions
+from jitdnn.torch.backend.gaps import leave_gaps_to_pytorch
+from jitdnn.torch.backend.optimizers import count_fused_steps
 from jitdnn.torch.backend.options import Options
 from jitdnn.torch.backend.part import Role
 from jitdnn.torch.backend.partition import free_saved_layouts, with_parts
@@ -59,9 +61,12 @@ def _compiled(
 ) -> Callable[[list[Any]], Any]:
     facts: Any = torch._guards.TracingContext.get().fw_metadata if role != "backward" else None
     weights = facts.static_input_indices if role == "inference" and options.freeze else []
+    if weights:
+        count_fused_steps()
     if role == "forward":
         facts.bw_donated_idxs = []  # Nothing saved is overwritten, so a graph can be retained.
     draw_keys_first(module.graph)
+    leave_gaps_to_pytorch(module.graph)
     outer = cut(module, options, weights, role)
     # It takes one list and empties it, so that a backward pass frees what was saved as it goes.
     outer.graph.set_codegen(fx.graph._BoxedCodeGen())

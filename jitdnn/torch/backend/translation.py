@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from jitdnn import ops
 from jitdnn.core.errors import UnimplementedError, error
+from jitdnn.core.tags import MAX_RANK
 from jitdnn.graph.tracer import Trace, Tracer, active
 from jitdnn.torch.tensors import KNOWN_TYPES, numpy_type
 
@@ -116,6 +117,8 @@ def _objection(example: object) -> str | None:
             return "a tensor is sparse, nested or not on the CPU"
         if example.dtype not in KNOWN_TYPES:
             return f"jitdnn lacks the type {example.dtype}"
+        if example.ndim > MAX_RANK:
+            return f"a tensor has more than {MAX_RANK} axes"
     if isinstance(example, (Tensor, *_NUMBERS)) and free_unbacked_symbols(example):
         return "a size or a number depends on the data"
     return None
