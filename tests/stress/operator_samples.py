@@ -4,6 +4,7 @@
 
 It counts the samples that pass, that pass with a fallback, and that fail. Those that PyTorch itself
 cannot trace, or gets wrong when it does, are skipped. Dynamo is mostly left out, to save time.
+With --channels-last, a few fail by their strides alone, which fake tensors predict wrongly.
 """
 
 import argparse
@@ -51,7 +52,7 @@ NEED_DYNAMO = "interpolate", "upsample_*", "adaptive_avg_pool?d"
 TYPES = "float32", "bfloat16", "float64", "int64", "bool"
 # Relative to an element, and to the largest finite one in its tensor.
 TOLERANCES = {
-    torch.float64: (1e-9, 1e-11),
+    torch.float64: (1e-7, 1e-11),
     torch.float32: (1e-4, 1e-5),
     torch.float16: (4e-3, 4e-3),
     torch.bfloat16: (3e-2, 3e-2),

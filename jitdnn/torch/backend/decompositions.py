@@ -1,7 +1,7 @@
 """The operators that PyTorch should rewrite as others before a graph reaches us."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -24,7 +24,15 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table[aten.max_pool2d_with_indices_backward.default] = _without_indices
     table[aten.max_pool3d_with_indices_backward.default] = _without_indices
     table[aten.max_unpool2d.default] = table[aten.max_unpool3d.default] = _unpooled
+    for operator in aten.linspace.default, aten.logspace.default:
+        table[operator] = partial(_for_floats, table[operator])
     return table | randomness.DECOMPOSITIONS
+
+
+def _for_floats(rule: Callable[..., Any], *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    """With integers, the rule would round otherwise than eager PyTorch does."""
+    is_float = dtype is None or dtype.is_floating_point
+    return rule(*args, dtype=dtype, **kwargs) if is_float else NotImplemented
 
 
 def _unpooled(x: Tensor, indices: Tensor, sizes: list[int], *settings: Any) -> Tensor:

@@ -50,18 +50,20 @@ def scalar_tensor(value: Any) -> Any:
 
 
 @translates(aten.arange.default)
-def arange_to(end: Any) -> Any:
-    return arange(0, end)
+def arange_to(end: Any, *, dtype: Any) -> Any:
+    return arange(0, end, dtype=dtype)
 
 
 @translates(aten.arange.start, aten.arange.start_step)
-def arange(start: Any, end: Any, step: Any = 1) -> Any:
+def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any) -> Any:
+    if dtype.kind in "iu" and float in (type(start), type(step)) and (start % 1 or step % 1):
+        raise UnimplementedError("a range of integers has a fractional start or step")
     return np.arange(start, end, step, like=lifted(0))
 
 
 @translates(torch.ops.prims.iota.default)
-def iota(length: int, *, start: int, step: int, requires_grad: bool) -> Any:
-    return arange(start, start + length * step, step)
+def iota(length: int, *, start: int, step: int, requires_grad: bool, dtype: Any) -> Any:
+    return arange(start, start + length * step, step, dtype=dtype)
 
 
 @translates(randomness.random_bits)

@@ -12,6 +12,7 @@ from jitdnn import ops
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.arrays import lookups
 from jitdnn.graph.arrays.indexing import updated
+from jitdnn.graph.arrays.shaping import with_size
 from jitdnn.torch.backend.aten.views import along
 from jitdnn.torch.backend.translation import lifted, overloads, translates
 
@@ -55,17 +56,20 @@ def index_select(x: Any, dim: int, indices: Any) -> Any:
     return found if x.ndim else found.reshape(())
 
 
+def _with_slices(method: str, x: Any, dim: int, indices: Any, source: Any) -> Any:
+    table = _with_an_axis(x)
+    if _with_an_axis(source).shape != with_size(table.shape, dim % table.ndim, indices.size):
+        raise UnimplementedError("the source does not have a slice for each index")
+    return updated(table, _slices_at(table, dim, indices), source, method).reshape(x.shape)
+
+
+translates(aten.index_copy.default)(partial(_with_slices, "set"))
+
+
 @translates(aten.index_add.default)
 def index_add(x: Any, dim: int, indices: Any, source: Any, *, alpha: Any = 1) -> Any:
-    table = _with_an_axis(x)
     terms = source if alpha == 1 else (source * alpha).astype(x.dtype)
-    return updated(table, _slices_at(table, dim, indices), terms, "add").reshape(x.shape)
-
-
-@translates(aten.index_copy.default)
-def index_copy(x: Any, dim: int, indices: Any, source: Any) -> Any:
-    table = _with_an_axis(x)
-    return updated(table, _slices_at(table, dim, indices), source, "set").reshape(x.shape)
+    return _with_slices("add", x, dim, indices, terms)
 
 
 @translates(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
@@ -138,6 +142,8 @@ def scatter_reduce(
 
 def _ranks(mask: Any, shape: Sequence[int]) -> tuple[Any, Any]:
     """The mask in this shape, and for each element that it selects, how many come before."""
+    if mask.dtype != np.bool_:
+        raise UnimplementedError("the mask is not boolean")
     mask = np.broadcast_to(mask, shape)
     return mask, np.where(mask, np.cumsum(mask).reshape(shape) - 1, 0)
 
