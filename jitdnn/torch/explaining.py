@@ -1,7 +1,6 @@
 """`explain` compiles a copy of a model, and times its calls."""
 
 import copy
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -49,12 +48,12 @@ def explain(model: Callable[..., Any], *inputs: Any, **options: Any) -> Explanat
             with backend.timing() as run:
                 _seconds(fast, inputs)
             runs.append(run)
-    kernels, fallbacks = (_typical(each) for each in zip(*runs, strict=True))
+    kernels, fallbacks = (_merged(each) for each in zip(*runs, strict=True))
     breaks = [*map(_spelled_break, graph_break_reasons[earlier:])]
     # These have no line, but say more, and include the functions that Dynamo skipped whole.
     for cause in counters["unimplemented"] - refused:
         breaks.append(f"Dynamo's words: {cause.strip().splitlines()[0]}")
-    return Explanation(statistics.median(totals), kernels, fallbacks, tuple(dict.fromkeys(breaks)))
+    return Explanation(min(totals), kernels, fallbacks, tuple(dict.fromkeys(breaks)))
 
 
 def _seconds(model: Callable[..., Any], inputs: Sequence[Any]) -> float:
@@ -84,14 +83,14 @@ def _leaves(results: Sequence[Tensor]) -> list[Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-def _typical(runs: Sequence[list[Work]]) -> tuple[Work, ...]:
-    """Equal work as one row, with its median time."""
-    times = defaultdict[Work, list[float]](lambda: [0.0] * len(runs))
+def _merged(runs: Sequence[list[Work]]) -> tuple[Work, ...]:
+    """Equal work as one row, with its least time, since other programs only ever add to it."""
+    times = defaultdict[Work, dict[int, float]](lambda: defaultdict(float))
     for number, run in enumerate(runs):
         for work in run:
             times[work._replace(seconds=0)][number] += work.seconds
     counts = Counter(work._replace(seconds=0) for work in runs[-1])
-    rows = [w._replace(calls=n, seconds=statistics.median(times[w])) for w, n in counts.items()]
+    rows = [w._replace(calls=n, seconds=min(times[w].values())) for w, n in counts.items()]
     return tuple(sorted(rows, key=lambda work: -work.seconds))
 
 
