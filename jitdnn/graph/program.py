@@ -94,6 +94,7 @@ class Program:
             for number, call in enumerate(blueprint.calls)
         ]
         self._sequence = KernelSequence(self.launches, len(blueprint.positions), self.arena.size)
+        self.is_serial = self._sequence.most_workers == 1
         self.results = [
             (dtype, pick(numbers, shape), pick(numbers, strides))
             for dtype, shape, strides in blueprint.results
@@ -139,8 +140,9 @@ class Program:
 
     def run_at(self, addresses: Sequence[int]) -> None:
         """The same on memory that the caller owns: the inputs' addresses, and then the outputs'."""
-        offenders = self.new_offenders()
-        addresses = [*addresses, *map(address_of, offenders)]
+        offenders = self.new_offenders() if self.blueprint.graph.checks else None
+        if offenders:
+            addresses = [*addresses, *map(address_of, offenders)]
         if (laps := stopwatch.get()) is not None:
             laps.append((self, self._sequence.timed(addresses)))
         elif settings.verbose_level():
@@ -150,7 +152,8 @@ class Program:
             self._sequence(addresses)
         if (watched := eager.watcher.get()) is not None:
             watched.extend(step.lowered for step in self.steps)
-        self.check(offenders)
+        if offenders:
+            self.check(offenders)
 
     def attempt(self, values: Sequence[Any]) -> list[Array] | None:
         """The quick way: the outputs if generated code finds the values to suit, and else None."""

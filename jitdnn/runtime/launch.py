@@ -51,7 +51,7 @@ class Launcher:
     ) -> None:
         # The table has zeros for what a call brings. `places` has the word for each address.
         self.address, self.table, self.places = address, table, places
-        self.most_workers = most_workers
+        self.most_workers, self._function = most_workers, _RUN(address)
         self._scratch_bytes: dict[int, int] = {}
 
     def __call__(self, addresses: Sequence[int]) -> None:
@@ -68,13 +68,13 @@ class Launcher:
         return words
 
     def run(self, words: "array[int]") -> None:
-        _RUN(self.address)(words.tobytes())
+        self._function(words.tobytes())
 
     def header(self) -> Header:
         """The threads and the scratch for a call that this thread makes now."""
-        workers = openmp.thread_count()
-        if workers > self.most_workers:
-            workers = self.most_workers
+        workers = self.most_workers
+        if workers > 1 and (offered := openmp.thread_count()) < workers:
+            workers = offered
         if (needed := self._scratch_bytes.get(workers)) is None:
             needed = self._scratch_bytes[workers] = self.scratch_bytes(workers)
         capacity, scratch, owner = _scratch.space

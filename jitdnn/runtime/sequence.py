@@ -14,7 +14,6 @@ from jitdnn.runtime import code, host, llvm, openmp
 from jitdnn.runtime.launch import Executable, Launcher
 
 _CALLS, _COUNT, _SCRATCH, _ZERO = map(sequence.WORDS.index, ("calls", "count", "scratch", "zero"))
-_WORKERS = sequence.WORDS.index("workers")
 
 
 class Address(NamedTuple):
@@ -57,16 +56,17 @@ class KernelSequence(Launcher):
         self._records = [each.record for each in launches]
         self._arena_bytes, self._calls = arena_bytes, array("q", b"".join(self._records))
         longest = max((len(each.table) for each in self._executables), default=0)
-        fields = self._calls.buffer_info()[0], len(launches), arena_bytes, longest, 0
-        table = array("q", [*[0] * len(HEADER), *fields, *[0] * arrays])
+        self._fields = self._calls.buffer_info()[0], len(launches), arena_bytes, longest, 0
+        table = array("q", [*[0] * len(HEADER), *self._fields, *[0] * arrays])
         most_workers = max((each.most_workers for each in self._executables), default=1)
         places = range(len(sequence.WORDS), len(table))
         super().__init__(_code().address("run"), table, places, most_workers)
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        header = self.header()
-        words = self.filled(header, addresses)
-        if words[_WORKERS] > 1 and openmp.is_lending():
+        parallel, pool, scratch, workers, _owner = self.header()
+        words = array("q", [parallel, pool, scratch, workers, *self._fields, *addresses])
+        assert len(words) == len(self.table)
+        if workers > 1 and openmp.is_lending():
             openmp.run_in_team(self.address, words)
         else:
             self.run(words)

@@ -1,12 +1,12 @@
 """A part of a PyTorch graph that runs as one program, on the tensors' own memory."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import starmap
 from math import prod
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -31,7 +31,7 @@ from jitdnn.torch.backend.translation import hint, shape_of, translated
 from jitdnn.torch.tensors import as_array, check_storages, is_in_memory, numpy_type
 
 _MOST_PROGRAMS = 256
-_version = attrgetter("_version")
+_version, _shape_and_type = attrgetter("_version"), attrgetter("shape", "dtype")
 # It marks a node whose tensor is only saved, so that the model's caller never sees it.
 UNSEEN = "jitdnn_is_unseen"
 
@@ -76,24 +76,24 @@ class Part:
         others = [pair for pair in enumerate(self._examples) if not is_frozen[pair[0]]]
         self._tensors = [number for number, each in others if isinstance(each, Tensor)]
         self._numbers = [number for number, each in others if not isinstance(each, Tensor)]
+        self._frozen_in, self._tensors_in, self._numbers_in = map(
+            _picker, (self._frozen, self._tensors, self._numbers)
+        )
         self._models: dict[Hashable, _Model] = {}
         self.fallback = LateFallback(graph, options.fallback)
 
     def run(self, inputs: list[Any]) -> Sequence[Tensor]:
         """It may empty the list, to free each tensor after its last use."""
-        tensors = [inputs[number] for number in self._tensors]
+        tensors = [*self._tensors_in(inputs)]
         if not all(map(is_in_memory, tensors)):
             return self.fallback("a tensor has no memory of its own", inputs)
         if forward_ad._current_level >= 0:  # Our kernels would drop the tangents.
             return self.fallback("forward-mode AD is active", inputs)
         if any(map(Tensor.is_neg, tensors)):
             return self.run([x.resolve_neg() if isinstance(x, Tensor) else x for x in inputs])
-        model = self._model([inputs[number] for number in self._frozen])
-        key = (
-            tuning_records.revision,
-            *[(each.shape, each.stride(), each.dtype) for each in tensors],
-            *[inputs[number] for number in self._numbers],
-        )
+        model = self._model(self._frozen_in(inputs))
+        layouts = *map(_shape_and_type, tensors), *map(Tensor.stride, tensors)
+        key = tuning_records.revision, layouts, *self._numbers_in(inputs)
         call = model.calls.find(key) or model.calls.get_or_create(
             key, partial(self._new_call, model, inputs)
         )
@@ -106,8 +106,12 @@ class Part:
             with borrowed(torch.get_num_threads()):
                 return call.stages.run(held, partial(self._new_result, call.program, call))
         results = [*starmap(_empty_strided_cpu, call.results)]
-        with borrowed(torch.get_num_threads()):
-            call.program.run_at([*map(Tensor.data_ptr, tensors + results)])
+        addresses = [*map(Tensor.data_ptr, tensors + results)]
+        if call.program.is_serial:
+            call.program.run_at(addresses)
+        else:
+            with borrowed(torch.get_num_threads()):
+                call.program.run_at(addresses)
         return results
 
     def _new_result(self, program: Program, call: _Call, number: int) -> Held:
@@ -194,6 +198,13 @@ class Part:
     @cached_property
     def _results(self) -> list[Tensor]:
         return [node.meta["val"] for node in self.graph.output_node().all_input_nodes]
+
+
+def _picker(numbers: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """Takes these items from a list. Each Python frame that a call avoids saves a microsecond."""
+    if len(numbers) > 1:
+        return itemgetter(*numbers)
+    return itemgetter(slice(numbers[0], numbers[0] + 1) if numbers else slice(0))
 
 
 def _stamp(weights: Sequence[Tensor]) -> list[int]:
