@@ -74,15 +74,17 @@ class Stages:
                 if number in self._outputs:
                     held[number] = new_output(number - self._inputs)
                 elif number not in held:
-                    held[number] = self._new_buffer(self._sizes[number])
+                    held[number] = self._new_buffer(number)
             sequence([held[number][1] for number in stage.used])
             for number in stage.dead:
                 del held[number]
         self._program.check(offenders)
         return [held[number][0] for number in self._outputs]
 
-    def _new_buffer(self, size: int) -> Held:
-        if (block := self._program.share.take(max(size, heap.SMALLEST))) is not None:
+    def _new_buffer(self, number: int) -> Held:
+        size, is_arena = self._sizes[number], number == len(self._numbers)
+        block = self._program.share.take(max(size, heap.SMALLEST), lasts=is_arena)
+        if block is not None:
             return block, addressof(block)
         array = allocate(size)
         return array, address_of(array)
