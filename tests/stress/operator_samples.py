@@ -215,8 +215,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="which samples those are")
     parser.add_argument("--channels-last", action="store_true", help="lay axis 1 innermost")
     options = parser.parse_args()
-    in_models = operators(IN_MODELS.split())
-    groups = {"models": in_models, "others": [op for op in operators("*") if op not in in_models]}
+    in_models = {op.full_name: op for op in operators(IN_MODELS.split())}
+    others = [op for op in samples.op_db if op.full_name not in in_models]
+    groups = {"models": [*in_models.values()], "others": others}
     chosen = groups.get(options.patterns[0]) or operators(options.patterns)
     failures = 0
     for name in options.types:
@@ -225,7 +226,7 @@ def main():
             choice = options.most, options.seed, options.channels_last
             found = list(outcomes(op, getattr(torch, name), *choice))
             counts = Counter(outcome.kind for _, outcome in found)
-            totals["models" if op in in_models else "others"] += counts
+            totals["models" if op.full_name in in_models else "others"] += counts
             failures += counts["fail"]
             if found:
                 print(op.full_name, name, dict(counts), flush=True)

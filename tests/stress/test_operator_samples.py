@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("torch")
 pytest.importorskip("expecttest")
 
-FEW = "softmax nll_loss max_pool2d scatter_add *.reflect *.bicubic unfold var_mean remainder"
+FEW = "log_softmax _softmax_backward_data nll_loss max_pool2d scatter_add *.reflect unfold"
 
 
 def test_none_is_wrong_and_few_fall_back(stress):

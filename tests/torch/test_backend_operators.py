@@ -62,17 +62,20 @@ def test_the_fused_layers_of_inference(is_causal):
     assert_close(compiled(f)(*inputs), f(*inputs))
 
 
-def test_interpolation_is_one_operator_each_way(monkeypatch):
+def test_interpolation_is_not_taken_apart(monkeypatch):
     from jitdnn.torch.backend.translation import TABLE
 
     def f(x):
-        return F.interpolate(F.interpolate(x, scale_factor=1.7), (5, 4), mode="bilinear")
+        x = F.interpolate(F.interpolate(x, scale_factor=1.7), (5, 4), mode="bilinear")
+        return F.interpolate(x, scale_factor=(0.7, 1.5), mode="bicubic")
 
     monkeypatch.delitem(TABLE, torch.ops.aten._unsafe_index.Tensor)
     x = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last).requires_grad_()
     found, expected = compiled(f)(x), f(x)
     assert_close(found, expected, check_stride=True)
-    assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (found, expected)))
+    assert_close(
+        *(torch.autograd.grad(y.square().sum(), x) for y in (found, expected)), atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def _bernoulli(x: Tensor, p: float = 0.5) -> Any:
 def _bernoulli_of_each(p: Tensor) -> Tensor:
     aten._assert_async.msg(((p >= 0) & (p <= 1)).all(), "bernoulli needs probabilities from 0 to 1")
     noise = _rand(p.shape, torch.promote_types(p.dtype, torch.float32))
-    return (noise < p).to(p.dtype).contiguous()
+    return torch.lt(noise, p).to(p.dtype).contiguous()
 
 
 @_decomposes(aten.bernoulli.Tensor)
