@@ -12,7 +12,9 @@ from jitdnn.core.data_types import is_float
 from jitdnn.graph.arrays.cubic import cubic_resampled
 from jitdnn.graph.arrays.lookups import scatter
 from jitdnn.graph.arrays.maxima import adaptive_windows, flat_images, maxima, sliding_windows
+from jitdnn.graph.sizes import is_symbolic
 from jitdnn.operators.pooling import Windows
+from jitdnn.operators.resampling import Resampling
 from jitdnn.torch.backend import substitutes
 from jitdnn.torch.backend.aten.layers import per_axis
 from jitdnn.torch.backend.decompositions import max_pool_backward
@@ -100,6 +102,11 @@ _enter_pooling(3)
 
 @translates(substitutes.resample._opoverload)
 def resample(x: Any, sizes: Sequence[int], factors: Any, mode: str, aligns_corners: Any) -> Any:
+    if is_symbolic((x.shape[2:], tuple(sizes))) and _takes_exact_ratios(x, sizes, factors, mode):
+        # Steps that are floats would tie the graph to one size.
+        own_mode = "linear" if mode.endswith("linear") else mode
+        operator = Resampling(tuple(sizes), own_mode, None, bool(aligns_corners))
+        return x.trace.apply(operator, {"src": x})["dst"]
     if mode != "bicubic":
         return ops.interpolate(x, None if factors else sizes, factors, mode, aligns_corners)
     y = wide(x)
@@ -108,6 +115,15 @@ def resample(x: Any, sizes: Sequence[int], factors: Any, mode: str, aligns_corne
         step = 1 / factors[axis - 2] if factors else x.shape[axis] / count
         y = cubic_resampled(y, axis, count, step, bool(aligns_corners))
     return y.astype(x.dtype)
+
+
+def _takes_exact_ratios(x: Any, sizes: Sequence[int], factors: Any, mode: str) -> bool:
+    """PyTorch rounds its steps, and so may pick another nearest pixel, but for powers of 2."""
+    if mode == "bicubic" or not all(factor == int(factor) for factor in factors or ()):
+        return False
+    axes = zip(x.shape[2:], sizes, strict=True)
+    scaled = (any(new == old * 2**power for power in range(6)) for old, new in axes)
+    return mode.endswith("linear") or all(scaled)
 
 
 @translates(substitutes.resample_backward._opoverload)
