@@ -209,16 +209,28 @@ class Eager:
         self.optimizer.step()
 
 
+def check(network, gradients, expected, limit):
+    for found, other in zip(gradients, expected, strict=True):
+        error = np.linalg.norm(np.asarray(found) - other.numpy()) / other.norm().item()
+        if not error < limit:
+            sys.exit(f"{network.title}: a gradient differs from PyTorch's by {error:.1e}")
+
+
+def check_in_f64(network, parameters):
+    batch = tuple(each.astype(float) if each.dtype.kind == "f" else each for each in network.batch)
+    wide = network._replace(batch=batch), [each.astype(float) for each in parameters]
+    check(network, Functional(jitdnn, *wide).gradients, Eager(*wide, False).gradients, 1e-9)
+
+
 def measure(network, seconds, shows_profile):
     parameters = [normal(*shape) / float(np.prod(shape[1:]) ** 0.5) for shape in network.shapes]
     sides = [Functional(jitdnn, network, parameters), Functional(jax, network, parameters)]
     layouts = (False, True) if network.batch[0].ndim == 4 else (False,)
     sides += [Eager(network, parameters, last) for last in layouts]
+    check_in_f64(network, parameters)
     for side in sides:
-        for found, expected in zip(side.gradients, sides[2].gradients, strict=True):
-            error = np.linalg.norm(np.asarray(found) - expected.numpy()) / expected.norm().item()
-            if not error < 1e-3:
-                sys.exit(f"{network.title}: a gradient differs from PyTorch's by {error:.1e}")
+        # In f32 rounding may flip a ReLU, and PyTorch's own two layouts then differ by 3e-3.
+        check(network, side.gradients, sides[2].gradients, 1e-2)
         side.step()
     ours, xla, *eager = alternate([turn_of(side.step) for side in sides], seconds, rounds=5)
     eager = min(eager, key=statistics.median)

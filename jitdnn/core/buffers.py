@@ -16,7 +16,7 @@ from jitdnn.core.errors import InvalidArgumentsError, OutOfMemoryError
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
-_SLAB, _SMALLEST_IN_SLAB = 4 * HUGE_PAGE, 128 << 10
+_SLAB, _MANY_PAGES = 4 * HUGE_PAGE, 128 << 10
 
 _read_pointer = ctypes.c_size_t.from_address
 _OBJECT_HEADER = object.__basicsize__
@@ -28,14 +28,18 @@ def address_of(array: NDArray[Any]) -> int:
     return _read_pointer(id(array) + _OBJECT_HEADER).value
 
 
-def allocate(size: int) -> NDArray[np.uint8]:
-    """`size` zero bytes that start on a cache line, or on a huge page if they would fill one."""
+def allocate(size: int, is_brief: bool = False) -> NDArray[np.uint8]:
+    """`size` zero bytes that start on a cache line, or on a huge page if they would fill one.
+
+    If it `is_brief` and not tiny, its pages go back to the system, where malloc might keep them.
+    """
+    is_mapped = size >= (_MANY_PAGES if is_brief else HUGE_PAGE)
     alignment = HUGE_PAGE if size >= HUGE_PAGE else ALIGNMENT
     total = size + alignment
     # A last huge page that would be mostly empty is left to small ones, wherever the first starts.
     advised = (size + HUGE_PAGE // 4) // HUGE_PAGE * HUGE_PAGE + HUGE_PAGE - system.page_size()
     try:
-        pages = system.huge_pages(total, advised) if size >= HUGE_PAGE else None
+        pages = system.huge_pages(total, advised) if is_mapped else None
         padded = np.zeros(total, np.uint8) if pages is None else np.frombuffer(pages, np.uint8)
     except (MemoryError, OSError, OverflowError, ValueError):
         raise OutOfMemoryError(f"could not allocate {size:,} bytes") from None
@@ -55,7 +59,7 @@ class Slabs:
         self._start = self._stop = 0
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
-        if not _SMALLEST_IN_SLAB <= size < HUGE_PAGE:
+        if not _MANY_PAGES <= size < HUGE_PAGE:
             return allocate(size)
         if (slab := self._slab()) is None or self._start + size > self._stop:
             space = allocate(_SLAB)

@@ -117,8 +117,8 @@ class Constant:
 
 
 def aligned_like(layout: Strided, dtype: eager.DType) -> Array:
-    """A new array with a dense layout, on a cache line."""
-    raw = allocate(max(1, int(np.prod(layout.shape))) * dtype.itemsize)
+    """A new array with a dense layout, on a cache line. Packing may soon replace it."""
+    raw = allocate(max(1, int(np.prod(layout.shape))) * dtype.itemsize, is_brief=True)
     strides = tuple(step * dtype.itemsize for step in layout.strides)
     return np.ndarray(layout.shape, dtype, raw, 0, strides)
 

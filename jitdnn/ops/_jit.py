@@ -20,7 +20,7 @@ from jitdnn.operators.views import Strided
 from jitdnn.ops._arguments import refusal
 from jitdnn.ops._compiling import Compiled, as_arrays, layouts_of, traced_inputs
 from jitdnn.ops._results import checked_result
-from jitdnn.ops._trees import Static, Structure, flatten, unflatten
+from jitdnn.ops._trees import ARRAY, Static, Structure, flatten, unflatten
 from jitdnn.runtime import cache, tuning_records
 from jitdnn.runtime.lowered import Lowered
 
@@ -69,10 +69,12 @@ class Jitted:
         if active.get() is not None:  # It becomes part of the function that calls it.
             return self._function(*args, **kwargs)
         recent = self._recent
-        if recent and recent[:2] == (structure, tuning_records.revision) and watcher.get() is None:
-            outputs = recent.attempt(leaves)
-            if outputs is not None:
-                return unflatten(recent.result, iter(outputs))
+        if recent is not None and watcher.get() is None:
+            known, revision, attempt, result = recent
+            if known == structure and revision == tuning_records.revision:
+                outputs = attempt(leaves)
+                if outputs is not None:
+                    return outputs[0] if result is ARRAY else unflatten(result, iter(outputs))
         compiled, program, arrays = self._prepare(structure, leaves)
         if not compiled.hidden and not compiled.updated:
             attempt = program.attempt

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray  # Finding it in NumPy for each leaf would slow every call.
 
 from jitdnn.graph.sizes import is_size
 from jitdnn.graph.tracer import Tracer
@@ -46,7 +47,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
         return _leaf(tree, leaves)
     structure = [kind, keys]
     for part in parts:
-        if type(part) is np.ndarray:
+        if type(part) is ndarray:
             leaves.append(part)
             structure.append(ARRAY)
         else:
