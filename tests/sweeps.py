@@ -1,4 +1,4 @@
-"""Marks for tests with many cases. Only `--stress` runs them all."""
+"""Marks for tests that are slow or have many cases. Only `--stress` runs them all."""
 
 import random
 from itertools import combinations
@@ -10,6 +10,8 @@ from hypothesis import settings
 pairwise = pytest.mark.sweep(2)
 # Every value of every parameter is in some case.
 each_value = pytest.mark.sweep(1)
+# No case runs without `--stress`.
+slow = pytest.mark.skipif("not config.getoption('--stress')", reason="runs with --stress")
 
 
 def examples(count):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import cast
 
 from jitdnn.codegen.conversion import element_type, narrow, widen
 from jitdnn.codegen.elements import Element
@@ -108,9 +109,24 @@ class Vectors:
             self._store(distance, vector)
         elif isinstance(count, int) and (count.bit_count() == 1 or not k.target.mask_registers):
             self._store(distance, vector.shuffle(range(count)))
-        else:
+        elif k.target.mask_registers or width.bit_count() > 1:
             operands = vector, self._locate(distance)[0], lane_mask(k, count, width)
             k.call(f"llvm.masked.store.{vector.type.suffix}.p0", *operands)
+        else:
+            with k.when(count >= width):
+                self._store(distance, vector)
+            with k.when(count < width):
+                self._store_in_halves(distance, count, vector)
+
+    def _store_in_halves(self, distance: Index, count: Index, vector: Value) -> None:
+        """Fewer than all lanes. AMD's masked stores take far longer than these few plain ones."""
+        k, done = self._k, cast(Index, 0)
+        while half := vector.type.lanes // 2:
+            low, high = (vector.shuffle(range(start, start + half)) for start in (0, half))
+            fits = count - done >= half
+            with k.when(fits):
+                self._store(distance + done, low)
+            vector, done = high.where(k.integer(fits) > 0, low), done + fits * half
 
     def _load(self, distance: Index, type: Type) -> Value:
         address, aligned = self._locate(distance)

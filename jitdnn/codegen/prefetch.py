@@ -8,6 +8,9 @@ from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.view import Axis, View
 
+# The tiles of more operands would overflow the CPU's queue of misses, and lengthen the code.
+_MOST_OPERANDS = 4
+
 
 class Prefetcher:
     """Prefetches all of `views`, in equal shares over `turns` executions of `take_turn`."""
@@ -36,7 +39,7 @@ class Prefetcher:
 
 def prefetch_tile(k: KernelBuilder, views: Sequence[View], rows: str, columns: str) -> None:
     """Asks for a register tile's part of each view, to arrive while the tile is summed."""
-    for view in views:
+    for view in views[:_MOST_OPERANDS]:
         if view[rows].is_constant or view[columns].step != 1:
             continue
         starts = range(0, upper_bound(view[columns].size), CACHE_LINE // view.dtype.itemsize)

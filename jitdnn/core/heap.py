@@ -6,7 +6,6 @@ most that were ever needed at once.
 """
 
 import ctypes
-import mmap
 import threading
 import weakref
 from bisect import bisect
@@ -61,7 +60,7 @@ class _Heap:
     Nothing waits for the lock, since a signal handler or a forked child might wait for ever.
     """
 
-    def __init__(self, pages: mmap.mmap | None) -> None:
+    def __init__(self, pages: system.Pages | None) -> None:
         self.budgets: dict[object, int] = {}
         self._pages, self._lock = pages, threading.Lock()
         # The bytes in all blocks; and since the last trim, the most of those and the highest end.

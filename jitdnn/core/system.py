@@ -100,11 +100,14 @@ def memory_bytes() -> int | None:
     return 1024 * sum(map(int, sizes)) or None
 
 
+Pages = mmap.mmap
+
+
 def page_size() -> int:
     return mmap.PAGESIZE
 
 
-def huge_pages(size: int, advised: int) -> mmap.mmap | None:
+def huge_pages(size: int, advised: int) -> Pages | None:
     """`size` zero bytes, on systems that can be asked to back the first so many with huge pages."""
     if sys.platform != "linux":
         return None
@@ -115,7 +118,7 @@ def huge_pages(size: int, advised: int) -> mmap.mmap | None:
     return pages
 
 
-def reserved_pages() -> mmap.mmap | None:
+def reserved_pages() -> Pages | None:
     """As many addresses as there is memory, where those cost nothing until they are written."""
     size = memory_bytes()
     if sys.platform != "linux" or not size or _read(_PROC / "sys/vm/overcommit_memory") == "2":
@@ -132,7 +135,7 @@ def reserved_pages() -> mmap.mmap | None:
     return None
 
 
-def discard_pages(pages: mmap.mmap, start: int, stop: int) -> None:
+def discard_pages(pages: Pages, start: int, stop: int) -> None:
     """Frees the memory behind the whole pages in this range. Their addresses stay valid."""
     start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
     if start < stop:

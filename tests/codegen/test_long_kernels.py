@@ -65,9 +65,9 @@ def test_an_elementary_function_is_written_once_however_often_it_is_used():
     assert tanhs(1000).llvm_ir().count("fdiv") == tanhs(100).llvm_ir().count("fdiv") > 0
 
 
-def test_a_short_formula_stays_in_its_loop():
-    assert "outlined" not in gelus(4).llvm_ir()
-    assert "outlined" in gelus(8).llvm_ir()
+def test_a_short_epilogue_stays_in_its_loop_and_an_elementary_function_is_a_call():
+    assert "outlined" not in additions(8).llvm_ir()
+    assert "outlined" in gelus(1).llvm_ir()
 
 
 def test_layers_are_a_loop():

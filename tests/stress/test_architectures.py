@@ -5,6 +5,9 @@ from functools import partial
 
 import pytest
 
+from tests.sweeps import slow
+
+pytestmark = slow
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
 

@@ -173,7 +173,9 @@ def no_memory():
     """A context in which this thread has no scratch, and the system gives none."""
     launch._scratch.space = launch._Scratch.space
     return mock.patch.multiple(
-        buffers, HUGE_PAGE=1, system=mock.Mock(**{"huge_pages.side_effect": OSError})
+        buffers,
+        HUGE_PAGE=1,
+        system=mock.Mock(page_size=lambda: 1, **{"huge_pages.side_effect": OSError}),
     )
 
 

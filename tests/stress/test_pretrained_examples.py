@@ -7,8 +7,10 @@ import subprocess
 import numpy as np
 import pytest
 
+from tests.sweeps import slow
 from tests.torch.test_torch_examples import run
 
+pytestmark = slow
 pytest.importorskip("transformers")
 hub = pytest.importorskip("huggingface_hub")
 wavfile = pytest.importorskip("scipy.io.wavfile")

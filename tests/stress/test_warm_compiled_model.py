@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from tests.sweeps import slow
+
+pytestmark = slow
 pytest.importorskip("torch")
 pytest.importorskip("transformers")
 

@@ -6,9 +6,6 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-# Dynamo takes about half a second for each test.
-slow = pytest.mark.skipif("not config.getoption('--stress')", reason="runs with --stress")
-
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():

@@ -8,7 +8,8 @@ from datetime import timedelta
 
 import pytest
 
-from tests.torch.backend import compiled, slow
+from tests.sweeps import slow
+from tests.torch.backend import compiled
 
 torch = pytest.importorskip("torch")
 nn, distributed = torch.nn, torch.distributed

@@ -7,7 +7,8 @@ import pytest
 
 from jitdnn.codegen.target import TARGETS
 from jitdnn.graph.program import stopwatch
-from tests.torch.backend import as_eager, compiled, fresh_compiler, slow  # noqa: F401
+from tests.sweeps import slow
+from tests.torch.backend import as_eager, compiled, fresh_compiler  # noqa: F401
 
 torch = pytest.importorskip("torch")
 nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close

@@ -12,7 +12,8 @@ import pytest
 
 import jitdnn
 from jitdnn.graph import constants
-from tests.torch.backend import as_eager, compiled, fresh_compiler, slow, trains_as_eager  # noqa: F401
+from tests.sweeps import slow
+from tests.torch.backend import as_eager, compiled, fresh_compiler, trains_as_eager  # noqa: F401
 
 torch = pytest.importorskip("torch")
 nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close

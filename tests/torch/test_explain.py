@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 
 import jitdnn
-from tests.torch.backend import fresh_compiler, slow  # noqa: F401
+from tests.sweeps import slow
+from tests.torch.backend import fresh_compiler  # noqa: F401
 
 torch = pytest.importorskip("torch")
 explain = pytest.importorskip("jitdnn.torch").explain
