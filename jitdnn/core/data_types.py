@@ -92,6 +92,11 @@ def as_data_type(value: data_type | DTypeLike) -> data_type:
     )
 
 
+def wide_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type of sums, statistics and intermediate values: f32 for bf16 and f16, else its own."""
+    return np.dtype(np.float32) if dtype.itemsize < 4 and dtype.kind not in "biu" else dtype
+
+
 def is_float(dtype: np.dtype[Any]) -> bool:
     """Whether kernels have this floating-point type. bfloat16 goes by name, being slow to load."""
     return dtype in _NUMPY_FLOATS or (dtype.type.__name__ == "bfloat16" and dtype.isnative)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitdnn.core import buffers
-from jitdnn.core.data_types import is_float
+from jitdnn.core.data_types import is_float, wide_type
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
@@ -24,18 +24,12 @@ from jitdnn.ops._tape import Tracked, plain
 Array = NDArray[Any]
 DType = np.dtype[Any]
 
-_F32 = np.dtype(np.float32)
 _ARRAY_TYPES = np.ndarray, Constant
 _LARGEST = 2**31 - 1
 
 
 def refusal(op: str, complaint: str) -> InvalidArgumentsError:
     return InvalidArgumentsError(f"{op}: {complaint}")
-
-
-def wide_type(dtype: DType) -> DType:
-    """The type of sums, statistics and intermediate values, for data of a floating-point type."""
-    return _F32 if dtype.itemsize < _F32.itemsize else dtype
 
 
 def floats(

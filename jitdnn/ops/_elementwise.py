@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jitdnn.core.data_types import wide_type
 from jitdnn.core.errors import checked_number
 from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
@@ -25,7 +26,6 @@ from jitdnn.ops._arguments import (
     floats,
     integer,
     refusal,
-    wide_type,
 )
 from jitdnn.ops._composed import Composed
 from jitdnn.ops._gradients import differentiable

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from jitdnn.core.activations import ACTIVATIONS
+from jitdnn.core.data_types import wide_type
 from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.core.tracing import Number, trace_users
 from jitdnn.graph.arrays.computing import compute
@@ -15,7 +16,7 @@ from jitdnn.operators.elementwise import Elementwise
 from jitdnn.operators.operator import Operator
 from jitdnn.ops._activations import defaults_of
 from jitdnn.ops._apply import apply
-from jitdnn.ops._arguments import Array, floats, refusal, wide_type
+from jitdnn.ops._arguments import Array, floats, refusal
 from jitdnn.ops._tape import Tracked, plain
 
 EpilogueLike = str | Callable[..., Number] | tuple[Any, ...] | None

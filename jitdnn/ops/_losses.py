@@ -4,6 +4,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from jitdnn.core.data_types import wide_type
 from jitdnn.core.errors import UnimplementedError, checked_number
 from jitdnn.core.layout import broadcast_dims
 from jitdnn.graph.arrays.computing import compute
@@ -16,7 +17,6 @@ from jitdnn.ops._arguments import (
     floats,
     integer,
     refusal,
-    wide_type,
 )
 from jitdnn.ops._composed import Composed
 from jitdnn.ops._gradients import differentiable

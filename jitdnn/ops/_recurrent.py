@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jitdnn.core.data_types import wide_type
 from jitdnn.graph.tracer import Tracer, unsupported
 from jitdnn.operators.recurrent import PARAMETERS, RESULTS, SOURCES, in_layer
 from jitdnn.ops._apply import apply
-from jitdnn.ops._arguments import Array, checked_out, refusal, wide_type
+from jitdnn.ops._arguments import Array, checked_out, refusal
 from jitdnn.ops._gradients import differentiable
 from jitdnn.ops._recurrent_arguments import Stack, checked_stack
 from jitdnn.ops._tape import Tracked, concatenate, plain, split

@@ -76,11 +76,15 @@ def disk_entries(kernels: Sequence[Kernel]) -> dict[str, bytes]:
     }
 
 
-def load(key: str, target: Target, write_ir: Callable[[], str]) -> llvm.LoadedObject:
-    """A part of the runtime's own code."""
-    code, _ = _object_code(key, target, write_ir)
+def load(key: str, write_ir: Callable[[Target], str]) -> llvm.LoadedObject:
+    """A part of the runtime's own code, for the host's plainest instruction set."""
+    target = host.target_for(host.runnable_isas()[0])
+    code, _ = _object_code(key, target, lambda: write_ir(target))
     runtime_entries[_disk_key(key, target)] = code
-    return _loaded(key, target, code)
+    loaded = _loaded(key, target, code)
+    # Workers and daemon threads outlive the interpreter's objects, so it must never be freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
+    return loaded
 
 
 def _object_code(key: str, target: Target, write_ir: Callable[[], str]) -> tuple[bytes, bool]:

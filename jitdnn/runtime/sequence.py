@@ -1,6 +1,5 @@
 """Runs a list of kernels, and gives them an arena, in one native call."""
 
-import ctypes
 from array import array
 from collections.abc import Sequence
 from functools import cache
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from jitdnn.codegen import sequence
 from jitdnn.codegen.kernel import HEADER
-from jitdnn.runtime import code, host, llvm, openmp
+from jitdnn.runtime import code, llvm, openmp
 from jitdnn.runtime.launch import Executable, Launcher
 
 _CALLS, _COUNT, _SCRATCH, _ZERO = map(sequence.WORDS.index, ("calls", "count", "scratch", "zero"))
@@ -91,8 +90,4 @@ class KernelSequence(Launcher):
 
 @cache
 def _code() -> llvm.LoadedObject:
-    target = host.target_for(host.runnable_isas()[0])
-    loaded = code.load("kernel sequence", target, lambda: sequence.sequence_ir(target))
-    # A daemon thread may be inside the loop while the interpreter frees its objects.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
-    return loaded
+    return code.load("kernel sequence", sequence.sequence_ir)

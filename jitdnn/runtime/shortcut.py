@@ -20,7 +20,7 @@ from jitdnn.core.errors import OutOfMemoryError
 from jitdnn.core.layout import Ints
 from jitdnn.core.memory import memory
 from jitdnn.core.tags import MAX_RANK
-from jitdnn.runtime import code, host
+from jitdnn.runtime import code
 from jitdnn.runtime.launch import Header, Launcher
 
 _Enter = Callable[[bytes, tuple[object, ...], Header], bool]
@@ -159,11 +159,10 @@ def _entry_point() -> _Enter:
     """The generated function as a Python builtin, if this interpreter's objects are as it needs."""
     if not _describes_objects(_LAYOUT):
         return _decline
-    target = host.target_for(host.runnable_isas()[0])
-    loaded = code.load(f"entry for {_LAYOUT}", target, lambda: entry.entry_ir(target, _LAYOUT))
+    loaded = code.load(f"entry for {_LAYOUT}", lambda target: entry.entry_ir(target, _LAYOUT))
     definition = _MethodDef(b"enter", loaded.address("enter"), _METH_FASTCALL, None)
     # A daemon thread may be inside the function while the interpreter frees its objects.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((loaded, definition, _OBJECTS)))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((definition, _OBJECTS)))
     addresses = [
         id(_OBJECTS[name]) if name in _OBJECTS else system.python_address(name)
         for name in entry.IMPORTS

@@ -10,7 +10,7 @@ from functools import cache
 from jitdnn.codegen import pool
 from jitdnn.core import system
 from jitdnn.core.errors import OutOfMemoryError
-from jitdnn.runtime import code, host, llvm, settings
+from jitdnn.runtime import code, llvm, settings
 from jitdnn.runtime.shelter import sheltered
 
 _WORD = ctypes.c_size_t
@@ -35,11 +35,7 @@ def entry_point(function: str) -> int:
 
 @cache
 def _code() -> llvm.LoadedObject:
-    target = host.target_for(host.runnable_isas()[0])
-    loaded = code.load("thread pool", target, lambda: pool.pool_ir(target))
-    # Workers outlive the interpreter's objects, so their code must never be freed.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
-    return loaded
+    return code.load("thread pool", pool.pool_ir)
 
 
 class _Pool:

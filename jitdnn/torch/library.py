@@ -15,7 +15,7 @@ from jitdnn.torch.gradient import Gradient, Gradients
 from jitdnn.torch.replay import replayed
 from jitdnn.torch.tensors import check_storages
 
-LIBRARY = torch.library.Library("jitdnn", "FRAGMENT")  # type: ignore[no-untyped-call]
+LIBRARY: Any = torch.library.Library("jitdnn", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 # fill(operator, **tensors) computes the results or the gradients that are among the tensors.
 # In place of an operator it takes a function of arrays with their names.
@@ -36,8 +36,8 @@ class TorchOperator:
             check_storages(*arguments)
             return kernel(*arguments)
 
-        name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
-        LIBRARY.impl(name, checked_kernel, "CPU")  # type: ignore[no-untyped-call]
+        name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
+        LIBRARY.impl(name, checked_kernel, "CPU")
         torch.library.register_fake(f"jitdnn::{name}", fake, lib=LIBRARY)
         self._name = name
         self._registered = getattr(torch.ops.jitdnn, name).default

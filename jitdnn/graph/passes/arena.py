@@ -14,8 +14,6 @@ class Arena(NamedTuple):
     # The bytes that each buffer may fill.
     room: Mapping[Value, int]
     size: int
-    # The most bytes that are in use at one time, which no arena can be smaller than.
-    live: int
 
 
 def plan_arena(uses: Sequence[Collection[Value]], needs: Mapping[Value, int]) -> Arena:
@@ -31,7 +29,6 @@ def plan_arena(uses: Sequence[Collection[Value]], needs: Mapping[Value, int]) ->
     by_size = sorted(lives, key=room.__getitem__, reverse=True)
     first, last = np.array([lives[each] for each in by_size], np.int64).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(by_size)), np.int64)
-    changes = np.zeros(len(uses) + 1, np.int64)
     for n, size in enumerate(map(room.__getitem__, by_size)):
         neighbours = np.flatnonzero((first[:n] <= last[n]) & (last[:n] >= first[n]))
         neighbours = neighbours[starts[neighbours].argsort()]
@@ -39,7 +36,5 @@ def plan_arena(uses: Sequence[Collection[Value]], needs: Mapping[Value, int]) ->
         fits = np.append(starts[neighbours] - free_from[:-1] >= size, True)
         starts[n] = free_from[fits.argmax()]
         ends[n] = starts[n] + size
-        changes[first[n]] += size
-        changes[last[n] + 1] -= size
     offsets = dict(zip(by_size, starts.tolist(), strict=True))
-    return Arena(offsets, room, int(ends.max(initial=0)), int(changes.cumsum().max()))
+    return Arena(offsets, room, int(ends.max(initial=0)))

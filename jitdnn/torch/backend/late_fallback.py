@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from jitdnn.core.errors import UnimplementedError
-from jitdnn.operators.views import Strided
-from jitdnn.torch.backend.translation import hint, shape_of
+from jitdnn.torch.backend.translation import layout_of
 
 
 class LateFallback:
@@ -34,5 +33,5 @@ def _laid_out_as(given: Any, example: Any) -> Any:
     """Our parts lay their results out freely, but PyTorch's operators need the traced strides."""
     if not isinstance(given, Tensor):
         return given
-    order = Strided(shape_of(example), tuple(map(hint, example.stride()))).order
+    order = layout_of(example).order
     return given.permute(order).contiguous().permute([*map(order.index, range(len(order)))])

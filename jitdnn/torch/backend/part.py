@@ -27,7 +27,7 @@ from jitdnn.runtime.openmp import borrowed
 from jitdnn.torch.backend.late_fallback import LateFallback
 from jitdnn.torch.backend.options import Options
 from jitdnn.torch.backend.symbols import related, varying
-from jitdnn.torch.backend.translation import hint, shape_of, translated
+from jitdnn.torch.backend.translation import layout_of, translated
 from jitdnn.torch.tensors import as_array, check_storages, is_in_memory, numpy_type
 
 _MOST_PROGRAMS = 256
@@ -177,7 +177,7 @@ class Part:
                     values[number] = trace.input(shape, numpy_type(given.dtype), order)
             graph = trace.graph([each.value for each in translated(self.graph, values)])
             orders = [
-                Strided(shape_of(example), _strides_of(example)).order if is_exact else None
+                layout_of(example).order if is_exact else None
                 for example, is_exact in zip(self._results, self._is_exact, strict=True)
             ]
             graph = replace(graph, output_orders=tuple(orders))
@@ -191,8 +191,8 @@ class Part:
     def _exact_strides(self) -> list[dict[Ints, Ints]]:
         """For each result, PyTorch's at the example's shape. Ours may differ along axes of 1."""
         return [
-            {shape_of(example): _strides_of(example)} if is_exact and _is_dense(example) else {}
-            for example, is_exact in zip(self._results, self._is_exact, strict=True)
+            {layout.shape: layout.strides} if is_exact and _is_dense(layout) else {}
+            for layout, is_exact in zip(map(layout_of, self._results), self._is_exact, strict=True)
         ]
 
     @cached_property
@@ -222,11 +222,6 @@ def _order(layout: Strided) -> Ints:
     return layout.order
 
 
-def _strides_of(example: Tensor) -> Ints:
-    return tuple(map(hint, example.stride()))
-
-
-def _is_dense(example: Tensor) -> bool:
-    layout = Strided(shape_of(example), _strides_of(example))
+def _is_dense(layout: Strided) -> bool:
     axes = zip(*layout[:2], Strided.dense(layout.shape, layout.order).strides, strict=True)
     return all(size == 1 or own == usual for size, own, usual in axes)

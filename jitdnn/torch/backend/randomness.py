@@ -15,15 +15,15 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from jitdnn import ops
 from jitdnn.graph.arrays import random
+from jitdnn.torch.library import LIBRARY
 
 aten = torch.ops.aten
 _RANGE = -(2**31), 2**31
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
-_library: Any = torch.library.Library("jitdnn", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.define("draw_keys(int count) -> Tensor", tags=torch.Tag.nondeterministic_seeded)
-_library.define("random_bits(Tensor keys, int number, SymInt[] shape) -> Tensor")
+LIBRARY.define("draw_keys(int count) -> Tensor", tags=torch.Tag.nondeterministic_seeded)
+LIBRARY.define("random_bits(Tensor keys, int number, SymInt[] shape) -> Tensor")
 draw_keys, random_bits = torch.ops.jitdnn.draw_keys.default, torch.ops.jitdnn.random_bits.default
 _jitted_bits = ops.jit(random.random_bits, static_argnums=1)
 
@@ -36,9 +36,9 @@ def _bits_outside_a_part(keys: Tensor, number: int, shape: Sequence[int]) -> Ten
     return torch.from_numpy(_jitted_bits(keys[number].numpy(), tuple(shape))).contiguous()
 
 
-_library.impl("draw_keys", lambda count: _bits((count, 2)), "CompositeExplicitAutograd")
-_library.impl("random_bits", _bits_outside_a_part, "CPU")
-_library.impl("random_bits", lambda keys, number, shape: keys.new_empty(shape), "Meta")
+LIBRARY.impl("draw_keys", lambda count: _bits((count, 2)), "CompositeExplicitAutograd")
+LIBRARY.impl("random_bits", _bits_outside_a_part, "CPU")
+LIBRARY.impl("random_bits", lambda keys, number, shape: keys.new_empty(shape), "Meta")
 
 
 def draw_keys_first(graph: fx.Graph) -> None:

@@ -5,15 +5,16 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from jitdnn import ops
+from jitdnn.core.data_types import wide_type
 from jitdnn.core.errors import UnimplementedError, error
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.graph.tracer import Trace, Tracer, active
+from jitdnn.operators.views import Strided
 from jitdnn.torch.tensors import KNOWN_TYPES, numpy_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -176,10 +177,10 @@ def gradient_of(function: Callable[..., Any], dy: Any, x: Any, *args: Any, **kwa
     return ops.vjp(lambda x: function(x, *args, **kwargs), x)[1](dy)[0]
 
 
+def layout_of(example: Tensor) -> Strided:
+    return Strided(shape_of(example), tuple(map(hint, example.stride())))
+
+
 def wide(x: Any) -> Any:
     """In the type that PyTorch computes with, which for bf16 and f16 is f32."""
     return x.astype(wide_type(x.dtype), copy=False)
-
-
-def wide_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(np.float32) if dtype.kind not in "biu" and dtype.itemsize < 4 else dtype

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from jitdnn.core.data_types import wide_type
 from jitdnn.graph.arrays.lookups import check_range, gather
 from jitdnn.graph.arrays.shaping import with_rank
-from jitdnn.torch.backend.translation import overloads, translates, wide, wide_type
+from jitdnn.torch.backend.translation import overloads, translates, wide
 
 # ATen's numbers for the reductions. The third is the sum.
 _NONE, _MEAN = 0, 1

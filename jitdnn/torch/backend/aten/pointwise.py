@@ -9,11 +9,12 @@ import torch
 
 from jitdnn import ops
 from jitdnn.core import traced_math
+from jitdnn.core.data_types import wide_type
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.arrays.computing import compute
 from jitdnn.graph.arrays.lookups import check_range
 from jitdnn.graph.tracer import Tracer
-from jitdnn.torch.backend.translation import gradient_of, lifted, overloads, translates, wide_type
+from jitdnn.torch.backend.translation import gradient_of, lifted, overloads, translates
 from jitdnn.torch.tensors import numpy_type
 
 aten = torch.ops.aten
