@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import add
+from typing import cast
 
+from jitdnn.codegen.bit_fields import BitFields
 from jitdnn.codegen.conversion import finishing_type
 from jitdnn.codegen.elements import Element, is_word, operand_type
 from jitdnn.codegen.epilogue import Epilogue
@@ -28,6 +30,7 @@ def contract(
     unroll: int = 1,
     prefetch: Sequence[View | None] = (),
     in_order: bool = False,
+    fields: BitFields | None = None,
 ) -> Tile:
     """Sums one view, or the product of two, over the axes `over`, which become loops in that order.
 
@@ -35,17 +38,12 @@ def contract(
     product; if it is the last of `over`, a set of dot products. The innermost loop is unrolled
     `unroll` times, and each pass prefetches one cache line from each view in `prefetch`.
     With `in_order`, the size of the tile has no say in the order in which terms are added.
+    With `fields`, the last factor's words are taken apart along the last of `over`, unrolled whole.
     """
     sizes = {name: size for view in factors for name, size in view.sizes.items()}
     width = k.target.lanes(dtype)
     is_dot = lanes in over
-    kept = {name: size for name, size in sizes.items() if name not in over}
-
-    def registers_along(name: str) -> int:
-        return len(range(0, upper_bound(kept[name]), width if name == lanes else 1))
-
-    # With the longest axis outermost, only the operands of the shorter ones stay in registers.
-    kept = {name: kept[name] for name in sorted(kept, key=registers_along, reverse=True)}
+    kept = longest_first({name: sizes[name] for name in sizes if name not in over}, lanes, width)
     shape = TileShape(k, kept | {lanes: width} if is_dot else kept, lanes, width, dtype)
     # One or two accumulators would wait on their own additions, so several copies take turns.
     is_small = len(shape.positions) <= 2 and (is_dot or len(factors) == 1) and not in_order
@@ -53,7 +51,7 @@ def contract(
     unroll = len(copies) if is_small or is_dot else unroll
 
     types = [operand_type(view.dtype) if is_word(view.dtype) else dtype for view in factors]
-    add_term = _instruction(k.target, types)
+    add_term = fields.add_term if fields else _instruction(k.target, types)
     loops = _summing_loops(k, {name: sizes[name] for name in over}, lanes, width, unroll)
     for body_number, (where, turn) in enumerate(loops):
         loaded, span = shape, where.get(lanes)
@@ -63,6 +61,8 @@ def contract(
             replace(loaded, dtype=type).vectors(view.at(**where), zero_tail=loaded != shape)
             for view, type in zip(factors, types, strict=True)
         ]
+        if fields:
+            operands[-1] = fields.operands(operands[-1], cast(int, where[over[-1]]))
         sums = copies[turn % len(copies)].registers
         for register, *vectors in zip(sums, *operands, strict=True):
             register.set(add_term(register.get(), *vectors))
@@ -76,6 +76,15 @@ def contract(
         scalars = TileShape(k, kept | {lanes: 1}, lanes, 1, dtype)
         return scalars.tile(total.folded(add) for total in totals)
     return shape.tile(totals)
+
+
+def longest_first(sizes: Mapping[str, Index], lanes: str, width: int) -> dict[str, Index]:
+    """A register tile's axes. Only the operands of the inner ones must stay in registers."""
+
+    def registers_along(name: str) -> int:
+        return len(range(0, upper_bound(sizes[name]), width if name == lanes else 1))
+
+    return {name: sizes[name] for name in sorted(sizes, key=registers_along, reverse=True)}
 
 
 def fewest_loops(views: Sequence[View], over: Sequence[str]) -> tuple[list[View], list[str]]:

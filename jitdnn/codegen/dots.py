@@ -27,6 +27,26 @@ class Dot:
         return total + total.k.call(self.intrinsic, *operands, returns=total.type)
 
 
+@dataclass(frozen=True)
+class NibbleDot(Dot):
+    """For a left factor below 16. A lane keeps two sums of 16 bits, which can take 8 steps."""
+
+    # The instruction that adds those two.
+    pairs: Dot | None = None
+
+    def __call__(self, total: Value, a: Value, b: Value) -> Value:
+        assert self.intrinsic
+        lanes = total.type.lanes
+        halves = total.bitcast("i16", 2 * lanes)
+        operands = (value.bitcast("i8", 4 * lanes) for value in (a, b))
+        halves += total.k.call(self.intrinsic, *operands, returns=halves.type)
+        return halves.bitcast("i32", lanes)
+
+    def widened(self, total: Value) -> Value:
+        assert self.pairs
+        return self.pairs(total.like(0), total, total.like(0x10001))
+
+
 def _part(words: Value, word: Word, number: int) -> Value:
     """Part `number` of each word, widened to 32 bits."""
     lanes = words.type.lanes * word.count

@@ -19,6 +19,8 @@ class Word(Enum):
     bf16x2 = "bf16", 2
     s8x4 = "s8", 4
     u8x4 = "u8", 4
+    s4x8 = "s4", 8
+    u4x8 = "u4", 8
 
     def __init__(self, part: str, count: int) -> None:
         self.part, self.count = part, count

@@ -60,7 +60,7 @@ def _in_lines(view: View) -> View:
     for digit in sorted(digits, key=lambda digit: magnitude(digit.stride)):
         if axes and (joined := digit.joined(axes[-1])):
             axes[-1] = joined
-        elif digit.size != 1:
+        elif digit.size != 1 and digit.stride != 0:
             axes.append(digit)
     line = CACHE_LINE // view.dtype.itemsize
     if axes and isinstance(step := axes[0].stride, int) and 0 < step < line:

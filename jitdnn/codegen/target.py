@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from jitdnn.codegen.dots import Dot
+from jitdnn.codegen.dots import Dot, NibbleDot
 from jitdnn.codegen.elements import Element, Word
 from jitdnn.codegen.value import Emitter, Value
 
@@ -111,6 +111,8 @@ class Target:
     dots: tuple[Dot, ...]
     # They guide the planners and not the code generator, so they are no part of a kernel's key.
     rates: Rates = field(repr=False)
+    # For 4-bit weights, with which a quicker instruction cannot saturate.
+    nibble_dot: NibbleDot | None = None
     # The instruction set that this one only adds dot products to, if any.
     extends: str | None = None
     # Further features that mark the CPUs on which it is faster than the set that it extends.
@@ -136,6 +138,10 @@ class Target:
 def _pairs(intrinsic: str | None, accumulates: bool = False) -> Dot:
     """Multiplies pairs of 8-bit values as 16-bit ones. The quicker `pmaddubsw` would saturate."""
     return Dot(Word.s16x2, Word.s16x2, intrinsic, accumulates)
+
+
+def _nibbles(intrinsic: str, pairs: Dot) -> NibbleDot:
+    return NibbleDot(Word.u8x4, Word.s8x4, intrinsic, pairs=pairs)
 
 
 def _extended(base: Target, isa: str, features: str, *dots: Dot) -> Target:
@@ -168,18 +174,20 @@ def _typical_rates(vector_bytes: int) -> Rates:
 
 
 _KB = 1024
+_AVX2_PAIRS = _pairs("llvm.x86.avx2.pmadd.wd")
+_AVX512_PAIRS = _pairs("llvm.x86.avx512.pmaddw.d.512")
 _SSE2 = Target(
     "sse2", "x86_64", (), 16, 16, False, False, 32 * _KB, 256 * _KB,
     (_pairs("llvm.x86.sse2.pmadd.wd"),), _typical_rates(16),
 )  # fmt: skip
 _AVX2 = Target(
     "avx2", "x86_64", ("avx2", "fma"), 32, 16, True, False, 32 * _KB, 512 * _KB,
-    (_pairs("llvm.x86.avx2.pmadd.wd"),), _typical_rates(32),
+    (_AVX2_PAIRS,), _typical_rates(32), _nibbles("llvm.x86.avx2.pmadd.ub.sw", _AVX2_PAIRS),
 )  # fmt: skip
 _AVX512 = Target(
     "avx512", "x86_64", (*_AVX2.features, "avx512f", "avx512vl", "avx512bw", "avx512dq"),
-    64, 32, True, True, 32 * _KB, 1024 * _KB, (_pairs("llvm.x86.avx512.pmaddw.d.512"),),
-    _typical_rates(64),
+    64, 32, True, True, 32 * _KB, 1024 * _KB, (_AVX512_PAIRS,),
+    _typical_rates(64), _nibbles("llvm.x86.avx512.pmaddubs.w.512", _AVX512_PAIRS),
 )  # fmt: skip
 _NEON = Target(
     "neon", "aarch64", (), 16, 32, True, False, 64 * _KB, 1024 * _KB,

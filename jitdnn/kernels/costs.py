@@ -49,6 +49,8 @@ LOOP_START = Work(instructions=12)
 PIXEL_ADDRESS = Work(instructions=8)
 # Adding up the lanes of a vector, at the end of a dot product.
 LANE_SUM = Work(shuffles=4)
+# Turning one vector of quantized weights into floats in a panel.
+DECODE = Work(instructions=4, stores=1)
 # Combining one vector of a pooling's or a resampling's window.
 STENCIL_TAP = Work(multiply_adds=2)
 
@@ -82,6 +84,12 @@ def micro_kernel_cycles(target: Target, rows: float, vectors: float) -> float:
     busiest = max(rows * vectors / rates.multiply_adds, loads / rates.loads)
     # Loads run beside the multiply-adds, but each still delays them by an eighth of an instruction.
     return max(busiest, rates.multiply_add_latency) + loads / 8 / rates.instructions
+
+
+def decoding_micro_kernel_cycles(target: Target, rows: float, vectors: float) -> float:
+    """The same if each vector is first taken from a word. That competes for most of the units."""
+    decoding = (rows + 3) * vectors / (1.5 * target.rates.multiply_adds)
+    return max(micro_kernel_cycles(target, rows, vectors), decoding)
 
 
 def product_cycles(target: Target, rows: float, vectors: float) -> float:

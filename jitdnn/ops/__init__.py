@@ -30,10 +30,12 @@ from jitdnn.ops._norms import (
 from jitdnn.ops._packing import PackedWeight, pack
 from jitdnn.ops._padding import pad
 from jitdnn.ops._pooling import adaptive_avg_pool, avg_pool, interpolate, max_pool
+from jitdnn.ops._quantization import QuantizedWeight, quantize
 from jitdnn.ops._recurrent import gru, lstm, rnn
 
 __all__ = [
     "PackedWeight",
+    "QuantizedWeight",
     "adaptive_avg_pool",
     "avg_pool",
     "batch_norm",
@@ -58,6 +60,7 @@ __all__ = [
     "pack",
     "pad",
     "prelu",
+    "quantize",
     "rms_norm",
     "rnn",
     "scaled_dot_product_attention",

@@ -14,11 +14,13 @@ from jitdnn.operators import eager
 from jitdnn.operators.broadcast import SumTo
 from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.operators.matmul import MatMul
+from jitdnn.operators.operator import Operator
 from jitdnn.ops._apply import remembered
 from jitdnn.ops._arguments import Array, floats, refusal
 from jitdnn.ops._epilogue import EpilogueLike, apply_product
 from jitdnn.ops._gradients import differentiable
 from jitdnn.ops._packing import Weight, snapshot
+from jitdnn.ops._quantization import QuantizedWeight, parts_of
 from jitdnn.ops._tape import Tracked, plain
 
 _INNER_PRODUCT, _MATMUL = InnerProduct(), MatMul()
@@ -27,28 +29,34 @@ _INNER_PRODUCT, _MATMUL = InnerProduct(), MatMul()
 @differentiable("input", "weight", "bias")
 def linear(
     input: ArrayLike,
-    weight: Weight,
+    weight: Weight | QuantizedWeight,
     bias: ArrayLike | None = None,
     *,
     epilogue: EpilogueLike = None,
     out: Array | None = None,
 ) -> Array:
     """`input @ weight.T + bias`, for input (..., in), weight (out, in) and bias (out,)."""
-    x, w, b = floats("linear", ("bias",), input=input, weight=snapshot(weight), bias=bias)
+    operator: Operator = _INNER_PRODUCT
+    if type(w := plain(weight)) is QuantizedWeight:
+        x, b = floats("linear", ("bias",), input=input, bias=bias)
+        operator, weights = parts_of(w)
+    else:
+        x, w, b = floats("linear", ("bias",), input=input, weight=snapshot(weight), bias=bias)
+        weights = {"weights": w.reshape(1, w.size) if w.ndim == 1 else w}
     x_shape, w_shape = x.shape, w.shape
     if len(w_shape) not in (1, 2) or x_shape[-1:] != w_shape[-1:]:
         raise _mismatch(x_shape, w_shape)
     if b is not None and b.shape != w_shape[:-1]:
-        if w.ndim == 1 or b.shape not in ((), (1,), (1, 1), (1, w.shape[0])):
+        if len(w_shape) == 1 or b.shape not in ((), (1,), (1, 1), (1, w.shape[0])):
             raise refusal(
                 "linear", f"bias has shape {b.shape}, but weight {w.shape} needs {w.shape[:-1]}"
             )
         b = b.reshape(-1) if b.size == w.shape[0] else _repeated(b.reshape(1), w.shape[0])
     shape = x_shape[:-1] + w_shape[:-1]
-    if len(w_shape) == 1:
-        w, b = w.reshape(1, w.size), None if b is None else b.reshape(1)
-    tensors = {"src": _rows(x), "weights": w, "bias": b}
-    return apply_product("linear", _INNER_PRODUCT, tensors, epilogue, out, shape)
+    if len(w_shape) == 1 and b is not None:
+        b = b.reshape(1)
+    tensors = {"src": _rows(x), **weights, "bias": b}
+    return apply_product("linear", operator, tensors, epilogue, out, shape)
 
 
 @differentiable("input", "other")

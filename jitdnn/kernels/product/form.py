@@ -49,10 +49,12 @@ class Form:
     packs_b: bool = False
     # The width of the tiles that cover a run-time remainder of the columns; 0 for one full tile.
     grain: int = 0
+    # Whether b is quantized, and is decoded in registers.
+    decodes_b: bool = False
 
     @property
     def name(self) -> str:
-        kind = "transposed" if self.transposed else "outer"
+        kind = "transposed" if self.transposed else "decoding" if self.decodes_b else "outer"
         return f"{'dot' if self.vector_axis == 'k' else kind}_{self.rows}x{self.columns}"
 
     @property

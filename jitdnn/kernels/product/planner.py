@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from jitdnn.codegen.contract import can_accumulate
-from jitdnn.codegen.elements import Element, operand_type, sum_type
+from jitdnn.codegen.elements import Element, operand_type
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum, product
 from jitdnn.codegen.kernel import WORKERS
@@ -15,7 +15,8 @@ from jitdnn.codegen.tiling import Blocks, Tiles, even_tiles, loop_count, tiles
 from jitdnn.codegen.view import View, odd_lines, scratch
 from jitdnn.kernels import costs
 from jitdnn.kernels.product.form import Form, best_form, transposed
-from jitdnn.kernels.product.step import Product
+from jitdnn.kernels.product.quantized import Scaling
+from jitdnn.kernels.product.step import Product, type_of_sums
 from jitdnn.kernels.register_tiles import unroll_for
 from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
 from jitdnn.kernels.steps import Sum
@@ -54,31 +55,45 @@ def plan_product(
     if form.transposed:
         a, b = transposed(b), transposed(a)
         result, then = transposed(result), then.viewed(transposed)
+    plan_form(schedule, form, a, b, result, then)
 
+
+def plan_form(
+    schedule: Schedule,
+    form: Form,
+    a: View,
+    b: View,
+    result: View,
+    then: Epilogue,
+    scaling: Scaling | None = None,
+) -> None:
+    """The same in a given form. With a `scaling`, b is quantized."""
     tiling = {
         "m": even_tiles(a["m"].size, form.rows),
         "n": tiles(b["n"].size, form.columns, form.grain),
     }
     batches = product(size for name, size in result.sizes.items() if name not in ("m", "n"))
-    count = _count_parts(schedule, a["k"].size, batches * loop_count(tiling))
-    parts = tiles(a["k"].size, _PART_GRAIN).in_blocks(1 if count is None else count)
+    along_k = tiles(a["k"].size, scaling.run if scaling else _PART_GRAIN)
+    count = _count_parts(schedule, along_k, batches * loop_count(tiling))
+    parts = along_k.in_blocks(1 if count is None else count)
     cycles = form.cycles * schedule.value(batches)
     if count is None:
-        schedule.add(_product(schedule, form, a, b, result, then, tiling, parts), cycles)
+        schedule.add(_product(schedule, form, a, b, result, then, tiling, parts, scaling), cycles)
         return
     sizes = {"part": parts.count, **_innermost(result.sizes, "n")}
-    sums = scratch("parts", sum_type(a.dtype), sizes)
-    schedule.add(_product(schedule, form, a, b, sums, Epilogue(), tiling, parts), cycles)
+    sums = scratch("parts", type_of_sums(a, scaling), sizes)
+    schedule.add(_product(schedule, form, a, b, sums, Epilogue(), tiling, parts, scaling), cycles)
     cycles = costs.sum_cycles(schedule.target, schedule.elements(sums))
     schedule.add(Sum(sums, result, then, in_order=True), cycles)
 
 
-def _count_parts(schedule: Schedule, k: Index, result_tiles: Index) -> Index | None:
+def _count_parts(schedule: Schedule, k: Tiles, result_tiles: Index) -> Index | None:
     """K is cut into parts for separate tasks if the result has too few tiles for a large server.
 
     The thread count plays no part in this, so that it cannot change the order of summation.
     """
-    count = maximum(minimum(k // _SHORTEST_PART, SERVER_CORES // result_tiles), 1)
+    most = k.extent // max(_SHORTEST_PART, k.size)
+    count = maximum(minimum(most, SERVER_CORES // result_tiles), 1)
     return schedule.settle("parts", count if schedule.value(count) > 1 else None)
 
 
@@ -91,11 +106,14 @@ def _product(
     then: Epilogue,
     tiling: dict[str, Tiles],
     parts: Blocks,
+    scaling: Scaling | None,
 ) -> Product:
     # The smaller factor is packed whole, beforehand. Tasks pack the larger a block at a time.
     a_is_smaller = schedule.elements(a) <= schedule.elements(b)
     task_packs_a = form.packs_a and not a_is_smaller and not schedule.packs_once(a)
     task_packs_b = form.packs_b and a_is_smaller and not schedule.packs_once(b)
+    if scaling:  # Weights that were decoded whole would take the memory that quantizing saved.
+        task_packs_b = form.packs_b
     if form.packs_a and not task_packs_a:
         a = _packed(schedule, a, _rows(a, a.sizes))
     if form.packs_b and not task_packs_b:
@@ -104,7 +122,7 @@ def _product(
     # A task keeps its sums in scratch if it returns to them often, or would have to transpose them.
     is_strided = form.vector_axis == "n" and result["n"].size != 1 and result["n"].step != 1
     packs_result = form.streams or is_strided
-    sums = sum_type(a.dtype)
+    sums = type_of_sums(a, scaling)
     is_summable = can_accumulate(sums, result, then)
     accumulates = not packs_result and is_summable and then == Epilogue().after_adding(result)
     # Partial sums must not be rounded, nor replace an old result that the epilogue reads.
@@ -137,7 +155,8 @@ def _product(
     if task_packs_a:
         packed_a = _rows(a, {"m": m, "k": depth}, per_worker=True)
     if task_packs_b:
-        packed_b = _panels(b, {"n": n, "k": depth}, form.columns, operand_type(b.dtype), True)
+        dtype = sums if scaling else operand_type(b.dtype)
+        packed_b = _panels(b, {"n": n, "k": depth}, form.columns, dtype, per_worker=True)
     if packs_result:
         packed_result = _panels(result, {"n": n, "m": m}, form.columns, sums, per_worker=True)
     unroll = unroll_for(schedule.target, a.dtype)
@@ -160,6 +179,7 @@ def _product(
         packed_a,
         packed_b,
         packed_result,
+        scaling,
     )
 
 

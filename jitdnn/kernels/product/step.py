@@ -15,9 +15,15 @@ from jitdnn.codegen.sweep import finish, pack
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, loop_count
 from jitdnn.codegen.view import View
+from jitdnn.core.data_types import data_type
 from jitdnn.kernels.blocks import describe_block, next_k_block
+from jitdnn.kernels.product.quantized import Scaling
 
 Task = Mapping[str, Any]
+
+
+def type_of_sums(a: View, scaling: Scaling | None) -> data_type:
+    return data_type.f32 if scaling else sum_type(a.dtype)
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class Product:
     packed_a: View | None
     packed_b: View | None
     packed_result: View | None
+    # If b is quantized. It is decoded as it is packed, or else in registers.
+    scaling: Scaling | None = None
 
     def emit(self, k: KernelBuilder) -> None:
         batches = {name: n for name, n in self.result.sizes.items() if name not in self.blocks}
@@ -68,14 +76,16 @@ class Product:
         loops = {name: task[name].tiles for name in self.blocks}
         # If b and the result are both scratch, a short last vector is made whole to need no masks.
         has_panels = b.buffer.length is not None and b["n"].run(0) in (sys.maxsize, loops["n"].size)
-        if self.packed_result and (self.packed_b or has_panels) and self.vector_axis == "n":
+        is_padded = self.packed_b or (has_panels and not self.scaling)
+        if self.packed_result and is_padded and self.vector_axis == "n":
             loops["n"] = task["n"].rounded_up(k.target.lanes(sum_type(a.dtype))).tiles
         # Only the smallest results, whose sizes are always constants, may interleave their sums.
         in_order = self.result["m"].size * self.result["n"].size not in (1, 2)
         count = ceil_div(part.size, self.depth) if self.has_k_blocks else 1
         for k_block in k.blocks("depth", part.tiles.in_blocks(count)):
             left = pack(k, a.at(k=k_block), self.packed_a)
-            right = pack(k, b.at(k=k_block), self.packed_b)
+            scaling = self.scaling and self.scaling.at(**task, k=part).at(k=k_block)
+            right = self._packed_b(k, b.at(k=k_block), scaling, task["n"].tiles)
             later_a, later_b = self._next_blocks(k, k_block, part)
             pairs = (later_a, self.packed_a), (later_b, self.packed_b)
             coming = [view for view, space in pairs if space and self.prefetches]
@@ -85,20 +95,30 @@ class Product:
                 prefetch_tile(k, then.at(**tile).operands, "m", "n")
                 factors, ahead = (left.at(**tile), right.at(**tile)), []
                 # If b streams past, the tiles that use one of its panels prefetch the next.
-                if next(iter(loops)) == "n" and not self.packed_b:
+                if next(iter(loops)) == "n" and not (self.packed_b or scaling):
                     panel = _next_panel(k, right, tile["n"], later_b)
                     ahead = self._share_of(panel, tile["m"], loops["m"])
                 elif next(iter(loops)) == "m" and self.vector_axis == "n" and a["k"].step == 1:
                     # If a does, those that use some of its rows each prefetch one of the next.
                     row = tile["n"].start // loops["n"].size % loops["m"].size
                     ahead = [left.at(m=tile["m"].stop + row)]
-                dtype = sum_type(a.dtype)
-                sums = contract(
-                    k, factors, ["k"], self.vector_axis, dtype, self.unroll, ahead, in_order
-                )
+                if scaling and not self.packed_b:
+                    sums = scaling.at(**tile).product(k, *factors)
+                else:
+                    lanes, dtype = self.vector_axis, sum_type(a.dtype)
+                    sums = contract(k, factors, ["k"], lanes, dtype, self.unroll, ahead, in_order)
                 continues = self.accumulates or k_block.start > 0
                 is_last = k_block.stop >= part.size
                 accumulate(sums, result.at(**tile), continues, is_last, then.at(**tile))
+
+    def _packed_b(
+        self, k: KernelBuilder, block: View, scaling: Scaling | None, columns: Tiles
+    ) -> View:
+        if not (scaling and self.packed_b):
+            return pack(k, block, self.packed_b)
+        panels = self.packed_b.resized(block.sizes)
+        scaling.decode(k, block, columns, panels)
+        return panels
 
     def _next_blocks(self, k: KernelBuilder, k_block: Block, part: Block) -> list[View]:
         task, start = next_k_block(k, k_block.stop, part.size, self.parts)
@@ -127,6 +147,9 @@ class Product:
             text += f" It packs a block of {a}, whose elements along K lie far apart."
         if self.packed_b:
             text += f" It packs a block of {b}, to read it as one stream of vectors."
+        if self.scaling:
+            place = "as it packs them" if self.packed_b else "in registers"
+            text += f" It decodes the {self.scaling.fields.word.part} integers of {b} {place}."
         if self.packed_result:
             text += " It keeps its outputs in scratch, to add to them as whole vectors."
         if (parts := evaluate(self.parts.count, sizes)) > 1:
