@@ -52,7 +52,7 @@ def test_training_leaves_the_model_the_inputs_and_the_generator_alone():
 @torch.no_grad()
 def test_a_part_that_falls_back_at_run_time():
     refusal = jitdnn.UnimplementedError("no plan suits")
-    with mock.patch("jitdnn.torch.backend.part.optimized", side_effect=refusal):
+    with mock.patch("jitdnn.torch.backend.part_tracer.optimized", side_effect=refusal):
         found = explain(nn.Tanh(), torch.randn(3))
         with pytest.raises(jitdnn.UnimplementedError, match=r"fallback=False.*no plan suits"):
             explain(nn.Tanh(), torch.randn(3), fallback=False)

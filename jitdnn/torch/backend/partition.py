@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, fx
 
 from jitdnn.core.errors import UnimplementedError
+from jitdnn.torch.backend.marks import Mark
 from jitdnn.torch.backend.options import Options
-from jitdnn.torch.backend.part import UNSEEN, Part, Role
+from jitdnn.torch.backend.part import Part, Role
+from jitdnn.torch.backend.part_tracer import PartTracer
 from jitdnn.torch.backend.randomness import draw_keys
 from jitdnn.torch.backend.translation import is_arithmetic_on_sizes, obstacle
 
@@ -53,10 +55,10 @@ def free_saved_layouts(forward: fx.Graph, backward: fx.Graph, results: int) -> N
     """What is saved may lie in any way, unless PyTorch's operators would read it."""
     outputs: Any = forward.output_node().args[0]
     for node in {*_bases(outputs[results:])}.difference(_bases(outputs[:results])):
-        node.meta[UNSEEN] = True
+        Mark.UNSEEN.put_on(node)
     if not fallbacks(backward):
         for node in set(outputs[results:]).difference(_bases(outputs[:results])):
-            node.meta["jitdnn_is_saved"] = True
+            Mark.ANY_LAYOUT.put_on(node)
 
 
 def _absorb_last_views(backward: fx.Graph) -> None:
@@ -65,12 +67,13 @@ def _absorb_last_views(backward: fx.Graph) -> None:
         node = gradient
         while node.target in _RESHAPES and _is_repeated(node) and len(node.users) == 1:
             node = node.all_input_nodes[0]
-        if node is not gradient and not _is_repeated(node) and _is_ours(node):
-            gradient.meta["jitdnn_is_new"] = len(node.users) == 1
+        is_new = not _is_repeated(node) and _is_ours(node) and len(node.users) == 1
+        if is_new and node is not gradient:
+            Mark.WRITTEN.put_on(gradient)
 
 
 def _is_repeated(node: fx.Node) -> bool:
-    if node.op != "call_function" or node.meta.get("jitdnn_is_new"):
+    if node.op != "call_function" or Mark.WRITTEN.is_on(node):
         return False
     if node.target is operator.getitem:
         return _is_repeated(node.all_input_nodes[0])
@@ -159,7 +162,7 @@ class _Outer(_Copy):
             read = node.all_input_nodes
             self._crossing.update(base for base in _bases(read) if stages[base] != stage)
             if node.op == "output":
-                read = [n for n in read if _is_repeated(n) or "jitdnn_is_saved" not in n.meta]
+                read = [n for n in read if _is_repeated(n) or not Mark.ANY_LAYOUT.is_on(n)]
             if stage % 2 == 0:
                 self._exact.update(_bases(read))
         for stage in sorted(by_stage):
@@ -188,7 +191,8 @@ class _Outer(_Copy):
         inner.graph.output([inner.nodes[node] for node in results])
         frozen = [node in self._frozen and isinstance(node.meta["val"], Tensor) for node in sources]
         exact = [node in self._exact for node in results]
-        part = Part(inner.graph, frozen, exact, self._options, self._role)
+        tracer = PartTracer(inner.graph, frozen, exact, self._options.math_mode)
+        part = Part(tracer, self._role, self._options.fallback)
         # With a node of its own, the list is all that holds a tensor which nothing later reads.
         inputs = self.graph.call_function(list, (tuple(map(self.find, sources)),))
         call = self.graph.call_function(part.run, (inputs,))
