@@ -6,6 +6,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from jitdnn.graph.quantized_weight import QuantizedWeight
 from jitdnn.ops._activations import FUNCTIONS as _ACTIVATIONS
 from jitdnn.ops._apply import kernels
 from jitdnn.ops._arguments import Array
@@ -30,7 +31,7 @@ from jitdnn.ops._norms import (
 from jitdnn.ops._packing import PackedWeight, pack
 from jitdnn.ops._padding import pad
 from jitdnn.ops._pooling import adaptive_avg_pool, avg_pool, interpolate, max_pool
-from jitdnn.ops._quantization import QuantizedWeight, quantize
+from jitdnn.ops._quantization import quantize
 from jitdnn.ops._recurrent import gru, lstm, rnn
 
 __all__ = [

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.graph.arrays.shaping import broadcast_to
+from jitdnn.graph.quantized_weight import QuantizedWeight, parts_of
 from jitdnn.graph.tracer import Tracer
 from jitdnn.operators import eager
 from jitdnn.operators.broadcast import SumTo
@@ -20,7 +21,6 @@ from jitdnn.ops._arguments import Array, floats, refusal
 from jitdnn.ops._epilogue import EpilogueLike, apply_product
 from jitdnn.ops._gradients import differentiable
 from jitdnn.ops._packing import Weight, snapshot
-from jitdnn.ops._quantization import QuantizedWeight, parts_of
 from jitdnn.ops._tape import Tracked, plain
 
 _INNER_PRODUCT, _MATMUL = InnerProduct(), MatMul()

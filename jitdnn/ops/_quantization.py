@@ -1,94 +1,17 @@
 """`quantize`: weights in 8 or 4 bits, for `linear`."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.graph.constants import aligned_like
+from jitdnn.graph.quantized_weight import QuantizedWeight, checked_quantization, from_parts
 from jitdnn.graph.tracer import Tracer, active, unsupported
 from jitdnn.kernels.product.quantized import PANEL
-from jitdnn.operators import eager
-from jitdnn.operators.quantized_product import Quantization, QuantizedProduct, dequantized
-from jitdnn.operators.views import Strided
-from jitdnn.ops._arguments import Array, DType, floats, refusal
+from jitdnn.operators.quantized_product import Quantization, QuantizedProduct
+from jitdnn.ops._arguments import floats, refusal
 from jitdnn.ops._jit import jit
 from jitdnn.ops._packing import Weight
-
-_VERSION = 1
-
-
-class QuantizedWeight:
-    """What `quantize` returns. It never changes, and pickles to the same bytes on any CPU."""
-
-    def __init__(
-        self, operator: QuantizedProduct, arrays: Mapping[str, Array], dtype: DType
-    ) -> None:
-        self._operator, self._dtype, self._arrays = operator, dtype, {}
-        for name, array in arrays.items():
-            # Each row of a panel is then one cache line.
-            own = self._arrays[name] = aligned_like(Strided.dense(array.shape), array.dtype)
-            own[...] = array
-            own.flags.writeable = False
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The shape of the weights: (out, in)."""
-        return self._operator.quantization[:2]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The type that the weights had, which `dequantize` gives."""
-        return self._dtype
-
-    @property
-    def bits(self) -> int:
-        """The bits in each weight."""
-        return self._operator.quantization.bits
-
-    @property
-    def group_size(self) -> int:
-        """How many neighbours in a row share a scale."""
-        return self._operator.quantization.group_size
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that it takes, with its scales and zero points."""
-        return sum(array.nbytes for array in self._arrays.values())
-
-    def dequantize(self) -> Array:
-        """The weights that it stands for, as a new array."""
-        own = self._operator.quantization
-        return np.ascontiguousarray(dequantized(eager.apply, own, self._arrays, self._dtype))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        raise InvalidArgumentsError(
-            "quantized weights serve only as the weight of ops.linear; dequantize() gives an array"
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        settings = *self._operator.quantization, self._operator.quantizes_src
-        return _restored, (_VERSION, settings, self._arrays, self._dtype)
-
-    def __repr__(self) -> str:
-        return f"<QuantizedWeight {self.shape} in {self.bits} bits, groups of {self.group_size}>"
-
-
-def _restored(version: int, *state: Any) -> QuantizedWeight:
-    if version != _VERSION:
-        raise InvalidArgumentsError(
-            f"these quantized weights have format version {version}, but this release of jitdnn "
-            f"reads only {_VERSION}; upgrade it"
-        )
-    (*layout, quantizes_src), arrays, dtype = state
-    return QuantizedWeight(QuantizedProduct(Quantization(*layout), quantizes_src), arrays, dtype)
-
-
-def parts_of(weight: QuantizedWeight) -> tuple[QuantizedProduct, Mapping[str, Array]]:
-    """The operator that multiplies by it, and that operator's tensors."""
-    return weight._operator, weight._arrays
 
 
 def quantize(
@@ -123,27 +46,7 @@ def quantize(
             "quantize",
             f"weight[{row}, {column}] is {array[row, column]}, but must be finite in float32",
         )
-    return QuantizedWeight(QuantizedProduct(own, bool(quantize_activations)), arrays, array.dtype)
-
-
-def checked_quantization(
-    op: str, name: str, shape: tuple[int, ...], bits: Any, group_size: Any
-) -> Quantization:
-    if len(shape) != 2 or 0 in shape:
-        raise refusal(op, f"{name} has shape {shape}, but must be (out, in), and not empty")
-    if not _is_integer(bits) or bits not in (4, 8):
-        raise refusal(op, f"bits is {bits!r}, but must be 8 or 4")
-    size = shape[1] if group_size is None else group_size
-    if not _is_integer(size) or size < 1 or shape[1] % size:
-        raise refusal(
-            op,
-            f"group_size is {size!r}, but must be None or divide the {shape[1]} inputs of {name}",
-        )
-    return Quantization(shape[0], shape[1], int(bits), int(size))
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+    return from_parts(QuantizedProduct(own, bool(quantize_activations)), arrays, array.dtype)
 
 
 @partial(jit, static_argnums=(1, 2))

@@ -11,5 +11,6 @@ if find_spec("torch") is None:
 from jitdnn.torch.conversion import Report, convert, report, revert
 from jitdnn.torch.explaining import explain
 from jitdnn.torch.explanation import Explanation
+from jitdnn.torch.quantization import quantize
 
-__all__ = ["Explanation", "Report", "convert", "explain", "report", "revert"]
+__all__ = ["Explanation", "Report", "convert", "explain", "quantize", "report", "revert"]

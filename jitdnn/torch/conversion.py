@@ -11,6 +11,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.torch import batch_norm, convolution, linear, norms, pooling, recurrent
 from jitdnn.torch.layer import LATEST_CALL, Layer
+from jitdnn.torch.quantized_linear import QuantizedLinear
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[str, nn.Module], bool]
@@ -81,12 +82,11 @@ def convert(
     a huge input then also spoils nearby outputs whose windows do not hold it. "direct" rules that
     out, as `JITDNN_CONV_ALGORITHM=direct` does for the whole process. None changes no choice.
     """
-    _require_module(model, "convert")
     if algorithm not in (None, "auto", "direct"):
         raise InvalidArgumentsError(
             f"convert: algorithm is {algorithm!r}, but must be 'auto', 'direct' or None"
         )
-    for module in _chosen(model, filter, "convert"):
+    for module in chosen_layers(model, filter, "convert", _can_be_converted).values():
         if not isinstance(module, Layer) and _obstacle(module) is None:
             _change_class(module, CONVERTERS[_class_of(module)])
         if algorithm is not None and isinstance(module, convolution.Convolution):
@@ -95,10 +95,14 @@ def convert(
 
 
 def revert(model: Model, *, filter: Filter | None = None) -> Model:
-    """Undo `convert`, in place, and return the model. It then loads and runs without jitdnn."""
-    _require_module(model, "revert")
-    for module in _chosen(model, filter, "revert"):
-        if _class_of(module) in LAYERS:
+    """Undo `convert` and `quantize`, in place, and return the model. It then needs no jitdnn.
+
+    A quantized layer gets the weights that its integers stand for.
+    """
+    for module in chosen_layers(model, filter, "revert", _can_be_reverted).values():
+        if isinstance(module, QuantizedLinear):
+            module.revert()
+        elif _class_of(module) in LAYERS:
             _change_class(module, _class_of(module).__bases__[-1])
             for name in "jitdnn_algorithm", LATEST_CALL:
                 vars(module).pop(name, None)
@@ -124,12 +128,23 @@ def report(model: nn.Module) -> Report:
     return Report(tuple(converted), left, ran, declined, kinds)
 
 
-def _chosen(model: nn.Module, filter: Filter | None, function: str) -> list[nn.Module]:
-    """The filter sees only the kinds of layer that can be converted."""
+def chosen_layers(
+    model: nn.Module, filter: Filter | None, function: str, is_of_kind: Callable[[nn.Module], bool]
+) -> dict[str, nn.Module]:
+    """The filter sees only the kinds of layer that the function takes."""
+    _require_module(model, function)
     if filter is not None and not callable(filter):
         raise TypeError(f"{function}: filter must be a function of a name and a layer, or None")
-    layers = [pair for pair in model.named_modules() if isinstance(pair[1], tuple(CONVERTERS))]
-    return [layer for name, layer in layers if filter is None or filter(name, layer)]
+    layers = [pair for pair in model.named_modules() if is_of_kind(pair[1])]
+    return {name: layer for name, layer in layers if filter is None or filter(name, layer)}
+
+
+def _can_be_converted(module: nn.Module) -> bool:
+    return isinstance(module, tuple(CONVERTERS))
+
+
+def _can_be_reverted(module: nn.Module) -> bool:
+    return isinstance(module, (*CONVERTERS, QuantizedLinear))
 
 
 def _change_class(module: nn.Module, new: type) -> None:

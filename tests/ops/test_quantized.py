@@ -137,3 +137,15 @@ def with_element(value):
 def test_bad_arguments_are_refused_by_name(arguments, message):
     with pytest.raises(jitdnn.InvalidArgumentsError, match=message):
         ops.quantize(*arguments)
+
+
+def test_only_quantize_makes_them():
+    with pytest.raises(TypeError, match=r"made by ops\.quantize"):
+        ops.QuantizedWeight()
+
+
+def test_a_program_reads_them_where_they_are():
+    weight, x = ops.quantize(normal(1024, 512), 4, 32), normal(1, 512)
+    [kernel] = jitdnn.jit(lambda x: ops.linear(x, weight)).kernels(x)
+    words = weight._constants["weights"].packed(kernel.parameters[1].desc).numpy()
+    assert np.shares_memory(words, weight._arrays["weights"])

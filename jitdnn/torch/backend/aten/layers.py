@@ -1,6 +1,7 @@
 """Products and convolutions."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from jitdnn import ops
 from jitdnn.core.data_types import is_float
 from jitdnn.operators.matmul import MatMul
+from jitdnn.operators.quantized_product import dequantized
 from jitdnn.torch.backend.translation import translates, wide
+from jitdnn.torch.quantized_linear import operator_for
 
 aten = torch.ops.aten
 
@@ -29,6 +32,20 @@ def addmm(addend: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
         return ops.linear(a, b.T, addend)
     product = alpha * wide(a @ b)
     return product + beta * wide(addend) if beta else product
+
+
+@translates(torch.ops.jitdnn.quantized_linear.default)
+def quantized_linear(x: Any, words: Any, scales: Any, zeros: Any, bias: Any, settings: Any) -> Any:
+    tensors = {"src": x.reshape(prod(x.shape[:-1]), x.shape[-1]), "bias": bias}
+    tensors |= {"weights": words, "scales": scales, "zero_points": zeros}
+    y = x.trace.apply(operator_for(settings), tensors, name="linear")["dst"]
+    return y.reshape(*x.shape[:-1], y.shape[1])
+
+
+@translates(torch.ops.jitdnn.dequantize.default)
+def dequantize(words: Any, scales: Any, zeros: Any, settings: Any, _: Any, *, dtype: Any) -> Any:
+    tensors = {"weights": words, "scales": scales, "zero_points": zeros}
+    return dequantized(words.trace.apply, operator_for(settings).quantization, tensors, dtype)
 
 
 def per_axis(values: Sequence[int], axes: int) -> tuple[int, ...]:
