@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from jitdnn.core import traced_math as m
 from jitdnn.core.enums import algorithm
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.tracing import Number, Traced
+from jitdnn.core.tracing import Number, Traced, apply
 
 Function = TypeVar("Function", bound=Callable[..., Number])
 
@@ -181,7 +181,11 @@ def hardsigmoid(x: Traced) -> Traced:
     return relu6(x + 3) / 6
 
 
-@activation(slope_by_result=lambda y: y * (1 - y))
+def _sigmoid_slope_by_result(y: Traced) -> Traced:
+    return y * (1 - y)
+
+
+@activation(slope_by_result=_sigmoid_slope_by_result)
 def sigmoid(x: Traced) -> Traced:
     """1 / (1 + exp(-input))."""
     return m.logistic(x)
@@ -193,7 +197,11 @@ def logsigmoid(x: Traced) -> Traced:
     return -m.softplus(-x)
 
 
-@activation(slope_by_result=lambda y: 1 - y * y)
+def _tanh_slope_by_result(y: Traced) -> Traced:
+    return 1 - y * y
+
+
+@activation(slope_by_result=_tanh_slope_by_result)
 def tanh(x: Traced) -> Traced:
     """The hyperbolic tangent."""
     return m.tanh(x)
@@ -222,10 +230,14 @@ def _line(x: Traced, slope: float, offset: float) -> Traced:
     return x * slope + offset if slope else m.where(x == x, offset, x)
 
 
+def _any_hardsigmoid(x: Traced, alpha: float, beta: float) -> Traced:
+    return hardtanh(_line(x, alpha, beta), 0, 1)
+
+
 def _any_hardswish(x: Traced, alpha: float, beta: float) -> Traced:
     if (alpha, beta) in _USUAL_HARDSWISH:
         return hardswish(x)
-    return _gated(x, hardtanh(_line(x, alpha, beta), 0, 1))
+    return _gated(x, _any_hardsigmoid(x, alpha, beta))
 
 
 def _any_hardswish_slope(x: Traced, alpha: float, beta: float) -> Traced:
@@ -235,11 +247,22 @@ def _any_hardswish_slope(x: Traced, alpha: float, beta: float) -> Traced:
     return m.where(gate <= 0, 0, m.where(gate >= 1, 1, _line(x, 2 * alpha, beta)))
 
 
+def _any_relu_slope(x: Traced, alpha: float, beta: float) -> Traced:
+    return m.where(x > 0, 1, alpha) if alpha else _relu_slope(x)
+
+
+def _is_inside(x: Traced, low: float, high: float) -> Traced:
+    return (x > low) & (x < high)
+
+
+def _power(x: Traced, factor: float, exponent: float) -> Traced:
+    """A few products and a root are much quicker than the general function, and as accurate."""
+    is_simple = abs(exponent) <= 4 and exponent % 0.5 == 0
+    return factor * (x**exponent if is_simple else apply("power", x, exponent))
+
+
 ALGORITHMS = {
-    algorithm.eltwise_relu: Activation(
-        lambda x, a, b: leaky_relu(x, a),
-        lambda x, a, b: m.where(x > 0, 1, a) if a else _relu_slope(x),
-    ),
+    algorithm.eltwise_relu: Activation(lambda x, a, b: leaky_relu(x, a), _any_relu_slope),
     algorithm.eltwise_elu: Activation(lambda x, a, b: elu(x, a)),
     algorithm.eltwise_tanh: Activation(lambda x, a, b: tanh(x)),
     algorithm.eltwise_logistic: Activation(lambda x, a, b: sigmoid(x)),
@@ -268,24 +291,68 @@ ALGORITHMS = {
     ),
     algorithm.eltwise_mish: Activation(lambda x, a, b: mish(x), lambda x, a, b: _mish_slope(x)),
     algorithm.eltwise_hardswish: Activation(_any_hardswish, _any_hardswish_slope),
+    algorithm.eltwise_hardsigmoid: Activation(
+        _any_hardsigmoid, lambda x, a, b: m.where(_is_inside(_line(x, a, b), 0, 1), a, 0)
+    ),
+    algorithm.eltwise_pow: Activation(_power, lambda x, a, b: _power(x, a * b, b - 1) if b else 0),
+    algorithm.eltwise_round: Activation(lambda x, a, b: apply("rint", x)),
+    algorithm.eltwise_clip_v2: Activation(hardtanh, _is_inside),
 }
 
-BINARY: dict[algorithm, Callable[[Traced, Traced], Traced]] = {
+# Each of these has a second algorithm, whose backward pass reads dst. This is its slope there.
+_SLOPES_BY_RESULT: dict[algorithm, Callable[..., Number]] = {
+    algorithm.eltwise_relu: _any_relu_slope,
+    algorithm.eltwise_elu: lambda y, a, b: m.where(y > 0, 1, y + a),
+    algorithm.eltwise_tanh: lambda y, a, b: _tanh_slope_by_result(y),
+    algorithm.eltwise_logistic: lambda y, a, b: _sigmoid_slope_by_result(y),
+    algorithm.eltwise_sqrt: lambda y, a, b: 0.5 / y,
+    algorithm.eltwise_exp: lambda y, a, b: y,
+    algorithm.eltwise_clip_v2: _is_inside,
+}
+USING_DST = {
+    algorithm[f"{kind.name}_use_dst_for_bwd"]: ALGORITHMS[kind]._replace(slope_by_result=slope)
+    for kind, slope in _SLOPES_BY_RESULT.items()
+}
+ALGORITHMS |= USING_DST
+# Their bounds are alpha and beta.
+CLIPS = (
+    algorithm.eltwise_clip,
+    algorithm.eltwise_clip_v2,
+    algorithm.eltwise_clip_v2_use_dst_for_bwd,
+)
+
+COMPARISONS: dict[algorithm, Callable[..., Traced]] = {
+    algorithm.binary_ge: lambda a, b: a >= b,
+    algorithm.binary_gt: lambda a, b: a > b,
+    algorithm.binary_le: lambda a, b: a <= b,
+    algorithm.binary_lt: lambda a, b: a < b,
+    algorithm.binary_eq: lambda a, b: a == b,
+    algorithm.binary_ne: lambda a, b: a != b,
+}
+BINARY: dict[algorithm, Callable[..., Traced]] = {
     algorithm.binary_add: lambda a, b: a + b,
     algorithm.binary_sub: lambda a, b: a - b,
     algorithm.binary_mul: lambda a, b: a * b,
     algorithm.binary_div: lambda a, b: a / b,
     algorithm.binary_min: m.minimum,
     algorithm.binary_max: m.maximum,
+    **COMPARISONS,
+    algorithm.binary_select: lambda a, b, condition: m.where(condition, a, b),
 }
 
 
 def check_activation(subject: str, kind: object, alpha: float, beta: float) -> None:
     if not isinstance(kind, algorithm) or kind not in ALGORITHMS:
         raise InvalidArgumentsError(f"{subject}: expected an eltwise algorithm, but got {kind!r}")
-    bounds = {algorithm.eltwise_clip: (alpha, beta), algorithm.eltwise_bounded_relu: (0, alpha)}
+    bounds = {**dict.fromkeys(CLIPS, (alpha, beta)), algorithm.eltwise_bounded_relu: (0, alpha)}
     low, high = bounds.get(kind, (-inf, inf))
     if high < low:
         raise InvalidArgumentsError(
             f"{subject}: {kind.name} has the upper bound {high}, below its lower bound {low}"
+        )
+    needs_sign = algorithm.eltwise_relu_use_dst_for_bwd, algorithm.eltwise_elu_use_dst_for_bwd
+    if kind in needs_sign and alpha < 0:
+        raise InvalidArgumentsError(
+            f"{subject}: {kind.name} has alpha {alpha}, but needs 0 or more, "
+            "so that dst shows the sign of src"
         )

@@ -71,7 +71,26 @@ class algorithm(NamedEnum):
     binary_div = auto()
     binary_min = auto()
     binary_max = auto()
+    eltwise_hardsigmoid = auto()
+    eltwise_pow = auto()
+    eltwise_round = auto()
+    eltwise_clip_v2 = auto()
+    eltwise_relu_use_dst_for_bwd = auto()
+    eltwise_tanh_use_dst_for_bwd = auto()
+    eltwise_elu_use_dst_for_bwd = auto()
+    eltwise_sqrt_use_dst_for_bwd = auto()
+    eltwise_logistic_use_dst_for_bwd = auto()
+    eltwise_exp_use_dst_for_bwd = auto()
+    eltwise_clip_v2_use_dst_for_bwd = auto()
+    binary_ge = auto()
+    binary_gt = auto()
+    binary_le = auto()
+    binary_lt = auto()
+    binary_eq = auto()
+    binary_ne = auto()
+    binary_select = auto()
     pooling_avg = pooling_avg_exclude_padding
+    eltwise_gelu_tanh = eltwise_gelu
 
 
 class rnn_direction(NamedEnum):

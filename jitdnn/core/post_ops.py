@@ -30,12 +30,12 @@ class PostOp:
 
     def key_of(self, operand: int) -> int:
         """What is combined with `ATTR_MULTIPLE_POST_OP(i)` to make the operand's key."""
-        return SRC_1 if self.kind is primitive_kind.binary else MULTIPLE_SRC + operand
+        return (SRC_1 if self.kind is primitive_kind.binary else MULTIPLE_SRC) + operand
 
     def with_operands(self, operands: Sequence[MemoryDesc]) -> "PostOp":
         parameters = self.parameters
         if self.kind is primitive_kind.binary:
-            parameters = parameters[0], operands[0]
+            parameters = parameters[0], *operands
         return PostOp(self.kind, parameters, self.formula, tuple(operands))
 
 
@@ -62,18 +62,22 @@ class post_ops:
         formula = Formula.of(lambda value: _scaled(function(value, alpha, beta), scale), 1)
         self._append(PostOp(primitive_kind.eltwise, (scale, algorithm, alpha, beta), formula))
 
-    def append_binary(self, algorithm: algorithm, src1_desc: MemoryDesc) -> None:
+    def append_binary(
+        self, algorithm: algorithm, src1_desc: MemoryDesc, src2_desc: MemoryDesc | None = None
+    ) -> None:
         """Combine with a tensor, which has dst's rank and broadcasts along its dims of 1.
 
-        At position i of the chain, its key is `ATTR_MULTIPLE_POST_OP(i) | SRC_1`.
+        At position i of the chain, its key is `ATTR_MULTIPLE_POST_OP(i) | SRC_1`. Only
+        `binary_select` reads `src2_desc`, under `SRC_2`: where that is 0, src1 replaces the result.
         """
         if not any(algorithm is known for known in BINARY):
             raise InvalidArgumentsError(
                 f"append_binary: expected a binary algorithm, but got {algorithm!r}"
             )
-        operands = checked_operands("append_binary", (src1_desc,))
-        formula = Formula.of(BINARY[algorithm], 2)
-        self._append(PostOp(primitive_kind.binary, (algorithm, src1_desc), formula, operands))
+        descs = (src1_desc, src2_desc) if algorithm is algorithm.binary_select else (src1_desc,)
+        operands = checked_operands("append_binary", descs)
+        formula = Formula.of(BINARY[algorithm], 1 + len(operands))
+        self._append(PostOp(primitive_kind.binary, (algorithm, *operands), formula, operands))
 
     def append_function(self, function: Callable[..., Number], *operand_descs: MemoryDesc) -> None:
         """Apply a Python function of the result and of further tensors, which broadcast.
@@ -105,8 +109,8 @@ class post_ops:
         """The scale, algorithm, alpha and beta of an eltwise."""
         return self._parameters(index, primitive_kind.eltwise)
 
-    def get_params_binary(self, index: int) -> tuple[algorithm, MemoryDesc]:
-        """The algorithm and the tensor of a binary."""
+    def get_params_binary(self, index: int) -> tuple[algorithm, *tuple[MemoryDesc, ...]]:
+        """The algorithm and the tensor of a binary, or the two tensors of a select."""
         return self._parameters(index, primitive_kind.binary)
 
     def __repr__(self) -> str:

@@ -9,7 +9,15 @@ from itertools import product
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View, scratch
-from jitdnn.core.activations import ACTIVATIONS, ALGORITHMS, BINARY, Activation
+from jitdnn.core.activations import (
+    ACTIVATIONS,
+    ALGORITHMS,
+    BINARY,
+    CLIPS,
+    COMPARISONS,
+    USING_DST,
+    Activation,
+)
 from jitdnn.core.attributes import Attributes, frozen, primitive_attr
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc, dense, outline_of
@@ -24,7 +32,7 @@ from jitdnn.operators.attributes import check_broadcasts
 from jitdnn.operators.layouts import any_axes, like, row_major
 from jitdnn.operators.operator import AnyShape, Descs, Names, Pass, Shapes, spelled_dims
 from jitdnn.operators.tensors import Tensors
-from jitdnn.operators.types import check_types, common_float_type
+from jitdnn.operators.types import BYTES, check_types
 
 # With more sources in one loop, compile time would grow faster than their number.
 _SOURCES_AT_A_TIME = 32
@@ -72,7 +80,14 @@ class Elementwise(Pointwise):
 
     @property
     def passes(self) -> tuple[Pass, ...]:
-        return (Pass(("src", "diff_dst", *self.inputs[1:]), ("diff_src",)),)
+        return (Pass((self._kept, "diff_dst", *self.inputs[1:]), ("diff_src",)),)
+
+    @property
+    def _kept(self) -> str:
+        """The tensor from which the backward pass finds the slope."""
+        return (
+            "dst" if isinstance(self.function, algorithm) and self.function in USING_DST else "src"
+        )
 
     @cached_property
     def formula(self) -> Formula:
@@ -86,8 +101,10 @@ class Elementwise(Pointwise):
 
     def layouts(self, tensors: Descs, target: Target) -> Descs:
         own = {name: md for name, md in tensors.items() if name not in self.inputs[1:]}
-        common_float_type(own)
-        chosen = {name: like(md, row_major(tensors["src"])) for name, md in own.items()}
+        is_backward = "diff_src" in tensors
+        check_types(own, () if is_backward else (data_type.s8, data_type.u8, data_type.s32))
+        model = row_major(tensors[self._kept if is_backward else "src"])
+        chosen = {name: like(md, model) for name, md in own.items()}
         return {name: row_major(md) for name, md in tensors.items()} | chosen
 
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
@@ -95,10 +112,12 @@ class Elementwise(Pointwise):
         schedule.map(self.formula, dst, *sources, then=tensors.epilogue(dst))
 
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
-        schedule.map(self.pulled_back, *self._views(tensors, "diff_src", "diff_dst", "src"))
+        schedule.map(self.pulled_back, *self._views(tensors, "diff_src", "diff_dst", self._kept))
 
     def pulled_back(self, dy: Traced, *x: Traced) -> Traced:
-        """An element of diff_src, from those of diff_dst, src and the operands."""
+        """An element of diff_src, from those of diff_dst, src or dst, and the operands."""
+        if self._kept == "dst" and (by_result := self.slope_by_result):
+            return self.times_slope(dy, by_result(*x))
         return self.times_slope(dy, self.slope(*x))
 
     def slope(self, *x: Traced) -> Number:
@@ -143,20 +162,26 @@ def _usual_algorithms() -> dict[Formula, tuple[algorithm, float]]:
     """DNNL's algorithms by their formulas, at each alpha that an activation has by default."""
     found: dict[Formula, tuple[algorithm, float]] = {}
     for alpha, kind in product((0.0, 0.01, 1.0, 6.0), ALGORITHMS):
-        if kind is not algorithm.eltwise_clip:
+        if kind not in CLIPS:
             found.setdefault(Elementwise(kind, (alpha, 0.0)).formula, (kind, alpha))
     return found
 
 
 @dataclass(frozen=True)
 class Binary(Pointwise):
-    """Arithmetic on two tensors of one rank, which both broadcast. Each may have scales."""
+    """Combines two tensors of one rank, which both broadcast. Each may have scales.
+
+    A select has a third, its condition, which broadcasts to their result.
+    """
 
     algorithm: algorithm
 
     kind, direction = "binary", "undef"
-    inputs = "src_0", "src_1"
     in_place = ("src_0", "dst"), ("src_1", "dst")
+
+    @property
+    def inputs(self) -> Names:
+        return "src_0", "src_1", *(["src_2"] if self.algorithm is algorithm.binary_select else [])
 
     def shapes(self, given: Shapes) -> Shapes:
         a, b = given["src_0"], given["src_1"]
@@ -169,10 +194,14 @@ class Binary(Pointwise):
             raise InvalidArgumentsError(
                 f"{sources}, which give {dst}, but dst has dims {given['dst']}"
             )
+        check_broadcasts("src2", given.get("src_2", dst), dst)
         return {"dst": dst}
 
     def layouts(self, tensors: Descs, target: Target) -> Descs:
-        check_types(tensors, (data_type.s8, data_type.u8))
+        # A mask may be bytes, whatever the type of the numbers that it goes with.
+        mask = "dst" if self.algorithm in COMPARISONS else "src_2"
+        numbers = {n: md for n, md in tensors.items() if n != mask or md.data_type not in BYTES}
+        check_types(numbers, (data_type.s8, data_type.u8))
         whole = [md for md in tensors.values() if md.dims == tensors["dst"].dims]
         model = row_major(min(whole, key=lambda md: md.is_any))
         return {n: like(md, model) if md in whole else row_major(md) for n, md in tensors.items()}
@@ -180,18 +209,19 @@ class Binary(Pointwise):
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         axes = any_axes(len(tensors.shape("dst")))
         sources = [tensors.operand(name, axes) for name in self.inputs]
-        scales = [tensors.scales(tensors.view(name, axes)) for name in self.inputs]
+        scales = [tensors.scales(tensors.view(name, axes)) for name in self.inputs[:2]]
 
-        def combined(a: Traced, b: Traced, *factors: Traced) -> Number:
+        def combined(*values: Traced) -> Number:
+            (a, b, *condition), factors = values[: len(sources)], values[len(sources) :]
             a = a * factors[0] if scales[0] else a
             b = b * factors[-1] if scales[1] else b
-            return BINARY[self.algorithm](a, b)
+            return BINARY[self.algorithm](a, b, *condition)
 
         dst = tensors.view("dst", axes)
         schedule.map(combined, dst, *sources, *filter(None, scales), then=tensors.epilogue(dst))
 
     def notation(self, shapes: Shapes) -> str:
-        return spelled_dims(shapes["src_0"], shapes["src_1"])
+        return spelled_dims(*(shapes[name] for name in self.inputs))
 
 
 @dataclass(frozen=True)

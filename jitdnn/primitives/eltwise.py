@@ -75,7 +75,10 @@ class eltwise_forward(primitive):
 
 
 class eltwise_backward(primitive):
-    """diff_src = diff_dst * f'(src). For a function, f' is derived from its trace."""
+    """diff_src = diff_dst * f'(src). For a function, f' is derived from its trace.
+
+    An algorithm that ends in `_use_dst_for_bwd` takes `DST` in place of `SRC`.
+    """
 
     kind = primitive_kind.eltwise
 

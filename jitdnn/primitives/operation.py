@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Sequence
+from dataclasses import MISSING
 from enum import Enum, IntFlag
 from functools import cached_property, lru_cache
 from numbers import Integral
@@ -45,13 +46,19 @@ class OperationDesc:
     _flag_type: ClassVar[type[IntFlag]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Unlike a dataclass's own, it lets those in `_optional` be left out in the middle."""
-        values = dict.fromkeys(self.__dataclass_fields__)
+        """Unlike a dataclass's own, it lets those in `_omissible` be left out in the middle."""
+        fields = self.__dataclass_fields__.items()
+        values = {name: None if each.default is MISSING else each.default for name, each in fields}
         kind: type = type(self)
         form = _form(kind, tuple(map(type, args)), *kwargs)
         values.update(zip(form, args, strict=False), **kwargs)
         vars(self).update(values)
         self.__post_init__()
+
+    @classmethod
+    def _omissible(cls) -> tuple[str, ...]:
+        """The parameters that a call may leave out. Where it is unclear which, the first go."""
+        return cls._optional
 
     def __post_init__(self) -> None:
         fields = vars(self)
@@ -251,7 +258,7 @@ def _spelled(value: object) -> str:
 def _form(kind: type[OperationDesc], types: tuple[type, ...], *keywords: str) -> list[str]:
     """The parameters that a call names, with positional values of these types."""
     names = list(kind.__dataclass_fields__)
-    optional = [name for name in kind._optional if name in names]
+    optional = [name for name in kind._omissible() if name in names]
     for count in range(len(optional) + 1):
         for omitted in itertools.combinations(optional, count):
             form = [name for name in names if name not in omitted]

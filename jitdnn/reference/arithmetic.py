@@ -1,25 +1,32 @@
 """Binary and sum."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jitdnn.reference.values import Values, widen
 
-_FUNCTIONS: dict[str, np.ufunc] = {
+_FUNCTIONS: dict[str, Callable[..., ArrayLike]] = {
     "binary_add": np.add,
     "binary_sub": np.subtract,
     "binary_mul": np.multiply,
     "binary_div": np.divide,
     "binary_min": np.minimum,
     "binary_max": np.maximum,
+    "binary_ge": np.greater_equal,
+    "binary_gt": np.greater,
+    "binary_le": np.less_equal,
+    "binary_lt": np.less,
+    "binary_eq": np.equal,
+    "binary_ne": np.not_equal,
+    "binary_select": lambda src0, src1, src2: np.where(src2 != 0, src0, src1),
 }
 
 
-def binary(src0: ArrayLike, src1: ArrayLike, *, algorithm: str) -> Values:
+def binary(*sources: ArrayLike, algorithm: str) -> Values:
     with np.errstate(all="ignore"):
-        return widen(_FUNCTIONS[algorithm](widen(src0), widen(src1)))
+        return widen(_FUNCTIONS[algorithm](*map(widen, sources)))
 
 
 def weighted_sum(srcs: Sequence[ArrayLike], *, scales: Sequence[float]) -> Values:

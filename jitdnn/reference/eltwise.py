@@ -72,8 +72,18 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
         lambda x, a, b: x * np.clip(a * x + b, 0, 1),
         lambda x, a, b: np.select([a * x + b <= 0, a * x + b >= 1], [0, 1], 2 * a * x + b),
     ),
+    "hardsigmoid": (
+        lambda x, a, b: np.clip(a * x + b, 0, 1),
+        lambda x, a, b: np.where((a * x + b > 0) & (a * x + b < 1), a, 0),
+    ),
+    "pow": (lambda x, a, b: a * x**b, lambda x, a, b: a * b * x ** (b - 1) if b else 0),
+    "round": (lambda x, a, b: np.rint(x), lambda x, a, b: 0),
+    "clip_v2": (lambda x, a, b: np.clip(x, a, b), lambda x, a, b: (x > a) & (x < b)),
 }
 NAMES = tuple(_FUNCTIONS)
+# These have a second name with this suffix, for the same function and derivative.
+USING_DST = "relu", "elu", "tanh", "logistic", "exp", "sqrt", "clip_v2"
+SUFFIX = "_use_dst_for_bwd"
 
 
 def parameters(name: str, alpha: float, beta: float) -> tuple[float, float]:
@@ -87,12 +97,14 @@ def parameters(name: str, alpha: float, beta: float) -> tuple[float, float]:
 
 def forward(name: str, src: ArrayLike, alpha: float = 0, beta: float = 0) -> Values:
     with np.errstate(all="ignore"):
-        return widen(_FUNCTIONS[name][0](widen(src), *parameters(name, alpha, beta)))
+        function, _ = _FUNCTIONS[name.removesuffix(SUFFIX)]
+        return widen(function(widen(src), *parameters(name, alpha, beta)))
 
 
 def backward(
     name: str, src: ArrayLike, diff_dst: ArrayLike, alpha: float = 0, beta: float = 0
 ) -> Values:
     with np.errstate(all="ignore"):
-        slope = _FUNCTIONS[name][1](widen(src), *parameters(name, alpha, beta))
+        _, derivative = _FUNCTIONS[name.removesuffix(SUFFIX)]
+        slope = derivative(widen(src), *parameters(name, alpha, beta))
         return widen(widen(diff_dst) * slope)

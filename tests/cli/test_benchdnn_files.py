@@ -109,15 +109,12 @@ def test_options_that_ask_for_nothing_change_nothing(listed, driver, options):
         ("rnn", "--alg=VANILLA_LSTM --with-peephole=true sic4", "peepholes"),
         ("rnn", "--skip-nonlinear=true sic4", "without their activations"),
         ("rnn", "--cfg=u8u8u8f32 sic4", "int8"),
-        ("binary", "--alg=GE 2x3:2x3", "algorithm ge"),
-        ("binary", "--alg=SELECT --sdt=f32:f32:s8 2x3:2x3:2x1", "algorithm select"),
         ("binary", "--inplace=true 1x3:2x3", "--inplace needs"),
         ("eltwise", "--alg=clip_v2 --alpha=1 --beta=-1 2x3", "not below --alpha"),
-        ("eltwise", "--alg=tanh_dst --dir=BWD_D 2x3", "end in _dst"),
+        ("eltwise", "--alg=elu_dst --alpha=-1 2x3", "not negative"),
         ("lnorm", "--flags=GM 2x3", "RMS normalization"),
         ("lnorm", "--stat_tag=abx 5", "one dim"),
         ("lnorm", "--inplace=true 5", "one dim"),
-        ("binary", "--inplace=true --alg=SELECT 2x3:2x3:2x1", "algorithm select"),
         ("softmax", "--sdt=f32 --ddt=bf16 2x3", "another type"),
         ("pool", "--alg=avg_np ic2iw3ow6kw2pw2", "wholly in the padding"),
         ("pool", "--alg=avg_np ic2iw2ow4kw3dw2pw6", "wholly in the padding"),
@@ -132,12 +129,28 @@ def test_what_cannot_run_is_skipped_with_its_reason(checked, driver, text, reaso
     assert reason in skipped["reason"]
 
 
+@pytest.mark.parametrize(
+    ("driver", "text"),
+    [
+        ("binary", "--alg=GE 2x9:1x9"),
+        ("binary", "--alg=SELECT --sdt=f32:f32:u8 2x9:2x9:2x1"),
+        ("binary", "--alg=SELECT --inplace=true --sdt=bf16:bf16 --ddt=bf16 2x9:1x9"),
+        ("eltwise", "--alg=tanh_dst --dir=BWD_D 2x9"),
+        ("eltwise", "--alg=linear --alpha=1.5 --beta=2 --dt=u8 --dir=FWD_I 2x9"),
+        ("matmul", "--attr-post-ops=select:f32.per_oc:3.ba+pow:2:2+gt:f32:per_oc 4x3:3x9"),
+    ],
+)
+def test_comparisons_select_and_the_later_activations_pass_their_checks(checked, driver, text):
+    run = checked(driver, text)
+    assert (run.status, len(run.json["results"]), run.json["skipped"]) == (0, 1, [])
+
+
 def test_the_rest_of_a_file_runs_and_the_skipped_are_counted(checked):
-    lines = checked("binary", "--alg=GE,ADD,LT 2x3:2x3 --alg=GE 4:4", form="").lines
+    lines = checked("binary", "--dt=f8_e4m3,f32,f8_e5m2 2x3:2x3 --dt=f8_e4m3 4:4", form="").lines
     assert [" ".join(line.split()) for line in lines[-3:]] == [
         "Skipped 3 of 4 problems:",
-        "2 jitdnn lacks the binary algorithm ge",
-        "1 jitdnn lacks the binary algorithm lt",
+        "2 jitdnn lacks the type f8_e4m3",
+        "1 jitdnn lacks the type f8_e5m2",
     ]
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jitdnn
-from jitdnn import DST, MULTIPLE_SRC, SRC, SRC_0, SRC_1, algorithm, binary, concat, memory
+from jitdnn import DST, MULTIPLE_SRC, SRC, SRC_0, SRC_1, SRC_2, algorithm, binary, concat, memory
 from jitdnn import shuffle_backward as backward
 from jitdnn import shuffle_forward as forward
 from jitdnn.reference import arithmetic, rearrange
@@ -52,6 +52,54 @@ def test_nan_passes_through_either_source_in_place(name):
     pd = describe(binary, binary.desc(algorithm[f"binary_{name}"], desc, desc, desc))
     binary(pd)({SRC_0: a, SRC_1: b, DST: a})
     np.testing.assert_array_equal(a, [np.nan, np.nan, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("ge", [0, 1, 1, 1, 0]),
+        ("gt", [0, 0, 1, 0, 0]),
+        ("le", [1, 1, 0, 1, 0]),
+        ("lt", [1, 0, 0, 0, 0]),
+        ("eq", [0, 1, 0, 1, 0]),
+        ("ne", [1, 0, 1, 0, 1]),
+    ],
+)
+def test_comparisons_give_a_mask_of_bytes_from_any_type(name, expected):
+    a, b = np.array([[1, 1, 1 + 1e-12, -0.0, np.nan], [2, 1, 1, 0, np.nan]])
+    data, mask = md((5,), dtype="f64"), np.empty(5, np.uint8)
+    desc = binary.desc(algorithm[f"binary_{name}"], data, data, md((5,), dtype="u8"))
+    binary(describe(binary, desc))({SRC_0: a, SRC_1: b, DST: mask})
+    assert mask.tolist() == expected
+    assert arithmetic.binary(a, b, algorithm=f"binary_{name}").tolist() == expected
+
+
+def test_select_ignores_what_it_does_not_choose():
+    a, b = np.float32([[1, np.nan, 3], [np.inf, 5, 6]]), np.float32([[7], [8]])
+    mask, result = np.int8([[-1, 0, 2], [0, 1, 0]]), np.empty_like(a)
+    data, other, condition = md((2, 3)), md((2, 1)), md((2, 3), dtype="s8")
+    pd = describe(binary, binary.desc(algorithm.binary_select, data, other, condition, data))
+    assert (pd.inputs, pd.src2_desc()) == ((SRC_0, SRC_1, SRC_2), condition)
+    binary(pd)({SRC_0: a, SRC_1: b, SRC_2: mask, DST: result})
+    assert result.tolist() == [[1, 7, 3], [8, 5, 8]]
+
+    chain, attr, key = jitdnn.post_ops(), jitdnn.primitive_attr(), jitdnn.ATTR_MULTIPLE_POST_OP(0)
+    chain.append_binary(algorithm.binary_select, other, condition)
+    assert chain.get_params_binary(0) == (algorithm.binary_select, other, condition)
+    attr.set_post_ops(chain)
+    pd = describe(binary, binary.desc(algorithm.binary_add, data, data, data), attr=attr)
+    binary(pd)({SRC_0: a, SRC_1: a, key | SRC_1: b, key | SRC_2: mask, DST: result})
+    assert result.tolist() == [[2, 7, 6], [8, 10, 8]]
+
+
+def test_select_needs_a_condition_that_fits():
+    data, select = md((2, 3)), algorithm.binary_select
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="needs src2_desc"):
+        binary.desc(select, data, data, data)
+    with pytest.raises(jitdnn.InvalidArgumentsError, match=r"src2 has dims \(3, 2\)"):
+        binary.desc(select, data, data, md((3, 2)), data)
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="each operand needs"):
+        jitdnn.post_ops().append_binary(select, data)
 
 
 def sum_reference(scales):

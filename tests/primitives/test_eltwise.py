@@ -131,6 +131,51 @@ def test_values_at_kinks_and_far_out():
     assert slope(algorithm.eltwise_abs, [0]) == 0
 
 
+@each_value
+@pytest.mark.parametrize("name", reference.USING_DST)
+def test_a_backward_pass_that_takes_dst(name):
+    kind, numbers = algorithm[f"eltwise_{name}_use_dst_for_bwd"], (0.5, 2)
+    x = np.linspace(0.25 if name == "sqrt" else -3, 3, 25, dtype=np.float32)
+    y, dy = apply(kind, x, *numbers), np.cos(x)
+    np.testing.assert_array_equal(y, apply(algorithm[f"eltwise_{name}"], x, *numbers))
+    data, dx = memory.desc(x.shape, "f32"), np.empty_like(x)
+    pd = describe(backward, backward.desc(kind, memory.desc(x.shape, "f32", "any"), data, *numbers))
+    assert (pd.inputs, pd.dst_desc(), pd.src_desc()) == ((DST, DIFF_DST), data, memory.desc())
+    backward(pd)({DST: y, DIFF_DST: dy, DIFF_SRC: dx})
+    np.testing.assert_allclose(dx, reference.backward(name, x, dy, *numbers), 1e-6, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["relu", "elu"])
+def test_dst_must_show_the_sign_of_src(name):
+    with pytest.raises(jitdnn.InvalidArgumentsError, match=r"alpha -1.0, but needs 0 or more"):
+        apply(algorithm[f"eltwise_{name}_use_dst_for_bwd"], [1], -1)
+
+
+def test_ties_round_to_even_and_bounds_have_no_slope():
+    rounded = apply(algorithm.eltwise_round, [0.5, 1.5, 2.5, -0.5, -2.6, 2**23 + 1, -INF, NAN])
+    np.testing.assert_array_equal(rounded, [0, 2, 2, 0, -3, 2**23 + 1, -INF, NAN])
+    assert slope(algorithm.eltwise_clip_v2, [1, 1.5, 2], 1, 2).tolist() == [0, 1, 0]
+    assert slope(algorithm.eltwise_hardsigmoid, [-2, 0, 2], 0.25, 0.5).tolist() == [0, 0.25, 0]
+    assert algorithm.eltwise_gelu_tanh is algorithm.eltwise_gelu
+
+
+@each_value
+@pytest.mark.parametrize("beta", [0, 1, -1, 1.5, 3, 0.3, 7, -40])
+def test_pow_at_zero_and_negative_bases(beta):
+    x = np.float32([-2, -0.75, 0, 0.5, 1, 3, INF, NAN])
+    expected = reference.forward("pow", x, 2, beta), reference.backward("pow", x, 1, 2, beta)
+    for function, values in zip((apply, slope), expected, strict=True):
+        np.testing.assert_allclose(function(algorithm.eltwise_pow, x, 2, beta), values, 1e-6)
+
+
+def test_integers_round_and_saturate_going_forward_only():
+    assert apply(algorithm.eltwise_relu, np.int8([-128, -3, 5]), -2).tolist() == [127, 6, 5]
+    assert apply(algorithm.eltwise_linear, np.uint8([0, 3, 5]), 0.5, -1).tolist() == [0, 0, 2]
+    assert apply(algorithm.eltwise_relu, np.int32([-1, 2**31 - 3])).tolist() == [0, 2**31 - 3]
+    with pytest.raises(jitdnn.UnimplementedError, match="src s8"):
+        slope(algorithm.eltwise_relu, np.int8([1]))
+
+
 def whole_range(dtype):
     """Numbers of every exponent, more of the ordinary ones, and the special ones."""
     rng, integer = np.random.default_rng(0), f"u{dtype().itemsize}"

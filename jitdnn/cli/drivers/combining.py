@@ -9,7 +9,7 @@ from jitdnn.cli.drivers.memory_bound import MemoryBound
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.problems.notation import INTEGERS, Dims, format_dims, parse_dims
 from jitdnn.cli.problems.options import Settings
-from jitdnn.cli.problems.post_ops import BINARY, LACKING_BINARY
+from jitdnn.cli.problems.post_ops import BINARY, COMPARISONS
 from jitdnn.cli.problems.tensor import Array, Arrays
 from jitdnn.reference import arithmetic, rearrange
 from jitdnn.reference.reorder import convert
@@ -87,28 +87,38 @@ class Combining(MemoryBound):
 
 
 class Binary(Combining):
-    """Problems such as `32x64x56x56:1x64x1x1`."""
+    """Problems such as `32x64x56x56:1x64x1x1`. A select may list its condition's dims too."""
 
     driver = kind = "binary"
     options = Combining.options | {"alg", "inplace", "strides"}
     strided = ("src_0", "src_1", "dst")
     source_prefix = "src"
     algorithms = BINARY
-    lacking_algorithms = LACKING_BINARY
 
     def parse(self, sizes: str) -> None:
-        if self.settings.alg == "select":  # It is skipped, and may list a third source.
-            return
-        if sizes.count(":") != 1:
+        is_select = self.settings.alg == "select"
+        if sizes.count(":") not in ((1, 2) if is_select else (1,)):
             raise BadInputError("expected the dims of two sources, such as 8x16:1x16")
         sources = [parse_dims(each) for each in sizes.split(":")]
         rank = max(map(len, sources))  # The shorter source broadcasts along the last dims.
-        left, right = self.resize_sources([dims + (1,) * (rank - len(dims)) for dims in sources])
-        dst = tuple(b if a == 1 else a for a, b in zip(left, right, strict=True))
-        self.set_sources([left, right], dst)
+        sources = self.resize_sources([dims + (1,) * (rank - len(dims)) for dims in sources])
+        dst = tuple(b if a == 1 else a for a, b in zip(*sources[:2], strict=True))
+        self.set_sources([*sources, dst][: 3 if is_select else 2], dst)
+
+    def per_tensor(self, option: str, count: int) -> list[str]:
+        """Unless they are stated, a select's condition is s8 and lies as the first source does."""
+        of_condition = {"sdt": "s8", "stag": "any"}.get(option)
+        if of_condition and count == 3 and getattr(self.settings, option).count(":") < 2:
+            return [*super().per_tensor(option, 2), of_condition]
+        return super().per_tensor(option, count)
 
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
         values, operation = super().random_values(name, rng), self.settings.alg
+        if (
+            name == "src_2" or operation in COMPARISONS
+        ):  # With few values, there are zeros and ties.
+            least = 0 if self.inputs[name].dtype == "u8" else -1
+            return rng.integers(least, 3, values.shape, np.int8)
         is_whole = values.dtype.kind in "iu" or self.result_type in INTEGERS
         if name == "src_1" and operation in ("mul", "div") and is_whole:
             return np.asarray(values % 3 + 1)  # Larger ones would give only limits or zeros.

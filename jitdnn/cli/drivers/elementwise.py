@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jitdnn.cli.drivers.memory_bound import Differentiable
-from jitdnn.cli.problems.post_ops import ELTWISE, LACKING_ELTWISE, SAME_FORWARD
+from jitdnn.cli.problems.notation import INTEGERS
+from jitdnn.cli.problems.post_ops import ELTWISE
 from jitdnn.cli.problems.tensor import Array, Arrays
 from jitdnn.reference import eltwise, rearrange, softmax
 
@@ -13,30 +14,37 @@ from jitdnn.reference import eltwise, rearrange, softmax
 class Eltwise(Differentiable):
     driver = kind = "eltwise"
     options = Differentiable.options | {"alg", "alpha", "beta", "inplace"}
-    algorithms = ELTWISE | SAME_FORWARD
-    lacking_algorithms = LACKING_ELTWISE
-    backward_reads = ("src",)
+    algorithms = ELTWISE
 
     def parse(self, sizes: str) -> None:
-        self.function = self.algorithm.name.removeprefix("eltwise_")
-        self.parameters = {"alpha": self.settings.alpha, "beta": self.settings.beta}
-        if self.is_backward and self.settings.alg in SAME_FORWARD:
-            self.lacks("the backward passes of clip_v2 and of the algorithms that end in _dst")
-        if self.function == "clip" and self.settings.beta < self.settings.alpha:
+        alpha, beta, name = self.settings.alpha, self.settings.beta, self.algorithm.name
+        uses_dst = name.endswith(eltwise.SUFFIX)
+        self.function = name.removeprefix("eltwise_").removesuffix(eltwise.SUFFIX)
+        self.parameters = {"alpha": alpha, "beta": beta}
+        self.backward_reads = ("dst",) if uses_dst else ("src",)
+        if self.function.startswith("clip") and beta < alpha:
             self.skip("clip needs a --beta that is not below --alpha")
+        if uses_dst and self.function in ("relu", "elu") and alpha < 0:
+            self.skip("relu_dst and elu_dst need an --alpha that is not negative")
         self.set_data(self.parse_shape(sizes))
+
+    def arguments(self, descs: dict[str, Any]) -> dict[str, Any]:
+        return super().arguments(descs) | {"data": descs.get(self.backward_reads[0])}
 
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
         """Wide enough to reach every branch."""
-        width = 8.0
-        if self.function in ("clip", "bounded_relu") and name == "src":
+        values, width = super().random_values(name, rng), 8.0
+        if self.inputs[name].dtype in INTEGERS:
+            return values
+        if self.function in ("clip", "clip_v2", "bounded_relu") and name in ("src", "dst"):
             bound = max(abs(self.settings.alpha), abs(self.settings.beta))
             width = max(width, min(3 * bound, 1000))
-        values = width * super().random_values(name, rng)
-        return values + 4.5 if self.function in ("sqrt", "log") else values
+        return width * values + (4.5 if self.function in ("sqrt", "log", "pow") else 0)
 
     def compute(self, inputs: Arrays) -> Any:
-        return getattr(eltwise, self.pass_name)(self.function, **inputs, **self.parameters)
+        """The reference takes src, even where the primitive finds the slope from dst."""
+        tensors = [inputs[name] for name in ("src", "diff_dst") if name in inputs]
+        return getattr(eltwise, self.pass_name)(self.function, *tensors, **self.parameters)
 
 
 class Softmax(Differentiable):

@@ -1,7 +1,5 @@
 """What the primitives without weights share: they work on the layout that they are given."""
 
-from typing import ClassVar
-
 from jitdnn import prop_kind
 from jitdnn.cli.problems.notation import Dims, format_dims, parse_dims, spatial_sizes
 from jitdnn.cli.problems.problem import Problem
@@ -30,7 +28,7 @@ class Differentiable(MemoryBound):
     options = MemoryBound.options | {"dir"}
     directions = ("fwd", "FWD_D", "FWD_I", "bwd", "BWD_DW", "bwd_d", "BWD_D")
     type_counts = (1, 2)
-    backward_reads: ClassVar[tuple[str, ...]] = ()
+    backward_reads: tuple[str, ...] = ()
     """Which tensors of the forward pass the backward pass takes."""
 
     def parse_image(self, text: str, *others: str) -> tuple[dict[str, int], dict[str, int]]:

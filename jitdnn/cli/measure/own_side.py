@@ -59,6 +59,9 @@ def own_side(
     for place, (tensor, values) in problem.attributes.own_operands.items():
         key = jitdnn.ATTR_MULTIPLE_POST_OP(place) | jitdnn.SRC_1
         arguments[key] = _new_memory(tensor.desc, values)
+    for place, (tensor, values) in problem.attributes.conditions.items():
+        key = jitdnn.ATTR_MULTIPLE_POST_OP(place) | jitdnn.SRC_2
+        arguments[key] = _new_memory(tensor.desc, values)
     if workspace is not None:
         arguments[WORKSPACE] = workspace
     call = functools.partial(primitive, arguments)

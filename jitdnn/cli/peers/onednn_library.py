@@ -126,7 +126,9 @@ class Library:
         return memory
 
     def primitive_desc(self, name: str, *arguments: Any) -> Handle:
-        function = f"{name}_primitive_desc_create"
+        """A name that ends in `_v2` is for the second version of the function."""
+        kind, version, _ = name.partition("_v2")
+        function = f"{kind}_primitive_desc_create{version}"
         return self.create("primitive_desc", function, self._engine, *arguments)
 
     def reorder_desc(self, src: Handle, dst: Handle, attr: Handle | None = None) -> Handle:

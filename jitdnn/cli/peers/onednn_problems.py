@@ -56,6 +56,8 @@ def primitive_desc(library: Library, problem: Problem, descs: Descs) -> Handle:
     hint = [forward_desc(library, problem, descs)] if problem.is_backward else []
     name = problem.primitive_name.replace("logsoftmax", "softmax")
     arguments = onednn_arguments(problem, descs)
+    if "src_2" in descs:
+        name = "binary_v2"
     ordered = [arguments.get(word) for word in signatures.ONEDNN[name].split()]
     return library.primitive_desc(name, *ordered, *hint, attr)
 
@@ -83,8 +85,9 @@ def eltwise_arguments(kind: algorithm, alpha: float, beta: float) -> tuple[str, 
 def call_operands(attributes: Attributes) -> dict[int, Operand]:
     """The post-ops' operands, the scales and the zero points, which go with each call."""
     operands = {}
-    for place, operand in attributes.operands.items():
-        operands[POST_OP * (place + 1) | jitdnn.SRC_1] = operand
+    for place in attributes.operands:
+        for key, operand in enumerate(attributes.operands_at(place), jitdnn.SRC_1):
+            operands[POST_OP * (place + 1) | key] = operand
     kinds = (SCALES, "f32", attributes.scales), (ZERO_POINTS, "s32", attributes.zero_points)
     for base, dtype, by_tensor in kinds:
         for name, (_, values) in by_tensor.items():
@@ -137,8 +140,9 @@ def _primitive_attr(library: Library, attributes: Attributes) -> Handle:
         if op.is_sum:
             library.call("post_ops_append_sum", ops, float(op.alpha), 0, 0)  # In dst's type.
         elif op.is_binary:
-            operand = memory_desc(library, attributes.operands[place].tensor)
-            library.call("post_ops_append_binary", ops, op.kind, operand)
+            operands = [memory_desc(library, each.tensor) for each in attributes.operands_at(place)]
+            version = "_v2" if op.condition else ""
+            library.call(f"post_ops_append_binary{version}", ops, op.kind, *operands)
         else:
             arguments = eltwise_arguments(op.kind, op.alpha, op.beta)
             library.call("post_ops_append_eltwise", ops, *arguments)

@@ -144,7 +144,7 @@ def _function(problem: Differentiable) -> Function:
     """The forward pass of a primitive that has only src and dst."""
     alg, parameters = problem.settings.alg, problem.parameters
     if problem.driver == "eltwise":
-        name = problem.algorithm.name.removeprefix("eltwise_")
+        name = problem.algorithm.name.removeprefix("eltwise_").removesuffix(eltwise.SUFFIX)
         return _activation(name, *eltwise.parameters(name, **parameters))
     if isinstance(problem, Pooling):
         return _pooling(problem)
@@ -177,13 +177,16 @@ def _activation(name: str, alpha: float, beta: float) -> Function:
         "logistic": torch.sigmoid,
         "mish": functional.mish,
         "soft_relu": lambda src: functional.softplus(src, alpha),
-        "clip": lambda src: src.clamp(alpha, beta),
+        **dict.fromkeys(("clip", "clip_v2"), lambda src: src.clamp(alpha, beta)),
+        "round": torch.round,
         "bounded_relu": lambda src: src.clamp(0, alpha),
     }
     if alpha == 1:
         functions["swish"] = functional.silu
+        functions["pow"] = lambda src: src.pow(beta)
     if np.allclose((alpha, beta), (1 / 6, 0.5)):
         functions["hardswish"] = functional.hardswish
+        functions["hardsigmoid"] = functional.hardsigmoid
     if name not in functions:
         raise PeerError(f"it has no {name} with alpha {alpha:g} and beta {beta:g}")
     return functions[name]
@@ -214,6 +217,9 @@ def _combination(problem: Problem, *tensors: torch.Tensor) -> Work:
         return Work(lambda: torch.add(*sources, alpha=scales[1], out=dst))
     if problem.driver == "binary":
         operation = problem.algorithm.name.removeprefix("binary_")
+        if operation == "select":  # Its own masks are boolean, so the conversion is not timed.
+            mask = sources[2] != 0
+            return Work(lambda: torch.where(mask, sources[0], sources[1], out=dst))
         function = getattr(torch, {"min": "minimum", "max": "maximum"}.get(operation, operation))
         return Work(lambda: function(*sources, out=dst))
     raise PeerError("it has no such operation")

@@ -1,7 +1,7 @@
 """A problem's post-ops, scales and zero points, with their values, for jitdnn and the reference."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 import jitdnn
 from jitdnn import algorithm
 from jitdnn.cli.problems.notation import INTEGERS, Dims
-from jitdnn.cli.problems.post_ops import PostOp, Quantity, mask_of
+from jitdnn.cli.problems.post_ops import BINARY, COMPARISONS, PostOp, Quantity, mask_of
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
 from jitdnn.core.keys import key_of
 from jitdnn.reference import arithmetic, eltwise
@@ -48,10 +48,17 @@ def draw_operand(op: PostOp, place: int, dst: Tensor, channel_axis: int) -> Oper
         layout = dst.layout if dims == dst.dims and dst.layout != "any" else "plain"
     tensor = Tensor(dims, op.dtype, layout)
     choices = np.array([1, 2, 3] if op.dtype == "u8" else [-3, -2, -1, 1, 2, 3], np.float32)
-    if op.kind in (algorithm.binary_min, algorithm.binary_max) and op.dtype not in INTEGERS:
+    is_bound = op.kind in (BINARY[name] for name in ("min", "max", *COMPARISONS))
+    if is_bound and op.dtype not in INTEGERS:
         choices /= 16  # A larger bound would hide every result.
     values = np.random.default_rng(place).choice(choices, dims)
     return Operand(tensor, values.astype(tensor.numpy_dtype))
+
+
+def draw_condition(op: PostOp, place: int, dst: Tensor, channel_axis: int) -> Operand:
+    """That of a select. A third of it is 0."""
+    tensor, values = draw_operand(op, place, dst, channel_axis)
+    return Operand(tensor, values % 3)
 
 
 @dataclass
@@ -65,6 +72,12 @@ class Attributes:
     zero_points: dict[str, Masked]
     output_scales: Array | None
     """The product of the scales of src and weights, on dst's axes."""
+    conditions: dict[int, Operand] = field(default_factory=dict)
+    """Those of the selects, by their place in the chain."""
+
+    def operands_at(self, place: int) -> list[Operand]:
+        """What a binary post-op takes beside the result: src1, and for a select src2."""
+        return [each[place] for each in (self.operands, self.conditions) if place in each]
 
     @functools.cached_property
     def own_operands(self) -> dict[int, Operand]:
@@ -81,7 +94,7 @@ class Attributes:
             if op.is_sum:
                 ops.append_sum(op.alpha)
             elif op.is_binary:
-                ops.append_binary(op.kind, self.operands[place].tensor.desc)
+                ops.append_binary(op.kind, *(each.tensor.desc for each in self.operands_at(place)))
             else:
                 ops.append_eltwise(1.0, op.kind, op.alpha, op.beta)
         factors = self.output_scales
@@ -112,8 +125,8 @@ class Attributes:
             if op.is_sum:
                 result = widen(result) + op.alpha * dst.initial_values()
             elif op.is_binary:
-                operand = self.operands[place].values
-                result = arithmetic.binary(result, operand, algorithm=op.kind.name)
+                operands = (each.values for each in self.operands_at(place))
+                result = arithmetic.binary(result, *operands, algorithm=op.kind.name)
             else:
                 name = op.kind.name.removeprefix("eltwise_")
                 result = eltwise.forward(name, result, op.alpha, op.beta)

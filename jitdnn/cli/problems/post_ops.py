@@ -14,13 +14,14 @@ ELTWISE = {name: algorithm[f"eltwise_{name}"] for name in eltwise.NAMES} | {
     "srelu": algorithm.eltwise_soft_relu,
     "gelu_tanh": algorithm.eltwise_gelu,
 }
-# These differ from the algorithms above only in their backward passes.
-SAME_FORWARD = {
-    f"{name}_dst": ELTWISE[name] for name in ("relu", "elu", "tanh", "logistic", "exp", "sqrt")
-} | dict.fromkeys(("clip_v2", "clip_v2_dst"), algorithm.eltwise_clip)
-BINARY = {name: algorithm[f"binary_{name}"] for name in ("add", "sub", "mul", "div", "min", "max")}
-LACKING_ELTWISE = ("hardsigmoid", "pow", "round")
-LACKING_BINARY = ("eq", "ne", "ge", "gt", "le", "lt", "select")
+ELTWISE |= {
+    f"{name}_dst": algorithm[f"eltwise_{name}{eltwise.SUFFIX}"] for name in eltwise.USING_DST
+}
+COMPARISONS = "ge", "gt", "le", "lt", "eq", "ne"
+BINARY = {
+    name: algorithm[f"binary_{name}"]
+    for name in ("add", "sub", "mul", "div", "min", "max", *COMPARISONS, "select")
+}
 
 _POLICY = "(?:common|host_scalar|per_oc|per_ocic|per_tensor|per_dim_[0-9]{1,9}|[0-9]{1,4})"
 _ARGUMENTS = {"src0": "src", "src1": "src_1", "wei": "weights"}
@@ -37,6 +38,8 @@ class PostOp(NamedTuple):
     tag: str = "any"
     lacking: str = ""
     """What jitdnn would need to run it."""
+    condition: "PostOp | None" = None
+    """The type, policy and tag of a select's second operand."""
 
     @property
     def is_sum(self) -> bool:
@@ -71,23 +74,23 @@ def _parse_entry(text: str) -> list[PostOp]:
     """A sum's zero point and an activation's scale each become a `linear` after it."""
     name, *parameters = text.lower().split(":")
     name = "dw" if name.startswith("dw_") else re.sub("^(eltwise|binary)_", "", name)
-    if name in (*LACKING_ELTWISE, *LACKING_BINARY, "prelu", "dw") or name.endswith("_inplace"):
+    if name in ("prelu", "dw") or name.endswith("_inplace"):
         return [PostOp(lacking=f"the post-op {name}")]
+    if name == "select":
+        return [_parse_select(text)]
     if name in BINARY:
         operand = rf"\w+:({ANY_TYPE})(?::({_POLICY})(?::([A-Za-z0-9]+))?)?"
         if not (match := re.fullmatch(operand, text)):
             raise BadInputError(
                 f"got {text!r}, expected {name}:TYPE[:POLICY[:TAG]], such as {name}:f32:per_oc"
             )
-        dtype, policy, tag = match[1], match[2] or "common", match[3] or "any"
-        lacking = f"the type {dtype}" if dtype in FOREIGN else ""
-        return [PostOp(BINARY[name], dtype=dtype, policy=policy, tag=tag, lacking=lacking)]
+        return [_binary(name, *match.groups())]
     dtype = ":".join(parameters[2:])
     if name == "sum" and (not dtype or re.fullmatch(ANY_TYPE, dtype)):
         scale, zero_point = _numbers(parameters[:2], 1, 0)
         shift = [PostOp(algorithm.eltwise_linear, 1, -scale * zero_point)] if zero_point else []
         return [PostOp(alpha=scale, dtype=dtype), *shift]
-    if (kind := (ELTWISE | SAME_FORWARD).get(name)) and len(parameters) <= 3:
+    if (kind := ELTWISE.get(name)) and len(parameters) <= 3:
         alpha, beta, scale = _numbers(parameters, 0, 0, 1)
         scaling = [PostOp(algorithm.eltwise_linear, scale)] if scale != 1 else []
         return [PostOp(kind, alpha, beta), *scaling]
@@ -95,6 +98,24 @@ def _parse_entry(text: str) -> list[PostOp]:
         f"got {text!r}, expected sum[:SCALE], NAME[:ALPHA[:BETA]] with one of "
         f"{', '.join(ELTWISE)}, or NAME:TYPE[:POLICY[:TAG]] with one of {', '.join(BINARY)}"
     )
+
+
+def _binary(name: str, dtype: str, policy: str | None, tag: str | None) -> PostOp:
+    lacking = f"the type {dtype}" if dtype in FOREIGN else ""
+    policy, tag = policy or "common", tag or "any"
+    return PostOp(BINARY[name], dtype=dtype, policy=policy, tag=tag, lacking=lacking)
+
+
+def _parse_select(text: str) -> PostOp:
+    """The condition is s8. Unless it has a policy, it has dst's dims, which oneDNN needs."""
+    layout = rf"({_POLICY})(?:\.([A-Za-z0-9]+))?"
+    if not (match := re.fullmatch(rf"\w+:({ANY_TYPE})(?:\.{layout})?(?::{layout})?", text)):
+        raise BadInputError(
+            f"got {text!r}, expected select:TYPE[.POLICY[.TAG]][:POLICY[.TAG]], "
+            "such as select:f32.per_oc"
+        )
+    condition = _binary("select", "s8", match[4] or "per_tensor", match[5])
+    return _binary("select", match[1], match[2], match[3])._replace(condition=condition)
 
 
 def _numbers(given: list[str], *defaults: float) -> list[float]:

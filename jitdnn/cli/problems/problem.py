@@ -12,10 +12,16 @@ import jitdnn
 from jitdnn import prop_kind
 from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.problems import signatures
-from jitdnn.cli.problems.attributes import Attributes, Masked, draw_masked, draw_operand
+from jitdnn.cli.problems.attributes import (
+    Attributes,
+    Masked,
+    draw_condition,
+    draw_masked,
+    draw_operand,
+)
 from jitdnn.cli.problems.notation import FOREIGN, INTEGERS, parse_dims, parse_pairs, split_name
 from jitdnn.cli.problems.options import DIRECTIONS, OPTIONS, Settings, flag_of, one_of
-from jitdnn.cli.problems.post_ops import mask_of, parse_chain, parse_quantities
+from jitdnn.cli.problems.post_ops import ELTWISE, mask_of, parse_chain, parse_quantities
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
 from jitdnn.core.tags import parse_tag
 from jitdnn.reference.compare import STEPS, TOLERANCE
@@ -248,8 +254,8 @@ class Problem:
 
     @property
     def has_steep_post_op(self) -> bool:
-        """Near 0, log and sqrt magnify the rounding errors before them, so the data avoids it."""
-        steep = jitdnn.algorithm.eltwise_log, jitdnn.algorithm.eltwise_sqrt
+        """Near 0, these magnify the rounding errors before them, so the data avoids it."""
+        steep = [ELTWISE[name] for name in ("log", "sqrt", "sqrt_dst", "pow")]
         return any(op.kind in steep for op in self.post_ops)
 
     @functools.cached_property
@@ -261,11 +267,14 @@ class Problem:
                 raise jitdnn.UnimplementedError(f"jitdnn lacks scales along that axis of {name}")
             output_scales = factors if output_scales is None else output_scales * factors
         zero_points = self._draw_quantities(self.settings.attr_zero_points, (-2, -1, 0, 1, 2, 3))
-        operands = {}
+        operands, conditions = {}, {}
         for place, op in enumerate(self.post_ops):
             if op.is_binary:
                 operands[place] = draw_operand(op, place, self.outputs["dst"], self.operand_axis)
-        return Attributes(self.post_ops, operands, scales, zero_points, output_scales)
+            if op.condition:
+                dst = self.outputs["dst"]
+                conditions[place] = draw_condition(op.condition, place, dst, self.operand_axis)
+        return Attributes(self.post_ops, operands, scales, zero_points, output_scales, conditions)
 
     @property
     def primitive_name(self) -> str:
@@ -341,6 +350,7 @@ class Problem:
                 self.lacks(op.lacking)
             elif op.is_binary:
                 self._check_tag(replace(dst, layout=op.tag))
+                self._check_tag(replace(dst, layout=(op.condition or op).tag))
             elif op.is_sum and op.dtype not in ("", dst.dtype):
                 self.lacks("a sum that reads dst in another type")
             elif op.is_sum and self.in_place:
