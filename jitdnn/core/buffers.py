@@ -139,14 +139,18 @@ def is_torch_tensor(value: object) -> bool:
 
 def fits_storage(tensor: Any) -> bool:
     """Whether a PyTorch tensor still has all its elements. Sharded training frees storages."""
-    span = tensor.numel()
-    if not span:
-        return True
-    if not tensor.is_contiguous():
-        axes = zip(tensor.shape, tensor.stride(), strict=True)
-        span = 1 + sum([(size - 1) * stride for size, stride in axes])
+    span = span_of(tensor)
     end = (tensor.storage_offset() + span) * tensor.itemsize
-    return bool(end <= tensor.untyped_storage().nbytes())
+    return not span or bool(end <= tensor.untyped_storage().nbytes())
+
+
+def span_of(tensor: Any) -> int:
+    """How many elements of its storage lie from a PyTorch tensor's first to its last."""
+    count: int = tensor.numel()
+    if not count or tensor.is_contiguous():
+        return count
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return int(1 + sum([(size - 1) * stride for size, stride in axes]))
 
 
 def as_bytes(buffer: Any, name: str) -> NDArray[np.uint8]:

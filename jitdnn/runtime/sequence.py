@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, chain
+from struct import Struct
 from time import perf_counter
 from typing import NamedTuple
 
@@ -57,18 +58,18 @@ class KernelSequence(Launcher):
         longest = max((len(each.table) for each in self._executables), default=0)
         self._fields = self._calls.buffer_info()[0], len(launches), arena_bytes, longest, 0
         table = array("q", [*[0] * len(HEADER), *self._fields, *[0] * arrays])
+        self._pack = Struct(f"{len(table)}q").pack
         most_workers = max((each.most_workers for each in self._executables), default=1)
         places = range(len(sequence.WORDS), len(table))
         super().__init__(_code().address("run"), table, places, most_workers)
 
     def __call__(self, addresses: Sequence[int]) -> None:
         parallel, pool, scratch, workers, _owner = self.header()
-        words = array("q", [parallel, pool, scratch, workers, *self._fields, *addresses])
-        assert len(words) == len(self.table)
+        words = self._pack(parallel, pool, scratch, workers, *self._fields, *addresses)
         if workers > 1 and openmp.is_lending():
-            openmp.run_in_team(self.address, words)
+            openmp.run_in_team(self.address, array("q", words))
         else:
-            self.run(words)
+            self._function(words)
 
     def scratch_bytes(self, workers: int) -> int:
         needs = [each.scratch_bytes(min(workers, each.most_workers)) for each in self._executables]

@@ -39,4 +39,35 @@ def test_a_call_has_the_effects_of_an_eager_one(function, is_bypassed):
             return y.tolist(), x.tolist(), x._version > 0, y._base is x, torch.is_grad_enabled()
 
     assert outcome(torch.compile(function, backend=backend)) == outcome(function)
-    assert made[0].__module__.startswith("jitdnn") == is_bypassed
+    assert isinstance(getattr(made[0], "__self__", None), torch.fx.GraphModule) == is_bypassed
+    assert torch._dynamo.config.record_runtime_overhead
+
+
+def repeated(function, x):
+    """Without Dynamo's guards, and called often enough to know its layouts again."""
+    made = []
+
+    def backend(module, inputs):
+        made.append(compile_graph(module, inputs))
+        return made[-1]
+
+    with torch.no_grad():
+        compiled = torch.compile(function, backend=backend)
+        for _ in range(3):
+            compiled(x)
+    return made[0]
+
+
+def test_a_repeated_call_still_sees_how_its_tensors_differ():
+    x = torch.arange(9.0).reshape(3, 3)
+    for other in x.T, x._neg_view(), torch.arange(12.0)[3:].view(3, 3), x[:1].expand(3, 3):
+        assert torch.equal(repeated(lambda x: x + 1, x)(other)[0], other + 1)
+
+
+@pytest.mark.parametrize("size", [0, 44])
+def test_a_repeated_call_still_refuses_a_shrunk_storage(size):
+    x = torch.arange(12.0)[3:].view(3, 3)
+    run = repeated(lambda x: x + 1, x)
+    x.untyped_storage().resize_(size)
+    with pytest.raises(RuntimeError, match="freed or shrunk"):
+        run(x)

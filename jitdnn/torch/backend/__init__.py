@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.torch.backend import aten as _aten  # noqa: F401 (it fills the table)
-from jitdnn.torch.backend.bypass import Bypass
+from jitdnn.torch.backend.bypass import Bypass, boxed, drop_profiler_label
 from jitdnn.torch.backend.decompositions import decompositions
 from jitdnn.torch.backend.gaps import leave_gaps_to_pytorch
 from jitdnn.torch.backend.optimizers import count_fused_steps
@@ -44,8 +44,8 @@ def compile_with(
     compiler = partial(_compiled, options, cut)
     inference = Bypass(partial(compiler, role="inference"), module, inputs)
     backend = aot_autograd(
-        fw_compiler=partial(compiler, role="forward"),
-        bw_compiler=partial(compiler, role="backward"),
+        fw_compiler=lambda *graph: boxed(compiler(*graph, role="forward")),
+        bw_compiler=lambda *graph: boxed(compiler(*graph, role="backward")),
         inference_compiler=inference,
         partition_fn=_forward_and_backward,
         decompositions=decompositions(),
@@ -53,12 +53,13 @@ def compile_with(
     )
     substitute(module)
     wrapped = backend(module, inputs)
+    drop_profiler_label()
     return inference.function or wrapped
 
 
 def _compiled(
     options: Options, cut: Cut, module: fx.GraphModule, inputs: Sequence[Any], role: Role
-) -> Callable[[list[Any]], Any]:
+) -> fx.GraphModule:
     facts: Any = torch._guards.TracingContext.get().fw_metadata if role != "backward" else None
     weights = facts.static_input_indices if role == "inference" and options.freeze else []
     if weights:
@@ -67,13 +68,7 @@ def _compiled(
         facts.bw_donated_idxs = []  # Nothing saved is overwritten, so a graph can be retained.
     draw_keys_first(module.graph)
     leave_gaps_to_pytorch(module.graph)
-    outer = cut(module, options, weights, role)
-    # It takes one list and empties it, so that a backward pass frees what was saved as it goes.
-    outer.graph.set_codegen(fx.graph._BoxedCodeGen())
-    outer.recompile()
-    run = partial(outer.forward)
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return cut(module, options, weights, role)
 
 
 def _forward_and_backward(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import starmap
 from math import prod
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -19,12 +19,12 @@ from jitdnn.runtime import cache, tuning_records
 from jitdnn.runtime.openmp import borrowed
 from jitdnn.torch.backend.freezing import ByWeights
 from jitdnn.torch.backend.late_fallback import LateFallback
+from jitdnn.torch.backend.layouts import Layouts
 from jitdnn.torch.backend.marks import Mark
 from jitdnn.torch.backend.part_tracer import Known, PartTracer, Result
 from jitdnn.torch.tensors import is_in_memory
 
 _MOST_PROGRAMS = 256
-_shape_and_type = attrgetter("shape", "dtype")
 
 Role = Literal["inference", "forward", "backward"]
 
@@ -44,6 +44,8 @@ class _Model:
     def __init__(self) -> None:
         self.traces: Known = {}
         self.calls = cache.LruCache(_MOST_PROGRAMS)
+        # Comparing a key is quicker than hashing it.
+        self.latest: tuple[object, _Call] = None, _Call(None, [])
 
 
 class Part:
@@ -53,24 +55,26 @@ class Part:
         self._frozen_in, self._tensors_in, self._numbers_in = map(
             _picker, (tracer.frozen, tracer.tensors, tracer.numbers)
         )
-        self._models = ByWeights(_Model)
+        self._models, self._layouts = ByWeights(_Model), Layouts()
         self.fallback = LateFallback(self.graph, may_fall_back)
 
     def run(self, inputs: list[Any]) -> Sequence[Tensor]:
         """It may empty the list, to free each tensor after its last use."""
         tensors = [*self._tensors_in(inputs)]
-        if not all(map(is_in_memory, tensors)):
-            return self.fallback("a tensor has no memory of its own", inputs)
+        if (layouts := self._layouts.recognise(tensors)) is None:
+            if not all(map(is_in_memory, tensors)):
+                return self.fallback("a tensor has no memory of its own", inputs)
+            if any(map(Tensor.is_neg, tensors)):
+                return self.run([x.resolve_neg() if isinstance(x, Tensor) else x for x in inputs])
+            layouts = self._layouts.read(tensors)
         if forward_ad._current_level >= 0:  # Our kernels would drop the tangents.
             return self.fallback("forward-mode AD is active", inputs)
-        if any(map(Tensor.is_neg, tensors)):
-            return self.run([x.resolve_neg() if isinstance(x, Tensor) else x for x in inputs])
         model = self._models.find(self._frozen_in(inputs))
-        layouts = *map(_shape_and_type, tensors), *map(Tensor.stride, tensors)
         key = tuning_records.revision, layouts, *self._numbers_in(inputs)
-        call = model.calls.find(key) or model.calls.get_or_create(
-            key, partial(self._new_call, model, inputs)
-        )
+        latest_key, call = model.latest
+        if key != latest_key:
+            call = model.calls.get_or_create(key, partial(self._new_call, model, inputs))
+            model.latest = key, call
         if call.program is None:
             return self.fallback(call.obstacle, inputs)
         if call.stages and not call.program.is_watched:
