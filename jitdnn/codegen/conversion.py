@@ -26,7 +26,8 @@ class FloatFormat(NamedTuple):
 
 
 FORMATS = {"float": FloatFormat(8, 23), "double": FloatFormat(11, 52)}
-# These are held as i16, because LLVM's own conversions would call a library that is not linked in.
+# These are held as i16, and converted by integer arithmetic wherever the CPU has no instruction.
+# LLVM's own conversions would then call a library that is not linked in.
 _NARROW = {data_type.f16: FloatFormat(5, 10), data_type.bf16: FloatFormat(8, 7)}
 _FLOAT_NAMES: dict[Element, str] = {data_type.f32: "float", data_type.f64: "double"}
 _UNSIGNED = {data_type.boolean, data_type.u8, data_type.u16, data_type.u32, data_type.u64}
@@ -69,7 +70,9 @@ def widen(value: Value, stored: Element, compute: Element) -> Value:
         parts = value.bitcast("i8", 2 * (value.type.lanes or 1))
         parts = parts.cast("zext" if stored is Word.u8x2 else "sext", "i16")
         return parts.bitcast(element, value.type.lanes)
-    if stored in _NARROW:
+    if stored is data_type.f16 and value.k.converts_f16:
+        value = value.cast("bitcast", "half").cast("fpext", "float")
+    elif stored in _NARROW:
         value = _decode(value, _NARROW[stored])
     if value.type.is_float and compute in _FLOAT_NAMES:
         return value.cast("fptrunc" if stored == data_type.f64 else "fpext", element)
@@ -95,6 +98,9 @@ def narrow(value: Value, stored: Element) -> Value:
         return value.equals(0).equals(0).cast("zext", element)
     if not value.type.is_float:
         return value.cast("trunc", element)
+    # An f64 that went by way of f32 would be rounded twice.
+    if stored is data_type.f16 and value.k.converts_f16 and value.type.element == "float":
+        return value.cast("fptrunc", "half").cast("bitcast", element)
     if stored in _NARROW:
         return _encode(value, _NARROW[stored])
     if stored in _FLOAT_NAMES:

@@ -8,6 +8,8 @@ from jitdnn.codegen.elements import Element, Word
 from jitdnn.codegen.value import Emitter, Value
 
 CACHE_LINE = 64
+# A target does without these on a CPU that lacks them.
+OPTIONAL_FEATURES = frozenset({"f16c"})
 
 
 def _x86_swap_float_mode(k: Emitter, mode: Value) -> Value:
@@ -131,6 +133,11 @@ class Target:
         suffix = "-elf" if "windows" in self.system else ""
         return f"{self.architecture}-{self.system}{suffix}"
 
+    @property
+    def converts_f16(self) -> bool:
+        """Whether it has instructions that convert between f16 and f32."""
+        return self.architecture == "aarch64" or "f16c" in self.features
+
     def lanes(self, dtype: Element) -> int:
         return self.vector_bytes // dtype.itemsize
 
@@ -181,7 +188,7 @@ _SSE2 = Target(
     (_pairs("llvm.x86.sse2.pmadd.wd"),), _typical_rates(16),
 )  # fmt: skip
 _AVX2 = Target(
-    "avx2", "x86_64", ("avx2", "fma"), 32, 16, True, False, 32 * _KB, 512 * _KB,
+    "avx2", "x86_64", ("avx2", "fma", "f16c"), 32, 16, True, False, 32 * _KB, 512 * _KB,
     (_AVX2_PAIRS,), _typical_rates(32), _nibbles("llvm.x86.avx2.pmadd.ub.sw", _AVX2_PAIRS),
 )  # fmt: skip
 _AVX512 = Target(

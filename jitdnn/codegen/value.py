@@ -66,6 +66,7 @@ class Emitter(Protocol):
     """What arithmetic on values needs from the `Builder` that made them."""
 
     has_fma: bool
+    converts_f16: bool
 
     def emit(self, instruction: str) -> None: ...
     def define(self, type: Type, instruction: str) -> Value: ...

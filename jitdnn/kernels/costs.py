@@ -107,7 +107,7 @@ def widening_cycles(target: Target, factor: Element) -> float:
     if operand_type(factor) is factor:
         return 0
     if factor is data_type.f16:
-        return 10 / target.rates.instructions
+        return (2 if target.converts_f16 else 10) / target.rates.instructions
     return (1 if is_word(factor) else 2) / target.rates.instructions
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import takewhile
 
-from jitdnn.codegen.target import TARGETS, Target
+from jitdnn.codegen.target import OPTIONAL_FEATURES, TARGETS, Target
 from jitdnn.core import system
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.runtime import llvm, settings
@@ -68,11 +68,12 @@ def check_runnable(target: Target) -> None:
 def _native_targets() -> dict[str, Target]:
     host = llvm.host()
     architecture, operating_system = host.triple.replace("arm64", "aarch64").split("-", 1)
-    typical = {
-        isa: replace(target, system=operating_system)
-        for isa, target in TARGETS.items()
-        if target.architecture == architecture and host.features.issuperset(target.features)
-    }
+    typical = {}
+    for isa, target in TARGETS.items():
+        lacking = set(target.features) - host.features
+        if target.architecture == architecture and lacking <= OPTIONAL_FEATURES:
+            features = tuple(name for name in target.features if name not in lacking)
+            typical[isa] = replace(target, system=operating_system, features=features)
     if settings.wants_generic_cpu():
         return typical
     l1_bytes, l2_bytes = system.cache_sizes()
