@@ -32,7 +32,12 @@ class Word(Enum):
 
 Element: TypeAlias = data_type | Word
 # The largest magnitude in each integer type. An s16 holds an 8-bit value minus its zero point.
-INTEGERS: dict[Element, int] = {data_type.s8: 128, data_type.u8: 255, Word.s16: 510}
+INTEGERS: dict[Element, int] = {
+    data_type.s8: 128,
+    data_type.u8: 255,
+    data_type.s16: 510,
+    Word.s16: 510,
+}
 
 
 def is_word(element: Element) -> bool:

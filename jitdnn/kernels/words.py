@@ -5,14 +5,14 @@ Planners then see a shorter K and a wider type, such as 16 words of s8x4 for 64 
 
 from dataclasses import replace
 
-from jitdnn.codegen.elements import INTEGERS, Element, Word, operand_type, word_of
+from jitdnn.codegen.elements import INTEGERS, Element, operand_type, word_of
 from jitdnn.codegen.index import Index, alignment, constant_part, round_up
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, View, scratch
 from jitdnn.kernels.schedule import Schedule
 
-# With fewer elements side by side than this, words gain less than preparing them costs.
+# With fewer elements side by side than this, only words that take one instruction repay a copy.
 _SHORTEST_RUN = 8
 # Without words, integers are summed in f32, which is exact up to this.
 _EXACT_IN_F32 = 1 << 24
@@ -21,33 +21,26 @@ _EXACT_IN_F32 = 1 << 24
 def terms_per_word(target: Target, a: Element, b: Element, run: int, terms: int) -> int:
     """The elements in a word, or 1 for none, if K is `terms` long and one axis has `run` of it."""
     is_exact = a not in INTEGERS or INTEGERS[a] * INTEGERS[b] * terms <= _EXACT_IN_F32
-    if run < _SHORTEST_RUN and is_exact:
-        return 1
     for dot in target.dots:
         words = [word_of(element, dot.left.count) for element in (a, b)]
         if [word and operand_type(word) for word in words] == [dot.left, dot.right]:
-            return dot.left.count
+            repays = run >= _SHORTEST_RUN or (dot.accumulates and run > 1)
+            return dot.left.count if repays or not is_exact else 1
     assert is_exact, f"{target.isa} has no dot product for integers"
     return 1
 
 
-def in_words(schedule: Schedule, a: View, b: View, axis: str, terms: int) -> tuple[View, View]:
+def in_words(
+    schedule: Schedule, a: View, b: View, axis: str, terms: int, has_zero_point: bool = False
+) -> tuple[View, View]:
     """Both factors with `axis` counted in words, if the target has an instruction for them."""
     run = schedule.value(a[axis].size)
+    if has_zero_point:  # Its correction may be twice as large as the sum itself.
+        terms *= 3
     count = schedule.settle("word", terms_per_word(schedule.target, a.dtype, b.dtype, run, terms))
     if count == 1:
         return a, b
     return _words_of(schedule, a, axis, count), _words_of(schedule, b, axis, count)
-
-
-def less_zero_point(schedule: Schedule, view: View, zero_points: View | None, finest: str) -> View:
-    """The view itself, or a copy less its zero points, in which `finest` is contiguous."""
-    if zero_points is None:
-        return view
-    sizes = dict(sorted(view.sizes.items(), key=lambda item: item[0] == finest))
-    centred = scratch(f"centred_{view.buffer.name}", Word.s16, sizes)
-    schedule.map(lambda value, zero: value - zero, centred, view, zero_points)
-    return centred
 
 
 def _words_of(schedule: Schedule, view: View, axis: str, count: int) -> View:

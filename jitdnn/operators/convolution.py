@@ -9,7 +9,7 @@ from typing import Any
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.target import Target
-from jitdnn.codegen.view import Axis
+from jitdnn.codegen.view import Axis, View
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
@@ -18,7 +18,8 @@ from jitdnn.kernels.convolution.planner import plan_convolution
 from jitdnn.kernels.convolution.window import Window
 from jitdnn.kernels.register_tiles import panel_vectors
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.kernels.words import less_zero_point, terms_per_word
+from jitdnn.kernels.words import terms_per_word
+from jitdnn.kernels.zero_points import ZeroPoint, keeps_source, less_zero_point
 from jitdnn.operators.layouts import (
     channels_last,
     image_axes,
@@ -31,7 +32,14 @@ from jitdnn.operators.operator import Descs, Shapes
 from jitdnn.operators.size_classes import RELATED, DimNames, image_classes, octave
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_product_types
-from jitdnn.operators.weighted import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Weighted, roles_of
+from jitdnn.operators.weighted import (
+    BACKWARD_DATA,
+    BACKWARD_WEIGHTS,
+    FORWARD,
+    Weighted,
+    roles_of,
+    zero_point_of,
+)
 
 # Channels that fill no more than this share of their vectors are not put in panels.
 _POOR_FILL = 0.7
@@ -149,8 +157,10 @@ class Convolution(Weighted):
         src, dst = (tensors.view(name, image_axes(rank)) for name in (roles.src, roles.dst))
         axes = ["group", "output", "input", *(window.tap for window in windows)]
         weights = tensors.view(roles.weights, axes[-len(shapes["weights"]) :])
-        src = less_zero_point(schedule, src, tensors.zero_points(src), "channel")
         weights = less_zero_point(schedule, weights, tensors.zero_points(weights), "input")
+        zero = zero_point_of(tensors, src, "channel")
+        if zero and not self._keeps_source(schedule, src, weights, zero, windows):
+            src, zero = less_zero_point(schedule, src, zero.value, "channel"), None
         if "group" not in weights.axes:
             weights = weights.with_axes(group=Axis(1, 0))
         bias, then = tensors.optional(roles.bias, ["channel"]), Epilogue()
@@ -167,8 +177,17 @@ class Convolution(Weighted):
             src, dst, weights = dst, src, weights.renamed(input="output", output="input")
         if roles is (FORWARD if self.transposed else BACKWARD_DATA):
             windows = [window.transpose() for window in windows]
-        layer = Layer(tuple(windows), src, weights, dst, bias, then)
+        layer = Layer(tuple(windows), src, weights, dst, bias, then, zero)
         plan_convolution(schedule, layer, self.algorithm, is_gradient)
+
+    def _keeps_source(
+        self, schedule: Schedule, src: View, weights: View, zero: ZeroPoint, windows: list[Window]
+    ) -> bool:
+        """One correction must serve all the outputs of a channel, which subgrids' taps rule out."""
+        if self.transposed or zero.value.axes:
+            return False
+        pads = any(window.reads_padding for window in windows)
+        return keeps_source(schedule, src, weights, zero, weights["input"].size, pads)
 
     def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
         axes = spatial_axes(len(shapes["src"]))

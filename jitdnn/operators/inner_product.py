@@ -13,13 +13,21 @@ from jitdnn.core.tags import Blocks
 from jitdnn.kernels.product.planner import plan_product
 from jitdnn.kernels.register_tiles import panel_width
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.kernels.words import less_zero_point, terms_per_word
+from jitdnn.kernels.words import terms_per_word
+from jitdnn.kernels.zero_points import less_zero_point, source_of_product
 from jitdnn.operators.layouts import laid_out, row_major, spatial_axes, spelled_image
 from jitdnn.operators.operator import Descs, Shapes
 from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_product_types
-from jitdnn.operators.weighted import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Weighted, roles_of
+from jitdnn.operators.weighted import (
+    BACKWARD_DATA,
+    BACKWARD_WEIGHTS,
+    FORWARD,
+    Weighted,
+    roles_of,
+    zero_point_of,
+)
 
 
 @dataclass(frozen=True)
@@ -66,8 +74,9 @@ class InnerProduct(Weighted):
         weights = tensors.view(roles.weights, ["output", *features])
         dst = tensors.view(roles.dst, ["batch", "output"])
         bias = tensors.optional(roles.bias, ["output"])
-        src = less_zero_point(schedule, src, tensors.zero_points(src), features[-1])
         weights = less_zero_point(schedule, weights, tensors.zero_points(weights), features[-1])
+        zero = zero_point_of(tensors, src, "output")
+        src, zero = source_of_product(schedule, src, weights, zero, features)
 
         order = _feature_order(features, weights, src)
         with (
@@ -77,7 +86,9 @@ class InnerProduct(Weighted):
             x, w = (cast(View, view.merged("feature", order)) for view in (src, weights))
             if roles is FORWARD:
                 then = tensors.epilogue(dst).after_adding(bias)
-                plan_product(schedule, x, w, dst, then, axes=("batch", "output", "feature"))
+                plan_product(
+                    schedule, x, w, dst, then, axes=("batch", "output", "feature"), zero=zero
+                )
             elif roles is BACKWARD_DATA:
                 plan_product(schedule, dst, w, x, Epilogue(), axes=("batch", "feature", "output"))
             else:

@@ -12,12 +12,13 @@ from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.kernels.product.planner import plan_product
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.kernels.words import less_zero_point
+from jitdnn.kernels.zero_points import less_zero_point, source_of_product
 from jitdnn.operators.layouts import row_major
 from jitdnn.operators.operator import Apply, Descs, Operator, Shapes, Values, spelled_dims
 from jitdnn.operators.size_classes import DimNames, octave
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_product_types
+from jitdnn.operators.weighted import zero_point_of
 
 
 @dataclass(frozen=True)
@@ -62,18 +63,20 @@ class MatMul(Operator):
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         batches = [f"batch{dim}" for dim in range(len(tensors.shape("dst")) - 2)]
 
-        def factor(name: str, *matrix: str) -> View:
-            whole = tensors.view(name, [*batches, *matrix])
-            whole = less_zero_point(schedule, whole, tensors.zero_points(whole), "k")
+        def broadcast(whole: View) -> View:
             return whole.at(**{axis: 0 for axis in batches if whole[axis].size == 1})
 
-        src, weights = factor("src", "m", "k"), factor("weights", "k", "n")
+        src = tensors.view("src", [*batches, "m", "k"])
+        weights = tensors.view("weights", [*batches, "k", "n"])
+        weights = less_zero_point(schedule, weights, tensors.zero_points(weights), "k")
+        src, zero = source_of_product(schedule, src, weights, zero_point_of(tensors, src), ["k"])
+        src, weights = broadcast(src), broadcast(weights)
         dst = tensors.view("dst", [*batches, "m", "n"])
         then = tensors.epilogue(dst)
         if "bias" in tensors:
             then = then.after_adding(tensors.operand("bias", list(dst.axes)))
         # Batches that share their weights are just more rows, if all else lies that way.
-        for axis in reversed(batches):
+        for axis in [] if zero and zero.value.axes else reversed(batches):
             views = [v.merged("m", [axis, "m"]) for v in (src, dst, *then.operands)]
             is_split = any(
                 v[axis].size != dst[axis].size or v["m"].size != dst["m"].size
@@ -83,7 +86,7 @@ class MatMul(Operator):
             if axis not in weights.axes and None not in views and not is_split:
                 src, dst, *operands = cast(list[View], views)
                 then = Epilogue(then.formula, tuple(operands))
-        plan_product(schedule, src, weights, dst, then, axes="mnk")
+        plan_product(schedule, src, weights, dst, then, axes="mnk", zero=zero)
 
     def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
         batches = [f"batch{dim}" for dim in range(len(shapes["dst"]) - 2)]

@@ -1,6 +1,10 @@
 """An operator's tensors as a kernel sees them: from memory descriptors and attributes to Views."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.epilogue import Epilogue
@@ -8,6 +12,7 @@ from jitdnn.codegen.index import Index
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Buffer, View
 from jitdnn.core.attributes import Attributes
+from jitdnn.core.data_types import data_type
 from jitdnn.core.keys import key_of
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.attributes import epilogue_of, masked_array, masks_of
@@ -86,7 +91,12 @@ class Tensors:
                 dims = tuple(map(schedule.value, self.shape(owner)))
                 values = masked_array(entry, dims)
                 name = f"{owner}_{kind.replace(' ', '_')}"
-                return schedule.table(name, values, compute_type(tensor.dtype), list(tensor.axes))
+                dtype = compute_type(tensor.dtype)
+                if name == "src_zero_points" and _holds(self._layouts[owner].data_type, values):
+                    dtype = self._layouts[
+                        owner
+                    ].data_type  # This tells a planner that padding can hold them.
+                return schedule.table(name, values, dtype, list(tensor.axes))
         return None
 
     def _note_padding(self, view: View, padding: Mapping[str, int]) -> None:
@@ -94,3 +104,8 @@ class Tensors:
             if padding[name]:
                 self._padding.append(view.at(**{name: Span(axis.size, padding[name])}))
                 view = view.at(**{name: Span(0, axis.size + padding[name])})
+
+
+def _holds(dtype: data_type, integers: NDArray[Any]) -> bool:
+    limits = np.iinfo(dtype.numpy_dtype)
+    return bool(np.all((limits.min <= integers) & (integers <= limits.max)))

@@ -4,7 +4,9 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jitdnn.codegen.view import View
 from jitdnn.kernels.schedule import Schedule
+from jitdnn.kernels.zero_points import ZeroPoint
 from jitdnn.operators.operator import Operator, Pass
 from jitdnn.operators.tensors import Tensors
 
@@ -27,6 +29,16 @@ def roles_of(tensors: Container[str]) -> Roles:
     if "dst" in tensors:
         return FORWARD
     return BACKWARD_DATA if "diff_src" in tensors else BACKWARD_WEIGHTS
+
+
+def zero_point_of(tensors: Tensors, src: View, outputs: str = "") -> ZeroPoint | None:
+    """The source's. In a graph it is an input, and so are the sums along the axis `outputs`."""
+    if "src_zero" not in tensors:
+        values = tensors.zero_points(src)
+        return ZeroPoint(values) if values else None
+    return ZeroPoint(
+        tensors.operand("src_zero", ["one"]), tensors.optional("weight_sums", [outputs])
+    )
 
 
 @dataclass(frozen=True)

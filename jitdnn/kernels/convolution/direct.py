@@ -82,7 +82,8 @@ class DirectConvolution:
         self, k: KernelBuilder, task: Task, inputs: Block, sums: View, then: Epilogue
     ) -> None:
         channels = {name: task[name] for name in ("batch", "group", "output")} | {"input": inputs}
-        patch = self.patch.fill(k, self.layer.src.at(**channels), task)
+        zero = self.layer.zero_point
+        patch = self.patch.fill(k, self.layer.src.at(**channels), task, zero)
         panels = pack(k, self.layer.weights.at(**channels), self.packed_weights)
         prefetcher, pixels = self._prefetcher(k, task, inputs), self._pixels(task)
         is_last = inputs.stop >= self.inputs.tiles.extent
@@ -97,8 +98,12 @@ class DirectConvolution:
                 if self.vector_axis == "output":
                     prefetch_tile(k, epilogue.at(**tile).operands, "pixel", "output")
                 prefetcher.take_turn()
-                where = tile | self._real_taps(task, tile, taps)
+                where = (
+                    tile | self._real_taps(task, tile, taps) if self.layer.skips_padding else tile
+                )
                 part = self._multiply(k, [src.at(**where), weights.at(**where)], tile, pixels)
+                if zero:
+                    part = zero.at(**task).at(**tile).taken_off(part, inputs.start < 1)
                 accumulate(part, results.at(**tile), inputs.start > 0, is_last, epilogue.at(**tile))
 
     def _multiply(self, k: KernelBuilder, factors: list[View], tile: Place, pixels: Tiles) -> Tile:

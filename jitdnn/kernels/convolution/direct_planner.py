@@ -53,15 +53,17 @@ _INPUT_GRAIN = 16
 
 def plan_direct(schedule: Schedule, layer: Layer) -> None:
     k = layer.inputs * math.prod(w.most_taps for w in layer.windows)
-    src, weights = in_words(schedule, layer.src, layer.weights, "input", k)
-    layer = replace(layer, src=src, weights=weights)
+    zero = layer.zero_point
+    src, weights = in_words(schedule, layer.src, layer.weights, "input", k, bool(zero))
+    zero = zero and zero.with_sums(schedule, weights, [*layer.taps, "input"])
+    layer = replace(layer, src=src, weights=weights, zero_point=zero)
     reads_padding, candidates = any(w.reads_padding for w in layer.windows), {}
     lanes = schedule.target.lanes(layer.sum_type)
     for form in forms(layer):
         if reads_padding or not _is_readable(layer.src, form, lanes):
             candidates[form.name] = _Candidate(schedule, layer, form, has_patch=True)
         is_readable = _is_readable(layer.src, form, lanes, _FEW_PLANES)
-        if is_readable and not (reads_padding and form.spans_rows):
+        if is_readable and (not reads_padding or (layer.skips_padding and not form.spans_rows)):
             candidates[f"{form.name}_in_place"] = _Candidate(schedule, layer, form, has_patch=False)
     best = schedule.cheapest(
         "form", candidates, FORM_CONSTRAINT, lambda name: candidates[name].k_blocks

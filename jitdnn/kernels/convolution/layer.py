@@ -9,6 +9,7 @@ from jitdnn.codegen.index import Index
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.data_types import data_type
 from jitdnn.kernels.convolution.window import Window
+from jitdnn.kernels.zero_points import ZeroPoint
 
 # With groups along the vectors every product needs a load, so a wider tile would gain nothing.
 GROUP_VECTORS = 2
@@ -30,10 +31,17 @@ class Layer:
     # The gradient of the weights may come with that of a bias. Data has an epilogue instead.
     bias: View | None
     then: Epilogue
+    # That of src, which its padding then holds too.
+    zero_point: ZeroPoint | None = None
 
     @property
     def names(self) -> list[str]:
         return [view.buffer.name for view in (self.src, self.weights, self.dst)]
+
+    @property
+    def skips_padding(self) -> bool:
+        """Whether a tap that reads only padding may be left out."""
+        return self.zero_point is None
 
     @property
     def sum_type(self) -> data_type:

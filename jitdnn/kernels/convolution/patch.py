@@ -13,6 +13,7 @@ from jitdnn.codegen.sweep import sweep
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, View
 from jitdnn.kernels.convolution.window import Window
+from jitdnn.kernels.zero_points import ZeroPoint
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,19 @@ class Patch:
     windows: tuple[Window, ...]
     space: View | None
 
-    def fill(self, k: KernelBuilder, source: View, block: Mapping[str, Span]) -> View:
+    def fill(
+        self,
+        k: KernelBuilder,
+        source: View,
+        block: Mapping[str, Span],
+        zero: ZeroPoint | None = None,
+    ) -> View:
         """Copies what the block reads, with zeros for padding, and returns `over` it."""
         if self.space:
             patch = self._sized(self.space, source)
             if any(w.reads_padding for w in self.windows):
-                sweep(k, self.space.resized(self._used(patch, block)))
+                clear = zero.fill if zero else sweep
+                clear(k, self.space.resized(self._used(patch, block)))
             unfolded = {w.tap: w.used_shifts for w in self.windows if w.tap in patch.axes}
             for shifts in k.nest(unfolded):
                 sweep(k, *self._overlap(patch, [source], block, shifts))

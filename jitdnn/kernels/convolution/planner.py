@@ -42,6 +42,7 @@ def plan_convolution(schedule: Schedule, layer: Layer, algorithm: str, is_gradie
             regular(dst, "output"),
             layer.bias and regular(layer.bias, "output"),
             then.viewed(lambda view: _over_all_pixels(regular(view, "output"), dst)),
+            layer.zero_point and layer.zero_point.viewed(lambda view: regular(view, "output")),
         )
         _plan_best_method(schedule, grouped, algorithm, is_gradient)
 
@@ -136,5 +137,6 @@ def _plan_pointwise(schedule: Schedule, layer: Layer) -> bool:
     if None in operands:
         return False
     then = Epilogue(layer.then.formula, tuple(filter(None, operands)))
-    plan_product(schedule, src, weights, dst, then, axes=("pixel", "output", "input"))
+    zero = layer.zero_point and layer.zero_point.at(group=0)
+    plan_product(schedule, src, weights, dst, then, axes=("pixel", "output", "input"), zero=zero)
     return True

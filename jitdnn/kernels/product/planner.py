@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jitdnn.codegen.contract import can_accumulate
 from jitdnn.codegen.elements import Element, operand_type
@@ -21,6 +22,7 @@ from jitdnn.kernels.register_tiles import unroll_for
 from jitdnn.kernels.schedule import SERVER_CORES, WANTED_TASKS, Schedule
 from jitdnn.kernels.steps import Sum
 from jitdnn.kernels.words import in_words
+from jitdnn.kernels.zero_points import ZeroPoint
 
 # Parts of K are multiples of this, so that vectors along K stay whole.
 _PART_GRAIN = 16
@@ -42,20 +44,26 @@ def plan_product(
     then: Epilogue,
     *,
     axes: Sequence[str],
+    zero: ZeroPoint | None = None,
 ) -> None:
-    """Adds the steps for result[m, n] = then(a[m, k] * b[k, n]), where `axes` names m, n and k."""
+    """Adds the steps for result[m, n] = then(a[m, k] * b[k, n]), where `axes` names m, n and k.
+
+    `zero` is the zero point of a.
+    """
     names = dict(zip(axes, "mnk", strict=True))
     a, b, result = (view.renamed(**names) for view in (a, b, result))
     then = then.viewed(lambda view: view.renamed(**names))
     if not schedule.elements(a) or not schedule.elements(result):
         schedule.fill(result, then)
         return
-    a, b = in_words(schedule, a, b, "k", schedule.value(a["k"].size))
+    a, b = in_words(schedule, a, b, "k", schedule.value(a["k"].size), bool(zero))
+    zero = zero and zero.viewed(lambda view: view.renamed(**names)).with_sums(schedule, b, ["k"])
     form = best_form(schedule, a, b, result, then == Epilogue().after_adding(result))
     if form.transposed:
         a, b = transposed(b), transposed(a)
         result, then = transposed(result), then.viewed(transposed)
-    plan_form(schedule, form, a, b, result, then)
+        zero = zero and zero.viewed(transposed)
+    plan_form(schedule, form, a, b, result, then, zero=zero)
 
 
 def plan_form(
@@ -66,6 +74,7 @@ def plan_form(
     result: View,
     then: Epilogue,
     scaling: Scaling | None = None,
+    zero: ZeroPoint | None = None,
 ) -> None:
     """The same in a given form. With a `scaling`, b is quantized."""
     tiling = {
@@ -78,11 +87,13 @@ def plan_form(
     parts = along_k.in_blocks(1 if count is None else count)
     cycles = form.cycles * schedule.value(batches)
     if count is None:
-        schedule.add(_product(schedule, form, a, b, result, then, tiling, parts, scaling), cycles)
+        step = _product(schedule, form, a, b, result, then, tiling, parts, scaling)
+        schedule.add(replace(step, zero_point=zero), cycles)
         return
     sizes = {"part": parts.count, **_innermost(result.sizes, "n")}
     sums = scratch("parts", type_of_sums(a, scaling), sizes)
-    schedule.add(_product(schedule, form, a, b, sums, Epilogue(), tiling, parts, scaling), cycles)
+    step = _product(schedule, form, a, b, sums, Epilogue(), tiling, parts, scaling)
+    schedule.add(replace(step, zero_point=zero), cycles)
     cycles = costs.sum_cycles(schedule.target, schedule.elements(sums))
     schedule.add(Sum(sums, result, then, in_order=True), cycles)
 

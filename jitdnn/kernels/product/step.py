@@ -18,6 +18,7 @@ from jitdnn.codegen.view import View
 from jitdnn.core.data_types import data_type
 from jitdnn.kernels.blocks import describe_block, next_k_block
 from jitdnn.kernels.product.quantized import Scaling
+from jitdnn.kernels.zero_points import ZeroPoint
 
 Task = Mapping[str, Any]
 
@@ -59,6 +60,8 @@ class Product:
     packed_result: View | None
     # If b is quantized. It is decoded as it is packed, or else in registers.
     scaling: Scaling | None = None
+    # That of whichever factor is the layer's source.
+    zero_point: ZeroPoint | None = None
 
     def emit(self, k: KernelBuilder) -> None:
         batches = {name: n for name, n in self.result.sizes.items() if name not in self.blocks}
@@ -77,7 +80,8 @@ class Product:
         # If b and the result are both scratch, a short last vector is made whole to need no masks.
         has_panels = b.buffer.length is not None and b["n"].run(0) in (sys.maxsize, loops["n"].size)
         is_padded = self.packed_b or (has_panels and not self.scaling)
-        if self.packed_result and is_padded and self.vector_axis == "n":
+        zero = self.zero_point and self.zero_point.at(**task)
+        if self.packed_result and is_padded and self.vector_axis == "n" and not zero:
             loops["n"] = task["n"].rounded_up(k.target.lanes(sum_type(a.dtype))).tiles
         # Only the smallest results, whose sizes are always constants, may interleave their sums.
         in_order = self.result["m"].size * self.result["n"].size not in (1, 2)
@@ -107,6 +111,8 @@ class Product:
                 else:
                     lanes, dtype = self.vector_axis, sum_type(a.dtype)
                     sums = contract(k, factors, ["k"], lanes, dtype, self.unroll, ahead, in_order)
+                if zero:
+                    sums = zero.at(**tile).taken_off(sums, part.start + k_block.start < 1)
                 continues = self.accumulates or k_block.start > 0
                 is_last = k_block.stop >= part.size
                 accumulate(sums, result.at(**tile), continues, is_last, then.at(**tile))
