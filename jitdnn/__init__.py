@@ -46,11 +46,15 @@ from jitdnn.primitives.matmul import matmul
 from jitdnn.primitives.normalization.classes import (
     batch_normalization_backward,
     batch_normalization_forward,
+    group_normalization_backward,
+    group_normalization_forward,
     layer_normalization_backward,
     layer_normalization_forward,
 )
 from jitdnn.primitives.pooling.classes import pooling_backward, pooling_forward
+from jitdnn.primitives.prelu import prelu_backward, prelu_forward
 from jitdnn.primitives.primitive import primitive
+from jitdnn.primitives.reduction import reduction
 from jitdnn.primitives.reorder import reorder
 from jitdnn.primitives.resampling import resampling_backward, resampling_forward
 from jitdnn.primitives.rnn.classes import (
@@ -110,6 +114,8 @@ __all__ = [
     "export",
     "get_num_threads",
     "grad",
+    "group_normalization_backward",
+    "group_normalization_forward",
     "gru_backward",
     "gru_forward",
     "inner_product_backward_data",
@@ -134,10 +140,13 @@ __all__ = [
     "pooling_backward",
     "pooling_forward",
     "post_ops",
+    "prelu_backward",
+    "prelu_forward",
     "primitive",
     "primitive_attr",
     "prop_kind",
     "query",
+    "reduction",
     "reorder",
     "resampling_backward",
     "resampling_forward",

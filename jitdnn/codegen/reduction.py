@@ -20,6 +20,7 @@ from jitdnn.codegen import access
 from jitdnn.codegen.conversion import compute_type, widen
 from jitdnn.codegen.index import Index, ceil_div, maximum, product
 from jitdnn.codegen.kernel import KernelBuilder
+from jitdnn.codegen.sweep import sweep
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tile import TileShape
 from jitdnn.codegen.tiling import Span, tiles
@@ -44,7 +45,8 @@ class Reduction:
     """Named tensors, and the axes `over` which to reduce them. The first tensor guides the loops.
 
     Every value in a group has the type `dtype`, however the tensors are stored. With a
-    `part_length`, each such stretch of the one reduced axis is a group of its own.
+    `part_length`, each such stretch of the one reduced axis is a group of its own. `tallies` names
+    tensors that start as zeros in each task, for its groups to add to.
     """
 
     tensors: Mapping[str, View]
@@ -56,6 +58,7 @@ class Reduction:
     # What `fitted` chooses: how many elements along the lanes to expect, and whether to prefetch.
     usual_breadth: int = sys.maxsize
     prefetches: bool = False
+    tallies: tuple[str, ...] = ()
 
     @staticmethod
     def of(
@@ -110,6 +113,15 @@ class Reduction:
         tensors, kept = {**self.tensors, **partials}, (*outer, *self.kept)
         return Reduction(tensors, kept, (inner,), self.lanes, self.dtype, length), partials
 
+    def with_tallies(self, *names: str) -> tuple[Reduction, dict[str, View]]:
+        """With scratch in which a task sums its lines, element by element. Lanes are reduced."""
+        guide, (*outer, inner) = self.guide, self.kept
+        sizes = {name: guide[name].size for name in outer}
+        sizes["part"] = ceil_div(guide[inner].size, _RUN)
+        sizes |= {name: guide[name].size for name in self.over}
+        tallies = {name: scratch(f"tally_{name}", self.dtype, sizes) for name in names}
+        return replace(self, tensors={**self.tensors, **tallies}, tallies=names), tallies
+
     def groups(self, k: KernelBuilder, phase: str) -> Iterator[Group]:
         """A parallel phase. What is done with the group that it yields is done with each."""
         guide, lanes = self.guide, self.lanes
@@ -126,9 +138,15 @@ class Reduction:
         if self.part_length:
             parts = tiles(guide[self.over[0]].size, 1).in_runs(self.part_length)
             grid["part"], per_task = parts.count, _RUN if inner == lanes else 1
-        for where in k.parallel(phase, **grid, **{inner: cut.in_runs(maximum(1, per_task))}):
+        runs = cut.in_runs(_RUN if self.tallies else maximum(1, per_task))
+        tasks = {"part": runs.count} if self.tallies else {inner: runs}
+        for where in k.parallel(phase, **grid, **tasks):
             if self.part_length:
                 where[self.over[0]] = parts[where["part"]]
+            if self.tallies:
+                where[inner] = runs[where["part"]]
+            for name in self.tallies:
+                sweep(k, self.tensors[name].at(**where))
             for span in k.tiles(inner, where[inner].tiles):
                 place = {inner: span if inner == lanes else span.start}
                 views = {name: view.at(**where).at(**place) for name, view in self.tensors.items()}

@@ -89,6 +89,15 @@ class algorithm(NamedEnum):
     binary_eq = auto()
     binary_ne = auto()
     binary_select = auto()
+    reduction_max = auto()
+    reduction_min = auto()
+    reduction_sum = auto()
+    reduction_mul = auto()
+    reduction_mean = auto()
+    reduction_norm_lp_max = auto()
+    reduction_norm_lp_sum = auto()
+    reduction_norm_lp_power_p_max = auto()
+    reduction_norm_lp_power_p_sum = auto()
     pooling_avg = pooling_avg_exclude_padding
     eltwise_gelu_tanh = eltwise_gelu
 
@@ -112,12 +121,16 @@ class rnn_flags(IntFlag):
 
 
 class normalization_flags(IntFlag):
-    """Options of batch and layer normalization, combined with `|`."""
+    """Options of batch, layer and group normalization, combined with `|`."""
 
     none = 0
     use_global_stats = 1
     use_scale_shift = 2
     fuse_norm_relu = 4
+    use_scale = 8
+    use_shift = 16
+    rms_norm = 32
+    fuse_norm_add_relu = 64
 
 
 class scratchpad_mode(NamedEnum):
@@ -167,3 +180,6 @@ class primitive_kind(NamedEnum):
     binary = auto()
     matmul = auto()
     resampling = auto()
+    reduction = auto()
+    prelu = auto()
+    group_normalization = auto()

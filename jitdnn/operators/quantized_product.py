@@ -25,10 +25,10 @@ from jitdnn.kernels import costs
 from jitdnn.kernels.product.quantized import PANEL, Scaling, along_k
 from jitdnn.kernels.product.quantized_planner import QuantizedFactor, plan_quantized_product
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.operators.broadcast import SumTo
 from jitdnn.operators.layouts import row_major
 from jitdnn.operators.matmul import MatMul
 from jitdnn.operators.operator import Apply, Descs, Operator, Shapes, Values
+from jitdnn.operators.reduction import Reduction
 from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import common_float_type
@@ -121,7 +121,7 @@ class QuantizedProduct(Operator):
             weights = dequantized(apply, self.quantization, tensors, dy.dtype)
             found["diff_src"] = apply(MatMul(), {"src": dy, "weights": weights})["dst"]
         if "diff_bias" in wanted:
-            found["diff_bias"] = apply(SumTo((1, dy.shape[1])), {"src": dy})["dst"].reshape(-1)
+            found["diff_bias"] = apply(Reduction((0,)), {"src": dy})["dst"].reshape(-1)
         return found
 
     @property

@@ -1,12 +1,13 @@
 """Which types of tensor go together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.errors import UnimplementedError
 
 BYTES = frozenset({data_type.u8, data_type.s8})
+INTEGERS = BYTES | {data_type.s32}
 _FLOATS = "all f64, or a mix of f32 with one of bf16 and f16"
 _QUANTIZED = "src u8 or s8 with weights s8, and bias and dst in f32, s32, s8 or u8"
 
@@ -28,6 +29,13 @@ def check_types(tensors: Mapping[str, MemoryDesc], integers: Sequence[data_type]
     if not {desc.data_type for desc in tensors.values()} <= {data_type.f32, *integers}:
         names = ", ".join(each.name for each in integers)
         common_float_type(tensors, names and f"any mix of f32, {names}")
+
+
+def check_float_types(tensors: Mapping[str, MemoryDesc], integers: Collection[data_type]) -> None:
+    """For an operator that converts these integer types to and from any floating-point type."""
+    names = ", ".join(sorted(each.name for each in integers))
+    floats = {name: desc for name, desc in tensors.items() if desc.data_type not in integers}
+    common_float_type(floats, names and f"those with {names}")
 
 
 def check_product_types(tensors: Mapping[str, MemoryDesc]) -> data_type:

@@ -13,7 +13,7 @@ from jitdnn.core.tags import MAX_RANK
 from jitdnn.graph.tracer import Tracer
 from jitdnn.operators import eager
 from jitdnn.operators.attention import Attention
-from jitdnn.operators.broadcast import SumTo
+from jitdnn.operators.reduction import Reduction, unit_dims
 from jitdnn.ops._apply import apply
 from jitdnn.ops._arguments import Array, as_array, floats, refusal
 from jitdnn.ops._gradients import differentiable
@@ -133,5 +133,5 @@ def _broadcast(x: Any, shape: Ints) -> Any:
     whole = np.broadcast_to(plain(x), shape)
     if type(x) is not Tracked:
         return whole
-    summed = SumTo(x.shape)
+    summed = Reduction(unit_dims(x.shape))
     return x.derived(whole, lambda dy: eager.apply(summed, {"src": dy})["dst"])

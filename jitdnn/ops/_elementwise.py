@@ -16,6 +16,7 @@ from jitdnn.graph.arrays.computing import compute
 from jitdnn.graph.arrays.shaping import viewed
 from jitdnn.graph.tracer import Tracer, active
 from jitdnn.operators.elementwise import Elementwise
+from jitdnn.operators.prelu import leaky
 from jitdnn.operators.softmax import Softmax
 from jitdnn.operators.views import Alias
 from jitdnn.ops._apply import apply
@@ -65,7 +66,7 @@ def prelu(input: ArrayLike, weight: ArrayLike, *, out: Array | None = None) -> A
 
 def _leaky(settings: None, x: Any, weight: Any) -> Any:
     slopes = weight.reshape([weight.size if axis == 1 else 1 for axis in range(x.ndim)])
-    return compute("prelu", lambda a, slope: where(a > 0, a, a * slope), x, slopes, dtype=x.dtype)
+    return compute("prelu", leaky, x, slopes, dtype=x.dtype)
 
 
 _PRELU = Composed("prelu", _leaky)

@@ -12,10 +12,10 @@ from jitdnn.graph.arrays.shaping import broadcast_to
 from jitdnn.graph.quantized_weight import QuantizedWeight, parts_of
 from jitdnn.graph.tracer import Tracer
 from jitdnn.operators import eager
-from jitdnn.operators.broadcast import SumTo
 from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.operators.matmul import MatMul
 from jitdnn.operators.operator import Operator
+from jitdnn.operators.reduction import Reduction
 from jitdnn.ops._apply import remembered
 from jitdnn.ops._arguments import Array, floats, refusal
 from jitdnn.ops._epilogue import EpilogueLike, apply_product
@@ -84,7 +84,7 @@ def _repeated(value: Any, count: int) -> Any:
     copies = plain(value).repeat(count)
     if type(value) is not Tracked:
         return copies
-    return value.derived(copies, lambda dy: eager.apply(SumTo((1,)), {"src": dy})["dst"])
+    return value.derived(copies, lambda dy: eager.apply(Reduction((0,)), {"src": dy})["dst"])
 
 
 def _mismatch(x: Ints, w: Ints) -> Exception:

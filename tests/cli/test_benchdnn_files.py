@@ -112,7 +112,6 @@ def test_options_that_ask_for_nothing_change_nothing(listed, driver, options):
         ("binary", "--inplace=true 1x3:2x3", "--inplace needs"),
         ("eltwise", "--alg=clip_v2 --alpha=1 --beta=-1 2x3", "not below --alpha"),
         ("eltwise", "--alg=elu_dst --alpha=-1 2x3", "not negative"),
-        ("lnorm", "--flags=GM 2x3", "RMS normalization"),
         ("lnorm", "--stat_tag=abx 5", "one dim"),
         ("lnorm", "--inplace=true 5", "one dim"),
         ("softmax", "--sdt=f32 --ddt=bf16 2x3", "another type"),

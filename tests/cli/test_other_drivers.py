@@ -16,6 +16,10 @@ SELECTIONS = [
     "lrn ic5ih2ls3alpha0.5k2 --dir=fwd,bwd",
     "bnorm ic3iw4 --flags=S --dir=fwd,bwd --layout=last",
     "lnorm 3x5 --flags=S --dir=fwd,bwd",
+    "lnorm 3x5 --flags=CM",
+    "gnorm g2ic6ih5 --flags=CH --dir=fwd,bwd --layout=last",
+    "prelu 2x5x3:2x1x3 --dir=fwd,bwd",
+    "reduction 2x5x3:1x5x1 --alg=mean",
     "shuffle 2x6x3 --group=2 --dir=fwd,bwd",
     "resampling ic3iw3ow5 --alg=linear --dir=fwd,bwd",
     "binary 2x3x4:1x3x1 --alg=DIV",
@@ -23,6 +27,12 @@ SELECTIONS = [
     "concat 2x3x4:2x1x4 --layout=last",
 ]
 FUSED = "ip mb3ic4oc5 --post-ops=sum:2+clip:0:0.6"
+BEYOND_TORCH = [
+    "bnorm ic3iw4 --flags=CHR --dir=fwd,bwd",
+    "lnorm 3x5 --flags=GHM --dir=fwd,bwd",
+    "gnorm g2ic6iw5 --flags=H --dt=f32:s8 --dir=FWD_I",
+    "reduction 2x5x3:2x1x3 --alg=norm_lp_max,norm_lp_power_p_sum --p=1.5 --eps=1",
+]
 
 
 def verdicts(run):
@@ -41,7 +51,7 @@ def test_agrees_with_the_reference_and_with_torch(cli, selection):
         assert verdict == dict.fromkeys(["jitdnn", *peers], True)
 
 
-@pytest.mark.parametrize("selection", [*SELECTIONS, FUSED])
+@pytest.mark.parametrize("selection", [*SELECTIONS, FUSED, *BEYOND_TORCH])
 def test_onednn_agrees(vs_onednn, selection):
     run = vs_onednn(f"bench {selection} --check --time=0 --json")
     for verdict in verdicts(run):
@@ -81,7 +91,7 @@ def test_dump_shows_the_backward_kernel(cli):
     ("given", "listed"),
     [
         ("lrn k2_ic8ih3beta.5", "mb2ic8ih3iw3ls5alpha0.0001220703125beta0.5k2.0"),
-        ("bnorm ic8eps1e-5_nlate --mb=4 --flags=CHG", '--flags=GS mb4ic8eps1e-05_n"late"'),
+        ("bnorm ic8eps1e-5_nlate --mb=4 --flags=CHG", '--flags=GCH mb4ic8eps1e-05_n"late"'),
         ("resampling ic8ih3oh6ow9", "mb2ic8_ih3oh6_iw3ow9"),
         ("binary 2x3:1x3 --mb=5", "5x3:1x3"),
         ("ip ic2oc3 --attr-post-ops=sum+relu", "--post-ops=sum+relu mb2ic2oc3"),

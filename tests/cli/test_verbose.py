@@ -28,7 +28,7 @@ LSTM = (
     "dst_layer:f32::blocked:abc::f0 dst_iter:f32::blocked:abcd::f0,,alg:vanilla_lstm "
     "direction:unidirectional_right2left activation:undef flags:,l1t3mb2sic4slc8dhc4dic4,1"
 )
-REDUCTION = f"{V1}reduction,ref,undef,src:f32::blocked:ab::f0,,alg:reduction_sum,2x3:2x1,1"
+ATTENTION = f"{V1}sdpa,ref,undef,src:f32::blocked:ab::f0,,,2x3:3x2:2x3,1"
 LOG = "\n".join(
     [
         "Loading the model's weights: 100%|██████| --fast \\",
@@ -107,7 +107,7 @@ def test_a_line_is_an_argument(cli, capsys, line, arguments):
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        (REDUCTION, "lacks the primitive reduction"),
+        (ATTENTION, "lacks the primitive sdpa"),
         (CONV.removesuffix("w0pw0,7"), "lacks some of the fields"),
         (CONV.replace("sum:0.5", "prelu:2"), "lacks the post-op prelu"),
         (CONV.replace("attr-scratchpad:user", "attr-novel:1"), "lacks the setting 'attr-novel'"),
@@ -152,8 +152,8 @@ def test_an_argument_must_be_a_whole_line(cli):
 
 
 def test_the_other_commands_read_logs(logged, tmp_path):
-    log = f"{REDUCTION}\n{ELU}"
-    assert "skipped: jitdnn lacks the primitive reduction" in logged(log, "dump").lines
+    log = f"{ATTENTION}\n{ELU}"
+    assert "skipped: jitdnn lacks the primitive sdpa" in logged(log, "dump").lines
     [tuned] = logged(log, "tune --time=0.01 --json").json["results"]
     assert tuned["arguments"] == ELU_ARGUMENTS
     assert logged(log, "export --match=elu -o elu.o").status == 0
@@ -171,8 +171,11 @@ ROUND_TRIPS = {
     "softmax": "2x8x3 --alg=logsoftmax --axis=2",
     "pool": "ic8iw6kw3sw2pw1 --alg=avg_np",
     "lrn": "ic8ih3ls3beta0.6",
-    "bnorm": "ic8ih3 --flags=SR",
-    "lnorm": "2x3x8 --flags=S --dir=bwd",
+    "bnorm": "ic8ih3 --flags=CHR",
+    "lnorm": "2x3x8 --flags=CM --dir=bwd",
+    "gnorm": "g2ic8ih3 --flags=CH --dir=bwd",
+    "prelu": "2x8x3:1x8x1 --dir=bwd",
+    "reduction": "2x8x3:2x1x3 --alg=norm_lp_sum --p=2 --eps=0.5",
     "shuffle": "2x8x3 --group=2",
     "resampling": "ic8iw4ow6 --alg=linear",
     "binary": "2x8:1x8 --alg=mul",
@@ -188,7 +191,7 @@ def test_onednn_logs_the_problem_that_it_was_given(onednn_logged, logged, driver
     report = logged(log, f"bench {driver} --check --time=0 --json").json
 
     def computed(result):
-        options = "alpha", "axis", "group", "flags", "direction", "scales"
+        options = "alpha", "axis", "group", "flags", "direction", "scales", "p", "eps"
         return result["problem"], result["bytes"], *map(result["options"].get, options)
 
     assert computed(asked) in map(computed, report["results"])

@@ -105,7 +105,7 @@ def test_inference_with_post_ops(name, tag):
         ((4,), (0.1, 0), "rank must be 2 to 5"),
         ((4, 3), (-1, 0), "epsilon"),
         ((4, 3), (0.1, R), "fuse_norm_relu"),
-        ((4, 3), (0.1, 8), "flags"),
+        ((4, 3), (0.1, 128), "flags"),
         ((4, 3), (memory.desc((3,), "f32"), 0.1, 0), "stat has dims"),
     ],
 )
@@ -124,7 +124,7 @@ def test_reference_gradients(kind):
         return reference.forward(x + h * dx, scale_shift=w + h * dw, **options)
 
     slope = ((moved(1e-6)[0] - moved(-1e-6)[0]) * dy).sum() / 2e-6
-    diff_src, diff_weights = reference.backward(x, *moved(0)[1:], dy, w, **options)
+    diff_src, diff_weights, _ = reference.backward(x, *moved(0)[1:], dy, w, **options)
     assert (diff_src * dx).sum() + (diff_weights * dw).sum() == pytest.approx(slope, rel=1e-6)
 
 

@@ -20,9 +20,11 @@ PROBLEMS = {
     "pool": "ic4ih4kh2",
     "lrn": "ic4ih4",
     "bnorm": "mb2ic4ih4",
+    "gnorm": "g2mb2ic4ih4",
     "resampling": "ic4ih4oh8",
     **dict.fromkeys(["reorder", "eltwise", "softmax", "lnorm", "shuffle", "sum"], "2x4x3"),
     **dict.fromkeys(["binary", "concat"], "2x4:2x4"),
+    **dict.fromkeys(["prelu", "reduction"], "2x4:1x4"),
 }
 
 

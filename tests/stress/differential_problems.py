@@ -185,18 +185,49 @@ def normalization(rng, rank, letters):
     options = differentiable(rng, rank)
     if options["dir"] == "bwd":
         options["dir"] = rng.choice(("bwd", "bwd", "bwd_d"))
-    flags = "".join(letter for letter in letters if rng.random() < 0.5)
+    flags = "".join(letter for letter in letters if rng.random() < 0.4)
+    flags += rng.choice(("", "S", "C", "H", "CH"))
     return options | {"flags": flags or "none"}
 
 
 def bnorm(rng):
     axes = spatial_axes(rng)
-    return image(rng, axes), normalization(rng, 2 + len(axes), "GSR")
+    return image(rng, axes), normalization(rng, 2 + len(axes), "GRA")
 
 
 def lnorm(rng):
     sizes = dims(rng, least_rank=2)
-    return spell(sizes), normalization(rng, len(sizes), "GS")
+    return spell(sizes), normalization(rng, len(sizes), "GM")
+
+
+def gnorm(rng):
+    axes, groups = spatial_axes(rng), size(rng, 9)
+    sizes = "".join(f"i{axis}{size(rng, 2 * longest(axes), 3)}" for axis in axes)
+    options = normalization(rng, 2 + len(axes), "G")
+    if rng.random() < 0.3:
+        options["tag"] += f":{tag(rng, 2 + len(axes))}"
+    if options["dir"] == "FWD_I":
+        options["post-ops"] = rng.choice((*FLOAT_POST_OPS, "add:f32:per_oc", "mul:f32:per_tensor"))
+    return f"g{groups}mb{size(rng, 4)}ic{groups * size(rng, 20)}{sizes}", options
+
+
+def whole_and_part(rng):
+    sizes = dims(rng)
+    return len(sizes), f"{spell(sizes)}:{spell([rng.choice((each, 1)) for each in sizes])}"
+
+
+def prelu(rng):
+    rank, text = whole_and_part(rng)
+    options = differentiable(rng, rank, BYTES)
+    options["stag"] = f"{options.pop('tag')}:{tag(rng, rank, may_be_any=True)}"
+    return text, options
+
+
+def reduction(rng):
+    rank, text = whole_and_part(rng)
+    options = {"alg": rng.choice(ALGORITHMS["reduction"]), "p": rng.choice((1, 2, 2, 3, 1.3))}
+    options |= {"eps": rng.choice((0, 0.5)), "post-ops": rng.choice(("none", "none", *POST_OPS))}
+    return text, options | combining(rng, rank)
 
 
 def shuffle(rng):
@@ -253,6 +284,9 @@ KINDS = {
     "lrn": (lrn, 3),
     "bnorm": (bnorm, 3),
     "lnorm": (lnorm, 3),
+    "gnorm": (gnorm, 3),
+    "prelu": (prelu, 4),
+    "reduction": (reduction, 6),
     "shuffle": (shuffle, 7),
     "resampling": (resampling, 4),
     "binary": (binary, 9),

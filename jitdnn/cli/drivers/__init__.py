@@ -3,7 +3,13 @@
 from jitdnn.cli.drivers.combining import Binary, Concat, Reorder, Sum
 from jitdnn.cli.drivers.elementwise import Eltwise, Shuffle, Softmax
 from jitdnn.cli.drivers.matmul import Matmul
-from jitdnn.cli.drivers.normalization import BatchNormalization, LayerNormalization
+from jitdnn.cli.drivers.normalization import (
+    BatchNormalization,
+    GroupNormalization,
+    LayerNormalization,
+)
+from jitdnn.cli.drivers.prelu import Prelu
+from jitdnn.cli.drivers.reduction import Reduction
 from jitdnn.cli.drivers.rnn import Rnn
 from jitdnn.cli.drivers.spatial import Lrn, Pooling, Resampling
 from jitdnn.cli.drivers.weighted import Convolution, Deconvolution, InnerProduct
@@ -14,6 +20,6 @@ DRIVERS: dict[str, type[Problem]] = {
     for each in (
         *(Convolution, Deconvolution, InnerProduct, Matmul, Reorder, Rnn),
         *(Eltwise, Softmax, Pooling, Lrn, BatchNormalization, LayerNormalization),
-        *(Shuffle, Resampling, Binary, Sum, Concat),
+        *(GroupNormalization, Prelu, Reduction, Shuffle, Resampling, Binary, Sum, Concat),
     )
 }

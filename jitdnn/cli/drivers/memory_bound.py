@@ -1,6 +1,6 @@
 """What the primitives without weights share: they work on the layout that they are given."""
 
-from jitdnn import prop_kind
+from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.problems.notation import Dims, format_dims, parse_dims, spatial_sizes
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Tensor
@@ -15,6 +15,22 @@ class MemoryBound(Problem):
         dims = (self.settings.mb or batch, *others)
         self.text = format_dims(dims)
         return dims
+
+    def parse_whole_and_part(self, sizes: str) -> tuple[Dims, Dims]:
+        """The same for dims and others that broadcast to them, such as `2x16x7:1x16x1`."""
+        if sizes.count(":") != 1:
+            raise BadInputError("expected the dims of two tensors, such as 8x16:1x16")
+        first, second = sizes.split(":")
+        whole, part = self.parse_shape(first), parse_dims(second)
+        if self.settings.mb and part[0] != 1:
+            part = (self.settings.mb, *part[1:])
+        self.text += f":{format_dims(part)}"
+        return whole, part
+
+    def data_beside(self, whole: Tensor, dims: Dims, tag: str, dtype: str) -> Tensor:
+        """Unless it is given a layout, it has that of `whole`, less any blocks."""
+        own = "plain" if whole.is_blocked else whole.layout
+        return self.data(dims, own if tag in ("", "any") else tag, dtype)
 
     def data(self, dims: Dims, tag: str = "", dtype: str = "") -> Tensor:
         """With no layout to choose, `any` means C order."""
@@ -56,5 +72,4 @@ class Differentiable(MemoryBound):
 
     def turn_backward(self) -> None:
         self.forward_pass = self.with_settings(dir="fwd", inplace="")
-        wanted = ["src", "scale_shift"] if self.prop is prop_kind.backward else ["src"]
-        self.differentiate(wanted, self.backward_reads)
+        self.differentiate(["src"], self.backward_reads)

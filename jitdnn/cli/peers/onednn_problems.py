@@ -22,8 +22,8 @@ from jitdnn.runtime.host import host_target
 
 Descs = dict[str, Handle]
 
-# From dnnl_types.h. Scale and shift are two flags there.
-NORMALIZATION_FLAGS = {"G": 1, "S": 2 | 4, "R": 8}
+# From dnnl_types.h.
+NORMALIZATION_FLAGS = {"G": 1, "C": 2, "H": 4, "S": 2 | 4, "R": 8, "A": 16, "M": 32}
 SCALES, ZERO_POINTS, POST_OP = 4096, 8192, 32768
 FASTER_ON_BLOCKS = ("pool", "lrn", "bnorm", "resampling")
 """The drivers for which blocked channels may pay, even with reorders."""
@@ -118,13 +118,13 @@ def onednn_arguments(problem: Problem, descs: Descs) -> dict[str, Any]:
         case "eltwise":
             kind, alpha, beta = eltwise_arguments(problem.algorithm, **problem.parameters)
             arguments.update(algorithm=kind, alpha=alpha, beta=beta)
-        case "bnorm" | "lnorm":
+        case "bnorm" | "gnorm" | "lnorm":
             arguments["flags"] = sum(NORMALIZATION_FLAGS[letter] for letter in settings.flags)
         case "rnn":
             arguments["flags"] = arguments["flags"].value
         case "sum":
             arguments["scales"] = (c_float * arguments["count"])(*arguments["scales"])
-    for name in arguments.keys() & {"local_size", "group_size"}:
+    for name in arguments.keys() & {"local_size", "group_size", "groups"}:
         arguments[name] = c_int64(arguments[name])
     if "sources" in arguments:
         arguments["sources"] = (c_void_p * arguments["count"])(*arguments["sources"])

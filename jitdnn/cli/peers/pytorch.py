@@ -52,6 +52,10 @@ def _work(problem: Problem, arrays: Arrays) -> Work:
         return _convolution(problem, tensors)
     if isinstance(problem, Normalization):
         return _normalization(problem, tensors)
+    if problem.driver == "prelu":
+        return _prelu(problem, tensors)
+    if problem.driver == "reduction":
+        return _reduction(problem, *tensors.values())
     if isinstance(problem, Differentiable):
         return _differentiable(problem, tensors)
     return _combination(problem, *tensors.values())
@@ -105,28 +109,57 @@ def _convolution(problem: Convolution, tensors: Tensors) -> Work:
 
 
 def _normalization(problem: Normalization, tensors: Tensors) -> Work:
-    if set(problem.settings.flags) - {"S"}:
-        raise PeerError("it is given only the flag S")
-    leaves = [tensors["src"], *tensors.get("scale_shift", ())]
-    src, *affine = (leaf.requires_grad_(problem.is_backward) for leaf in leaves)
-    weight, bias = affine or (None, None)
-    epsilon = problem.parameters["epsilon"]
+    letters, epsilon = problem.settings.flags, problem.parameters["epsilon"]
+    if set(letters) - set("SCHM") or ("M" in letters and "H" in letters):
+        raise PeerError("it is given only a scale and a shift, or RMS and a scale")
+    src = tensors["src"]
+    weight, bias = tensors.get("scale_shift", (tensors.get("scale"), tensors.get("shift")))
+    leaves = [each for each in (src, weight, bias) if each is not None]
+    for leaf in leaves:
+        leaf.requires_grad_(problem.is_backward)
 
     def forward() -> Any:
+        if "M" in letters:
+            return torch.ops.aten._fused_rms_norm(src, src.shape[-1:], weight, epsilon)
         if problem.driver == "lnorm":
             return torch.native_layer_norm(src, src.shape[-1:], weight, bias, epsilon)
+        if problem.driver == "gnorm":
+            sizes = len(src), src.shape[1], src.shape[2:].numel(), problem.parameters["groups"]
+            return torch.native_group_norm(src, weight, bias, *sizes, epsilon)
         return torch.native_batch_norm(src, weight, bias, None, None, True, 0.0, epsilon)
 
     def read_results(results: Any) -> list[Any]:
-        dst, mean, inverse_deviation = results
-        return [dst, mean, inverse_deviation.double() ** -2 - epsilon]
+        *others, inverse_deviation = results
+        return [*others, inverse_deviation.double() ** -2 - epsilon]
+
+    def read_gradients(gradients: Any) -> list[Any]:
+        dx, *others = gradients
+        return [dx, [row.numpy() for row in others]] if "S" in letters else [dx, *others]
 
     if not problem.is_backward:
         return Work(forward, read_results)
-    wanted = leaves if "diff_scale_shift" in problem.outputs else [src]
-    graph = forward()[0], wanted, tensors["diff_dst"]
-    backward = functools.partial(torch.autograd.grad, *graph, retain_graph=True)
-    return Work(backward, lambda gradients: [gradients[0], [row.numpy() for row in gradients[1:]]])
+    graph = forward()[0], leaves if len(problem.outputs) > 1 else [src], tensors["diff_dst"]
+    return Work(functools.partial(torch.autograd.grad, *graph, retain_graph=True), read_gradients)
+
+
+def _prelu(problem: Problem, tensors: Tensors) -> Work:
+    """The public function takes only a slope for each channel, but this one broadcasts."""
+    kernel = torch.ops.aten._prelu_kernel
+    if not problem.is_backward:
+        return Work(lambda: kernel(tensors["src"], tensors["weights"]), lambda dst: [dst])
+    leaves = [tensors[name].requires_grad_() for name in ("src", "weights")]
+    graph = kernel(*leaves), leaves, tensors["diff_dst"]
+    return Work(functools.partial(torch.autograd.grad, *graph, retain_graph=True), list)
+
+
+def _reduction(problem: Problem, src: torch.Tensor, dst: torch.Tensor) -> Work:
+    name = problem.algorithm.name.removeprefix("reduction_")
+    functions: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean}
+    functions |= {"max": torch.amax, "min": torch.amin}
+    axes = [axis for axis, size in enumerate(dst.shape) if size == 1]
+    if name not in functions or not axes or src.dtype != dst.dtype:
+        raise PeerError("it is given only a sum, a mean or an extreme, in one type")
+    return Work(lambda: functions[name](src, axes, keepdim=True, out=dst))
 
 
 def _differentiable(problem: Differentiable, tensors: Tensors) -> Work:

@@ -36,6 +36,10 @@ ALGORITHMS = {
     "lrn": ("across", "within"),
     "resampling": ("nearest", "linear"),
     "binary": tuple(BINARY),
+    "reduction": (
+        *("sum", "mean", "max", "min", "mul"),
+        *("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum"),
+    ),
 }
 # oneDNN's full names, less their prefixes, where benchdnn's short ones differ.
 _SHORT_ALGORITHMS = {
@@ -98,7 +102,8 @@ def _direction(text: str) -> str:
 
 def _algorithm(text: str) -> str:
     """The short name. Each driver says which ones it takes."""
-    name = re.sub("^(eltwise|binary|pooling|lrn|resampling|(de)?convolution)_", "", text.lower())
+    kinds = "eltwise|binary|pooling|lrn|resampling|reduction|(de)?convolution"
+    name = re.sub(f"^({kinds})_", "", text.lower())
     return _SHORT_ALGORITHMS.get(name, name) or text
 
 
@@ -106,11 +111,10 @@ def _flags(text: str) -> str:
     if text in ("none", "undef"):
         return ""
     if not re.fullmatch("[GSCHRAMO]+", text):
-        raise BadInputError(f"got {text!r}, expected none or letters from G, S (or CH), R and O")
-    letters = set(text)
-    if letters >= {"C", "H"}:  # benchdnn 3 names scale and shift apart.
-        letters = letters - {"C", "H"} | {"S"}
-    return "".join(sorted(letters, key="GSCHRAMO".index))
+        raise BadInputError(
+            f"got {text!r}, expected none or letters from G, S, C, H, R, A, M and O"
+        )
+    return "".join(sorted(set(text), key="GSCHRAMO".index))
 
 
 def _switch(default: str) -> Callable[[str], str]:
@@ -196,13 +200,15 @@ class Settings:
     steps: int = _option(0, parse_count, "An RNN's steps; 0 keeps the problem's own.", "t")
     alpha: float = _option(0.0, parse_number, "An eltwise algorithm's alpha.")
     beta: float = _option(0.0, parse_number, "An eltwise algorithm's beta.")
+    p: float = _option(1.0, parse_number, "The power of a reduction's norm.")
+    eps: float = _option(0.0, parse_number, "What keeps a reduction's norm from 0.")
     axis: int = _option(1, parse_count, "The axis of a softmax, shuffle or concat.")
     group: int = _option(1, parse_count, "The size of a shuffle's groups.")
     flags: str = _option(
         "",
         _flags,
-        "A normalization's: G (global statistics), S (scale and shift), R (ReLU). "
-        "An RNN's: O (overwrite the gradients).",
+        "A normalization's: G (global statistics), C (scale), H (shift), S (both in one tensor), "
+        "R (ReLU), A (add and ReLU), M (RMS). An RNN's: O (overwrite the gradients).",
     )
     scales: str = _option(
         "1:1", _colon_list(parse_number), "A sum's scales, one for each source, such as 1:0.5."

@@ -60,8 +60,13 @@ JITDNN = {
     "resampling_backward": "algorithm diff_src diff_dst",
     "batch_normalization_forward": "prop src epsilon flags",
     "batch_normalization_backward": "prop diff_src src epsilon flags",
-    "layer_normalization_forward": "prop src statistics epsilon flags",
-    "layer_normalization_backward": "prop diff_src src statistics epsilon flags",
+    "layer_normalization_forward": "prop src statistics epsilon flags dst_desc=",
+    "layer_normalization_backward": "prop diff_src src statistics epsilon flags diff_dst_desc=",
+    "group_normalization_forward": "prop src dst groups epsilon flags",
+    "group_normalization_backward": "prop diff_src diff_dst src groups epsilon flags",
+    "prelu_forward": "prop src weights dst",
+    "prelu_backward": "src weights diff_src diff_weights diff_dst",
+    "reduction": "algorithm src dst p eps",
 }
 
 # For `dnnl_NAME_primitive_desc_create`: what lies between the engine and the hint or attributes.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jitdnn
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.drivers.combining import Combining
+from jitdnn.cli.drivers.normalization import PARAMETERS
 from jitdnn.cli.drivers.product import Product
 from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.problems.notation import ANY_TYPE, INTEGERS
@@ -42,8 +43,6 @@ _ROLES = {
     "wei_iter": "weights_iter",
     "bia": "bias",
     "stats": "mean",
-    "scale": "scale_shift",
-    "shift": "scale_shift",
 }
 # These substitutions, in order, give any version's attributes and settings benchdnn's spelling.
 _RESPELLINGS = (
@@ -192,7 +191,11 @@ def _tensor_options(driver: str, tensors: list[_Tensor]) -> dict[str, str]:
         options = {"stag": src.tag, "wtag": sources[1].tag, "dtag": dst.tag}
         options["dtype"] = ":".join(each.dtype for each in (*sources, dst))
         options["bia-dt"] = roles["bias"].dtype if "bias" in roles else "undef"
-    elif issubclass(DRIVERS[driver], Combining) or driver == "reorder":
+    elif driver == "prelu":
+        sources = [src, roles["weights"]]
+        options = {"stag": ":".join(each.tag for each in sources)}
+        options["sdt"] = ":".join(each.dtype for each in sources)
+    elif issubclass(DRIVERS[driver], Combining) or driver in ("reorder", "reduction"):
         sources = [each for each in tensors if each.role == "src"]
         options = {"stag": ":".join(each.tag for each in sources), "dtag": dst.tag}
         options["dtype"] = dst.dtype
@@ -236,12 +239,14 @@ def _require_tensors(problem: Problem, tensors: list[_Tensor]) -> None:
     if problem.forward_pass:
         roles |= problem.forward_pass.tensors
     for role, dtype, tag, strides in tensors:
+        if role == "mean" and "variance" in roles:  # It stands for both, and RMS has no mean.
+            role = "variance"
         if not (tensor := roles.get(role)):
             if role != "mean":  # Inference may name statistics that it does not write.
                 raise BadInputError(f"jitdnn lacks {problem.driver} with the tensor {role!r}")
         elif tensor.dtype != dtype:
             raise BadInputError(f"no option gives that type to {role} or its gradient")
-        elif role != "scale_shift" and (tag not in ("any", tensor.layout) or strides):
+        elif role not in PARAMETERS.values() and (tag not in ("any", tensor.layout) or strides):
             steps = tuple(map(int, strides.split("x"))) if strides else ()
             if tensor.desc != replace(tensor, layout=tag, strides=steps).desc:
                 raise BadInputError(f"no option gives that layout to {role} or its gradient")

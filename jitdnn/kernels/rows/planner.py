@@ -3,9 +3,11 @@
 If all of them lie along the same axes, one `Rows` step does it all, and reads each row from memory
 once. Otherwise some values are computed first, into scratch:
 
-- sums along other axes, such as the gradient of a layer norm's weight;
+- sums along other axes, unless they cross the rows and can be tallied on the way, as the gradient
+  of a layer norm's weight can;
 - costly values with fewer axes, such as the reciprocal root of each channel's variance;
-- sums of rows that would make poor tasks, which are found in parts and then pooled.
+- sums of rows that would make poor tasks, which are found in parts and then pooled;
+- sums of rows that are many short runs in memory, which `stages.py` cuts in two.
 """
 
 from collections import Counter
@@ -20,12 +22,13 @@ from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.formula import is_elementary
 from jitdnn.codegen.index import Index, product
 from jitdnn.codegen.reduction import Reduction
-from jitdnn.codegen.view import Axis, View, scalar, scratch
+from jitdnn.codegen.view import INDICES, Axis, View, scalar, scratch
 from jitdnn.core import traced_reductions as along
 from jitdnn.core.data_types import data_type
 from jitdnn.core.traced_math import maximum
 from jitdnn.core.tracing import Formula, Number, Reduce, Traced, apply
 from jitdnn.kernels import costs
+from jitdnn.kernels.rows.stages import LONGEST_RUN, in_stages, short_run
 from jitdnn.kernels.rows.step import MOMENTS, Rows, steps_behind
 from jitdnn.kernels.schedule import Schedule
 
@@ -35,6 +38,8 @@ Axes = frozenset[str]
 _LONGEST_STRIDED_ROW = 1024
 # So are long rows that are too few to share among threads.
 _FEW_ROWS, _LONG_ROW = 32, 1 << 15
+# A small input is copied, for the sake of whole vectors, only if the copy is read this often.
+_USES_OF_A_COPY = 16
 
 
 def plan_rows(
@@ -70,9 +75,16 @@ def plan_rows(
         if (reduced or len(results) > 1) and schedule.elements(guide):
             others = [copies.enter_context(schedule.staged(v, _like(guide, v))) for v in others]
         views = [_squeezed(view) for view in (guide, *others)]
+        formula = in_stages(formula, partial(_run_of, schedule, views[0]))
         planner = _Planner(schedule, formula, views, dtype, rounds_products)
         wanted = map(_Result, formula.results, views[len(inputs) :])
         planner.compute([each for each in wanted if schedule.elements(each.view)], then)
+
+
+def _run_of(schedule: Schedule, guide: View, over: Axes) -> tuple[str, ...]:
+    if over.isdisjoint(guide.by_stride()[-1:]):
+        return ()
+    return schedule.settle(f"run of {sorted(over)}", short_run(guide, over, schedule.value))
 
 
 def _like(guide: View, view: View) -> View | None:
@@ -142,17 +154,18 @@ class _Planner:
         shapes = axes, axes - (over or Axes())
         now = [r for r in results if self._rows_of(r) in (over, None) and {*r.view.axes} in shapes]
         now = [results[0], *(each for each in now if each is not results[0])]
-        reductions = self._reductions([each.number for each in now], over)
-        earlier = [each for each in results if each not in now]
-        earlier += self._hoisted([each.number for each in now], reductions, axes, over)
+        tallied = self._tallied([each for each in results if each not in now], over, axes)
+        numbers = [each.number for each in now] + [self._steps[n][1] for n, _ in tallied]
+        earlier = [each for each in results if each not in now + tallied]
+        earlier += self._hoisted(numbers, self._reductions(numbers, over), axes, over)
         if earlier:
             self._store(earlier)
-            return self.compute(now, then)
+            return self.compute(now + tallied, then)
 
         if over is None and len(now) == 1:
             self._add_map(now[0], then)
         else:
-            self._add_rows(now, over or Axes(), axes, then or Epilogue())
+            self._add_rows(now, tallied, over or Axes(), axes, then or Epilogue())
         return None
 
     # What the formula needs.
@@ -182,9 +195,18 @@ class _Planner:
         """The axes of the last reduction that a result waits for, if there is one.
 
         A rare reduction counts only for a result that is uniform along its axes. For any other,
-        it is hoisted, so that the usual case stays a plain elementwise loop.
+        it is hoisted, so that the usual case stays a plain elementwise loop. So is a reduction
+        that the result would repeat along an axis which its terms lack.
         """
-        for number in reversed(self._pending([result.number])):
+        repeated = {
+            number
+            for number in self._pending([result.number])
+            if isinstance(self._steps[number][0], Reduce)
+            and self._axes[self._steps[number][1]] < {*result.view.axes}
+        }
+        for number in reversed(
+            steps_behind(self._steps, [result.number], {*self._stored, *repeated})
+        ):
             operation = self._steps[number][0]
             if not isinstance(operation, Reduce):
                 continue
@@ -263,6 +285,26 @@ class _Planner:
             return [n for n in moments if self._steps[n][1:] == self._steps[usual[0]][1:]]
         return [n for n in alike if {*self._pending([n])}.intersection(usual) == {n}]
 
+    def _tallied(self, results: Sequence[_Result], over: Axes | None, axes: Axes) -> list[_Result]:
+        """The sums across rows that a step can gather as it goes, and so read each row once."""
+        if not over or over.isdisjoint(self._guide.by_stride()[-1:]):
+            return []
+        # Two results may be one value, which is tallied once.
+        found = {
+            number: _Result(number, view)
+            for number, view in results
+            if number not in self._stored
+            and self._steps[number][0] == Reduce("sum", axes - over)
+            and self._axes[self._steps[number][1]] == axes
+            and {*view.axes} == over
+        }
+        if not found:
+            return []
+        # A task takes many rows, so a few would leave threads idle.
+        has_rows = self._size(axes - over) > _FEW_ROWS
+        is_tallied = self._schedule.settle(f"tallies of {[*found]}", has_rows)
+        return [*found.values()] if is_tallied else []
+
     def _size(self, axes: Axes) -> int:
         return self._schedule.value(product(self._sizes[axis] for axis in axes))
 
@@ -281,6 +323,7 @@ class _Planner:
 
     def _add_map(self, result: _Result, then: Epilogue | None) -> None:
         function, inputs = self._function([result.number])
+        inputs = self._spread(inputs, Axes(), Axes(result.view.axes))
         self._schedule.map(
             lambda *each: function(*each)[0],
             result.view,
@@ -289,13 +332,26 @@ class _Planner:
             dtype=self._given_dtype,
         )
 
-    def _add_rows(self, results: Sequence[_Result], over: Axes, axes: Axes, then: Epilogue) -> None:
-        function, inputs = self._function([each.number for each in results])
+    def _add_rows(
+        self,
+        results: Sequence[_Result],
+        tallied: Sequence[_Result],
+        over: Axes,
+        axes: Axes,
+        then: Epilogue,
+    ) -> None:
+        terms = [self._steps[each.number][1] for each in tallied]
+        function, inputs = self._function([*(each.number for each in results), *terms])
+        inputs = self._spread(inputs, over, axes)
         outputs = {f"result{index}": each.view for index, each in enumerate(results)}
         operands = {f"operand{index}": view for index, view in enumerate(then.operands)}
-        reduction = self._reduction(inputs | outputs, operands, over, axes)
+        totals = {f"total{index}": each.view for index, each in enumerate(tallied)}
+        whole = self._reduction(inputs | outputs, operands | totals, over, axes)
+        reduction, tallies = whole.with_tallies(*(f"value{each.number}" for each in tallied))
         formula = Formula.of_several(function, len(inputs))
-        self._add(Rows(formula, reduction, (*inputs,), (*outputs,), then, (*operands,)))
+        self._add(Rows(formula, reduction, (*inputs,), (*outputs, *tallies), then, (*operands,)))
+        if tallied:
+            self._pool(partial(_pooled, "sum"), tallies, whole, totals, [*whole.kept, "part"])
 
     def _reduce_in_parts(self, numbers: Sequence[int], over: Axes, axes: Axes) -> None:
         """One step reduces each part, which is compact in memory, and a second pools the parts."""
@@ -312,6 +368,7 @@ class _Planner:
         self._store(self._hoisted(own, own, axes, over))
 
         function, inputs = self._function(own)
+        inputs = self._spread(inputs, over, axes)
         totals = {f"total{number}": self._scratch(number) for number in numbers}
         whole = self._reduction(inputs, totals, over, axes)
         length = whole.compact_length(self._schedule.value)
@@ -319,13 +376,49 @@ class _Planner:
         parts, partials = whole.in_parts(length, *(f"value{number}" for number in own))
         self._add(Rows(Formula.of_several(function, len(inputs)), parts, (*inputs,), (*partials,)))
 
-        across = [*whole.over, "part"]
-        pooling = Reduction.of(
-            partials | {name: whole.tensors[name] for name in totals}, across, self._dtype
-        )
-        formula = Formula.of_several(partial(pool, across), len(partials))
-        self._add(Rows(formula, pooling, (*partials,), (*totals,)))
+        self._pool(pool, partials, whole, totals, [*whole.over, "part"])
         self._stored.update(zip(numbers, totals.values(), strict=True))
+
+    def _pool(
+        self,
+        pool: Callable[..., list[Traced]],
+        partials: dict[str, View],
+        whole: Reduction,
+        totals: Collection[str],
+        across: Sequence[str],
+    ) -> None:
+        """Adds the step that takes the results of parts to those tensors of the whole."""
+        tensors = partials | {name: whole.tensors[name] for name in totals}
+        formula = Formula.of_several(partial(pool, across), len(partials))
+        pooling = Reduction.of(tensors, across, self._dtype)
+        self._add(Rows(formula, pooling, (*partials,), (*totals,)))
+
+    def _spread(self, inputs: Mapping[str, View], over: Axes, axes: Axes) -> dict[str, View]:
+        """Lets a step with these axes join a short innermost one with the next, for whole vectors.
+
+        Small inputs that have only one of the two, as a group's mean does, are copied to have both.
+        """
+        pair = self._guide.by_stride()[-2:]
+        if len(pair) < 2 or not over.isdisjoint(pair) or not axes.issuperset(pair):
+            return dict(inputs)
+        outer, inner = pair
+        narrow = [name for name, v in inputs.items() if outer in v.axes and inner not in v.axes]
+        uses = (self._size(axes.difference(inputs[name].axes, pair)) for name in narrow)
+        if (
+            self._size(Axes([inner])) > LONGEST_RUN
+            or min(uses, default=0) < _USES_OF_A_COPY
+            or not self._guide.merged(inner, pair)
+            or any(inputs[name].buffer == INDICES for name in narrow)
+        ):
+            return dict(inputs)
+        spread = dict(inputs)
+        for name in narrow:
+            view = inputs[name]
+            order = [*(axis for axis in view.axes if axis != outer), *pair]
+            label = f"spread{len(self._schedule.steps)}_{view.buffer.name}"
+            spread[name] = scratch(label, view.dtype, {axis: self._sizes[axis] for axis in order})
+            self._schedule.copy(view, spread[name])
+        return spread
 
     def _reduction(
         self, tensors: Mapping[str, View], others: Mapping[str, View], over: Axes, axes: Axes

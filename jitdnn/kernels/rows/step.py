@@ -27,7 +27,8 @@ _FOLDS = {"maximum": (larger, -inf), "minimum": (smaller, inf), "product": (mul,
 class Rows:
     """`inputs`, `results` and `operands` name tensors of the reduction.
 
-    The operands are those of the epilogue, which applies to the first result.
+    The operands are those of the epilogue, which applies to the first result. A result that is one
+    of the reduction's tallies is added to.
     """
 
     formula: Formula
@@ -80,7 +81,7 @@ class _Row:
             if finish := step.then.function:
                 values[0] = finish(values[0], *map(at, step.operands))
             for name, value in zip(results, values, strict=True):
-                at.store(name, value)
+                at.store(name, at(name) + value if name in reduction.tallies else value)
 
     def _compute_uniform_values(self) -> None:
         """All that the passes so far have made possible."""
