@@ -4,7 +4,6 @@
 
 It counts the samples that pass, that pass with a fallback, and that fail. Those that PyTorch itself
 cannot trace, or gets wrong when it does, are skipped. Dynamo is mostly left out, to save time.
-With --channels-last, a few fail by their strides alone, which fake tensors predict wrongly.
 """
 
 import argparse
@@ -52,11 +51,13 @@ NEED_DYNAMO = "interpolate", "upsample_*", "adaptive_avg_pool?d"
 TYPES = "float32", "bfloat16", "float64", "int64", "bool"
 # Relative to an element, and to the largest finite one in its tensor.
 TOLERANCES = {
-    torch.float64: (1e-7, 1e-11),
+    torch.float64: (1e-9, 1e-11),
     torch.float32: (1e-4, 1e-5),
     torch.float16: (4e-3, 4e-3),
     torch.bfloat16: (3e-2, 3e-2),
 }
+# Eager PyTorch multiplies this one's gradient by an f32 sixth, in f64 too.
+F32_CONSTANT = "nn.functional.hardsigmoid"
 
 
 class Outcome(NamedTuple):
@@ -172,6 +173,7 @@ class Case:
         if expected.dtype.to_real() in TOLERANCES and expected.numel():
             types = [x.dtype.to_real() for x in (expected, *self.tensors)]
             rtol, atol = max(TOLERANCES[each] for each in types if each in TOLERANCES)
+            rtol = max(rtol, 1e-7) if self.op.name == F32_CONSTANT else rtol
             atol *= max(1, expected.abs().nan_to_num(0, 0).max().item())
         is_close = partial(torch.allclose, found, rtol=rtol, atol=atol, equal_nan=True)
         if not (is_close(expected) or (rtol and is_close(self.exact[number].to(found.dtype)))):

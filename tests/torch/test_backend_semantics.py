@@ -89,6 +89,49 @@ def test_a_gradient_reads_a_buffer_as_it_was_before_its_update():
     assert_close(*gradients)
 
 
+def test_what_only_a_gradient_reads_is_computed_before_an_update():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, state):
+            ctx.save_for_backward(state + 1)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy * ctx.saved_tensors[0], None
+
+    x = torch.ones(2, requires_grad=True)
+    y = compiled(lambda x, state: Scaled.apply(x, state) + state.mul_(5))(x, torch.ones(2))
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("budget", "is_regional"),
+    [(0, False), pytest.param(0, True, marks=slow), pytest.param(0.01, False, marks=slow)],
+)
+def test_no_memory_budget_repeats_a_draw_or_reads_an_update(budget, is_regional):
+    def f(x, state):
+        noise = torch.poisson(state) * F.rrelu(-state, training=True)
+        y = F.dropout(x * (state + 1)) * noise
+        state.mul_(2)
+        return y
+
+    def in_region(x, state):
+        with torch.autograd.graph.region_activation_memory_budget(budget):
+            return F.dropout(x * state)
+
+    x = torch.ones(64, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=1 if is_regional else budget):
+        y = compiled(in_region if is_regional else f, fallback=True)(x, torch.full((64,), 4.0))
+    assert 0 < y.count_nonzero() < 64
+    assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def test_a_batch_norm_in_a_checkpoint():
+    model = small()
+    trains_as_eager(lambda x: checkpoint(model, x, use_reentrant=False), torch.randn(5, 6))
+
+
 def test_results_alias_as_in_eager():
     def f(x, y):
         z = x * y
@@ -106,6 +149,15 @@ def test_results_have_eagers_strides():
 
     x = torch.randn(2, 3, 5, 5).contiguous(memory_format=torch.channels_last)
     as_eager(f, x, torch.randn(4, 3, 2, 2), torch.randn(4, 6))
+
+
+def test_strides_that_fake_tensors_get_wrong():
+    def f(x, y):
+        measured = F.batch_norm(x, None, None, training=True)
+        given = F.batch_norm(x, y[:, 0], y[:, 1])
+        return measured, given, x // y, torch.div(x, y, rounding_mode="floor")
+
+    as_eager(f, torch.randn(2, 5, 3).mT, torch.rand(3, 5) + 1)
 
 
 @slow
@@ -564,6 +616,16 @@ def test_a_buffer_that_the_model_updates_is_not_frozen():
     compiles = jitdnn.cache_info().compiles
     assert_close([fast(x), fast(x)], [stock(x), stock(x)])
     assert jitdnn.cache_info().compiles == compiles
+
+
+@torch.inference_mode()
+def test_a_buffer_with_no_version_counter_is_not_frozen():
+    model = nn.BatchNorm1d(2, eps=1).eval()
+    fast, x = compiled(model, freeze=True), torch.zeros(1, 2)
+    for mean in 2, 4:
+        model.running_mean.fill_(mean)
+        model.running_var.fill_(3)
+        assert_close(fast(x), x - mean / 2)
 
 
 @torch.no_grad()

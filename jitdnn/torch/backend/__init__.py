@@ -12,6 +12,7 @@ from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.torch.backend import aten as _aten  # noqa: F401 (it fills the table)
 from jitdnn.torch.backend.bypass import Bypass, boxed, drop_profiler_label
 from jitdnn.torch.backend.decompositions import decompositions
+from jitdnn.torch.backend.freezing import inputs_to_freeze, unversioned_state
 from jitdnn.torch.backend.gaps import leave_gaps_to_pytorch
 from jitdnn.torch.backend.optimizers import count_fused_steps
 from jitdnn.torch.backend.options import Options
@@ -41,7 +42,7 @@ def compile_with(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options, cut: Cut
 ) -> Callable[..., Any]:
     """`cut` does what `with_parts` does."""
-    compiler = partial(_compiled, options, cut)
+    compiler = partial(_compiled, options, cut, unversioned_state(inputs))
     inference = Bypass(partial(compiler, role="inference"), module, inputs)
     backend = aot_autograd(
         fw_compiler=lambda *graph: boxed(compiler(*graph, role="forward")),
@@ -58,13 +59,19 @@ def compile_with(
 
 
 def _compiled(
-    options: Options, cut: Cut, module: fx.GraphModule, inputs: Sequence[Any], role: Role
+    options: Options,
+    cut: Cut,
+    unversioned: Collection[Any],
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    role: Role,
 ) -> fx.GraphModule:
-    facts: Any = torch._guards.TracingContext.get().fw_metadata if role != "backward" else None
-    weights = facts.static_input_indices if role == "inference" and options.freeze else []
+    freezes = role == "inference" and options.freeze
+    weights = inputs_to_freeze(module.graph, unversioned) if freezes else []
     if weights:
         count_fused_steps()
     if role == "forward":
+        facts: Any = torch._guards.TracingContext.get().fw_metadata
         facts.bw_donated_idxs = []  # Nothing saved is overwritten, so a graph can be retained.
     draw_keys_first(module.graph)
     leave_gaps_to_pytorch(module.graph)

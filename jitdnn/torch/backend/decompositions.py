@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._decomp import core_aten_decompositions
 from torch._prims_common import suggest_memory_format
 
-from jitdnn.torch.backend import randomness
+from jitdnn.torch.backend import randomness, strides
 from jitdnn.torch.backend.translation import TABLE
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table[aten.max_unpool2d.default] = table[aten.max_unpool3d.default] = _unpooled
     for operator in aten.linspace.default, aten.logspace.default:
         table[operator] = partial(_for_floats, table[operator])
-    return table | randomness.DECOMPOSITIONS
+    return table | randomness.DECOMPOSITIONS | strides.DECOMPOSITIONS
 
 
 def _for_floats(rule: Callable[..., Any], *args: Any, dtype: Any = None, **kwargs: Any) -> Any:

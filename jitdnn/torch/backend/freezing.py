@@ -1,17 +1,35 @@
-"""Keeps what was made from frozen tensors for as long as those live and stay unchanged."""
+"""Says which tensors to freeze, and keeps what was made from them while they stay unchanged."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, fx, nn
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 
 from jitdnn.torch.tensors import check_storages
 
 Made = TypeVar("Made")
 _version = attrgetter("_version")
+
+
+def unversioned_state(inputs: Sequence[Any]) -> set[PlainAOTInput]:
+    """Those of Dynamo's inputs, such as caches, to which a write would leave no trace."""
+    return {
+        PlainAOTInput(number)
+        for number, x in enumerate(inputs)
+        if isinstance(x, Tensor) and x.is_inference() and not isinstance(x, nn.Parameter)
+    }
+
+
+def inputs_to_freeze(graph: fx.Graph, excluded: Collection[PlainAOTInput]) -> list[int]:
+    """The numbers of those that the model holds, in the graph that is being compiled."""
+    facts: Any = torch._guards.TracingContext.get().fw_metadata
+    inputs = graph.find_nodes(op="placeholder")
+    return [n for n in facts.static_input_indices if inputs[n].meta["desc"] not in excluded]
 
 
 class _Entry(NamedTuple, Generic[Made]):

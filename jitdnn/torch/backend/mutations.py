@@ -4,7 +4,8 @@ import operator
 
 from torch import fx, ops
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
-from torch.utils.checkpoint import CheckpointPolicy
+
+from jitdnn.torch.backend.pins import pin
 
 
 def save_what_reads_mutated_inputs(joint: fx.Graph) -> None:
@@ -15,9 +16,12 @@ def save_what_reads_mutated_inputs(joint: fx.Graph) -> None:
     later = [each.mutated_input for each in outputs if isinstance(each, InputMutationAOTOutput)]
     pending = [node for node in joint.find_nodes(op="placeholder") if node.meta["desc"] in later]
     pending += [copy.all_input_nodes[0] for copy in copies]
+    readers = {}
     for node in pending:
         for user in node.users:
             if getattr(user.target, "is_view", False) or user.target is operator.getitem:
                 pending.append(user)
             elif user.op == "call_function" and user not in copies:
-                user.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                readers[user] = None
+    for node in readers:
+        pin(node)

@@ -57,6 +57,8 @@ def draw_keys_first(graph: fx.Graph) -> None:
         keys = graph.call_function(draw_keys, (len(draws),))
     keys.meta["val"] = draws[0].meta["val"].new_empty((len(draws), 2))
     keys.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    if "custom" in draws[0].meta:  # A region's memory budget must be noted on all its nodes.
+        keys.meta["custom"] = draws[0].meta["custom"]
     for number, node in enumerate(draws):
         node.target, node.args, node.kwargs = random_bits, (keys, number, node.args[2]), {}
 

@@ -13,7 +13,9 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from jitdnn.torch.backend.causal_masks import drop_causal_masks
+from jitdnn.torch.backend.memory_budget import safe_budget
 from jitdnn.torch.backend.mutations import save_what_reads_mutated_inputs
+from jitdnn.torch.backend.pins import unpin
 
 aten = torch.ops.aten
 
@@ -28,9 +30,12 @@ def forward_and_backward(
         elif node.target is aten._native_batch_norm_legit_functional.default and node.args[5]:
             _spell_out(node, node.args[1], node.args[2], is_by_channel=True)
     save_what_reads_mutated_inputs(joint.graph)
+    budget = safe_budget(joint.graph)
     joint.recompile()
-    with config.patch(ban_recompute_materialized_backward=False):
-        return min_cut_rematerialization_partition(joint, inputs, **settings)
+    with config.patch(ban_recompute_materialized_backward=False, activation_memory_budget=budget):
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
+    unpin(forward)
+    return forward, backward
 
 
 def _spell_out(norm: fx.Node, weight: Any, bias: Any, is_by_channel: bool) -> None:
