@@ -45,8 +45,8 @@ def compile_with(
     compiler = partial(_compiled, options, cut, unversioned_state(inputs))
     inference = Bypass(partial(compiler, role="inference"), module, inputs)
     backend = aot_autograd(
-        fw_compiler=lambda *graph: boxed(compiler(*graph, role="forward")),
-        bw_compiler=lambda *graph: boxed(compiler(*graph, role="backward")),
+        fw_compiler=lambda module, inputs: boxed(compiler(module, inputs, "forward")),
+        bw_compiler=lambda module, inputs: boxed(compiler(module, inputs, "backward")),
         inference_compiler=inference,
         partition_fn=_forward_and_backward,
         decompositions=decompositions(),

@@ -16,7 +16,7 @@ def save_what_reads_mutated_inputs(joint: fx.Graph) -> None:
     later = [each.mutated_input for each in outputs if isinstance(each, InputMutationAOTOutput)]
     pending = [node for node in joint.find_nodes(op="placeholder") if node.meta["desc"] in later]
     pending += [copy.all_input_nodes[0] for copy in copies]
-    readers = {}
+    readers: dict[fx.Node, None] = {}
     for node in pending:
         for user in node.users:
             if getattr(user.target, "is_view", False) or user.target is operator.getitem:
