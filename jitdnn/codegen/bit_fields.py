@@ -54,17 +54,25 @@ class BitFields:
     def _has_sign(self) -> bool:
         return self.dot is None or self.dot.left is not Word.u8x4
 
+    def number(self, words: Value, field: int) -> Value:
+        """One of each word's integers, plus the offset, as a float."""
+        raised = self._with_offset(words) << (32 - self._bits * (field + 1))
+        return raised.signed_shift(32 - self._bits).cast("sitofp", "float")
+
     def operand(self, words: Value, field: int) -> Value:
         bits, width, lanes = self._bits, 32 // self.terms, words.type.lanes
-        if self.offset:
-            words ^= _repeated(1 << (bits - 1), bits)
+        words = self._with_offset(words)
+        if self.dot is None:
+            return _at_the_top(words, bits, field).cast("sitofp", "float")
         if self.count == 1:
             return words
         if not self._has_sign:
             return (words >> bits * field) & _repeated((1 << bits) - 1, width)
         parts = words.bitcast(f"i{width}", lanes * self.terms) << (width - bits * (field + 1))
-        integers = parts.signed_shift(width - bits).bitcast("i32", lanes)
-        return integers if self.dot else integers.cast("sitofp", "float")
+        return parts.signed_shift(width - bits).bitcast("i32", lanes)
+
+    def _with_offset(self, words: Value) -> Value:
+        return words ^ _repeated(1 << (self._bits - 1), self._bits) if self.offset else words
 
     def operands(self, vectors: Iterable[Value], field: int) -> Iterator[Value]:
         """A vector that comes again, for another row, is taken apart only once."""
@@ -75,13 +83,30 @@ class BitFields:
             yield found[words]
 
     def add_term(self, total: Value, other: Value, operand: Value) -> Value:
-        return self.dot(total, operand, other) if self.dot else total.add_product(other, operand)
+        if self.dot is None:
+            return total.add_product(other, operand)
+        # Without a fence LLVM would add the products to each other first, and run out of registers.
+        as_floats = self.dot(total, operand, other).cast("bitcast", "float")
+        return as_floats.intrinsic("arithmetic.fence").cast("bitcast", "i32")
 
     def as_float(self, total: Value) -> Value:
         """The sum of the terms that `add_term` has added."""
+        if self.dot is None:
+            return total * 2.0 ** (self._bits - 32)
         if isinstance(self.dot, NibbleDot):
             total = self.dot.widened(total)
         return total.cast("sitofp", "float")
+
+
+def _at_the_top(words: Value, bits: int, field: int) -> Value:
+    """A field as the highest bits of its word. One shuffle does that, where a sign takes two shifts."""
+    byte, unused = divmod(bits * field, 8)
+    if bits < 8:  # LLVM shares this among the word's bytes.
+        words = (words << (8 - bits - unused)) & _repeated(0x100 - (1 << (8 - bits)), 8)
+    count = 4 * words.type.lanes
+    parts = words.bitcast("i8", count)
+    lanes = [lane - 3 + byte if lane % 4 == 3 else count + lane for lane in range(count)]
+    return parts.shuffle(lanes, parts.like(0)).bitcast("i32", words.type.lanes)
 
 
 def _repeated(pattern: int, period: int) -> int:

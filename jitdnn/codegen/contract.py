@@ -66,7 +66,8 @@ def contract(
         sums = copies[turn % len(copies)].registers
         for register, *vectors in zip(sums, *operands, strict=True):
             register.set(add_term(register.get(), *vectors))
-        if body_number == 0:
+        # LLVM would load a word again after a prefetch, and take it apart again.
+        if body_number == (fields.count - 1 if fields else 0):
             for view in filter(None, prefetch):
                 k.prefetch(view.at(**where))
 

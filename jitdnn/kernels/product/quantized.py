@@ -73,7 +73,7 @@ class Scaling:
             for column in ahead if "k" in self.scales.axes else ():
                 k.prefetch(own.scales.at(n=column))
             coming = [words.at(n=column) for column in ahead]
-            over, unroll = ["k", "field"], fields.count if fields.count > 1 else 2
+            over, unroll = ["k", "field"], fields.count
             sums = contract(k, factors, over, "n", fields.sum_type, unroll, coming, fields=fields)
             terms = own._less_zero_points(shape.tile(map(fields.as_float, sums.vectors.values())))
             pairs = zip(terms.vectors.values(), shape.vectors(own.scales), strict=True)
@@ -107,7 +107,7 @@ class Scaling:
                 loaded = list(replace(shape, dtype=fields.word).vectors(words.at(k=word)))
                 for field in range(fields.count):
                     values = (
-                        (fields.operand(vector, field) - centre) * scale
+                        (fields.number(vector, field) - centre) * scale
                         for vector, centre, scale in zip(loaded, centres, scales, strict=True)
                     )
                     position = start + word * fields.count + field

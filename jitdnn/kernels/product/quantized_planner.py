@@ -25,6 +25,8 @@ from jitdnn.kernels.tasks import TASK_ELEMENTS, in_tasks
 
 # The length of a K block, if weights are decoded in registers and if to a panel of floats.
 _DEPTH, _PACKED_DEPTH = 1024, 512
+# Weights stream best in whole panels, so few rows have longer K blocks, with this many activations.
+_FEW_ROWS_BLOCK, _LONGEST_DEPTH = 32 << 10, 8 << 10
 # Activations that are quantized share a scale with this many. Shorter runs than half would lose.
 _INTEGER_RUN = 32
 # Each row of a register tile may need an address register.
@@ -87,11 +89,11 @@ def plan_quantized_product(
     elif form.packs_b:
         scaling = weights.scaling(weights.longest_run(form.depth))
     else:
-        run = weights.longest_run(form.depth)
+        run = weights.longest_run(_DEPTH)
         # Short runs would spend their time on the scales.
         scaling = weights.scaling(run if run >= _INTEGER_RUN else weights.padded_group)
         scaling = scaling if scaling.is_centred else _with_sums(schedule, a, scaling)
-    depth = round_up(schedule.depth(form.depth), scaling.run)
+    depth = round_up(schedule.depth(schedule.settle("depth", form.depth)), scaling.run)
     plan_form(schedule, replace(form, depth=cast(int, depth)), a, b, result, then, scaling)
 
 
@@ -108,6 +110,7 @@ def _forms(schedule: Schedule, a: View, b: View, fields: BitFields) -> Iterator[
     target, lanes = schedule.target, schedule.target.lanes(data_type.f32)
     fewest, m = schedule.least(a["m"].size), schedule.value(a["m"].size)
     n, k = schedule.value(b["n"].size), schedule.value(b["k"].size)
+    depth = min(max(_FEW_ROWS_BLOCK // m // _DEPTH, 1) * _DEPTH, _LONGEST_DEPTH)
     for vectors in sorted({min(width, math.ceil(n / lanes)) for width in (2, 4)}):
         # Beside the sums are each column's word and operand, a row's element, and two spares.
         most = min(max((target.registers - 2 * vectors - 3) // vectors, 2), _MOST_ROWS)
@@ -115,7 +118,7 @@ def _forms(schedule: Schedule, a: View, b: View, fields: BitFields) -> Iterator[
         row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / (vectors * lanes))
         step = costs.decoding_micro_kernel_cycles(target, m / row_tiles, vectors)
         cycles = row_tiles * column_tiles * k / fields.terms * step
-        yield Form(cycles, False, "n", rows, vectors * lanes, _DEPTH, decodes_b=True)
+        yield Form(cycles, False, "n", rows, vectors * lanes, depth, decodes_b=True)
     if fields.dot is None:
         vectors = min(panel_vectors(target), math.ceil(n / lanes))
         rows = covering_rows(fewest, m, min(most_rows(target, vectors), _MOST_ROWS))
