@@ -99,7 +99,7 @@ class BitFields:
 
 
 def _at_the_top(words: Value, bits: int, field: int) -> Value:
-    """A field as the highest bits of its word. One shuffle does that, where a sign takes two shifts."""
+    """A field as its word's highest bits. That takes one shuffle, and the lowest two shifts."""
     byte, unused = divmod(bits * field, 8)
     if bits < 8:  # LLVM shares this among the word's bytes.
         words = (words << (8 - bits - unused)) & _repeated(0x100 - (1 << (8 - bits)), 8)

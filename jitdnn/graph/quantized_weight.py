@@ -21,7 +21,7 @@ class QuantizedWeight:
 
     _operator: QuantizedProduct
     _dtype: DType
-    _constants: dict[str, Constant]
+    _constants: list[Constant]
     _arrays: dict[str, Array]
 
     def __new__(cls, *arguments: object) -> "QuantizedWeight":
@@ -74,14 +74,13 @@ def from_parts(
     operator: QuantizedProduct, arrays: Mapping[str, Array], dtype: DType
 ) -> QuantizedWeight:
     weight = object.__new__(QuantizedWeight)
-    weight._operator, weight._dtype, weight._arrays = operator, dtype, {}
-    weight._constants = {name: Constant.of(array.copy()) for name, array in arrays.items()}
-    for name, constant in weight._constants.items():
-        # A program takes the words from where `packed` puts them, and the others as they lie.
-        own = constant.array
-        own = constant.packed(describe(own)).numpy() if name == "weights" else own.view()
+    weight._operator, weight._dtype, weight._constants, weight._arrays = operator, dtype, [], {}
+    for name, array in arrays.items():
+        array = array.copy()  # In row-major order.
+        weight._constants.append(constant := Constant.of(array))
+        # This is where programs take it from, for as long as the constant lives.
+        own = weight._arrays[name] = constant.packed(describe(array)).numpy()
         own.flags.writeable = False
-        weight._arrays[name] = own
     return weight
 
 

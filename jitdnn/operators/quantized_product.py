@@ -33,7 +33,7 @@ from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import common_float_type
 
-_STORED = "weights", "scales", "zero_points"
+STORED = "weights", "scales", "zero_points"
 _WORDS = {(8, True): Word.s8x4, (8, False): Word.u8x4, (4, True): Word.s4x8, (4, False): Word.u4x8}
 
 
@@ -90,7 +90,7 @@ class QuantizedProduct(Operator):
 
     kind = "quantized_product"
     flushes_subnormals = takes_epilogue = True
-    inputs = "src", *_STORED, "bias"
+    inputs = "src", *STORED, "bias"
     optional = "zero_points", "bias"
 
     def shapes(self, given: Shapes) -> Shapes:
@@ -102,7 +102,7 @@ class QuantizedProduct(Operator):
         return None
 
     def layouts(self, tensors: Descs, target: Target) -> Descs:
-        common_float_type({name: desc for name, desc in tensors.items() if name not in _STORED})
+        common_float_type({name: desc for name, desc in tensors.items() if name not in STORED})
         return {name: row_major(desc) for name, desc in tensors.items()}
 
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
@@ -138,7 +138,7 @@ class QuantizedProduct(Operator):
 
 def dequantized(apply: Apply, own: Quantization, tensors: Values, dtype: object) -> Any:
     """The real weights, of shape (outputs, inputs)."""
-    stored = {name: tensors.get(name) for name in _STORED}
+    stored = {name: tensors.get(name) for name in STORED}
     padded = apply(_Dequantize(own), stored, dtype=dtype)["dst"]
     return padded[:, : own.group_size].reshape(own.inputs, own.outputs).T
 
@@ -150,7 +150,7 @@ class _Dequantize(Operator):
     quantization: Quantization
 
     kind = "dequantize"
-    inputs = _STORED
+    inputs = STORED
     optional = ("zero_points",)
 
     def shapes(self, given: Shapes) -> Shapes:

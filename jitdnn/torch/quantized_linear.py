@@ -68,13 +68,15 @@ class QuantizedLinear(Layer):
         self.__class__ = stock  # type: ignore[assignment]
 
     def forward(self, input: Tensor) -> Tensor:
+        # Going round `Module.__getattr__` saves time, and Dynamo some guards.
+        own: Any = self._buffers
+        stored = own["words"], own["scales"], own["zero_points"]
         input, bias = autocast(input, self.bias)
         reason = objection(input, bias)
-        if reason is None and (input.shape[-1:] != self._settings[1:2] or not self.words.is_cpu):
+        if reason is None and (input.shape[-1:] != self._settings[1:2] or not stored[0].is_cpu):
             reason = UNSUITED
         if self._declines(reason):
             return functional.linear(input, self._real(), bias)
-        stored = self.words, self.scales, self.zero_points
         if not torch.compiler.is_dynamo_compiling():
             check_storages(*stored)
         result: Tensor = _linear(input, *stored, bias, self._settings)

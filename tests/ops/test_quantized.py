@@ -147,5 +147,36 @@ def test_only_quantize_makes_them():
 def test_a_program_reads_them_where_they_are():
     weight, x = ops.quantize(normal(1024, 512), 4, 32), normal(1, 512)
     [kernel] = jitdnn.jit(lambda x: ops.linear(x, weight)).kernels(x)
-    words = weight._constants["weights"].packed(kernel.parameters[1].desc).numpy()
-    assert np.shares_memory(words, weight._arrays["weights"])
+    for number, name in enumerate(["weights", "scales"]):
+        read = weight._constants[list(weight._arrays).index(name)]
+        packed = read.packed(kernel.parameters[1 + number].desc).numpy()
+        assert np.shares_memory(packed, weight._arrays[name])
+
+
+def test_layers_with_one_input_are_merged_if_their_formats_agree():
+    weights = [ops.quantize(normal(n, 64), 4, 32, zero_points=True) for n in (32, 16, 20)]
+    weights.append(ops.quantize(normal(16, 64), 4, 32))
+    x, bias = normal(3, 64), normal(16)
+
+    def heads(x):
+        ys = [ops.linear(x, w, bias if w is weights[1] else None) for w in weights]
+        return [y.max(-1) for y in ys]
+
+    fast = jitdnn.jit(heads)
+    np.testing.assert_allclose(fast(x), heads(x), atol=1e-5)
+    products = [each for each in fast.kernels(x) if "quantized_product" in each.explain()]
+    assert [each.parameters[-1].desc.dims[1] for each in products] == [48, 20, 16]
+
+
+def test_only_the_rows_that_are_read_are_computed():
+    x, weight = normal(6, 64), ops.quantize(normal(24, 64))
+    last = jitdnn.jit(lambda x: ops.linear(x, weight)[-1])
+    np.testing.assert_allclose(last(x), exact(x, weight)[-1], atol=1e-4)
+    assert "mb1ic64oc24" in last.kernels(x)[0].explain()
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_large_and_small_numbers_keep_their_digits(bits):
+    for size in np.float32([1e-25, 1e25]):
+        x, weight = normal(1, 64) * size, ops.quantize(normal(16, 64) / size, bits)
+        np.testing.assert_allclose(ops.linear(x, weight), exact(x, weight), atol=1e-4)

@@ -24,7 +24,7 @@ from jitdnn.operators.copies import Concat, Reorder
 from jitdnn.operators.eager import Array
 from jitdnn.operators.layouts import channels_last
 from jitdnn.operators.operator import Backward, Names
-from jitdnn.operators.quantized_product import QuantizedProduct
+from jitdnn.operators.quantized_product import STORED, QuantizedProduct
 from jitdnn.operators.views import Reshape, Slice, Strided, Viewing
 from jitdnn.operators.weighted import Weighted
 from jitdnn.runtime import host
@@ -78,7 +78,10 @@ def choose_layouts(graph: Graph, inputs: Sequence[Strided]) -> Placed:
 
 def is_packed(equation: Equation, name: str) -> bool:
     """Whether this input is constant weights, which the kernel gets in a layout of its own."""
-    is_weights = name == "weights" and isinstance(equation.operator, Weighted | QuantizedProduct)
+    if isinstance(equation.operator, QuantizedProduct):  # They stay as they are, on huge pages.
+        is_weights = name in STORED
+    else:
+        is_weights = name == "weights" and isinstance(equation.operator, Weighted)
     return is_weights and equation.inputs[name].constant is not None
 
 

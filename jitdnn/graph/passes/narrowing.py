@@ -20,6 +20,7 @@ from jitdnn.operators.compute import Compute
 from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.operators.layouts import any_axes
 from jitdnn.operators.normalization import Normalization
+from jitdnn.operators.quantized_product import QuantizedProduct
 from jitdnn.operators.views import Reshape, Slice, Transpose, merged_runs
 
 # The positions along each axis, in rising order.
@@ -111,7 +112,7 @@ def _followers(equation: Equation, cut: set[int]) -> list[str]:
         reductions = [step[0] for step in operator.formula.steps if isinstance(step[0], Reduce)]
         if not any(any_axes(rank)[axis] in each.axes for axis in cut for each in reductions):
             return [*equation.inputs]
-    if type(operator) is InnerProduct and cut == {0}:
+    if type(operator) in (InnerProduct, QuantizedProduct) and cut == {0}:
         return ["src"]
     if isinstance(operator, Normalization) and not operator.is_given and not operator.groups:
         return ["src"] if cut <= {*operator.statistics_dims} - {*operator.weights_dims} else []

@@ -4,7 +4,7 @@ That packs the input once, and the threads wait once. It runs after epilogues ar
 alone the layers that have one: a pass over their results would cost more than merging saves.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,9 +15,13 @@ from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.rewriting import Rewrite, rewritten
 from jitdnn.graph.sizes import examples_of
 from jitdnn.graph.tracer import Tracer
+from jitdnn.kernels.product.quantized import PANEL
 from jitdnn.operators.attention import Attention
+from jitdnn.operators.eager import DType
 from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.operators.matmul import MatMul
+from jitdnn.operators.operator import Operator
+from jitdnn.operators.quantized_product import QuantizedProduct
 from jitdnn.operators.views import Viewing
 from jitdnn.operators.weighted import Weighted
 
@@ -47,36 +51,57 @@ def _groups(graph: Graph) -> list[list[Equation]]:
     groups: list[list[Equation]] = []
     source, open_groups = None, dict[object, list[Equation]]()
     for equation in graph.equations:
-        if not isinstance(equation.operator, Weighted | MatMul | Attention):
+        if not isinstance(equation.operator, Weighted | QuantizedProduct | MatMul | Attention):
             continue
         if equation.inputs.get("src") is not source:
             groups += open_groups.values()
             source, open_groups = equation.inputs.get("src"), {}
         if _can_merge(equation) and equation.result not in returned:
-            types = [value.dtype for value in (equation.result, equation.inputs["weights"])]
-            open_groups.setdefault((*types,), []).append(equation)
+            open_groups.setdefault(_kind(equation), []).append(equation)
     return [*groups, *open_groups.values()]
 
 
 def _can_merge(layer: Equation) -> bool:
-    if type(layer.operator) is not InnerProduct or layer.then:
+    if type(layer.operator) not in (InnerProduct, QuantizedProduct) or layer.then:
         return False
-    weights, *bias = (value for name, value in layer.inputs.items() if name != "src")
-    is_constant = all(each.constant and each.dtype == weights.dtype for each in (weights, *bias))
-    return is_constant and all(examples_of(weights.shape))
+    if not all(value.constant for name, value in layer.inputs.items() if name != "src"):
+        return False
+    if isinstance(layer.operator, QuantizedProduct):  # A padded panel would lie between two layers.
+        return layer.operator.quantization.outputs % PANEL == 0
+    return all(examples_of(layer.inputs["weights"].shape))
+
+
+def _kind(layer: Equation) -> Hashable:
+    """It is equal for the layers that may be merged. One with no bias can be given zeros."""
+    types = {name: value.dtype for name, value in layer.inputs.items()}
+    types["bias"] = _bias_type(layer)
+    return _with_outputs(layer.operator, 0), layer.result.dtype, frozenset(types.items())
+
+
+def _bias_type(layer: Equation) -> DType:
+    like = "src" if isinstance(layer.operator, QuantizedProduct) else "weights"
+    return layer.inputs.get("bias", layer.inputs[like]).dtype
+
+
+def _with_outputs(operator: Operator, outputs: int) -> Operator:
+    if isinstance(operator, QuantizedProduct):
+        return replace(operator, quantization=operator.quantization._replace(outputs=outputs))
+    return operator
 
 
 def _merged(trace: Rewrite, source: Value, layers: Sequence[Equation]) -> Tracer:
-    weights = [layer.inputs["weights"] for layer in layers]
-    tensors = {"src": Tracer(trace, source), "weights": _joined(trace, weights)}
+    first, widths = layers[0], [layer.result.shape[1] for layer in layers]
+    tensors = {"src": Tracer(trace, source)}
+    for name in first.inputs:
+        if name not in ("src", "bias"):
+            tensors[name] = _joined(trace, [layer.inputs[name] for layer in layers])
     if any("bias" in layer.inputs for layer in layers):
-        zeros = [trace.lifted(np.zeros(each.shape[0], each.dtype)).value for each in weights]
+        dtype = _bias_type(first)
+        zeros = [trace.lifted(np.zeros(width, dtype)).value for width in widths]
         biases = [layer.inputs.get("bias", own) for layer, own in zip(layers, zeros, strict=True)]
         tensors["bias"] = _joined(trace, biases)
-    first = layers[0]
-    return trace.apply(first.operator, tensors, dtype=first.result.dtype, name=first.names[0])[
-        "dst"
-    ]
+    operator = _with_outputs(first.operator, sum(widths))
+    return trace.apply(operator, tensors, dtype=first.result.dtype, name=first.names[0])["dst"]
 
 
 def _joined(trace: Rewrite, pieces: Sequence[Value]) -> Tracer:
