@@ -21,6 +21,7 @@ class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.has_fma, self.converts_f16 = target.fused_multiply_add, target.converts_f16
+        self.has_halves = target.has_halves
         self._serial = itertools.count()
         self._open: list[Function] = []
         self._definitions: list[str] = []

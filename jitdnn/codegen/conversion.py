@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jitdnn.codegen.elements import Element, Word
-from jitdnn.codegen.value import Value
+from jitdnn.codegen.value import Type, Value
 from jitdnn.core.data_types import data_type
 from jitdnn.core.errors import UnimplementedError
 
@@ -83,7 +83,8 @@ def widen(value: Value, stored: Element, compute: Element) -> Value:
         return value.cast(extension if stored.itemsize < compute.itemsize else "trunc", element)
     if stored in _LONG:
         return value.cast("uitofp" if stored in _UNSIGNED else "sitofp", element)
-    return value.cast(extension, "i32").cast("sitofp", element)
+    whole = _spread(value) if stored is data_type.u8 else value.cast(extension, "i32")
+    return whole.cast("sitofp", element)
 
 
 def narrow(value: Value, stored: Element) -> Value:
@@ -117,7 +118,35 @@ def narrow(value: Value, stored: Element) -> Value:
     value = value.where(value < low + span - 1, low + span - 1)
     # Adding this number leaves the rounded value in the lowest bits.
     no_fraction = 1.5 * 2.0 ** FORMATS[value.type.element].fraction_bits
-    return (value + no_fraction).cast("bitcast", f"i{value.type.bits}").cast("trunc", element)
+    return _gathered((value + no_fraction).cast("bitcast", f"i{value.type.bits}"), element)
+
+
+def _spread(value: Value, at_top: bool = False) -> Value:
+    """Each integer in 32 bits, whose others are zero."""
+    size = value.type.bits // 8
+    if not value.k.has_halves or value.type.lanes != 8:
+        whole = value.cast("zext", "i32")
+        return whole << (32 - 8 * size) if at_top else whole
+    # A load can fill both halves for nothing. The fence keeps LLVM from undoing that.
+    both = value.bitcast("double", size).shuffle([*range(size)] * (4 // size))
+    data = both.intrinsic("arithmetic.fence").bitcast("i8", 32)
+    order: list[int] = []
+    for lane in range(8):
+        first, zeros = lane // 4 * 16 + lane * size, [32] * (4 - size)
+        own = [*range(first, first + size)]
+        order += zeros + own if at_top else own + zeros
+    return data.shuffle(order, data.like(0)).bitcast("i32", 8)
+
+
+def _gathered(value: Value, element: str) -> Value:
+    """The lowest bits of each integer."""
+    if not value.k.has_halves or value.type != Type("i32", 8) or element == "i32":
+        return value.cast("trunc", element)
+    size = Type(element).bits // 8
+    half = [4 * lane + byte for lane in range(4) for byte in range(size)] * (4 // size)
+    within = value.bitcast("i8", 32).shuffle([*half, *(16 + at for at in half)])
+    halves = within.bitcast("float", 8).intrinsic("arithmetic.fence")
+    return halves.shuffle([*range(size), *range(4, 4 + size)]).bitcast(element, 8)
 
 
 def _truncated(value: Value, element: str) -> Value:
@@ -129,10 +158,10 @@ def _truncated(value: Value, element: str) -> Value:
 
 
 def _decode(value: Value, small: FloatFormat) -> Value:
-    single, bits = FORMATS["float"], value.cast("zext", "i32")
-    shift = single.fraction_bits - small.fraction_bits
+    single = FORMATS["float"]
     if small.exponent_bits == single.exponent_bits:
-        return (bits << shift).cast("bitcast", "float")
+        return _spread(value, at_top=True).cast("bitcast", "float")
+    bits, shift = value.cast("zext", "i32"), single.fraction_bits - small.fraction_bits
     magnitude = bits & ((1 << small.sign_position) - 1)
     normal = (magnitude << shift) + ((single.bias - small.bias) << single.fraction_bits)
     subnormal = magnitude.cast("sitofp", "float") * 2.0 ** (1 - small.bias - small.fraction_bits)
@@ -149,7 +178,7 @@ def _encode(value: Value, small: FloatFormat) -> Value:
     half = ((bits >> shift) & 1) + (1 << (shift - 1)) - 1  # Adding it rounds ties to even.
     quiet_nan = small.infinity | (1 << (small.fraction_bits - 1))
     if rebias == 0:
-        return ((bits + half) >> shift).where(value.equals(value), quiet_nan).cast("trunc", "i16")
+        return _gathered(((bits + half) >> shift).where(value.equals(value), quiet_nan), "i16")
     magnitude = bits & ((1 << wide.sign_position) - 1)
     result = (magnitude + half - (rebias << wide.fraction_bits)) >> shift
     # Adding this number leaves a subnormal result, rounded, in the lowest bits.

@@ -138,6 +138,11 @@ class Target:
         """Whether it has instructions that convert between f16 and f32."""
         return self.architecture == "aarch64" or "f16c" in self.features
 
+    @property
+    def has_halves(self) -> bool:
+        """Whether a vector has two halves, within which bytes move faster than between them."""
+        return self.vector_bytes == 32
+
     def lanes(self, dtype: Element) -> int:
         return self.vector_bytes // dtype.itemsize
 

@@ -67,6 +67,7 @@ class Emitter(Protocol):
 
     has_fma: bool
     converts_f16: bool
+    has_halves: bool
 
     def emit(self, instruction: str) -> None: ...
     def define(self, type: Type, instruction: str) -> Value: ...

@@ -59,8 +59,9 @@ def plan_direct(schedule: Schedule, layer: Layer) -> None:
     layer = replace(layer, src=src, weights=weights, zero_point=zero)
     reads_padding, candidates = any(w.reads_padding for w in layer.windows), {}
     lanes = schedule.target.lanes(layer.sum_type)
+    is_narrow = operand_type(src.dtype) is not src.dtype
     for form in forms(layer):
-        if reads_padding or not _is_readable(layer.src, form, lanes):
+        if reads_padding or is_narrow or not _is_readable(layer.src, form, lanes):
             candidates[form.name] = _Candidate(schedule, layer, form, has_patch=True)
         is_readable = _is_readable(layer.src, form, lanes, _FEW_PLANES)
         if is_readable and (not reads_padding or (layer.skips_padding and not form.spans_rows)):
@@ -80,10 +81,10 @@ def _is_readable(src: View, form: Form, lanes: int, planes: int = 0) -> bool:
 
     Its inputs must be neighbours, unless there are no more of them than `planes`.
     """
-    if operand_type(src.dtype) is not src.dtype:
-        return False
     if form.vector_axis == "group":
         return src["group"].holds_vectors(lanes)
+    if operand_type(src.dtype) is not src.dtype:
+        return False
     inputs = src["input"]
     is_near = inputs.step == 1 or cast(int, inputs.size) <= planes
     return form.vector_axis == "output" and is_near and not inputs.blocks
@@ -258,7 +259,7 @@ class _Candidate(Candidate):
         """Whether a depthwise row's taps are unrolled, so that neighbouring pixels share loads."""
         is_depthwise = self.vector_axis == "group" and self.layer.inputs == 1
         is_short = self.row.subgrids == 1 and 1 < self.row.taps <= _FEW_TAPS
-        return is_depthwise and is_short and not self.has_patch
+        return is_depthwise and is_short and not (self.has_patch and self.spans_rows)
 
     def _fewest_pixels(self) -> Index:
         """How small blocks may be cut for more tasks."""
@@ -319,6 +320,8 @@ class _Candidate(Candidate):
         addressing = costs.PIXEL_ADDRESS.cycles(target, addresses) / (layer.inputs * self.taps)
         # Groups share no operand, so each of their multiply-adds has a load of its own.
         load = costs.UNSHARED_LOAD.cycles(target) if is_group else 0
+        if is_group and not self.has_patch:
+            load += costs.widening_cycles(target, layer.src.dtype)
         load /= self.row.taps if self.shares_loads else 1
         for rows in range(most, 0, -1):
             if heights := self._tile_heights(rows):
