@@ -2,12 +2,12 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from jitdnn.codegen.view import View
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.zero_points import ZeroPoint
-from jitdnn.operators.operator import Operator, Pass
+from jitdnn.operators.operator import Names, Operator, Pass
 from jitdnn.operators.tensors import Tensors
 
 
@@ -46,7 +46,7 @@ class Weighted(Operator):
     """Its three directions are one product with the roles exchanged, so `plan` serves them all."""
 
     flushes_subnormals = takes_epilogue = True
-    inputs = "src", "weights", "bias"
+    inputs: ClassVar[Names] = "src", "weights", "bias"
     passes = (
         Pass(("diff_dst", "weights"), ("diff_src",)),
         Pass(("src", "diff_dst"), ("diff_weights",), ("diff_bias",), "backward_weights"),

@@ -33,6 +33,7 @@ from jitdnn.ops._padding import pad
 from jitdnn.ops._pooling import adaptive_avg_pool, avg_pool, interpolate, max_pool
 from jitdnn.ops._quantization import quantize
 from jitdnn.ops._recurrent import gru, lstm, rnn
+from jitdnn.ops._static_quantization import dequantize_linear, quantize_linear
 
 __all__ = [
     "PackedWeight",
@@ -43,6 +44,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "cross_entropy",
+    "dequantize_linear",
     "dropout",
     "embedding",
     "group_norm",
@@ -62,6 +64,7 @@ __all__ = [
     "pad",
     "prelu",
     "quantize",
+    "quantize_linear",
     "rms_norm",
     "rnn",
     "scaled_dot_product_attention",

@@ -8,14 +8,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jitdnn.codegen.conversion import compute_type
-from jitdnn.core.data_types import data_type_of
+from jitdnn.core.data_types import data_type, data_type_of
 from jitdnn.core.tracing import Formula, Traced
 from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.passes.fusion import MOST_INPUTS, MOST_STEPS, as_stored
+from jitdnn.graph.patterns import is_same
 from jitdnn.graph.rewriting import Rewrite, after_views, before_views, rewritten
 from jitdnn.graph.tracer import Trace, Tracer
 from jitdnn.operators.compute import Compute
 from jitdnn.operators.elementwise import Elementwise
+from jitdnn.operators.static_quantization import IntegerLayer
+from jitdnn.operators.types import BYTES
 
 
 def fuse_epilogues(graph: Graph) -> Graph:
@@ -37,9 +40,14 @@ def _as_epilogue(trace: Rewrite, work: Equation) -> list[Tracer] | None:
 def _suits(kernel: Equation, value: Value, work: Equation, operator: Compute) -> bool:
     if not kernel.operator.takes_epilogue or len(kernel.results) > 1:
         return False
-    is_alike = value.type == work.result.type
+    is_alike, most_inputs = value.type == work.result.type, MOST_INPUTS
+    if isinstance(kernel.operator, IntegerLayer):
+        # It can store bytes too. Most of its operands are scales, which are single numbers.
+        types = {data_type_of(each.dtype) for each in (value, work.result)}
+        is_alike = is_same(value.shape, work.result.shape) and types <= {data_type.f32, *BYTES}
+        most_inputs *= 2
     steps = len(operator.formula.steps) + (len(kernel.then.formula.steps) if kernel.then else 0)
-    fits = steps <= MOST_STEPS and len(kernel.inputs) + len(work.inputs) <= MOST_INPUTS
+    fits = steps <= MOST_STEPS and len(kernel.inputs) + len(work.inputs) <= most_inputs
     return is_alike and fits and operator.arithmetic is compute_type(data_type_of(value.dtype))
 
 
@@ -65,7 +73,7 @@ def _fused(
     count = len(earlier) + len(moved)
     then = Elementwise(Formula.of(function, 1 + count), operand_count=count)
     inputs = {**kernel.inputs, **dict(zip(then.inputs[1:], earlier + moved, strict=True))}
-    result = replace(kernel.result)
+    result = replace(kernel.result, dtype=work.result.dtype)
     results = dict.fromkeys(kernel.results, result)
     trace.add(Equation(kernel.operator, inputs, results, kernel.names + work.names, then))
     return after_views(views, Tracer(trace, result))

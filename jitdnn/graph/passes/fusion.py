@@ -15,6 +15,7 @@ from jitdnn.core.traced_math import cast as rounded
 from jitdnn.core.tracing import Formula, Traced
 from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.operators.compute import Compute
+from jitdnn.operators.static_quantization import Requantize
 
 # Beyond these, a kernel would run out of registers and take long to compile.
 MOST_STEPS, MOST_INPUTS = 160, 12
@@ -100,6 +101,8 @@ def fuse_formulas(graph: Graph) -> Graph:
         may_join = len(hosts) == 1 or (len(hosts) <= _MOST_COPIES and _is_cheap(equation))
         may_join = may_join and all(reader in groups for reader in readers)
         may_join = may_join and equation not in kept
+        # What is rounded to 8 bits should leave its layer in 8 bits, whatever reads it.
+        may_join = may_join and not isinstance(equation.operator, Requantize)
         if not (may_join and all(group.takes(equation) for group in hosts)):
             hosts = {led.setdefault(equation, Group())}
         for group in hosts:

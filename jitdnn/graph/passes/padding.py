@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jitdnn.core.layout import Ints
 from jitdnn.graph.graph import Equation, Graph, Value
+from jitdnn.graph.patterns import number_in
 from jitdnn.graph.rewriting import Rewrite, after_views, inputs_of, rewritten
 from jitdnn.graph.sizes import examples_of, is_symbolic
 from jitdnn.graph.tracer import Tracer
@@ -32,8 +33,10 @@ def _folded(trace: Rewrite, equation: Equation) -> list[Tracer] | None:
     operator = equation.operator
     if not isinstance(operator, Convolution | AveragePooling | MaxPooling):
         return None
-    fill = -inf if isinstance(operator, MaxPooling) else 0
-    padded = _unpadded(trace, equation.inputs["src"], fill)
+    fill: float | None = -inf if isinstance(operator, MaxPooling) else 0
+    if "src_zero" in equation.inputs:
+        fill = number_in(equation.inputs["src_zero"])
+    padded = None if fill is None else _unpadded(trace, equation.inputs["src"], fill)
     wider = _with_padding(operator, padded) if padded and len(equation.results) == 1 else None
     if padded is None or wider is None:
         return None
@@ -77,7 +80,7 @@ def _unpadded(trace: Rewrite, value: Value, fill: float) -> _Padded | None:
         axis, pieces = concat.operator.axis, [*concat.inputs.values()]
         if axes.index(axis) < 2 or axis in widths or len(pieces) > 3:
             break
-        data = [n for n, piece in enumerate(pieces) if not _is_filled(trace, piece, fill)]
+        data = [n for n, piece in enumerate(pieces) if not is_filled(trace, piece, fill)]
         if len(data) != 1 or not all(examples_of(pieces[data[0]].shape)):
             break
         lengths = [piece.shape[axis] for piece in pieces]
@@ -91,7 +94,8 @@ def _unpadded(trace: Rewrite, value: Value, fill: float) -> _Padded | None:
     return _Padded(after_views(views, Tracer(trace, value)), before, after)
 
 
-def _is_filled(trace: Rewrite, piece: Value, fill: float) -> bool:
+def is_filled(trace: Rewrite, piece: Value, fill: float) -> bool:
+    """Whether it is a constant, all of whose elements are this number."""
     view = trace.producers.get(piece)
     source = view.inputs["src"] if view and isinstance(view.operator, Broadcast) else piece
     return source.constant is not None and bool((source.constant.array == fill).all())

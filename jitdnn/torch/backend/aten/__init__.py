@@ -10,6 +10,7 @@ from jitdnn.torch.backend.aten import (  # noqa: F401
     norms,
     pointwise,
     pooling,
+    quantized,
     reductions,
     views,
 )
