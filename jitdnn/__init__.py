@@ -6,6 +6,7 @@ from jitdnn.core.attributes import primitive_attr
 from jitdnn.core.engine import engine, stream
 from jitdnn.core.enums import (
     algorithm,
+    fpmath_mode,
     normalization_flags,
     prop_kind,
     query,
@@ -112,6 +113,7 @@ __all__ = [
     "engine",
     "error",
     "export",
+    "fpmath_mode",
     "get_num_threads",
     "grad",
     "group_normalization_backward",

@@ -14,6 +14,7 @@ from jitdnn import memory
 from jitdnn.codegen.target import TARGETS
 from jitdnn.core.keys import key_name
 from jitdnn.core.layout import reach
+from jitdnn.core.memory import has_array_form
 from jitdnn.operators import lowering
 from jitdnn.reference import convolution, deconvolution, inner_product, matmul
 from jitdnn.reference.compare import TOLERANCE, relative_error
@@ -82,7 +83,7 @@ def guarded_bytes(size, at_end=True):
 
 def guarded(desc, at_end=True):
     """A memory that is full of NaN, padding included, and lies against a guard page."""
-    if desc.inner_blocks:
+    if not has_array_form(desc):
         storage = guarded_bytes(desc.get_size(), at_end)
         result = memory(desc, jitdnn.engine(), storage)
         storage[:] = 0xFF
@@ -95,7 +96,7 @@ def guarded(desc, at_end=True):
 
 
 def fill(tensor, values):
-    if tensor.get_desc().inner_blocks:
+    if not has_array_form(tensor.get_desc()):
         tensor.write(values)
     else:
         tensor.numpy()[...] = values  # Unlike write, this takes a broadcast layout.
@@ -112,9 +113,7 @@ def padding_is_zero(tensor):
     desc = tensor.get_desc()
     clean = memory(desc, jitdnn.engine())
     clean.write(tensor.numpy())
-    return not desc.inner_blocks or np.array_equal(
-        clean.get_data_handle(), tensor.get_data_handle()
-    )
+    return has_array_form(desc) or np.array_equal(clean.get_data_handle(), tensor.get_data_handle())
 
 
 def describe(kind, desc, isa=None, attr=None, plan=None):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from jitdnn.codegen.tile import Tile
 from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import View
-from jitdnn.core.tracing import Formula
+from jitdnn.core.tracing import Formula, Traced
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,20 @@ class Epilogue:
         return Epilogue(self.formula, tuple(map(change, self.operands)))
 
     def after_adding(self, addend: View | None) -> Epilogue:
-        if addend is None:
+        return self._after(operator.add, addend)
+
+    def after_multiplying(self, *factors: View | None) -> Epilogue:
+        epilogue = self
+        for factor in reversed(factors):
+            epilogue = epilogue._after(operator.mul, factor)
+        return epilogue
+
+    def _after(self, first: Callable[[Traced, Traced], Traced], operand: View | None) -> Epilogue:
+        if operand is None:
             return self
         then = self.formula or (lambda value: value)
-        formula = Formula.of(lambda x, y, *rest: then(x + y, *rest), 2 + len(self.operands))
-        return Epilogue(formula, (addend, *self.operands))
+        formula = Formula.of(lambda x, y, *rest: then(first(x, y), *rest), 2 + len(self.operands))
+        return Epilogue(formula, (operand, *self.operands))
 
     def reads(self, view: View) -> bool:
         return any(operand.buffer == view.buffer for operand in self.operands)

@@ -2,16 +2,18 @@
 
 from collections.abc import Collection, Sequence
 from itertools import combinations
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitdnn.core.buffers import address_of, as_array
+from jitdnn.core.data_types import NIBBLES
 from jitdnn.core.descriptor import MemoryDesc, outline_of, reach_of
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints, flat_factors
-from jitdnn.core.memory import memory
+from jitdnn.core.memory import has_array_form, memory
 from jitdnn.core.overlap import may_overlap, may_overlap_itself
 
 # The names of each input and output that may be the very same tensor.
@@ -24,6 +26,8 @@ class Parameter(NamedTuple):
     name: str
     desc: MemoryDesc
     is_output: bool
+    # Whether a row-major tensor will do that is flat, or has more or fewer dims of 1.
+    takes_flat: bool = False
 
 
 def in_place_outputs(parameters: Sequence[Parameter], in_place: InPlace) -> dict[int, int]:
@@ -113,21 +117,27 @@ class _Slot:
     def __init__(self, operation: str, parameter: Parameter) -> None:
         desc = self.desc = parameter.desc
         self.subject = f"{operation}: {parameter.name}"
-        self.is_output = parameter.is_output
+        self.is_output, self.takes_flat = parameter.is_output, parameter.takes_flat
         self.dtype, self.itemsize = desc.data_type.numpy_dtype, desc.data_type.itemsize
         self.is_empty = 0 in desc.dims
         self.first, self.end = (offset * self.itemsize for offset in reach_of(desc))
-        # No array has the strides of a blocked layout.
-        self.byte_strides = () if desc.inner_blocks else self._in_bytes(desc.strides)
+        self.byte_strides = self._in_bytes(desc.strides) if has_array_form(desc) else ()
 
     def refusal(self, complaint: str) -> InvalidArgumentsError:
         return InvalidArgumentsError(f"{self.subject} {complaint}")
 
     def bind_array(self, array: NDArray[Any], needs_alignment: bool) -> int:
+        if self.desc.data_type in NIBBLES:
+            raise self.refusal(
+                f"is an array, but {self.desc.data_type.name} has two elements to a byte; "
+                "create a memory from the primitive descriptor's layout and write() to it"
+            )
         if array.dtype != self.dtype:
             raise self._wrong_dtype(array.dtype)
         if array.shape != self.desc.dims:
-            raise self._wrong_dims(array.shape)
+            if not (array.flags.c_contiguous and self._is_reshaped(array.shape)):
+                raise self._wrong_dims(array.shape)
+            array = array.reshape(self.desc.dims)
         if self.is_empty:
             return 0
         if array.strides != self.byte_strides:
@@ -148,6 +158,10 @@ class _Slot:
             raise self._read_only()
         return address, raw
 
+    def _is_reshaped(self, dims: Ints) -> bool:
+        given, own = ([size for size in each if size != 1] for each in (dims, self.desc.dims))
+        return self.takes_flat and given in (own, [prod(own)])
+
     def _check_array_strides(self, strides: Ints) -> None:
         if self.desc.inner_blocks:
             raise self.refusal(
@@ -166,7 +180,11 @@ class _Slot:
         if given.is_zero():
             raise self.refusal(f"has the zero descriptor, but the primitive expects {desc}")
         if given.data_type is not desc.data_type:
+            if given.data_type in NIBBLES or desc.data_type in NIBBLES:
+                raise self.refusal(f"is {given}, but the primitive expects {desc}; reorder it")
             raise self._wrong_dtype(given.data_type.numpy_dtype)
+        if self._is_reshaped(given.dims) and given == MemoryDesc(given.dims, given.data_type):
+            return 0
         is_parent = given.dims != desc.dims
         if is_parent and not (
             desc._is_submemory

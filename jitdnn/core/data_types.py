@@ -29,10 +29,13 @@ class data_type(NamedEnum):
     u32 = 11
     s64 = 12
     u64 = 13
+    # Only a `memory` holds these: two to a byte, the first in the low half.
+    s4 = 14
+    u4 = 15
 
     @cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
-        """NumPy's type for the same bits."""
+        """NumPy's type for the same bits or, for 4 bits, the byte that holds the same value."""
         if self is data_type.undef:
             raise InvalidArgumentsError("data_type.undef has no NumPy counterpart")
         if self is data_type.bf16:
@@ -40,11 +43,11 @@ class data_type(NamedEnum):
 
             bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
             return bfloat16
-        return _NUMPY_DTYPES[self]
+        return _NUMPY_DTYPES[NIBBLES.get(self, self)]
 
     @cached_property
     def itemsize(self) -> int:
-        """The bytes in one element; 0 for `undef`."""
+        """The bytes in one element, rounded up; 0 for `undef`."""
         return 0 if self is data_type.undef else self.numpy_dtype.itemsize
 
 
@@ -65,6 +68,8 @@ _ARRAY_DTYPES: dict[data_type, np.dtype[Any]] = {
     data_type.u64: np.dtype(np.uint64),
 }
 ONLY_IN_GRAPHS = frozenset(_ARRAY_DTYPES)
+# The 4-bit types, each with the byte that its values widen to.
+NIBBLES = {data_type.s4: data_type.s8, data_type.u4: data_type.u8}
 _NUMPY_DTYPES = _DNNL_DTYPES | _ARRAY_DTYPES
 _NUMPY_FLOATS = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16)
 _BY_NAME = {member.name: member for member in data_type if member not in _ARRAY_DTYPES}

@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike, NDArray
 
-from jitdnn.core.data_types import as_data_type, data_type_of
+from jitdnn.core.data_types import NIBBLES, as_data_type, data_type_of
 from jitdnn.core.data_types import data_type as DataType
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.core.layout import (
@@ -44,7 +44,7 @@ class MemoryDesc:
 
     Without a tag or strides the layout is row-major. Equality ignores the strides of unpadded
     size-1 axes, which address nothing. For matmul and reorder, a dim or a stride may be
-    `RUNTIME_DIM_VAL`, and each call's argument then gives it.
+    `RUNTIME_DIM_VAL`, and each call's argument then gives it. A layout of s4 or u4 has no gaps.
 
     Attributes:
         dims: The logical sizes, in an order that does not depend on the layout.
@@ -67,6 +67,7 @@ class MemoryDesc:
     _is_submemory: bool
     _identity: tuple[object, ...]
     # What `reach` and `outlined` give. A descriptor with run-time dims has none.
+    # The reach of 4-bit elements counts bytes, so that `itemsize` scales every reach alike.
     _reach: tuple[int, int]
     _outline: Outline
     _measures: Ints
@@ -118,6 +119,8 @@ class MemoryDesc:
         if not self.strides or 0 in self.dims or self.offset0:
             return 0
         first, end = self._reach
+        if self.data_type in NIBBLES:
+            return end
         blocks = block_sizes(self.ndims, self.inner_blocks)
         whole_steps = (
             size // block * stride
@@ -290,7 +293,7 @@ def dense(dims: Ints, dtype: DataType, order: Ints | None) -> MemoryDesc:
             live[dim] = step
             inside_out.append(dim)
         step *= dims[dim]
-    if min(dims) < 1 or step * dtype.itemsize >= SIZE_LIMIT:
+    if min(dims) < 1 or step * dtype.itemsize >= SIZE_LIMIT or dtype in NIBBLES:
         dims = _checked_dims(dims, may_be_runtime=True)
         padded, usual_strides = dense_layout(dims, order or range(rank), ())
         return _assembled(dims, dtype, usual_strides, padded)
@@ -313,7 +316,20 @@ def _assembled(dims: Ints, dtype: DataType, strides: Ints, padded: Ints, *rest: 
     derived["_reach"] = reach(desc)
     _check_size(desc)
     derived["_outline"], derived["_measures"] = outlined(desc, dtype)
+    if dtype in NIBBLES and strides:
+        _check_gapless(desc)
+        derived["_reach"] = 0, (desc._reach[1] + 1) // 2
     return desc
+
+
+def _check_gapless(desc: MemoryDesc) -> None:
+    """Elements that share bytes are packed and unpacked as one run."""
+    is_spaced = any(sign < 0 or gap != 0 for _, sign, gap in desc._outline.strides)
+    if is_spaced or desc._is_submemory or desc._reach != (0, prod(desc.padded_dims)):
+        raise UnimplementedError(
+            f"memory.desc: {desc.data_type.name} takes no gaps, repeats or submemories, "
+            f"but got dims {desc.dims} with strides {desc.strides}"
+        )
 
 
 def _with_fields(

@@ -140,6 +140,16 @@ class scratchpad_mode(NamedEnum):
     user = 1
 
 
+class fpmath_mode(NamedEnum):
+    """The narrowest type to which a product may round its f32 factors."""
+
+    strict = 0
+    bf16 = 1
+    f16 = 2
+    any = 3
+    tf32 = 4
+
+
 class query(NamedEnum):
     """What `query_md` and `query_s64` can ask of a primitive descriptor."""
 

@@ -2,6 +2,8 @@
 
 __all__ = [
     "ATTR_MULTIPLE_POST_OP",
+    "ATTR_SCALES",
+    "ATTR_ZERO_POINTS",
     "BIAS",
     "DIFF_BIAS",
     "DIFF_DST",
@@ -101,6 +103,9 @@ DIFF_SHIFT = 256
 
 MULTIPLE_SRC = 1024
 MULTIPLE_DST = 2048
+# These are combined with the key of the tensor that they are for.
+ATTR_SCALES = 4096
+ATTR_ZERO_POINTS = 8192
 # Not in DNNL.
 SEQ_LENGTHS = 96
 
@@ -112,6 +117,8 @@ def ATTR_MULTIPLE_POST_OP(index: int) -> int:
 
 def key_name(key: object) -> str:
     """The first name that `key` has above, for messages."""
+    if isinstance(key, int) and key % ATTR_SCALES and ATTR_SCALES < key < ATTR_MULTIPLE_POST_OP(0):
+        return f"{key_name(key & -ATTR_SCALES)} | {key_name(key % ATTR_SCALES)}"
     names = (name for name, value in globals().items() if name in __all__ and value == key)
     return next(names, repr(key))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from jitdnn.core import buffers, data_types, tags
+from jitdnn.core.data_types import NIBBLES
 from jitdnn.core.descriptor import MemoryDesc, reach_of
 from jitdnn.core.engine import Engine, checked_engine
 from jitdnn.core.errors import InvalidArgumentsError
@@ -104,9 +107,9 @@ class memory:
 
     def numpy(self) -> NDArray[Any]:
         """The values in logical order: a view of a strided layout, or a read-only copy of a
-        blocked one."""
+        blocked or 4-bit one."""
         view = _factored_view(self._desc, self._storage)
-        if not self._desc.inner_blocks:
+        if has_array_form(self._desc):
             return view
         values = _unblocked(self._desc, view)[tuple(map(slice, self._desc.dims))]
         values = np.ascontiguousarray(values)
@@ -116,19 +119,20 @@ class memory:
     def write(self, array: ArrayLike) -> None:
         """Copy in values that are in logical order, whatever the layout."""
         md, storage = self._desc, self._storage
-        view = _factored_view(md, storage)
-        if not storage.writable:
-            raise InvalidArgumentsError("memory.write: the buffer is read-only")
-        values = _checked_values(md, array)
-        if md.inner_blocks:
-            padded = _unblocked(md, view)
-            padded[tuple(map(slice, md.dims))] = values
-            values = padded.reshape(view.shape)
-        view[...] = values
+        with _editing(md, storage) as view:
+            if not storage.writable:
+                raise InvalidArgumentsError("memory.write: the buffer is read-only")
+            values = _checked_values(md, array)
+            if md.inner_blocks:
+                padded = _unblocked(md, view)
+                padded[tuple(map(slice, md.dims))] = values
+                values = padded.reshape(view.shape)
+            view[...] = values
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False and self._desc.inner_blocks:
-            raise InvalidArgumentsError(f"memory: {self._desc} is blocked, so it has no NumPy view")
+        if copy is False and not has_array_form(self._desc):
+            form = "blocked" if self._desc.inner_blocks else "two to a byte"
+            raise InvalidArgumentsError(f"memory: {self._desc} is {form}, so it has no NumPy view")
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -136,6 +140,10 @@ class memory:
             raise _NotExportableError(
                 f"memory: DLPack cannot describe the blocked layout of {self._desc}; "
                 "reorder it to a strided one, or copy it with numpy()"
+            )
+        if self._desc.data_type in NIBBLES:
+            raise _NotExportableError(
+                f"memory: {self._desc} has two elements to a byte; copy it with numpy()"
             )
         return buffers.to_dlpack(self.numpy(), **options)
 
@@ -145,7 +153,7 @@ class memory:
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy needs an aligned buffer and an address of its own.
         raw = self._storage.raw[: _placement(self._desc)[1]]
-        if not self._desc.inner_blocks and (values := self.numpy()).nbytes < raw.size:
+        if has_array_form(self._desc) and (values := self.numpy()).nbytes < raw.size:
             # The gaps between the elements may belong to another tensor, so leave them out.
             return _restored_from_values, (self._desc, self._engine, values.copy())
         return _restored, (self._desc, self._engine, raw)
@@ -156,6 +164,11 @@ class memory:
 
 class _NotExportableError(InvalidArgumentsError, BufferError):
     """DLPack's consumers expect a BufferError."""
+
+
+def has_array_form(md: MemoryDesc) -> bool:
+    """Whether an array can lie in memory as such a tensor does."""
+    return not md.inner_blocks and md.data_type not in NIBBLES
 
 
 def _restored(md: MemoryDesc, engine: Engine, raw: NDArray[np.uint8]) -> memory:
@@ -195,7 +208,10 @@ def _storage(md: MemoryDesc, raw: NDArray[np.uint8]) -> Storage:
 
 
 def _factored_view(md: MemoryDesc, storage: Storage) -> NDArray[Any]:
-    """A view with an axis for each dim, followed by one for each of that dim's blocks."""
+    """A view with an axis for each dim, followed by one for each of that dim's blocks.
+
+    4-bit elements are first copied to a byte each.
+    """
     if md.is_zero():
         raise InvalidArgumentsError("memory: the zero descriptor marks a tensor with no values")
     dtype = md.data_type.numpy_dtype
@@ -203,7 +219,25 @@ def _factored_view(md: MemoryDesc, storage: Storage) -> NDArray[Any]:
     if 0 in shape:
         return np.empty(shape, dtype)
     byte_strides = [stride * dtype.itemsize for stride in strides]
-    return np.ndarray(shape, dtype, storage.raw.data, _placement(md)[0], byte_strides)
+    start, end = _placement(md)
+    raw = _unpacked(storage.raw[:end], dtype) if md.data_type in NIBBLES else storage.raw
+    return np.ndarray(shape, dtype, raw.data, start, byte_strides)
+
+
+def _unpacked(raw: NDArray[np.uint8], dtype: np.dtype[Any]) -> NDArray[Any]:
+    in_high_halves = np.stack([raw << 4, raw], axis=1).ravel()
+    return np.asarray(in_high_halves.view(dtype) >> 4)
+
+
+@contextmanager
+def _editing(md: MemoryDesc, storage: Storage) -> Iterator[NDArray[Any]]:
+    """A factored view whose changes reach the buffer, even if it is of a copy."""
+    view = _factored_view(md, storage)
+    yield view
+    if md.data_type in NIBBLES and storage.writable:
+        nibbles = view.ravel("K").view(np.uint8) & 15
+        storage.raw[: (nibbles.size + 1) // 2] = nibbles[::2]
+        storage.raw[: nibbles.size // 2] |= nibbles[1::2] << 4
 
 
 def _unblocked(md: MemoryDesc, view: NDArray[Any]) -> NDArray[Any]:
@@ -214,13 +248,17 @@ def _unblocked(md: MemoryDesc, view: NDArray[Any]) -> NDArray[Any]:
 def _zero_padding(md: MemoryDesc, storage: Storage) -> None:
     if md.padded_dims == md.dims or 0 in md.dims:
         return
-    view = _factored_view(md, storage)
+    with _editing(md, storage) as view:
+        _zero_padding_of(view, md, storage.writable)
+
+
+def _zero_padding_of(view: NDArray[Any], md: MemoryDesc, is_writable: bool) -> None:
     outer_axes: tuple[slice, ...] = ()
     for dim, of_dim in enumerate(factors(md)):
         sizes = [size for size, _ in of_dim]
         indices = np.unravel_index(np.arange(md.dims[dim], md.padded_dims[dim]), sizes)
         padding: tuple[Any, ...] = (*outer_axes, *indices)
-        if storage.writable:
+        if is_writable:
             view[padding] = 0
         elif view[padding].any():
             raise InvalidArgumentsError(
@@ -237,10 +275,11 @@ def _checked_values(md: MemoryDesc, array: ArrayLike) -> NDArray[Any]:
         )
     if not np.can_cast(values.dtype, np.float64, "same_kind"):
         raise InvalidArgumentsError(f"memory.write: expected real numbers, but got {values.dtype}")
-    if dtype.kind in "iu" and values.dtype != dtype:
+    is_nibble = md.data_type in NIBBLES
+    if dtype.kind in "iu" and (values.dtype != dtype or is_nibble):
         with np.errstate(invalid="ignore"):
-            exact = np.array_equal(values.astype(dtype), values)
-        if not exact:
+            held = values.astype(dtype)
+        if not np.array_equal(held << 4 >> 4 if is_nibble else held, values):
             raise InvalidArgumentsError(
                 f"memory.write: {md.data_type.name} cannot hold these {values.dtype} values; "
                 "a reorder rounds and saturates"

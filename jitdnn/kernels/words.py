@@ -45,7 +45,7 @@ def in_words(
 
 def _words_of(schedule: Schedule, view: View, axis: str, count: int) -> View:
     """The view as words: in place if it can be, or else in a copy that zeros pad to whole words."""
-    if words := _as_words(view, axis, count):
+    if words := as_words(view, axis, count):
         return words
     size = view[axis].size
     padded = round_up(size, count)
@@ -53,12 +53,12 @@ def _words_of(schedule: Schedule, view: View, axis: str, count: int) -> View:
     space = scratch(f"words_{view.buffer.name}", view.dtype, others | {axis: padded})
     padding = space.at(**{axis: Span(padded - count, count)}) if padded != size else None
     schedule.pack(view, space.resized(view.sizes), padding)
-    words = _as_words(space, axis, count)
+    words = as_words(space, axis, count)
     assert words
     return words
 
 
-def _as_words(view: View, name: str, count: int) -> View | None:
+def as_words(view: View, name: str, count: int) -> View | None:
     """The same memory as words of `count` elements along one axis; None if they are not whole."""
 
     def divides(*indices: Index) -> bool:

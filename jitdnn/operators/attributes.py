@@ -12,7 +12,7 @@ from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.view import View
 from jitdnn.core.arguments import Parameter
 from jitdnn.core.attributes import Attributes, Masked
-from jitdnn.core.data_types import data_type
+from jitdnn.core.data_types import NIBBLES, data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
@@ -20,8 +20,13 @@ from jitdnn.core.keys import DST, key_name, key_of
 from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.core.tracing import Formula, Traced
 from jitdnn.operators.layouts import row_major
+from jitdnn.operators.per_call import quantities
 
-_ZERO_POINT_LIMITS = {data_type.u8: 255, data_type.s8: 255, data_type.s32: 2**31}
+_ZERO_POINT_LIMITS = dict.fromkeys([data_type.u8, data_type.s8, *NIBBLES], 255)
+_ZERO_POINT_LIMITS[data_type.s32] = 2**31
+# Other tensors' scales have no fixed values, so that groups are never mistaken for those.
+_WITH_FIXED_SCALES = "src_0", "src_1"
+_GROUPS_NEED_A_TYPE = "if those were groups, give a data type after them"
 
 
 def post_op_operands(attributes: Attributes, dst: MemoryDesc) -> Iterator[Parameter]:
@@ -51,11 +56,12 @@ def check_masks(attributes: Attributes, tensors: Mapping[str, MemoryDesc]) -> No
             raise InvalidArgumentsError(
                 f"got {len(entry.values)} {kind} with the mask {entry.mask}, "
                 f"but {name} with dims {whole} {needs}"
+                + (f"; {_GROUPS_NEED_A_TYPE}" if kind == "zero points" and not is_beyond else "")
             )
 
 
 def masks_of(attributes: Attributes) -> dict[str, tuple[Masked, ...]]:
-    """The scales and zero points, by what messages call them."""
+    """The scales and zero points with fixed values, by what messages call them."""
     scales = Masked(DST, attributes.scale_mask, attributes.scales)
     return {
         "output scales": (scales,) if attributes.has_scales else (),
@@ -65,10 +71,21 @@ def masks_of(attributes: Attributes) -> dict[str, tuple[Masked, ...]]:
 
 
 def masked_dims(attributes: Attributes, tensors: Mapping[str, MemoryDesc]) -> list[tuple[str, int]]:
-    """Each tensor and dim that has a scale or a zero point for every index."""
+    """Each tensor and dim that has a fixed scale or a zero point for every index."""
     found = []
     for _, entry, name in _masked_tensors(attributes, tensors):
         found += [(name, dim) for dim in range(tensors[name].ndims) if entry.mask >> dim & 1]
+    return found
+
+
+def grouped_dims(
+    attributes: Attributes, tensors: Mapping[str, MemoryDesc]
+) -> list[tuple[str, int]]:
+    """Each tensor and dim along which neighbours share a scale or a zero point."""
+    found = []
+    for each in quantities(attributes, tensors):
+        groups = each.groups(tensors[each.tensor].ndims)
+        found += [(each.tensor, dim) for dim, group in enumerate(groups) if group > 1]
     return found
 
 
@@ -94,8 +111,8 @@ def check_quantization(
     """Refuses zero points and scales for any but the named tensors."""
     names = {key_of(name): name for name in (*with_zero_points, *with_scales)}
     for kind, entries, allowed in (
-        ("zero points", attributes.zero_points, with_zero_points),
-        ("scales", attributes.argument_scales, with_scales),
+        ("zero points", attributes.zero_points + attributes.call_zero_points, with_zero_points),
+        ("scales", attributes.argument_scales + attributes.call_scales, with_scales),
     ):
         for entry in entries:
             if names.get(entry.argument) not in allowed:
@@ -103,11 +120,20 @@ def check_quantization(
                     f"got {kind} for {key_name(entry.argument)}, but it takes them "
                     f"for {', '.join(allowed) or 'no argument'}"
                 )
-    for entry in attributes.zero_points:
+    for entry in attributes.argument_scales:
+        if names[entry.argument] not in _WITH_FIXED_SCALES:
+            raise UnimplementedError(
+                f"got scales for {key_name(entry.argument)} as values, but each call must give "
+                f"them; use set_scales_mask or, {_GROUPS_NEED_A_TYPE}"
+            )
+    for entry in attributes.zero_points + attributes.call_zero_points:
         name = names[entry.argument]
         dtype = tensors[name].data_type
-        if dtype not in _ZERO_POINT_LIMITS:
+        # oneDNN 3 adds dst's to a result of any type.
+        if dtype not in _ZERO_POINT_LIMITS and (isinstance(entry, Masked) or name != "dst"):
             raise UnimplementedError(f"{name} is {dtype.name}, but only integers have zero points")
+        if not isinstance(entry, Masked):
+            continue
         if abs(largest := max(entry.values, key=abs, default=0)) > _ZERO_POINT_LIMITS[dtype]:
             raise InvalidArgumentsError(
                 f"{name} is {dtype.name} and has the zero point {largest:.0f}, "
@@ -118,16 +144,19 @@ def check_quantization(
 def epilogue_of(
     attributes: Attributes,
     dst: View,
+    output_scales: View | None,
     scales: View | None,
     zero_points: View | None,
     operand: Callable[[str], View],
 ) -> Epilogue:
     chain: list[tuple[Callable[..., Traced], Sequence[View]]] = []
-    if scales:
-        chain.append((Traced.__mul__, [scales]))
+    if output_scales:
+        chain.append((Traced.__mul__, [output_scales]))
     for position, entry in enumerate(attributes.post_ops):
         views = [operand(_operand_name(position, n)) for n in range(len(entry.operands))]
         chain.append((entry.formula, [dst] if entry.kind is primitive_kind.sum else views))
+    if scales:
+        chain.append((Traced.__truediv__, [scales]))
     if zero_points:
         chain.append((Traced.__add__, [zero_points]))
 

@@ -11,7 +11,7 @@ from jitdnn.codegen.index import Index
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import Axis, View
 from jitdnn.core.enums import algorithm as Algorithm
-from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.core.layout import Ints
 from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
 from jitdnn.kernels.convolution.planner import plan_convolution
@@ -157,6 +157,7 @@ class Convolution(Weighted):
         src, dst = (tensors.view(name, image_axes(rank)) for name in (roles.src, roles.dst))
         axes = ["group", "output", "input", *(window.tap for window in windows)]
         weights = tensors.view(roles.weights, axes[-len(shapes["weights"]) :])
+        scales = _scales_of_results(tensors, list(src.axes), list(weights.axes))
         weights = less_zero_point(schedule, weights, tensors.zero_points(weights), "input")
         zero = zero_point_of(tensors, src, "channel")
         if zero and not self._keeps_source(schedule, src, weights, zero, windows):
@@ -167,7 +168,7 @@ class Convolution(Weighted):
 
         is_gradient = roles is BACKWARD_WEIGHTS
         if roles is FORWARD:
-            then, bias = tensors.epilogue(dst).after_adding(bias), None
+            then, bias = tensors.epilogue(dst).after_adding(bias).after_multiplying(*scales), None
         elif roles is BACKWARD_DATA:
             then = tensors.epilogue(src)
         if is_gradient and self.transposed:
@@ -177,6 +178,9 @@ class Convolution(Weighted):
             src, dst, weights = dst, src, weights.renamed(input="output", output="input")
         if roles is (FORWARD if self.transposed else BACKWARD_DATA):
             windows = [window.transpose() for window in windows]
+        if not is_gradient:
+            taps = math.prod(window.taps for window in windows)
+            src, weights = tensors.factors(src, weights, dst, ("channel", "input"), taps)
         layer = Layer(tuple(windows), src, weights, dst, bias, then, zero)
         plan_convolution(schedule, layer, self.algorithm, is_gradient)
 
@@ -252,6 +256,19 @@ class Convolution(Weighted):
             pairs = zip("ioksdp", sizes, strict=True)
             parts.append("".join(f"{key}{w.name[0]}{size}" for key, size in pairs))
         return "_".join(parts)
+
+
+def _scales_of_results(
+    tensors: Tensors, src_axes: Sequence[str], weights_axes: Sequence[str]
+) -> list[View | None]:
+    """Those of src and of the weights, on dst's axes."""
+    of_src = tensors.scales_along("src", src_axes, kept=["batch"])
+    of_weights = tensors.scales_along("weights", weights_axes, kept=["group", "output"])
+    if of_weights and of_weights.axes:
+        of_weights = of_weights.merged("channel", ["group", "output"])
+        if of_weights is None or of_weights["channel"].size != tensors.shape("dst")[1]:
+            raise UnimplementedError("the scales of weights in groups need the mask 0 or 3")
+    return [of_src, of_weights]
 
 
 def _of_dst(axis: str) -> str:

@@ -42,7 +42,7 @@ class Reorder(AnyShape):
 
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         src, dst = tensors.views(("src", "dst"), any_axes(len(tensors.shape("src")))).values()
-        then = tensors.epilogue(dst)
+        then = tensors.epilogue(dst).after_multiplying(tensors.scales(src))
         if zero_points := tensors.zero_points(src):
             schedule.map(lambda value, zero: value - zero, dst, src, zero_points, then=then)
         elif then:
@@ -85,7 +85,11 @@ class Concat(AnyShape):
         start: Index = 0
         for name in self.inputs:
             piece = tensors.view(name, axes)
-            schedule.copy(piece, dst.at(**{axis: Span(start, piece[axis].size)}))
+            place = dst.at(**{axis: Span(start, piece[axis].size)})
+            if scales := tensors.scales(piece):
+                schedule.map(lambda value, scale: value * scale, place, piece, scales)
+            else:
+                schedule.copy(piece, place)
             start += piece[axis].size
             if len(terms_of(start)) > _MOST_SIZES_IN_AN_OFFSET:
                 start = schedule.define(f"{name}.end", start)

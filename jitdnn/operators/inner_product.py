@@ -74,6 +74,7 @@ class InnerProduct(Weighted):
         weights = tensors.view(roles.weights, ["output", *features])
         dst = tensors.view(roles.dst, ["batch", "output"])
         bias = tensors.optional(roles.bias, ["output"])
+        scales = tensors.scales(src), tensors.scales(weights)
         weights = less_zero_point(schedule, weights, tensors.zero_points(weights), features[-1])
         zero = zero_point_of(tensors, src, "output")
         src, zero = source_of_product(schedule, src, weights, zero, features)
@@ -85,11 +86,13 @@ class InnerProduct(Weighted):
         ):
             x, w = (cast(View, view.merged("feature", order)) for view in (src, weights))
             if roles is FORWARD:
-                then = tensors.epilogue(dst).after_adding(bias)
+                then = tensors.epilogue(dst).after_adding(bias).after_multiplying(*scales)
+                x, w = tensors.factors(x, w, dst, along=("feature", "feature"))
                 plan_product(
                     schedule, x, w, dst, then, axes=("batch", "output", "feature"), zero=zero
                 )
             elif roles is BACKWARD_DATA:
+                dst, w = tensors.factors(dst, w, x, along=("output", "output"))
                 plan_product(schedule, dst, w, x, Epilogue(), axes=("batch", "feature", "output"))
             else:
                 plan_product(schedule, x, dst, w, Epilogue(), axes=("feature", "output", "batch"))

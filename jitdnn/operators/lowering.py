@@ -21,9 +21,10 @@ from jitdnn.core.descriptor import MemoryDesc, measures_of, outline_of
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, speaking_of
 from jitdnn.kernels import costs
 from jitdnn.kernels.schedule import OrderUnavailable
-from jitdnn.operators.attributes import check_masks, masked_dims, post_op_operands
+from jitdnn.operators.attributes import check_masks, grouped_dims, masked_dims, post_op_operands
 from jitdnn.operators.cache_keys import operator_key
 from jitdnn.operators.operator import Descs, Operator, Shapes
+from jitdnn.operators.per_call import quantities
 from jitdnn.operators.planning import Planned, Planning
 from jitdnn.operators.size_classes import DimNames, Family, SizeClass
 from jitdnn.operators.weighted import Weighted
@@ -166,7 +167,7 @@ class Problem:
         )
         entry: tuple[Family, Target] | None = cache.families.find(key)
         if entry is None:
-            family = Family(descs, self._dim_names(), masked_dims(self.attributes, self.tensors))
+            family = Family(descs, self._dim_names(), self._fixed_dims())
             entry = cache.families.get_or_create(key, lambda: (family, target))
         return entry[0]
 
@@ -230,13 +231,19 @@ class Problem:
         return "diff_src" if "diff_src" in self.tensors else "dst"
 
     def _dim_names(self) -> dict[str, DimNames]:
-        """Gradients vary as their tensors do, and the operands of post-ops as their result."""
+        """Gradients and scales vary as their tensors do, and post-ops' operands as their result."""
         own, names = self.operator.run_time_dims(self._shapes), {}
+        owners = {each.name: each.tensor for each in quantities(self.attributes, self.tensors)}
         for name in self._descs:
-            model = (name if name in self.tensors else self._finished).removeprefix("diff_")
+            owner = name if name in self.tensors else owners.get(name, self._finished)
+            model = owner.removeprefix("diff_")
             if model in own:
                 names[name] = own[model]
         return names
+
+    def _fixed_dims(self) -> list[tuple[str, int]]:
+        attributes, tensors = self.attributes, self.tensors
+        return masked_dims(attributes, tensors) + grouped_dims(attributes, tensors)
 
     def _unsized_attributes(self) -> Attributes:
         """Without the post-ops' tensors, which are among the parameters."""
@@ -286,9 +293,12 @@ class Problem:
                 parameters.append(operand)
                 descs[operand.name] = operand.desc
         is_masked = False
-        if attributes.has_scales or attributes.zero_points or attributes.argument_scales:
+        if attributes.has_scales or attributes.has_quantization:
             check_masks(attributes, tensors)
-            is_masked = bool(masked_dims(attributes, tensors))
+            for each in quantities(attributes, tensors):
+                parameters.append(each.parameter(tensors[each.tensor].dims))
+                descs[each.name] = each.desc(tensors[each.tensor].dims)
+            is_masked = bool(self._fixed_dims())
         taken = descs if is_masked else operator.simplified(descs)
         if taken is not descs or len(descs) > len(tensors):
             shapes = shapes_of(taken)

@@ -1,6 +1,6 @@
 """Matrix multiplication, with batch dims that broadcast."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, cast
@@ -68,6 +68,7 @@ class MatMul(Operator):
 
         src = tensors.view("src", [*batches, "m", "k"])
         weights = tensors.view("weights", [*batches, "k", "n"])
+        scales = tensors.scales(src), tensors.scales(weights)
         weights = less_zero_point(schedule, weights, tensors.zero_points(weights), "k")
         src, zero = source_of_product(schedule, src, weights, zero_point_of(tensors, src), ["k"])
         src, weights = broadcast(src), broadcast(weights)
@@ -75,17 +76,11 @@ class MatMul(Operator):
         then = tensors.epilogue(dst)
         if "bias" in tensors:
             then = then.after_adding(tensors.operand("bias", list(dst.axes)))
-        # Batches that share their weights are just more rows, if all else lies that way.
-        for axis in [] if zero and zero.value.axes else reversed(batches):
-            views = [v.merged("m", [axis, "m"]) for v in (src, dst, *then.operands)]
-            is_split = any(
-                v[axis].size != dst[axis].size or v["m"].size != dst["m"].size
-                for v in (src, *then.operands)
-                if v[axis].size != 1 or v["m"].size != 1
-            )
-            if axis not in weights.axes and None not in views and not is_split:
-                src, dst, *operands = cast(list[View], views)
-                then = Epilogue(then.formula, tuple(operands))
+        then = then.after_multiplying(*scales)
+        src, weights = tensors.factors(src, weights, dst, along="kk")
+        if not (zero and zero.value.axes):
+            shared = [axis for axis in batches if axis not in weights.axes]
+            src, dst, then = with_batches_as_rows(shared, src, dst, then)
         plan_product(schedule, src, weights, dst, then, axes="mnk", zero=zero)
 
     def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
@@ -113,6 +108,23 @@ class MatMul(Operator):
 
     def notation(self, shapes: Shapes) -> str:
         return spelled_dims(shapes["src"], shapes["weights"])
+
+
+def with_batches_as_rows(
+    shared: Sequence[str], src: View, dst: View, then: Epilogue
+) -> tuple[View, View, Epilogue]:
+    """Batches that share their weights are just more rows, if all else lies that way."""
+    for axis in reversed(shared):
+        views = [v.merged("m", [axis, "m"]) for v in (src, dst, *then.operands)]
+        is_split = any(
+            v[axis].size != dst[axis].size or v["m"].size != dst["m"].size
+            for v in (src, *then.operands)
+            if v[axis].size != 1 or v["m"].size != 1
+        )
+        if None not in views and not is_split:
+            src, dst, *operands = cast(list[View], views)
+            then = Epilogue(then.formula, tuple(operands))
+    return src, dst, then
 
 
 def _summed_product(apply: Apply, left: Any, right: Any, like: Any) -> Any:

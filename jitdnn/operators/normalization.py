@@ -229,6 +229,7 @@ class Normalization(Operator):
         weighted = [axes[dim] for dim in self.weights_dims]
         views = self._views(tensors, axes, weighted)
         then = tensors.epilogue(views["dst"]) if "dst" in views else Epilogue()
+        then = then.after_multiplying(tensors.common_scale("src"))
         with ExitStack() as copies:
             if self.groups:
                 grouping = Grouping(schedule, views["src"], axes[1], self.groups)

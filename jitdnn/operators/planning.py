@@ -80,7 +80,7 @@ class Planning:
         operator, tensors = self.operator, Tensors(schedule, layouts, symbols, self.attributes)
         operator.plan(schedule, tensors)
         schedule.choose.check_all_used()
-        tensors.clear_padding()
+        tensors.finish()
         names, (preparing, made) = [*layouts, *schedule.tables], schedule.preparation
         if made:
             names = [made.name if name == self.frozen else name for name in names]

@@ -4,15 +4,17 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from jitdnn.codegen.target import Target
 from jitdnn.core import traced_reductions as along
 from jitdnn.core.traced_math import exp, exp_of_nonpositive, log, where
 from jitdnn.core.tracing import Traced
 from jitdnn.kernels.rows.planner import plan_rows
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.layouts import any_axes
-from jitdnn.operators.operator import Apply, Backward, Operator, Pass, Shapes, Values
+from jitdnn.operators.operator import Apply, Backward, Descs, Operator, Pass, Shapes, Values, alike
 from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
+from jitdnn.operators.types import BYTES, check_float_types
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,15 @@ class Softmax(Operator):
     def kind(self) -> str:
         return "logsoftmax" if self.is_log else "softmax"
 
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        check_float_types(tensors, () if "diff_src" in tensors else BYTES)
+        return alike(tensors)
+
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         axes = any_axes(len(tensors.shape("src")))
         inputs, results = tensors.views(["src"], axes), tensors.views(["dst"], axes)
-        plan_rows(schedule, self._forward, inputs, results, tensors.epilogue(results["dst"]))
+        then = tensors.epilogue(results["dst"]).after_multiplying(tensors.common_scale("src"))
+        plan_rows(schedule, self._forward, inputs, results, then)
 
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
         axes = any_axes(len(tensors.shape("src")))

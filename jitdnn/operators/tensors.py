@@ -1,6 +1,7 @@
 """An operator's tensors as a kernel sees them: from memory descriptors and attributes to Views."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,20 @@ from numpy.typing import NDArray
 
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.index import Index
+from jitdnn.codegen.index import Index, product
 from jitdnn.codegen.tiling import Span
-from jitdnn.codegen.view import Buffer, View
+from jitdnn.codegen.view import Axis, Buffer, View, scratch
 from jitdnn.core.attributes import Attributes
-from jitdnn.core.data_types import data_type
+from jitdnn.core.data_types import NIBBLES, data_type
+from jitdnn.core.enums import fpmath_mode
+from jitdnn.core.errors import UnimplementedError
 from jitdnn.core.keys import key_of
+from jitdnn.kernels.nibbles import Unpacked
+from jitdnn.kernels.rounding import rounded_if_faster
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.attributes import epilogue_of, masked_array, masks_of
+from jitdnn.operators.layouts import any_axes
+from jitdnn.operators.per_call import quantities
 from jitdnn.operators.size_classes import Layout
 
 
@@ -32,6 +39,8 @@ class Tensors:
         self._schedule, self._attributes = schedule, attributes
         self._layouts, self._symbols = layouts, symbols
         self._padding: list[View] = []
+        self._unpacked: dict[str, Unpacked] = {}
+        self._quantities = {each.name: each for each in quantities(attributes, layouts)}
 
     def __contains__(self, name: object) -> bool:
         return name in self._layouts
@@ -41,13 +50,17 @@ class Tensors:
         return self._layouts[name if name in self else f"diff_{name}"].shape(self._symbols)
 
     def view(self, name: str, axes: Sequence[str]) -> View:
-        """The tensor, with these names for its dims."""
-        layout = self._layouts[name]
-        found = dict(zip(axes, layout.axes(self._symbols), strict=True))
-        view = View(Buffer(name, layout.data_type), found)
+        """The tensor, with these names for its dims. A copy in bytes stands for 4-bit elements."""
+        layout, view = self._layouts[name], self._in_blocks(name, axes)
+        if layout.data_type in NIBBLES:
+            view = replace(view, buffer=self._in_bytes(name))
         if name in self._schedule.outputs and 0 not in layout.dims:
             self._note_padding(view, dict(zip(axes, layout.padding, strict=True)))
-        return view.with_axes(**{axis: found[axis].simplified() for axis in axes})
+        return _simplified(view)
+
+    def stored(self, name: str, axes: Sequence[str]) -> View:
+        """An input as it lies. If it has 4-bit elements, a step can only read words of them."""
+        return _simplified(self._in_blocks(name, axes))
 
     def optional(self, name: str, axes: Sequence[str]) -> View | None:
         return self.view(name, axes) if name in self else None
@@ -62,30 +75,105 @@ class Tensors:
         return view.at(**{axis: 0 for axis, size in view.sizes.items() if size == 1})
 
     def epilogue(self, dst: View) -> Epilogue:
-        """The output scales, post-ops and zero points, for dst as `view` gave it."""
+        """The output scales, post-ops, dst's scales and zero points, for dst as `view` gave it."""
         return epilogue_of(
             self._attributes,
             dst,
             self._masked("output scales", dst),
+            self.scales(dst),
             self.zero_points(dst),
             lambda name: self.operand(name, list(dst.axes)),
         )
 
     def zero_points(self, tensor: View) -> View | None:
-        """Those that the attributes give a tensor, as `view` gave it."""
-        return self._masked("zero points", tensor)
+        """Those that the attributes give a tensor, as `view` gave it.
+
+        They are in a type that does not make arithmetic on the tensor any wider.
+        """
+        view, dtype = self.stored_zero_points(tensor), compute_type(tensor.dtype)
+        if view is None or compute_type(view.dtype, dtype) is dtype:
+            return view
+        name = view.buffer.name
+        floats = scratch(f"float_{name}", dtype, {"element": product(self.shape(name))})
+        self._schedule.copy(replace(floats, buffer=view.buffer), floats)
+        return replace(view, buffer=floats.buffer)
+
+    def stored_zero_points(self, tensor: View) -> View | None:
+        return self._masked("zero points", tensor) or self._per_call("zero_points", tensor)
 
     def scales(self, tensor: View) -> View | None:
-        return self._masked("scales", tensor)
+        return self._masked("scales", tensor) or self._per_call("scales", tensor)
 
-    def clear_padding(self) -> None:
-        """No step relies on the padding of a blocked layout, but a result's may have been dirty."""
+    def scales_along(self, name: str, axes: Sequence[str], kept: Collection[str]) -> View | None:
+        """An input's scales, as factors of the results. They may vary only along the `kept`."""
+        if f"{name}_scales" not in self:
+            return None
+        scales = self.scales(self.stored(name, axes))
+        for dim, axis in enumerate(axes):
+            if scales and axis in scales.axes and axis not in kept:
+                dims = ", ".join(str(dim) for dim, axis in enumerate(axes) if axis in kept)
+                raise UnimplementedError(
+                    f"the scales of {name} vary along dim {dim}, but "
+                    + (f"can only along {dims}" if dims else "their mask must be 0")
+                )
+        return scales
+
+    def common_scale(self, name: str) -> View | None:
+        return self.scales_along(name, any_axes(len(self.shape(name))), kept=())
+
+    def factors(
+        self, a: View, b: View, result: View, along: Sequence[str], taps: int = 1
+    ) -> tuple[View, View]:
+        """Those of a product, rounded to bf16 if the math mode allows that and it is faster."""
+        if self._attributes.fpmath_mode not in (fpmath_mode.bf16, fpmath_mode.any):
+            return a, b
+        return rounded_if_faster(self._schedule, a, b, result, along, taps)
+
+    def finish(self) -> None:
+        """Clears the padding of blocked results, which may have been dirty; packs 4-bit ones."""
         for padding in self._padding:
             self._schedule.copy(None, padding, "the padding of ")
+        for name, unpacked in self._unpacked.items():
+            if name in self._schedule.outputs:
+                unpacked.pack(self._schedule)
+
+    def _in_blocks(self, name: str, axes: Sequence[str]) -> View:
+        layout = self._layouts[name]
+        found = dict(zip(axes, layout.axes(self._symbols), strict=True))
+        return View(Buffer(name, layout.data_type), found)
+
+    def _in_bytes(self, name: str) -> Buffer:
+        if name not in self._unpacked:
+            layout, schedule = self._layouts[name], self._schedule
+            padded = zip(self.shape(name), layout.padding, strict=True)
+            elements = product(size + padding for size, padding in padded)
+            self._unpacked[name] = unpacked = Unpacked(name, layout.data_type, elements)
+            # A post-op may read the old result.
+            if name not in schedule.outputs or self._attributes.post_ops:
+                unpacked.unpack(schedule)
+            else:
+                unpacked.clear_last_pair(schedule)
+        return self._unpacked[name].buffer
+
+    def _owner(self, tensor: View) -> str:
+        names = (name for name, own in self._unpacked.items() if own.buffer == tensor.buffer)
+        return next(names, tensor.buffer.name)
+
+    def _per_call(self, kind: str, tensor: View) -> View | None:
+        """A group is a block whose elements are no distance apart."""
+        quantity = self._quantities.get(f"{self._owner(tensor)}_{kind}")
+        if quantity is None:
+            return None
+        view = self.operand(quantity.name, list(tensor.axes))
+        for axis, group in zip(tensor.axes, quantity.groups(len(tensor.axes)), strict=True):
+            if group > 1 and axis in view.axes:
+                grouped = Axis(tensor[axis].size, view[axis].stride, ((group, 0),))
+                view = view.with_axes(**{axis: grouped})
+        return view
 
     def _masked(self, kind: str, tensor: View) -> View | None:
         """The values are a table, so other values share the code."""
-        owner, schedule = tensor.buffer.name, self._schedule
+        owner, schedule = self._owner(tensor), self._schedule
         for entry in masks_of(self._attributes)[kind]:
             if entry.argument == key_of(owner):
                 dims = tuple(map(schedule.value, self.shape(owner)))
@@ -104,6 +192,10 @@ class Tensors:
             if padding[name]:
                 self._padding.append(view.at(**{name: Span(axis.size, padding[name])}))
                 view = view.at(**{name: Span(0, axis.size + padding[name])})
+
+
+def _simplified(view: View) -> View:
+    return view.with_axes(**{name: axis.simplified() for name, axis in view.axes.items()})
 
 
 def _holds(dtype: data_type, integers: NDArray[Any]) -> bool:

@@ -13,6 +13,7 @@ from jitdnn.core.errors import checked_number, speaking_of
 from jitdnn.operators.copies import Concat
 from jitdnn.operators.elementwise import WeightedSum
 from jitdnn.operators.lowering import shapes_of
+from jitdnn.operators.operator import Descs
 from jitdnn.primitives.operation import ABSENT, OperationDesc, operation_name
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc
@@ -142,3 +143,7 @@ class concat(primitive):
 
         def __init__(self, *args: Any, **options: Any) -> None:
             self._create(concat._desc, args, options)
+
+        @classmethod
+        def _scaled(cls, tensors: Descs) -> tuple[str, ...]:
+            return tuple(name for name in tensors if name != "dst")

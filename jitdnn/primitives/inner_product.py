@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
+from jitdnn.operators.dequantizing import dequantizing_if_needed
 from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
@@ -52,7 +53,9 @@ class inner_product_forward(primitive):
         dst_desc: MemoryDesc
 
     class primitive_desc(PrimitiveDesc):
-        _takes_post_ops, _takes_zero_points = True, ("src", "weights", "dst")
+        _takes_post_ops, _takes_nibbles = True, ("weights",)
+        _takes_scales = _takes_zero_points = "src", "weights", "dst"
+        _adapted = staticmethod(dequantizing_if_needed)
 
 
 class inner_product_backward_data(primitive):

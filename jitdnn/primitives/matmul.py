@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
+from jitdnn.operators.dequantizing import dequantizing_if_needed
 from jitdnn.operators.matmul import MatMul
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive import primitive
@@ -38,4 +39,6 @@ class matmul(primitive):
             return MatMul()
 
     class primitive_desc(PrimitiveDesc):
-        _takes_post_ops, _takes_zero_points = True, ("src", "weights", "dst")
+        _takes_post_ops, _takes_nibbles = True, ("weights",)
+        _takes_scales = _takes_zero_points = "src", "weights", "dst"
+        _adapted = staticmethod(dequantizing_if_needed)

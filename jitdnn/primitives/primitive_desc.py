@@ -15,7 +15,7 @@ from jitdnn.core import keys
 from jitdnn.core.arguments import Parameter
 from jitdnn.core.attributes import Attributes, frozen, primitive_attr
 from jitdnn.core.choices import Fields, Forced, checked_plan
-from jitdnn.core.data_types import ONLY_IN_GRAPHS
+from jitdnn.core.data_types import NIBBLES, ONLY_IN_GRAPHS
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.engine import Engine, checked_engine
 from jitdnn.core.enums import query, scratchpad_mode
@@ -23,7 +23,8 @@ from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, error,
 from jitdnn.operators.attributes import check_quantization
 from jitdnn.operators.cache_keys import descriptor_key
 from jitdnn.operators.layouts import like
-from jitdnn.operators.operator import first_equal
+from jitdnn.operators.operator import Descs, Operator, first_equal
+from jitdnn.operators.per_call import quantities
 from jitdnn.primitives.operation import ABSENT, DescribedProblem, OperationDesc, operation_name
 from jitdnn.primitives.unsized import Unsized
 from jitdnn.runtime import cache, host, tuning_records
@@ -71,6 +72,8 @@ class PrimitiveDesc:
     # The tensors that may have zero points, and scales of their own.
     _takes_zero_points: ClassVar[tuple[str, ...]] = ()
     _takes_scales: ClassVar[tuple[str, ...]] = ()
+    # Those that may be s4 or u4.
+    _takes_nibbles: ClassVar[tuple[str, ...]] = ()
     _takes_post_ops: ClassVar[bool] = False
 
     # What came from a pickle of version 1 keeps that release's default instruction set, and so
@@ -159,8 +162,16 @@ class PrimitiveDesc:
         with speaking_of(cls._name()):
             if not cls._takes_post_ops and (attributes.post_ops or attributes.has_scales):
                 raise UnimplementedError("it takes no post-ops or output scales")
-            if attributes.zero_points or attributes.argument_scales:
-                check_quantization(attributes, tensors, cls._takes_zero_points, cls._takes_scales)
+            if attributes.has_quantization:
+                scaled = cls._scaled(tensors)
+                check_quantization(attributes, tensors, cls._takes_zero_points, scaled)
+            for name, tensor in tensors.items():
+                if tensor.data_type in NIBBLES and name not in cls._takes_nibbles:
+                    raise UnimplementedError(
+                        f"{name} is {tensor.data_type.name}, but 4 bits are only for reorder and "
+                        "for the weights of matmul and inner_product_forward"
+                    )
+            operator = cls._adapted(operator, tensors, attributes)
         own, descs = list(map(keys.key_of, tensors)), list(tensors.values())
         for position, entry in enumerate(attributes.post_ops):
             for number, operand in enumerate(entry.operands):
@@ -168,12 +179,23 @@ class PrimitiveDesc:
                 descs.append(operand)
                 if operand.has_runtime_dims and not desc._takes_runtime_dims:
                     desc._refuse_runtime_dims(f"an operand of post-op {position}", operand)
+        if attributes.has_quantization:
+            own += [each.key for each in quantities(attributes, tensors)]
         if others := [each.data_type.name for each in descs if each.data_type in ONLY_IN_GRAPHS]:
             raise UnimplementedError(f"{cls._name()}: primitives do not take the type {others[0]}")
         plan = None if forced is None else dict(forced)
         if any(each.has_runtime_dims for each in descs):
-            return Unsized(desc, attributes, target, plan), tuple(own)
+            return Unsized(desc, operator, attributes, target, plan), tuple(own)
         return DescribedProblem(desc, operator, tensors, attributes, target).lower(plan), tuple(own)
+
+    @classmethod
+    def _scaled(cls, tensors: Descs) -> tuple[str, ...]:
+        return cls._takes_scales
+
+    @staticmethod
+    def _adapted(operator: Operator, tensors: Descs, attributes: Attributes) -> Operator:
+        """The descriptor's operator, or another if the types or the attributes call for it."""
+        return operator
 
     def _check_values(self, args: Mapping[int, Any]) -> None:
         """Refuses a call whose `SEQ_LENGTHS` have the right form, but make no sense."""

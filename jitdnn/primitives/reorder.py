@@ -53,7 +53,8 @@ class reorder(primitive):
         primitive_desc(src_memory, dst_memory, [attr])
         """
 
-        _takes_post_ops, _takes_zero_points = True, ("src", "dst")
+        _takes_post_ops = True
+        _takes_scales = _takes_zero_points = _takes_nibbles = "src", "dst"
 
         def __init__(self, *args: Any, **options: Any) -> None:
             match args:

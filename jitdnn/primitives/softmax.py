@@ -6,7 +6,7 @@ from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import primitive_kind
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.operators.softmax import Softmax
-from jitdnn.primitives.operation import OperationDesc, operation_name
+from jitdnn.primitives.operation import ABSENT, OperationDesc, operation_name
 from jitdnn.primitives.primitive import primitive
 from jitdnn.primitives.primitive_desc import PrimitiveDesc
 
@@ -23,6 +23,14 @@ class _ForwardDesc(_Desc):
     prop_kind: PropKind
     data_desc: MemoryDesc
     axis: int
+    dst_desc: MemoryDesc = ABSENT
+    _optional = ("dst_desc",)
+
+    def _check(self) -> None:
+        self._expect("dst", self.data_desc.dims, "data has")
+
+    def _get(self, name: str) -> MemoryDesc:
+        return self.dst_desc if name == "dst" and self.dst_desc.dims else super()._get(name)
 
 
 @dataclass(frozen=True)
@@ -38,10 +46,13 @@ class softmax_forward(primitive):
     kind = primitive_kind.softmax
 
     class desc(_ForwardDesc):
-        """`axis` counts from 0, and is never negative."""
+        """`axis` counts from 0, and is never negative.
+
+        `dst_desc` is for a result in another type or layout than the data.
+        """
 
     class primitive_desc(PrimitiveDesc):
-        _takes_post_ops = True
+        _takes_post_ops, _takes_scales = True, ("src", "dst")
 
 
 class softmax_backward(primitive):
@@ -62,10 +73,13 @@ class logsoftmax_forward(primitive):
     kind = primitive_kind.logsoftmax
 
     class desc(_ForwardDesc):
-        """`axis` counts from 0, and is never negative."""
+        """`axis` counts from 0, and is never negative.
+
+        `dst_desc` is for a result in another type or layout than the data.
+        """
 
     class primitive_desc(PrimitiveDesc):
-        _takes_post_ops = True
+        _takes_post_ops, _takes_scales = True, ("src", "dst")
 
 
 class logsoftmax_backward(primitive):

@@ -17,7 +17,8 @@ from jitdnn.core.errors import InvalidArgumentsError, speaking_of
 from jitdnn.core.layout import RUNTIME_DIM_VAL
 from jitdnn.core.memory import memory
 from jitdnn.operators.attributes import check_masks, masked_dims, post_op_operands
-from jitdnn.operators.operator import Descs
+from jitdnn.operators.operator import Descs, Operator
+from jitdnn.operators.per_call import quantities
 from jitdnn.primitives.operation import DescribedProblem, OperationDesc, operation_name
 from jitdnn.runtime import cache, tuning_records
 from jitdnn.runtime.compiled import Compiled
@@ -32,22 +33,31 @@ class Unsized:
     """
 
     def __init__(
-        self, desc: OperationDesc, attributes: Attributes, target: Target, plan: Fields | None
+        self,
+        desc: OperationDesc,
+        operator: Operator,
+        attributes: Attributes,
+        target: Target,
+        plan: Fields | None,
     ) -> None:
         """Refuses what no call could make right."""
         self._desc, self._attributes, self._plan = desc, attributes, plan
         self._name, self.target = operation_name(type(desc)), target
-        operator, given = desc._operator(), desc._tensors()
+        given = desc._tensors()
         with speaking_of(self._name):
             if plan:
                 raise InvalidArgumentsError("a plan cannot be forced with run-time dims or strides")
             tensors = operator.layouts(given, target)
-            operands = post_op_operands(attributes, tensors["dst"])
+            self._operands = tuple(post_op_operands(attributes, tensors["dst"]))
             own = [Parameter(name, tensors[name], name not in operator.inputs) for name in given]
-            self.parameters = (*own, *operands)
+            own += self._operands
+            # The sizes of the scales and zero points follow from those of their tensors.
+            self._open = [i for i, each in enumerate(own) if each.desc.has_runtime_dims]
+            for each in quantities(attributes, tensors):
+                own.append(each.parameter(tensors[each.tensor].dims))
+            self.parameters = tuple(own)
             _check_masks(attributes, tensors)
         self._operator, self._tensors = operator, given
-        self._open = [i for i, each in enumerate(self.parameters) if each.desc.has_runtime_dims]
 
     def __call__(self, values: tuple[object, ...]) -> None:
         """Runs on an array, a memory or a DLPack tensor for each parameter."""
@@ -72,9 +82,9 @@ class Unsized:
             for i in self._open:
                 sized[self.parameters[i].name] = _sized(self.parameters[i], values[i])
         tensors, attributes = {**self._tensors, **sized}, self._attributes
-        if operands := self.parameters[len(self._tensors) :]:
+        if self._operands:
             given = [desc for entry in attributes.post_ops for desc in entry.operands]
-            names = [each.name for each in operands]
+            names = [each.name for each in self._operands]
             attributes = attributes.with_operands(map(tensors.pop, names, given))
         problem = _SizedProblem(self._desc, self._operator, tensors, attributes, self.target)
         return Compiled(problem.lower(self._plan))
@@ -92,7 +102,7 @@ class _SizedProblem(DescribedProblem):
 
 
 def _check_masks(attributes: Attributes, tensors: Descs) -> None:
-    """Scales and zero points are given at creation, so the dims along which they vary are too."""
+    """Values that are given at creation fix the dims along which they vary."""
     for name, dim in masked_dims(attributes, tensors):
         if (size := tensors[name].dims[dim]) == RUNTIME_DIM_VAL:
             raise InvalidArgumentsError(

@@ -14,6 +14,7 @@ from jitdnn.runtime import llvm
 from jitdnn.runtime.lowered import lowered_of
 
 _C_TYPES = {"f32": "float", "f64": "double", "s32": "int32_t", "s8": "int8_t", "u8": "uint8_t"}
+_C_TYPES |= {"s4": "uint8_t", "u4": "uint8_t"}
 _KEYWORDS = """
     asm auto bool break case catch char class const constexpr continue default delete do double else
     enum explicit export extern false float for friend goto if inline int long main namespace new

@@ -18,7 +18,7 @@ from jitdnn.core.arguments import InPlace, Parameter, in_place_outputs
 from jitdnn.core.descriptor import reach_of
 from jitdnn.core.errors import OutOfMemoryError
 from jitdnn.core.layout import Ints
-from jitdnn.core.memory import memory
+from jitdnn.core.memory import has_array_form, memory
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.runtime import code
 from jitdnn.runtime.launch import Header, Launcher
@@ -90,7 +90,7 @@ class Shortcut(_Shortcut):
         if len(self._parameters) < 2:
             return None
         records, same = [], in_place_outputs(self._parameters, self._in_place)
-        for number, (_, desc, is_output) in enumerate(self._parameters):
+        for number, (_, desc, is_output, _) in enumerate(self._parameters):
             dims, dtype = desc.dims, desc.data_type
             if 0 in dims:
                 return None
@@ -101,7 +101,7 @@ class Shortcut(_Shortcut):
                 id(desc.identity()),
                 id(dtype.numpy_dtype),
                 dtype.itemsize,
-                -1 if desc.inner_blocks else len(dims),
+                len(dims) if has_array_form(desc) else -1,
                 *reach_of(desc),
                 *dims,
                 *desc.strides,

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitdnn.core.arguments import Parameter
+from jitdnn.core.data_types import NIBBLES
 from jitdnn.core.engine import Engine
 from jitdnn.core.memory import memory
 from jitdnn.reference.compare import STEPS, TOLERANCE, WINOGRAD_TOLERANCE, error_of
@@ -85,6 +86,10 @@ class Trial:
         if name == "seq_lengths":
             tensor.write(np.full(desc.dims, source.dims[0], np.int32))
             return
+        if desc.data_type in NIBBLES:
+            low = -8 if dtype.kind == "i" else 0
+            tensor.write(rng.integers(low, low + 16, desc.dims, dtype))
+            return
         if name == "workspace" and np.issubdtype(dtype, np.integer):
             if self._default.label.kind != "rnn":
                 return  # It holds positions, and 0 is always one.
@@ -95,6 +100,8 @@ class Trial:
         if np.issubdtype(dtype, np.integer):
             low = max(-integer_size, np.iinfo(dtype).min)
             values = np.floor(low + values * (integer_size + 1 - low))
+        elif name.endswith("_scales"):
+            values += 0.5  # Results are divided by those of dst.
         elif name != "variance":
             values -= 0.5
         # Larger weights make a recurrence chaotic, and then no two plans agree.

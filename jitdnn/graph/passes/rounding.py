@@ -13,7 +13,7 @@ from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.rewriting import inputs_of, rewritten
 from jitdnn.graph.sizes import examples_of
 from jitdnn.graph.tracer import Trace, Tracer
-from jitdnn.kernels.words import terms_per_word
+from jitdnn.kernels.rounding import rounding_pays
 from jitdnn.operators.matmul import MatMul
 from jitdnn.operators.operator import Backward
 from jitdnn.operators.weighted import Weighted
@@ -21,8 +21,6 @@ from jitdnn.runtime import host
 
 _BF16 = data_type.bf16
 _FACTORS = "src", "diff_dst", "weights"
-# Rounding an element at run time pays only if so many multiply-adds read it.
-_LEAST_USES = 32
 
 
 def round_factors(graph: Graph) -> Graph:
@@ -58,9 +56,8 @@ def _gains(equation: Equation) -> bool:
     # A word is made of neighbouring channels, so a filter's taps do not count.
     taps = prod(shapes["weights"][2 - len(result.shape) :]) if _has_taps(equation) else 1
     terms = multiply_adds // _size(result)
-    if terms_per_word(host.host_target(), _BF16, _BF16, terms // taps, terms) == 1:
-        return False
-    return all(each.constant or multiply_adds >= _LEAST_USES * _size(each) for each in factors)
+    sizes = [_size(each) for each in factors if not each.constant]
+    return rounding_pays(host.host_target(), terms // taps, terms, _size(result), sizes)
 
 
 def _has_taps(equation: Equation) -> bool:

@@ -163,7 +163,8 @@ class convolution_forward(primitive):
         """
 
     class primitive_desc(PrimitiveDesc):
-        _takes_post_ops, _takes_zero_points = True, ("src", "weights", "dst")
+        _takes_post_ops = True
+        _takes_scales = _takes_zero_points = "src", "weights", "dst"
 
 
 class convolution_backward_data(primitive):
@@ -208,7 +209,8 @@ class deconvolution_forward(primitive):
         _is_deconvolution = True
 
     class primitive_desc(PrimitiveDesc):
-        _takes_post_ops, _takes_zero_points = True, ("src", "weights", "dst")
+        _takes_post_ops = True
+        _takes_scales = _takes_zero_points = "src", "weights", "dst"
 
 
 class deconvolution_backward_data(primitive):

@@ -218,7 +218,7 @@ class layer_normalization_forward(primitive):
         dst_desc: MemoryDesc = ABSENT
 
     class primitive_desc(_PrimitiveDesc):
-        _takes_post_ops = True
+        _takes_post_ops, _takes_scales = True, ("src", "dst")
 
 
 class layer_normalization_backward(primitive):
@@ -265,7 +265,7 @@ class group_normalization_forward(primitive):
         flags: Flags
 
     class primitive_desc(_PrimitiveDesc):
-        _takes_post_ops = True
+        _takes_post_ops, _takes_scales = True, ("src", "dst")
 
 
 class group_normalization_backward(primitive):
