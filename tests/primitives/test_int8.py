@@ -184,7 +184,7 @@ def test_each_instruction_is_in_a_loop_without_spills(isa, src, instruction):
         (None, ("set_zero_points", SRC, 0, [300]), "zero point 300.*at most 255"),
         (None, ("set_zero_points", SRC, 0, [0.5]), "expected integers"),
         (None, ("set_zero_points", BIAS, 0, [1]), "takes them for src, weights, dst"),
-        (None, ("set_scales", SRC, 0, [2]), "takes them for no argument"),
+        (None, ("set_scales", SRC, 0, [2]), "each call must give them"),
         ("f32", ("set_zero_points", SRC, 0, [1]), "only integers have zero points"),
     ],
 )
