@@ -125,6 +125,8 @@ class format_tag(metaclass=_TagNamespace):
     ldigo: ClassVar[format_tag]
     ldgoi: ClassVar[format_tag]
     ldgo: ClassVar[format_tag]
+    ldio: ClassVar[format_tag]
+    ldoi: ClassVar[format_tag]
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.target import Target
-from jitdnn.codegen.view import View
+from jitdnn.codegen.view import Axis, View
 from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm, rnn_direction
@@ -26,6 +27,8 @@ from jitdnn.operators.types import common_float_type
 
 SOURCES = ("src_layer", "src_iter", "src_iter_c")
 WEIGHTS = ("weights_layer", "weights_iter", "bias")
+# In DNNL's order. Only an LSTM may have peepholes and a projection.
+ALL_WEIGHTS = (*WEIGHTS[:2], "weights_peephole", "weights_projection", "bias")
 RESULTS = ("dst_layer", "dst_iter", "dst_iter_c")
 # PyTorch's parameters of one layer, for each direction in turn.
 PARAMETERS = tuple(
@@ -33,9 +36,13 @@ PARAMETERS = tuple(
     for suffix in SUFFIXES
     for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 )
+PROJECTIONS = tuple(f"weight_hr{suffix}" for suffix in SUFFIXES)
 _SMALL_BATCH = 20
+# The planner takes a projection as weights with this axis.
+_ONE_GATE = Axis(1, 0)
 CELLS = {
     "lstm": Cell(algorithm.vanilla_lstm),
+    "lstm_projected": Cell(algorithm.vanilla_lstm, has_projection=True),
     "gru": Cell(algorithm.lbr_gru, is_reset_first=True),
     "rnn_tanh": Cell(algorithm.vanilla_rnn, algorithm.eltwise_tanh),
     "rnn_relu": Cell(algorithm.vanilla_rnn, algorithm.eltwise_relu),
@@ -59,7 +66,8 @@ class _Recurrent(Operator):
         *RESULTS[1:],
         *gradients_of(RESULTS),
         *PARAMETERS[2:],
-        "bias",
+        PROJECTIONS[1],
+        *ALL_WEIGHTS[2:],
         "seq_lengths",
     )
 
@@ -89,13 +97,13 @@ class RecurrentNetwork(_Recurrent):
     # Whether the gradients of the weights and the bias are added to what is there.
     accumulates: bool = False
 
-    inputs = *SOURCES, *WEIGHTS, "seq_lengths"
+    inputs = *SOURCES, *ALL_WEIGHTS, "seq_lengths"
     # Each state is copied in before its successor is written, so a stream can keep one buffer.
     in_place = ("src_iter", "dst_iter"), ("src_iter_c", "dst_iter_c")
     passes = (
         Pass(
-            (*SOURCES, *WEIGHTS, *RESULTS, *gradients_of(RESULTS), "workspace", "seq_lengths"),
-            gradients_of(SOURCES + WEIGHTS),
+            (*SOURCES, *ALL_WEIGHTS, *RESULTS, *gradients_of(RESULTS), "workspace", "seq_lengths"),
+            gradients_of(SOURCES + ALL_WEIGHTS),
             direction="backward",
         ),
     )
@@ -103,15 +111,18 @@ class RecurrentNetwork(_Recurrent):
     def shapes(self, given: Shapes) -> Shapes:
         network, (steps, batch, inputs) = self.network, given["src_layer"]
         stack, units = (network.layers, network.directions), network.units
-        gates = network.cell.equations.gates
+        gates, outputs = network.cell.equations.gates, network.outputs
         is_concat = network.direction is rnn_direction.bidirectional_concat
         return {
             "weights_iter": (*stack, network.state_units, gates, units),
             "weights_layer": (*stack, inputs, gates, units),
+            "weights_peephole": (*stack, len(network.cell.equations.peepholes), units),
+            "weights_projection": (*stack, units, outputs),
             "bias": (*stack, network.bias_rows, units),
             "src_iter": (*stack, batch, network.state_units),
-            "dst_layer": (steps, batch, 2 * units if is_concat else units),
-            **dict.fromkeys(("src_iter_c", "dst_iter", "dst_iter_c"), (*stack, batch, units)),
+            "dst_layer": (steps, batch, 2 * outputs if is_concat else outputs),
+            "dst_iter": (*stack, batch, outputs),
+            **dict.fromkeys(("src_iter_c", "dst_iter_c"), (*stack, batch, units)),
         }
 
     def layouts(self, tensors: Descs, target: Target) -> Descs:
@@ -120,21 +131,30 @@ class RecurrentNetwork(_Recurrent):
         chosen = {name: row_major(md) for name, md in tensors.items()}
         panel, by_gate = panel_width(target, dtype), (0, 1, 3, 4, 2)
         for name, md in tensors.items():
+            if name.endswith("weights_peephole"):
+                continue
             if name.startswith("weights") and "diff_src_layer" in tensors:
-                chosen[name] = laid_out(md, range(5), ((2, panel),))
+                chosen[name] = laid_out(md, range(md.ndims), ((2, panel),))
+            elif name.endswith("weights_projection"):
+                width = (
+                    panel
+                    if name.startswith("diff")
+                    else forward_panel(cell, target, dtype, "projection")
+                )
+                chosen[name] = laid_out(md, (0, 1, 3, 2), ((3, width),))
             elif name.endswith("weights_layer"):
                 chosen[name] = laid_out(md, by_gate, ((4, panel),))
             elif name.endswith("weights_iter"):
-                order = (0, 1, 4, 2, 3) if len(cell.equations.forward) == 1 else by_gate
+                order = (0, 1, 4, 2, 3) if len(cell.equations.gate_counts) == 1 else by_gate
                 chosen[name] = laid_out(md, order, ((4, forward_panel(cell, target, dtype)),))
         return chosen
 
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
-        views = self._views(tensors, SOURCES + WEIGHTS + RESULTS)
+        views = self._views(tensors, SOURCES + ALL_WEIGHTS + RESULTS)
         Planner(schedule, self.network, views).forward(is_training="workspace" in tensors)
 
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
-        names = "src_layer", *WEIGHTS[:2], *gradients_of(SOURCES + WEIGHTS + RESULTS)
+        names = "src_layer", *ALL_WEIGHTS[:-1], *gradients_of(SOURCES + ALL_WEIGHTS + RESULTS)
         planner = Planner(schedule, self.network, self._views(tensors, names))
         planner.backward(overwrites=not self.accumulates)
 
@@ -149,13 +169,19 @@ class RecurrentNetwork(_Recurrent):
     def _views(self, tensors: Tensors, names: Names) -> dict[str, View]:
         views = tensors.views(["seq_lengths"], ["batch"])
         for name in names:
-            if "weights" in name:
+            if name.endswith("projection"):
+                axes = ["layer", "direction", "term", "unit"]
+            elif name.endswith(("bias", "peephole")):
+                axes = ["layer", "direction", "gate", "unit"]
+            elif "weights" in name:
                 axes = ["layer", "direction", "term", "gate", "unit"]
             elif name.endswith("_layer"):
                 axes = ["time", "batch", "unit"]
             else:
-                axes = ["layer", "direction", "gate" if "bias" in name else "batch", "unit"]
+                axes = ["layer", "direction", "batch", "unit"]
             views |= tensors.views([name], axes)
+            if name in views and name.endswith("projection"):
+                views[name] = views[name].with_axes(gate=_ONE_GATE)
         return views
 
     def notation(self, shapes: Shapes) -> str:
@@ -164,7 +190,7 @@ class RecurrentNetwork(_Recurrent):
 
 @dataclass(frozen=True)
 class RecurrentLayer(_Recurrent):
-    """One layer on `PARAMETERS`. States are (directions, batch, units).
+    """One layer on its `parameters`. States are (directions, batch, units).
 
     The backward pass stacks the directions' gradients. Those of the biases are stacked again, with
     `bias_ih` first.
@@ -174,30 +200,41 @@ class RecurrentLayer(_Recurrent):
     cell: str
     batch_first: bool = False
 
-    inputs = *SOURCES, *PARAMETERS, "seq_lengths"
-    passes = (
-        Pass(
-            ("src_layer", *PARAMETERS, "seq_lengths", "workspace", *gradients_of(RESULTS)),
-            (),
-            gradients_of(SOURCES + WEIGHTS),
-            "backward",
-        ),
-    )
+    @cached_property
+    def parameters(self) -> Names:
+        return PARAMETERS + PROJECTIONS if self.cell == "lstm_projected" else PARAMETERS
+
+    @cached_property
+    def stacks(self) -> Names:
+        """The tensors whose gradients hold those of the parameters."""
+        return (*WEIGHTS, "weights_projection") if self.cell == "lstm_projected" else WEIGHTS
+
+    @cached_property
+    def inputs(self) -> Names:
+        return *SOURCES, *self.parameters, "seq_lengths"
+
+    @cached_property
+    def passes(self) -> tuple[Pass, ...]:
+        reads = "src_layer", *self.parameters, "seq_lengths", "workspace", *gradients_of(RESULTS)
+        return (Pass(reads, (), gradients_of(SOURCES + self.stacks), "backward"),)
 
     def shapes(self, given: Shapes) -> Shapes:
         network, (*lead, inputs) = self._network(given), given["src_layer"]
         steps, batch = reversed(lead) if self.batch_first else lead
-        directions, units = network.directions, network.units
-        rows, state = network.cell.equations.gates * units, (directions, batch, units)
-        own = [(rows, inputs), (rows, units), (rows,), (rows,)]
+        directions, units, outputs = network.directions, network.units, network.outputs
+        rows = network.cell.equations.gates * units
+        own = [(rows, inputs), (rows, outputs), (rows,), (rows,)]
         return {
             **dict(zip(PARAMETERS, own * 2, strict=True)),
-            **dict.fromkeys(SOURCES[1:] + RESULTS[1:], state),
-            "dst_layer": (*lead, directions * units),
+            **dict.fromkeys(PROJECTIONS, (outputs, units)),
+            **dict.fromkeys(("src_iter", "dst_iter"), (directions, batch, outputs)),
+            **dict.fromkeys(("src_iter_c", "dst_iter_c"), (directions, batch, units)),
+            "dst_layer": (*lead, directions * outputs),
             "seq_lengths": (batch,),
             "workspace": (directions, steps + 2, batch, network.record_length),
             "weights_layer": (directions, rows, inputs),
-            "weights_iter": (directions, rows, units),
+            "weights_iter": (directions, rows, outputs),
+            "weights_projection": (directions, outputs, units),
             "bias": (2, directions, rows),
         }
 
@@ -207,12 +244,15 @@ class RecurrentLayer(_Recurrent):
     def result_order(self, name: str, shape: Ints, strides: Ints) -> None:
         return None
 
+    def present(self, is_bidirectional: bool, has_bias: bool) -> Names:
+        """The parameters that such a layer has."""
+        names = (name for name in self.parameters if has_bias or name.startswith("weight"))
+        return tuple(name for name in names if is_bidirectional or not name.endswith(SUFFIXES[1]))
+
     def layouts(self, tensors: Descs, target: Target) -> Descs:
         """Only a direct call of a `torch.ops` operator can fail these checks."""
-        needed = PARAMETERS if "weight_hh_reverse" in tensors else PARAMETERS[:4]
-        if "bias_ih" not in tensors:
-            needed = tuple(name for name in needed if name.startswith("weight"))
-        if (given := tuple(name for name in PARAMETERS if name in tensors)) != needed:
+        needed = self.present("weight_hh_reverse" in tensors, "bias_ih" in tensors)
+        if (given := tuple(name for name in self.parameters if name in tensors)) != needed:
             raise InvalidArgumentsError(f"got {', '.join(given)}, but needs {', '.join(needed)}")
         dtype, workspace = self._float_type(tensors), tensors.get("workspace")
         if workspace is not None and workspace != MemoryDesc(workspace.dims, dtype):
@@ -226,9 +266,10 @@ class RecurrentLayer(_Recurrent):
         self._planner(schedule, tensors).backward()
 
     def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
-        learnt = [name for name in PARAMETERS if f"diff_{name}" in wanted]
-        stacked = gradients_of(WEIGHTS if tensors.get("bias_ih") is not None else WEIGHTS[:2])
-        found = dict(super().gradient(apply, tensors, [*wanted, *(stacked if learnt else ())]))
+        learnt = [name for name in self.parameters if f"diff_{name}" in wanted]
+        has_bias, stacked = tensors.get("bias_ih") is not None, gradients_of(self.stacks)
+        asked = [name for name in stacked if learnt and (has_bias or name != "diff_bias")]
+        found = dict(super().gradient(apply, tensors, [*wanted, *asked]))
         parts = [found.get(name) for name in stacked]
         return found | {f"diff_{name}": unstacked(parts, name) for name in learnt}
 
@@ -238,7 +279,11 @@ class RecurrentLayer(_Recurrent):
         direction, units = rnn_direction.unidirectional_left2right, shapes["weight_hh"][1]
         if "weight_hh_reverse" in shapes:
             direction = rnn_direction.bidirectional_concat
-        return Network(CELLS[self.cell], direction, 1, units, units)
+        if not CELLS[self.cell].has_projection:
+            return Network(CELLS[self.cell], direction, 1, units, units)
+        if len(projection := shapes["weight_hr"]) != 2 or 0 in projection:
+            raise InvalidArgumentsError(f"no {self.cell!r} has weight_hr {projection}")
+        return Network(CELLS[self.cell], direction, 1, projection[1], units, units)
 
     def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
         lead = ("batch", "time") if self.batch_first else ("time", "batch")
@@ -250,7 +295,9 @@ class RecurrentLayer(_Recurrent):
         }
 
     def _planner(self, schedule: Schedule, tensors: Tensors) -> LayerPlanner:
-        shapes = {name: cast(Ints, tensors.shape(name)) for name in PARAMETERS if name in tensors}
+        shapes = {
+            name: cast(Ints, tensors.shape(name)) for name in self.parameters if name in tensors
+        }
         network = self._network(shapes)
         gated = tensors.views([n for n in PARAMETERS if "weight" in n], ["unit", "term"])
         gated |= tensors.views([n for n in PARAMETERS if "bias" in n], ["unit"])
@@ -258,6 +305,9 @@ class RecurrentLayer(_Recurrent):
         gated |= tensors.views(["diff_bias"], ["side", "direction", "unit"])
         halves = {"gate": network.cell.equations.gates, "unit": network.units}
         views = {name: view.split("unit", halves) for name, view in gated.items()}
+        projections = tensors.views(PROJECTIONS, ["unit", "term"])
+        projections |= tensors.views(["diff_weights_projection"], ["direction", "unit", "term"])
+        views |= {name: view.with_axes(gate=_ONE_GATE) for name, view in projections.items()}
 
         sequences, states = ("src_layer", "dst_layer"), SOURCES[1:] + RESULTS[1:]
         lead = ["batch", "time"] if self.batch_first else ["time", "batch"]
@@ -278,12 +328,14 @@ def in_layer(parameter: str, layer: int) -> str:
 
 
 def unstacked(stacked: Sequence[Any], parameter: str) -> Any:
-    """One parameter's part of `diff_weights_layer`, `diff_weights_iter` and `diff_bias`."""
+    """One parameter's part of the gradients of a layer's `stacks`."""
+    if parameter in PROJECTIONS:
+        return stacked[3][PROJECTIONS.index(parameter)]
     direction, kind = divmod(PARAMETERS.index(parameter), 4)
     return stacked[kind][direction] if kind < 2 else stacked[2][kind - 2, direction]
 
 
 def _notation(network: Network, steps: int, batch: int, inputs: int) -> str:
-    return (
-        f"l{network.layers}t{steps}mb{batch}sic{network.state_units}slc{inputs}dhc{network.units}"
-    )
+    sizes = f"sic{network.state_units}slc{inputs}dhc{network.units}"
+    projection = f"dic{network.outputs}" if network.cell.has_projection else ""
+    return f"l{network.layers}t{steps}mb{batch}{sizes}{projection}"

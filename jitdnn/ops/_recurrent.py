@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from jitdnn.core.data_types import wide_type
 from jitdnn.graph.tracer import Tracer, unsupported
-from jitdnn.operators.recurrent import PARAMETERS, RESULTS, SOURCES, in_layer
+from jitdnn.operators.recurrent import RESULTS, SOURCES, in_layer
 from jitdnn.ops._apply import apply
 from jitdnn.ops._arguments import Array, checked_out, refusal
 from jitdnn.ops._gradients import differentiable
@@ -35,6 +35,8 @@ def lstm(
     layers, the directions and the bias. States are (layers x directions, batch, hidden), and
     start at zero without `hx`. `lengths` has each sequence's number of steps, in any order: past
     that, the input affects nothing and `y` is zero. `out` is nested like the result.
+
+    With `weight_hr_l0` and the like, each step's h is projected, so `y` and `h` have `proj_size`.
     """
     return _run(checked_stack("lstm", input, weights, hx, lengths, batch_first), out)
 
@@ -77,7 +79,7 @@ def _run(stack: Stack, out: object) -> tuple[Any, Any]:
     finals = []
     for layer in range(layers):
         tensors = dict(zip(SOURCES, [x, *(each[layer] for each in initial)], strict=False))
-        tensors |= {name: stack.weights.get(in_layer(name, layer)) for name in PARAMETERS}
+        tensors |= {name: stack.weights.get(in_layer(name, layer)) for name in operator.parameters}
         tensors["seq_lengths"] = stack.lengths
         # What passes between layers is not rounded.
         dtype = wide_type(stack.x.dtype) if layer < layers - 1 else None

@@ -15,6 +15,8 @@ from jitdnn.reference.values import Values, widen
 Tensors = dict[str, Values]
 RESULTS = ("dst_layer", "dst_iter", "dst_iter_c")
 ARGUMENTS = ("src_layer", "src_iter", "src_iter_c", "weights_layer", "weights_iter", "bias")
+# An LSTM without these is another cell, so no zeros stand in for them.
+FURTHER = ("weights_peephole", "weights_projection")
 
 
 class Setup(NamedTuple):
@@ -53,7 +55,7 @@ def forward(setup: Setup, **tensors: ArrayLike) -> Tensors:
 def backward(setup: Setup, **tensors: ArrayLike) -> Tensors:
     """Return the gradient of each of `forward`'s arguments, even of those that were left out."""
     given = _with_zeros(setup, tensors)
-    diff = {name: np.zeros_like(given[name]) for name in ARGUMENTS}
+    diff = {name: np.zeros_like(given[name]) for name in ARGUMENTS + FURTHER if name in given}
     for stack in _stacks(setup, given):
         d, samples, times, channels = stack
         d_outputs = [given["diff_dst_layer"][t, samples, channels] for t in times]
@@ -61,11 +63,13 @@ def backward(setup: Setup, **tensors: ArrayLike) -> Tensors:
             w = given["weights_layer"][layer, d].swapaxes(0, 1)
             dh, dc = (given[f"diff_dst_{name}"][layer, d, samples] for name in ("iter", "iter_c"))
             for i, (x, step) in reversed(list(enumerate(steps))):
-                d_gates, dh, dc, du, db = step.pullback(dh + d_outputs[i], dc)
+                d_gates, dh, dc, du, db, further = step.pullback(dh + d_outputs[i], dc)
                 d_outputs[i] = through_weights(d_gates, w)
                 diff["weights_layer"][layer, d] += (x.T @ d_gates).swapaxes(0, 1)
                 diff["weights_iter"][layer, d] += du.swapaxes(0, 1)
                 diff["bias"][layer, d] += db
+                for name, gradient in further.items():
+                    diff[name][layer, d] += gradient
             diff["src_iter"][layer, d, samples], diff["src_iter_c"][layer, d, samples] = dh, dc
         for t, dx in zip(times, d_outputs, strict=True):
             diff["src_layer"][t, samples] += dx
@@ -82,9 +86,10 @@ def _run(setup: Setup, given: Tensors, stack: _Stack) -> Iterator[list[tuple[Val
     for layer in range(len(given["bias"])):
         w, u = (given[name][layer, d].swapaxes(0, 1) for name in ("weights_layer", "weights_iter"))
         h, c = (given[name][layer, d, samples] for name in ("src_iter", "src_iter_c"))
+        further = {name: given[name][layer, d] for name in FURTHER if name in given}
         steps = []
         for x in inputs:
-            h, c, _ = step = cell(x @ w, h, c, u, given["bias"][layer, d, :, None])
+            h, c, _ = step = cell(x @ w, h, c, u, given["bias"][layer, d, :, None], **further)
             steps.append((x, step))
         yield steps
         inputs = [step.h for _, step in steps]
@@ -92,7 +97,7 @@ def _run(setup: Setup, given: Tensors, stack: _Stack) -> Iterator[list[tuple[Val
 
 def _stacks(setup: Setup, given: Tensors) -> Iterator[_Stack]:
     """Samples are grouped by length, so that nothing past the end of a sequence is read."""
-    _, directions, _, units = given["bias"].shape
+    _, directions, _, units = given["diff_dst_iter"].shape
     lengths = given["seq_lengths"]
     for d, length in itertools.product(range(directions), np.unique(lengths)):
         times = sorted(range(int(length)), reverse=d == 1 or setup.direction == "right2left")
@@ -105,16 +110,18 @@ def _with_zeros(setup: Setup, tensors: dict[str, Any]) -> Tensors:
     steps, batch, _ = np.shape(tensors["src_layer"])
     layers, directions, state_units, gates, units = np.shape(tensors["weights_iter"])
     bias_rows = gates + 1 if setup.cell == "lbr_gru" else gates
-    channels = 2 * units if setup.direction == "concat" else units
+    outputs = np.shape(tensors["weights_projection"])[3] if FURTHER[1] in tensors else units
+    channels = 2 * outputs if setup.direction == "concat" else outputs
     states = np.zeros((layers, directions, batch, units))
     defaults = {
         "src_iter": np.zeros((layers, directions, batch, state_units)),
         "bias": np.zeros((layers, directions, bias_rows, units)),
         "diff_dst_layer": np.zeros((steps, batch, channels)),
         "seq_lengths": np.full(batch, steps),
-        **dict.fromkeys(("src_iter_c", "diff_dst_iter", "diff_dst_iter_c"), states),
+        "diff_dst_iter": np.zeros((layers, directions, batch, outputs)),
+        **dict.fromkeys(("src_iter_c", "diff_dst_iter_c"), states),
     }
-    read = {*ARGUMENTS, *defaults}
+    read = {*ARGUMENTS, *FURTHER, *defaults}
     return {name: widen(each) for name, each in (defaults | tensors).items() if name in read}
 
 

@@ -4,7 +4,8 @@ x, h and c are (samples, channels), w and u (gates, channels, units) and b (gate
 Only the LSTM uses c; the other cells hand it on.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ class Gradients(NamedTuple):
     c: Values
     u: Values
     b: Values
+    further: Mapping[str, Values] = MappingProxyType({})
+    """Those of an LSTM's peepholes and projection, by their names."""
 
 
 class Step(NamedTuple):
@@ -58,19 +61,40 @@ def vanilla_rnn(
     return Step(new_h, c, pullback)
 
 
-def vanilla_lstm(xw: Values, h: Values, c: Values, u: Values, b: Values) -> Step:
+def vanilla_lstm(
+    xw: Values,
+    h: Values,
+    c: Values,
+    u: Values,
+    b: Values,
+    weights_peephole: Values | None = None,
+    weights_projection: Values | None = None,
+) -> Step:
+    """Peepholes are (3, units), for the gates i, f and o, and a projection (units, outputs)."""
     a = xw + h @ u + b
-    i, f, g, o = logistic(a[0]), logistic(a[1]), np.tanh(a[2]), logistic(a[3])
+
+    def seen(row: int, values: Values) -> Values | float:
+        return 0.0 if weights_peephole is None else weights_peephole[row] * values
+
+    i, f, g = logistic(a[0] + seen(0, c)), logistic(a[1] + seen(1, c)), np.tanh(a[2])
     new_c = f * c + i * g
-    squashed = np.tanh(new_c)
+    o, squashed = logistic(a[3] + seen(2, new_c)), np.tanh(new_c)
+    output = o * squashed
 
     def pullback(dh: Values, dc: Values) -> Gradients:
-        dc = dc + dh * o * (1 - squashed**2)
-        di, df, dg, do = dc * g, dc * c, dc * i, dh * squashed
-        da = np.stack([di * i * (1 - i), df * f * (1 - f), dg * (1 - g**2), do * o * (1 - o)])
-        return Gradients(da, through_weights(da, u), dc * f, h.T @ da, da.sum(axis=1))
+        further = {}
+        if weights_projection is not None:
+            further["weights_projection"], dh = output.T @ dh, dh @ weights_projection.T
+        da_o = dh * squashed * o * (1 - o)
+        dc = dc + dh * o * (1 - squashed**2) + seen(2, da_o)
+        da = np.stack([dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g**2), da_o])
+        if weights_peephole is not None:
+            further["weights_peephole"] = np.sum([da[0] * c, da[1] * c, da_o * new_c], axis=1)
+        dc = dc * f + seen(0, da[0]) + seen(1, da[1])
+        return Gradients(da, through_weights(da, u), dc, h.T @ da, da.sum(axis=1), further)
 
-    return Step(o * squashed, new_c, pullback)
+    new_h = output if weights_projection is None else output @ weights_projection
+    return Step(new_h, new_c, pullback)
 
 
 def vanilla_gru(xw: Values, h: Values, c: Values, u: Values, b: Values) -> Step:

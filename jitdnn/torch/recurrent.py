@@ -9,18 +9,14 @@ from torch._C import _get_tracing_state
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.nn.utils.rnn import PackedSequence
 
-from jitdnn.operators.recurrent import CELLS, PARAMETERS, in_layer
+from jitdnn.operators.recurrent import CELLS, PARAMETERS, PROJECTIONS, in_layer
 from jitdnn.torch.layer import LEAST_WORK, TOO_SMALL, UNSUITED, Layer, product_objection
-from jitdnn.torch.recurrent_operators import recurrent_layer
+from jitdnn.torch.recurrent_operators import projected_lstm_layer, recurrent_layer
 
 _GATES = {name.upper(): cell.equations.gates for name, cell in CELLS.items()}
 
 
 class _Recurrent(Layer, nn.RNNBase):
-    @staticmethod
-    def obstacle(module: Any) -> str | None:
-        return "jitdnn's LSTM has no proj_size" if module.proj_size else None
-
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         if self._is_short(input) and self._declines(TOO_SMALL):
             return super().forward(input, hx)  # type: ignore[no-any-return]
@@ -64,12 +60,11 @@ class _Recurrent(Layer, nn.RNNBase):
 
     def _layer_parameters(self, layer: int) -> list[Any]:
         """Read by name in each call, since pruning and parametrizations replace them."""
-        present = PARAMETERS if self.bidirectional else PARAMETERS[:4]
         return [
             getattr(self, in_layer(name, layer))
-            if name in present and (self.bias or name.startswith("weight"))
+            if (self.bidirectional or "reverse" not in name) and (self.bias or "weight" in name)
             else None
-            for name in PARAMETERS
+            for name in (PARAMETERS + PROJECTIONS if self.proj_size else PARAMETERS)
         ]
 
     def _objection(
@@ -95,19 +90,24 @@ class _Recurrent(Layer, nn.RNNBase):
             batch = [int(input.batch_sizes[0])]
         else:
             batch = [x.shape[0 if self.batch_first else 1]] if x.dim() == 3 else []
-        shape = self.num_layers * (2 if self.bidirectional else 1), *batch, self.hidden_size
+        lead = self.num_layers * (2 if self.bidirectional else 1), *batch
+        sizes = self.proj_size or self.hidden_size, self.hidden_size
         return len(states) == (2 if self.mode == "LSTM" else 1) and all(
-            each is not None and each.shape == shape for each in states
+            each is not None and each.shape == (*lead, size)
+            for each, size in zip(states, sizes, strict=False)
         )
 
     def _has_own_shapes(self, layers: Sequence[Sequence[Any]]) -> bool:
         units, inputs = self.hidden_size, self.input_size
-        rows = CELLS[self.mode.lower()].equations.gates * units
+        rows, outputs = _GATES[self.mode] * units, self.proj_size or units
         for parameters in layers:
-            shapes = [(rows, inputs), (rows, units), (rows,), (rows,)] * 2
-            if any(p is not None and p.shape != s for p, s in zip(parameters, shapes, strict=True)):
+            shapes = [(rows, inputs), (rows, outputs), (rows,), (rows,)] * 2 + [
+                (outputs, units)
+            ] * 2
+            pairs = zip(parameters, shapes, strict=False)
+            if any(each is not None and each.shape != shape for each, shape in pairs):
                 return False
-            inputs = units * (2 if self.bidirectional else 1)
+            inputs = outputs * (2 if self.bidirectional else 1)
         return True
 
     def _run(
@@ -119,6 +119,9 @@ class _Recurrent(Layer, nn.RNNBase):
     ) -> tuple[Any, list[Tensor]]:
         cell, directions = self.mode.lower(), 2 if self.bidirectional else 1
         finals: list[list[Tensor]] = [[], []] if cell == "lstm" else [[]]
+        run_layer = recurrent_layer
+        if self.proj_size:
+            cell, run_layer = "lstm_projected", projected_lstm_layer
         for layer, parameters in enumerate(layers):
             if layer and self.training and self.dropout:
                 x = nn.functional.dropout(x, self.dropout)
@@ -130,7 +133,7 @@ class _Recurrent(Layer, nn.RNNBase):
             )
             if is_training:
                 tensors = _with_copies(tensors)
-            x, *made = recurrent_layer(cell, is_training, *tensors, lengths)
+            x, *made = run_layer(cell, is_training, *tensors, lengths)
             for final, state in zip(finals, made, strict=False):
                 final.append(state)
         return x, [torch.cat(each) if len(each) > 1 else each[0] for each in finals]
@@ -158,8 +161,8 @@ def _with_copies(tensors: Sequence[Any]) -> list[Any]:
     Those are the biases and, in a frozen layer, the input and the initial states.
     """
     is_frozen = not any(each is not None and each.requires_grad for each in tensors[3:])
-    copied = [is_frozen] * 3 + [name.startswith("bias") for name in PARAMETERS]
-    pairs = zip(tensors, copied, strict=True)
+    copied = [is_frozen] * 3 + [name.startswith("bias") for name in PARAMETERS + PROJECTIONS]
+    pairs = zip(tensors, copied, strict=False)
     return [each.clone() if copies and each is not None else each for each, copies in pairs]
 
 

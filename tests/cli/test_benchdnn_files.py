@@ -106,7 +106,7 @@ def test_options_that_ask_for_nothing_change_nothing(listed, driver, options):
         ("matmul", "--attr-scales=wei:per_ocic 2x2x4:2x4x4", "along that axis"),
         ("matmul", "--attr-post-ops=add:f32:3:ab 2x2x3:2x3x4", "ab is for tensors of 2 dims"),
         ("matmul", "--grouped=0:2:1+3 4x3:2x3x4", "grouped matmul"),
-        ("rnn", "--alg=VANILLA_LSTM --with-peephole=true sic4", "peepholes"),
+        ("rnn", "--alg=VANILLA_GRU --with-peephole=true sic4", "only vanilla_lstm"),
         ("rnn", "--skip-nonlinear=true sic4", "without their activations"),
         ("rnn", "--cfg=u8u8u8f32 sic4", "int8"),
         ("binary", "--inplace=true 1x3:2x3", "--inplace needs"),

@@ -10,6 +10,7 @@ CHECK = "--dir=fwd,FWD_I,bwd --check --time=0 --json"
 BIDIRECTIONAL = [
     f"t3mb2sic5slc3 {CELLS} --direction=concat",
     "t3mb2sic5slc3 --alg=vanilla_lstm --direction=concat --layout=plain",
+    "t3mb2sic5slc3dhc9dic5 --alg=vanilla_lstm --direction=concat --with-projection=true",
 ]
 
 
@@ -21,6 +22,10 @@ BIDIRECTIONAL = [
         ("sic4slc3dic5dlc5 --prop=FWD_I", "--dir=FWD_I l1t1mb2sic4slc3dhc5"),
         ("sic4dhc5dic5 --prop=BWD_DW --alg=LBR_GRU", "--dir=bwd --alg=lbr_gru l1t1mb2sic4slc4dhc5"),
         ("sic4dlc8 --direction=concat", "--direction=concat l1t1mb2sic4slc4dhc4"),
+        (
+            "sic4dic6 --alg=VANILLA_LSTM --with-projection=true",
+            "--alg=vanilla_lstm --with-projection=true l1t1mb2sic4slc4dhc4dic6",
+        ),
         ("sic4 --activation=TANH", "--activation=tanh l1t1mb2sic4slc4dhc4"),
     ],
 )

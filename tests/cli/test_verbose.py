@@ -117,7 +117,7 @@ def test_a_line_is_an_argument(cli, capsys, line, arguments):
         (ELU.replace("ab::f0,", "ba::f0,"), "that layout"),
         (ELU.replace("ab::f0 ", "ab:16x1:f0 "), "--strides does not apply"),
         (ELU.replace("2x8", "*x8"), "dims given at run time"),
-        (LSTM.replace("bias:f32", "wei_peephole:f32::blocked:abcd::f0 bias:f32"), "wei_peephole"),
+        (LSTM.replace("bias:f32", "attention:f32::blocked:abcd::f0 bias:f32"), "attention"),
         (LSTM.replace("src_iter:f32", "src_iter:undef"), "cannot leave out src_iter"),
     ],
 )

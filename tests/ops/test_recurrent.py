@@ -106,6 +106,27 @@ def test_a_bidirectional_stack_of_unequal_lengths(rng, op):
     check(rng, op, arguments, lambda *a: expected(op, *a, LENGTHS), lengths=LENGTHS)
 
 
+def test_projections_agree_with_pytorch_at_once_and_under_jit(rng):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    module = torch.nn.LSTM(6, UNITS, 2, bidirectional=True, proj_size=3).double()
+    weights = {name: each.numpy() for name, each in module.state_dict().items()}
+    x, h, c = (rng.normal(size=(STEPS, BATCH, size)) for size in (6, 3, UNITS))
+
+    def expect(x, weights, hx):
+        with torch.no_grad():  # The module shares its memory with `weights`.
+            return mapped(torch.Tensor.numpy, module(torch.tensor(x), mapped(torch.tensor, hx)))
+
+    check(rng, ops.lstm, (x, weights, (h, c)), expect)
+    y, pullback = ops.vjp(ops.lstm, x, weights)
+    traced = jitdnn.jit(jitdnn.grad(lambda weights: ops.lstm(x, weights)[0].sum()))(weights)
+    assert_close(traced, pullback((np.ones_like(y[0]), None))[1])
+    with pytest.raises(jitdnn.InvalidArgumentsError, match=r"batch, projected\) = \(4, 3, 3\)"):
+        ops.lstm(x, weights, (c, c))
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="weights has 'weight_hr_l0', but its"):
+        ops.gru(x, weights)
+
+
 def test_a_plain_rnn_with_batch_first_and_no_bias(rng):
     def expect(x, weights):
         y, h = expected(ops.rnn, x.swapaxes(0, 1), weights, activation="relu")
@@ -230,7 +251,7 @@ def test_out_lets_a_stream_keep_its_state(rng):
         ({"weights": [np.ones(3)]}, "must map PyTorch's parameter names"),
         ({"weights": {}}, "lacks 'weight_ih_l0'"),
         ({"weight_ih_l3": np.ones(3)}, "lacks 'weight_ih_l2'"),
-        ({"weight_hr_l0": np.ones(3)}, "proj_size"),
+        ({"weight_hr_l0": np.ones(3)}, "lacks 'weight_hr_l0_reverse'"),
         ({"weight_hh_l0": np.ones((15, 5))}, "4 x hidden"),
         ({"bias_hh_l1": np.ones(5)}, r"bias_hh_l1 has shape \(5,\)"),
         ({"hx": np.ones((4, 3, 5))}, "pair"),

@@ -1,3 +1,7 @@
+import pickle
+from dataclasses import fields
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,11 +9,12 @@ from hypothesis import strategies as st
 
 import jitdnn
 from jitdnn import algorithm, memory, prop_kind, query, rnn_direction, rnn_flags
+from jitdnn.kernels import costs
 from jitdnn.reference import rnn as reference
 from jitdnn.reference.compare import TOLERANCE, relative_error
-from tests.check import ISAS, describe, guarded, run_guarded
+from tests.check import ISAS, describe, guarded, run_guarded, threads
 from tests.strategies import tags
-from tests.sweeps import each_value, examples, pairwise
+from tests.sweeps import each_value, examples, pairwise, slow
 from tests.targets import every_float_target
 
 CELLS = {"vanilla_rnn": 1, "lstm": 4, "gru": 3, "lbr_gru": 3}
@@ -22,18 +27,32 @@ DIRECTIONS = {
 STATES = ("src_iter", "src_iter_c", "dst_iter", "dst_iter_c")
 
 
-def dims_of(cell, direction, layers, steps, batch, inputs, units, state_units=None):
+def dims_of(
+    cell,
+    direction,
+    layers,
+    steps,
+    batch,
+    inputs,
+    units,
+    state_units=None,
+    outputs=None,
+    peepholes=False,
+):
+    """With `outputs`, there is a projection."""
     stack, gates = (layers, 1 + (direction in ("concat", "sum"))), CELLS[cell]
-    state, state_units = (*stack, batch, units), state_units or units
+    state, state_units = (*stack, batch, units), state_units or outputs or units
     dims = {
         "src_layer": (steps, batch, inputs),
         "src_iter": (*stack, batch, state_units),
         "src_iter_c": state,
         "weights_layer": (*stack, inputs, gates, units),
         "weights_iter": (*stack, state_units, gates, units),
+        **({"weights_peephole": (*stack, 3, units)} if peepholes else {}),
+        **({"weights_projection": (*stack, units, outputs)} if outputs else {}),
         "bias": (*stack, gates + (cell == "lbr_gru"), units),
-        "dst_layer": (steps, batch, units * (1 + (direction == "concat"))),
-        "dst_iter": state,
+        "dst_layer": (steps, batch, (outputs or units) * (1 + (direction == "concat"))),
+        "dst_iter": (*stack, batch, outputs or units),
         "dst_iter_c": state,
     }
     return {name: size for name, size in dims.items() if cell == "lstm" or name[-2:] != "_c"}
@@ -110,7 +129,7 @@ def check_rnn(
 
 
 def name_of(key):
-    names = [*dims_of("lstm", "sum", 1, 1, 1, 1, 1), "workspace", "seq_lengths"]
+    names = [*dims_of("lstm", "sum", 1, 1, 1, 1, 1, 1, 1, True), "workspace", "seq_lengths"]
     return next(
         n for name in names for n in (name, f"diff_{name}") if getattr(jitdnn, n.upper(), 0) == key
     )
@@ -173,6 +192,70 @@ def test_one_step_from_a_state_of_another_size(state_units):
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_no_steps_and_no_samples(steps, batch, overwrite):
     check_rnn("lstm", "concat", 2, steps, batch, 4, 4, overwrite=overwrite, lengths=[0] * batch)
+
+
+every_further_weight = pytest.mark.parametrize(
+    ("outputs", "peepholes"), [(None, True), (11, False), (37, True)]
+)
+
+
+@each_value
+@every_further_weight
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("lengths", [None, [4, 0, 2, 1, 3]])
+def test_peepholes_and_projections(outputs, peepholes, direction, lengths):
+    sizes = 2, 4, 5, outputs or 19, 19, None, outputs, peepholes
+    check_rnn("lstm", direction, *sizes, lengths=lengths, overwrite=bool(lengths))
+
+
+@slow
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+@pytest.mark.parametrize("tag", ["any", (), "blocked"])
+def test_a_projection_on_every_instruction_set_and_layout(isa, dtype, tag):
+    blocked = {3: "cBa2b", 4: "abDC4c3d", 5: "abCdE8e2c"}
+    options = {
+        "isa": isa,
+        "dtype": dtype,
+        "tag": lambda _, rank: blocked[rank] if tag == "blocked" else tag,
+    }
+    check_rnn("lstm", "concat", 1, 3, 5, 9, 70, None, 41, True, **options)
+
+
+@each_value
+@pytest.mark.parametrize(("units", "outputs"), [(700, 40), (24, 700)])
+def test_threads_that_get_no_share_of_one_stage(units, outputs):
+    with threads(5), mock.patch.object(costs, "useful_threads", return_value=5):
+        pd = check_rnn("lstm", "left2right", 1, 3, 1, 8, units, None, outputs)
+        assert "a phase for each step" in pd.explain()
+
+
+@slow
+@pytest.mark.parametrize(("steps", "batch", "state"), [(0, 3, 6), (3, 0, 6), (1, 2, 21), (1, 2, 3)])
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_projection_with_one_step_or_none(steps, batch, state, overwrite):
+    check_rnn("lstm", "concat", 1, steps, batch, 5, 4, state, 6, True, overwrite=overwrite)
+
+
+@every_further_weight
+@pytest.mark.parametrize("prop", [prop_kind.forward, prop_kind.backward])
+def test_the_further_weights_by_position_and_by_index(outputs, peepholes, prop):
+    problem = "lstm", "left2right", 1, 3, 2, 5, 8, None, outputs, peepholes
+    kind, desc = rnn_desc(prop, *problem, absent=STATES[2:])
+    tensors = [
+        getattr(desc, field.name) or None
+        for field in fields(desc)[2:-1]
+        if outputs or "projection" not in field.name
+    ]
+    for flags in [], [rnn_flags.undef]:
+        assert kind.desc(prop, desc.direction, *tensors, *flags) == desc
+    pd = pickle.loads(pickle.dumps(describe(kind, desc)))
+    further = [pd.weights_peephole_desc()] * peepholes + [pd.weights_projection_desc()] * bool(
+        outputs
+    )
+    expected = [*further, pd.bias_desc(), memory.desc()]
+    assert [pd.weights_desc(2 + index) for index in range(len(expected))] == expected
+    assert all(each.ndims == 4 for each in further)
 
 
 def test_the_layouts_of_dnnl_and_pytorch():
@@ -289,6 +372,15 @@ def md(*dims):
         (1, {"diff_dst_layer_desc": md(3, 2, 9)}, r"diff_dst_layer has dims \(3, 2, 9\)"),
         (1, {"src_layer_desc": md(3, 2)}, "needs rank 3"),
         (1, {"weights_iter_desc": md(1, 1, 7, 4, 8), "src_iter_desc": md(1, 1, 2, 7)}, "one step"),
+        (1, {"weights_peephole_desc": md(1, 1, 4, 8)}, "weights_peephole has .*with 3 gates"),
+        (
+            1,
+            {"weights_peephole_desc": md(1, 1, 3, 8)},
+            "diff_weights_peephole and weights_peephole",
+        ),
+        (1, {"diff_weights_projection_desc": md(1, 1, 8, 8)}, "must both be given"),
+        (1, {"weights_projection_desc": md(8, 8)}, "weights_projection has .*needs rank 4"),
+        (1, {"weights_projection_desc": md(1, 1, 8, 3)}, "dst_layer has .*with 3 units"),
         (1, {"flags": 4}, "combination of rnn_flags"),
         (2, {}, "2 stacked layers need as many inputs as units"),
     ],

@@ -8,7 +8,7 @@ from tests.reference.gradients import finite_differences
 GATES = {"vanilla_rnn": 1, "vanilla_lstm": 4, "vanilla_gru": 3, "lbr_gru": 3}
 
 
-def random_tensors(setup, layers=2, steps=3, batch=3, inputs=2, state_units=2, units=2):
+def random_tensors(setup, layers=2, steps=3, batch=3, inputs=2, state_units=2, units=2, outputs=0):
     """The arguments of the forward pass, and gradients for its results."""
     normal, gates = np.random.default_rng(0).standard_normal, GATES[setup.cell]
     stack = layers, 2 if setup.direction in ("concat", "sum") else 1
@@ -21,6 +21,9 @@ def random_tensors(setup, layers=2, steps=3, batch=3, inputs=2, state_units=2, u
     }
     if setup.cell == "vanilla_lstm":
         tensors["src_iter_c"] = normal((*stack, batch, units))
+    if outputs:
+        tensors["weights_peephole"] = normal((*stack, 3, units))
+        tensors["weights_projection"] = normal((*stack, units, outputs))
     results = rnn.forward(setup, **tensors)
     return tensors, {f"diff_{name}": normal(each.shape) for name, each in results.items()}
 
@@ -33,6 +36,7 @@ def random_tensors(setup, layers=2, steps=3, batch=3, inputs=2, state_units=2, u
         (Setup("vanilla_rnn", "right2left", "logistic"), {}, {}),
         (Setup("vanilla_lstm", "concat"), {}, {"seq_lengths": [2, 0, 3]}),
         (Setup("vanilla_lstm", "sum"), {"layers": 1, "steps": 1, "state_units": 3}, {}),
+        (Setup("vanilla_lstm", "concat"), {"units": 3, "outputs": 2}, {"seq_lengths": [2, 0, 3]}),
         (Setup("vanilla_gru", "concat"), {"layers": 1, "inputs": 3}, {}),
         (Setup("lbr_gru", "right2left"), {}, {"seq_lengths": [1, 3, 1]}),
     ],

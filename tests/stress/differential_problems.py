@@ -11,6 +11,7 @@ ALL_TYPES = (*FLOATS, *BYTES, "s32")
 # These neither overflow nor magnify an error, so a chain keeps the tolerance of its sums.
 POST_OPS = ("sum", "sum:0.5", "relu:0.25", "abs", "linear:0.5:0.25", "elu:1", "clip:-20:30")
 FLOAT_POST_OPS = (*POST_OPS, "relu", "tanh", "logistic", "gelu", "gelu_erf", "swish:1")
+FLOAT_POST_OPS += ("hardsigmoid:0.25:0.5", "select:f32.per_oc")
 
 
 def size(rng, most, least=1):
@@ -147,6 +148,10 @@ def rnn(rng):
     }
     inputs = units if layers > 1 else size(rng, 40)
     text = f"l{layers}t{size(rng, 5)}mb{size(rng, 20)}sic{units}slc{inputs}"
+    if options["alg"] == "vanilla_lstm":
+        options["with-peephole"] = rng.choice(("false", "true"))
+        if rng.random() < 0.5:
+            text, options["with-projection"] = f"{text}dhc{size(rng, 70)}dic{units}", "true"
     return text, options | layouts(rng, stag=3, wtag=5, dtag=3)
 
 
@@ -159,7 +164,9 @@ def reorder(rng):
 def eltwise(rng):
     sizes = dims(rng)
     options = {"alg": rng.choice(ALGORITHMS["eltwise"]), "alpha": rng.choice((0.25, 1, 1.5))}
-    return spell(sizes), options | {"beta": 2} | differentiable(rng, len(sizes))
+    options["beta"] = rng.choice((-1, 0.5, 1.3, 2)) if options["alg"] == "pow" else 2
+    integers = BYTES if options["alg"] in ("relu", "linear", "clip") else ()
+    return spell(sizes), options | differentiable(rng, len(sizes), integers)
 
 
 def softmax(rng):

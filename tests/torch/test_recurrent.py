@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 
@@ -11,7 +12,9 @@ from torch import nn  # noqa: E402
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence  # noqa: E402
 
 import jitdnn  # noqa: E402
+from jitdnn.operators.recurrent import PARAMETERS, PROJECTIONS, in_layer  # noqa: E402
 from jitdnn.torch import convert, report  # noqa: E402
+from tests.sweeps import slow  # noqa: E402
 
 STEPS, BATCH, UNITS = 4, 3, 3
 # Every layer of a bidirectional stack then has the same kernel.
@@ -31,8 +34,9 @@ def random(*shape):
 
 
 def states_for(module, *batch):
-    shape = module.num_layers * (1 + module.bidirectional), *batch, UNITS
-    return [random(*shape) for _ in range(2 if module.mode == "LSTM" else 1)]
+    shape = module.num_layers * (1 + module.bidirectional), *batch
+    sizes = [module.proj_size or UNITS, UNITS] if module.mode == "LSTM" else [UNITS]
+    return [random(*shape, size) for size in sizes]
 
 
 def run(module, x, states=()):
@@ -99,9 +103,33 @@ def test_copies_keep_the_parameters_and_inference_follows_changes_to_them():
             ours.load_state_dict(stock.state_dict())
 
 
-def test_projections_stay_with_pytorch():
-    found = report(convert(nn.LSTM(4, 4, proj_size=2)))
-    assert "proj_size" in found.left[""]
+def test_projections():
+    stock, ours = pair(layers=1, proj_size=2)
+    x, states = random(STEPS, BATCH, INPUTS), states_for(stock, BATCH)
+    assert "projected_lstm_layer" in run(ours, x, states)[0].grad_fn.name()
+    assert_agree(stock, ours, x, states)
+    with pytest.raises(RuntimeError, match=r"hidden\[0\] size"):
+        run(ours, x, [states[1], states[1]])
+
+
+@slow
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_stack_of_projections_without_bias_on_packed_sequences(bidirectional):
+    stock, ours = pair(nn.LSTM, 2, bidirectional, proj_size=2, bias=False)
+    pack = partial(pack_padded_sequence, lengths=[2, 4, 3], enforce_sorted=False)
+    assert_agree(stock, ours, random(STEPS, BATCH, INPUTS), (), pack)
+
+
+@slow
+def test_opcheck_with_projections():
+    _, module = pair(layers=1, proj_size=2)
+    parameters = [getattr(module, in_layer(name, 0)) for name in PARAMETERS + PROJECTIONS]
+    tensors = [random(STEPS, BATCH, INPUTS), *states_for(module, BATCH), *parameters, None]
+    operator = torch.ops.jitdnn.projected_lstm_layer
+    results = torch.library.opcheck(operator, ["lstm_projected", True, *tensors])
+    assert set(results.values()) == {"SUCCESS"}
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="go only together"):
+        operator("lstm", True, *tensors)
 
 
 def test_mistakes_get_pytorchs_errors():
@@ -112,9 +140,11 @@ def test_mistakes_get_pytorchs_errors():
         run(ours, random(STEPS, BATCH, INPUTS), states_for(ours, BATCH + 1))
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_second_derivatives(kind):
-    stock, ours = pair(kind)
+@pytest.mark.parametrize(
+    ("kind", "options"), [(nn.LSTM, {}), (nn.GRU, {}), (nn.LSTM, {"layers": 1, "proj_size": 2})]
+)
+def test_second_derivatives(kind, options):
+    stock, ours = pair(kind, **options)
     x, states, found = random(STEPS, BATCH, INPUTS), states_for(stock, BATCH), []
     for module in stock, ours:
         packed = pack_padded_sequence(x, [2, 4, 3], enforce_sorted=False)

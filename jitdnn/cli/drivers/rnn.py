@@ -22,6 +22,8 @@ DIRECTIONS_IN_TIME = {
     "concat": rnn_direction.bidirectional_concat,
     "sum": rnn_direction.bidirectional_sum,
 }
+# The layout of a projection that goes with one of the other weights, which have an axis of gates.
+PROJECTION_TAGS = {"any": "any", "ldgoi": "ldoi", "abdec": "ldoi"}
 
 
 class Rnn(Problem):
@@ -29,6 +31,7 @@ class Rnn(Problem):
     options = frozenset(
         {"dir", "prop", "alg", "direction", "activation", "flags", "layers", "steps"}
         | {"mb", "layout", "stag", "wtag", "dtag", "tag", "trivial_strides", "dtype"}
+        | {"with_peephole", "with_projection"}
     )
     directions = ("fwd", "FWD_I", "bwd")
     algorithms: ClassVar = {cell: cell for cell in GATES}
@@ -51,6 +54,8 @@ class Rnn(Problem):
             raise BadInputError(f"--flags: got {settings.flags!r}, but rnn has only O")
         if settings.activation == "undef" and settings.alg in ("auto", "vanilla_rnn"):
             self.skip("vanilla_rnn needs an --activation")
+        if (settings.with_peephole or settings.with_projection) and settings.alg != "vanilla_lstm":
+            self.skip("only vanilla_lstm has peepholes and a projection")
         # benchdnn's bf16f32 names the bias, which is always f32 here.
         if ":" in settings.dtype and settings.dtype not in ("bf16:f32", "f16:f32"):
             self.lacks("RNNs in int8 or in other mixes of types")
@@ -72,24 +77,29 @@ class Rnn(Problem):
         given = self.parse_sizes(sizes, ["sic"], "l", "t", "mb", "slc", "dhc", "dic", "dlc")
         layers, steps = settings.layers or given.get("l", 1), settings.steps or given.get("t", 1)
         mb, sic = given["mb"], given["sic"]
-        slc, dhc = given.get("slc", sic), given.get("dhc", given.get("dic", sic))
-        dlc = 2 * dhc if settings.direction == "concat" else dhc
+        # DNNL 1.x had no projection, and its dic was the number of units.
+        usual_dhc = sic if settings.with_projection else given.get("dic", sic)
+        slc, dhc = given.get("slc", sic), given.get("dhc", usual_dhc)
+        dic = given.get("dic", dhc)
+        dlc = 2 * dic if settings.direction == "concat" else dic
         self.text = f"l{layers}t{steps}mb{mb}sic{sic}slc{slc}dhc{dhc}"
-        if given.get("dic", dhc) != dhc:
-            self.text += f"dic{given['dic']}"
+        if dic != dhc:
+            self.text += f"dic{dic}"
+        if dic != dhc and not settings.with_projection:
             self.skip("without a projection, dic must be the number of units, dhc")
         # benchdnn's dlc counts one direction's channels, and DNNL's verbose lines count both.
-        if given.get("dlc", dhc) not in (dhc, dlc):
+        if given.get("dlc", dic) not in (dic, dlc):
             raise BadInputError(f"dlc is {given['dlc']}, expected {dlc}")
-        if layers > 1 and slc != dhc:
+        if layers > 1 and slc != dic:
             self.skip("stacked layers need as many inputs as units")
-        if sic != dhc and (steps > 1 or "gru" in cell):
+        if sic != dic and (steps > 1 or "gru" in cell):
             self.skip("a GRU, or more than one step, needs as many state channels as units")
 
         stack = layers, 2 if settings.direction in ("concat", "sum") else 1
         gates = GATES[cell]
         bias_rows = gates + 1 if cell == "lbr_gru" else gates
-        self.flops = 2 * math.prod(stack) * steps * mb * (slc + sic) * gates * dhc
+        terms = (slc + sic) * gates + (dic if settings.with_projection else 0)
+        self.flops = 2 * math.prod(stack) * steps * mb * terms * dhc
         layout = "any" if settings.layout == "any" else "plain"
         dtype = settings.dtype.partition(":")[0]
         stag, wtag, dtag = (tag or layout for tag in self.per_tensor("tag", 3))
@@ -99,11 +109,16 @@ class Rnn(Problem):
             "src_iter_c": self._data((*stack, mb, dhc), dtype, layout),
             "weights_layer": Tensor((*stack, slc, gates, dhc), dtype, settings.wtag or wtag),
             "weights_iter": Tensor((*stack, sic, gates, dhc), dtype, settings.wtag or wtag),
-            "bias": Tensor((*stack, bias_rows, dhc), wide_type(dtype), "plain"),
         }
+        if settings.with_peephole:
+            self.inputs["weights_peephole"] = Tensor((*stack, 3, dhc), wide_type(dtype), "plain")
+        if settings.with_projection:
+            own = PROJECTION_TAGS.get(settings.wtag or wtag, "plain")
+            self.inputs["weights_projection"] = Tensor((*stack, dhc, dic), dtype, own)
+        self.inputs["bias"] = Tensor((*stack, bias_rows, dhc), wide_type(dtype), "plain")
         self.outputs = {
             "dst_layer": self._data((steps, mb, dlc), dtype, settings.dtag or dtag),
-            "dst_iter": self.inputs["src_iter_c"],
+            "dst_iter": self._data((*stack, mb, dic), dtype, layout),
             "dst_iter_c": self.inputs["src_iter_c"],
         }
         if cell != "vanilla_lstm":
@@ -114,8 +129,9 @@ class Rnn(Problem):
         self.flops *= 2
         self.differentiate(list(self.inputs), reads=self.tensors)
         if self.settings.flags != "O":
-            for name in "diff_weights_layer", "diff_weights_iter", "diff_bias":
-                self.outputs[name] = replace(self.outputs[name], start=0.0)
+            for name, tensor in self.outputs.items():
+                if not name.startswith("diff_src"):
+                    self.outputs[name] = replace(tensor, start=0.0)
 
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
         """Larger weights would amplify rounding errors from step to step."""

@@ -47,6 +47,8 @@ def rnn_work(problem: Rnn, arrays: Arrays) -> Work:
 def _function_name(problem: Rnn, arrays: Arrays) -> str:
     layers, directions, state_units, _, units = arrays["weights_iter"].shape
     activation = problem.settings.activation
+    if problem.settings.with_peephole:
+        raise PeerError("it has no peepholes")
     if problem.kind == "gru":
         raise PeerError("its GRU is LBR_GRU")
     if problem.kind == "vanilla_rnn" and activation == "logistic":
@@ -55,13 +57,16 @@ def _function_name(problem: Rnn, arrays: Arrays) -> str:
         raise PeerError("its directions are left2right and concat")
     if layers > 1 and directions > 1:
         raise PeerError("it joins the directions after every layer, not only the last")
-    if state_units != units or not arrays["src_layer"].size:
-        raise PeerError("it needs sic to equal dhc, and a step and a sample at least")
+    outputs = arrays["weights_projection"].shape[3] if problem.settings.with_projection else units
+    if problem.settings.with_projection and outputs >= units:
+        raise PeerError("its projections need dic to be below dhc")
+    if state_units != outputs or not arrays["src_layer"].size:
+        raise PeerError("it needs sic to equal dic, and a step and a sample at least")
     return {"lstm": "lstm", "lbr_gru": "gru"}.get(problem.kind, f"rnn_{activation}")
 
 
 def _parameters(arrays: Arrays, is_gru: bool) -> list[Array]:
-    """weight_ih, weight_hh, bias_ih and bias_hh of each layer and direction in turn."""
+    """weight_ih, weight_hh, bias_ih, bias_hh and any weight_hr of each layer and direction."""
     gates: Any = GRU_GATES if is_gru else slice(None)
     parameters = []
     for place in np.ndindex(arrays["bias"].shape[:2]):
@@ -73,16 +78,20 @@ def _parameters(arrays: Arrays, is_gru: bool) -> list[Array]:
         if is_gru:
             bias_hh[2] = bias[3]
         parameters += bias[gates].flatten(), bias_hh.flatten()
+        if "weights_projection" in arrays:
+            parameters.append(arrays["weights_projection"][place].T.copy())
     return parameters
 
 
 def _gradients(by_parameter: list[Array], arrays: Arrays, is_gru: bool) -> list[Array]:
-    """The gradients of weights_layer, weights_iter and bias, from those of `_parameters`."""
+    """The gradients of the weights and the bias, from those of `_parameters`."""
     gates: Any = GRU_GATES if is_gru else slice(None)
     layers, directions, _, units = arrays["bias"].shape
-    stacks = [np.stack(by_parameter[first::4]) for first in range(4)]
+    count = len(by_parameter) // (layers * directions)
+    stacks = [np.stack(by_parameter[first::count]) for first in range(count)]
+    projections = [s.reshape(layers, directions, *s.shape[1:]).swapaxes(2, 3) for s in stacks[4:]]
     w_ih, w_hh, b_ih, b_hh = (
-        s.reshape(layers, directions, -1, units, *s.shape[2:]) for s in stacks
+        s.reshape(layers, directions, -1, units, *s.shape[2:]) for s in stacks[:4]
     )
     bias = np.concatenate([b_ih[:, :, gates], b_hh[:, :, 2:]], axis=2) if is_gru else b_ih
-    return [np.moveaxis(w_ih[:, :, gates], -1, 2), np.moveaxis(w_hh[:, :, gates], -1, 2), bias]
+    return [*(np.moveaxis(w[:, :, gates], -1, 2) for w in (w_ih, w_hh)), *projections, bias]

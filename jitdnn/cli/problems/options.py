@@ -196,6 +196,8 @@ class Settings:
         "An RNN's way through time: left2right, right2left, concat or sum.",
     )
     activation: str = _option("relu", _activation, "A plain RNN's: relu, tanh or logistic.")
+    with_peephole: str = _option("", _switch("false"), "true: an LSTM's gates see its cell state.")
+    with_projection: str = _option("", _switch("false"), "true: an LSTM projects h to dic units.")
     layers: int = _option(0, parse_count, "An RNN's layers; 0 keeps the problem's own.", "l")
     steps: int = _option(0, parse_count, "An RNN's steps; 0 keeps the problem's own.", "t")
     alpha: float = _option(0.0, parse_number, "An eltwise algorithm's alpha.")
@@ -264,8 +266,6 @@ class Settings:
     )
     skip_nonlinear: str = _lacking("RNNs without their activations", _switch("false"))
     ss_dt: str = _lacking("scale and shift in a narrow type", _unless("f32"))
-    with_peephole: str = _lacking("LSTM peepholes", _switch("false"))
-    with_projection: str = _lacking("LSTM projections", _switch("false"))
 
     def with_values(self) -> dict[str, Any]:
         """The fields that are not empty or 0. An axis of 0 is a real value, so it is kept."""

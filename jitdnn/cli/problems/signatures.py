@@ -10,8 +10,10 @@ _POOL = "strides kernel padding_l padding_r dilates="
 _ONEDNN_POOL = "strides kernel dilates padding_l padding_r"
 _LRN = "local_size alpha beta k"
 _RNN = "src_layer src_iter weights_layer weights_iter bias dst_layer dst_iter"
-_LSTM = _RNN.replace("src_iter", "src_iter src_iter_c") + " dst_iter_c"
-_ONEDNN_LSTM = _LSTM.replace("bias", "weights_peephole weights_projection bias")
+_LSTM = (
+    "src_layer src_iter src_iter_c weights_layer weights_iter weights_peephole weights_projection "
+    "bias dst_layer dst_iter dst_iter_c"
+)
 
 
 def _weighted(kind: str, algorithm: str = "", window: str = "") -> dict[str, str]:
@@ -71,7 +73,6 @@ JITDNN = {
 
 # For `dnnl_NAME_primitive_desc_create`: what lies between the engine and the hint or attributes.
 ONEDNN = JITDNN | {
-    **_recurrent("lstm", _ONEDNN_LSTM),
     "binary": "algorithm src_0 src_1 dst",
     "binary_v2": JITDNN["binary"],
     "sum": "dst count scales sources",

@@ -41,6 +41,8 @@ _ROLES = {
     "wei": "weights",
     "wei_layer": "weights_layer",
     "wei_iter": "weights_iter",
+    "wei_peephole": "weights_peephole",
+    "wei_proj": "weights_projection",
     "bia": "bias",
     "stats": "mean",
 }
@@ -183,6 +185,8 @@ def _tensor_options(driver: str, tensors: list[_Tensor]) -> dict[str, str]:
         src, weights, dst = roles["src_layer"], roles["weights_layer"], roles["dst_layer"]
         states = {roles["src_iter"].tag, roles["dst_iter"].tag}
         tags = {"stag": src.tag, "wtag": weights.tag, "dtag": dst.tag}
+        further = (name for name in ("peephole", "projection") if f"weights_{name}" in roles)
+        tags |= {f"with-{name}": "true" for name in further}
         return tags | {"dtype": src.dtype, "layout": "any" if states == {"any"} else "plain"}
 
     src, dst = roles["src"], roles.get("dst", roles["src"])

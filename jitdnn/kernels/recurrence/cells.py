@@ -3,14 +3,15 @@
 A function here sees a register tile of samples and units. `now` and `before` are the records of
 this step and the previous one, in which each gate starts as the input's product plus the bias.
 Backward, `d` is this step's record of gate gradients and `carry` what flows to the previous step
-other than through the weights.
+other than through the weights. Its h is zero unless the cell sets it. Peephole weights are read
+as further slots of `now`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 from jitdnn.codegen.functions import logistic, tanh
@@ -26,7 +27,7 @@ class Record(Protocol):
 
 
 class Stage(NamedTuple):
-    """One product with the recurrent weights of some gates, and what is done with it.
+    """One product with some gates' recurrent weights or with a projection, and what follows it.
 
     `slot` is the other factor. The first stage takes it from the neighbouring time step, and a
     second stage from this one. Backward, it names the first of as many slots as there are gates.
@@ -35,10 +36,12 @@ class Stage(NamedTuple):
     slot: str
     gates: range
     function: Callable[..., None]
+    # What follows `weights_` in the name of the tensor. A projection counts as one gate.
+    weights: str = "iter"
 
     @property
     def is_first(self) -> bool:
-        return self.gates.start == 0
+        return self.weights == "iter" and self.gates.start == 0
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,24 @@ class Equations:
     backward: tuple[Stage, ...]
     # The slot whose product has a bias row of its own, if there is one.
     second_bias: str | None = None
+    # The rows of the peephole weights. Each has a gradient slot, for its terms in that step.
+    peepholes: tuple[str, ...] = ()
+
+    @property
+    def gate_counts(self) -> list[int]:
+        """How many gates each stage takes from the recurrent weights."""
+        return [len(stage.gates) for stage in self.forward if stage.weights == "iter"]
 
 
-def _lstm(now: Record, before: Record, h_i: Value, h_f: Value, h_g: Value, h_o: Value) -> None:
+def _lstm(
+    output: str, now: Record, before: Record, h_i: Value, h_f: Value, h_g: Value, h_o: Value
+) -> None:
     now["i"] = i = logistic(now["i"] + h_i)
     now["f"] = f = logistic(now["f"] + h_f)
     now["g"] = g = tanh(now["g"] + h_g)
     now["o"] = o = logistic(now["o"] + h_o)
     now["c"] = c = f * before["c"] + i * g
-    now["h"] = o * tanh(c)
+    now[output] = o * tanh(c)
 
 
 def _lstm_gradient(now: Record, before: Record, d: Record, carry: Record, dh: Value) -> None:
@@ -70,7 +82,34 @@ def _lstm_gradient(now: Record, before: Record, d: Record, carry: Record, dh: Va
     d["f"] = dc * before["c"] * f * (1 - f)
     d["g"] = dc * i * (1 - g * g)
     d["o"] = dh * squashed * o * (1 - o)
-    carry["c"], carry["h"] = dc * f, 0
+    carry["c"] = dc * f
+
+
+def _peephole_lstm(
+    output: str, now: Record, before: Record, h_i: Value, h_f: Value, h_g: Value, h_o: Value
+) -> None:
+    now["i"] = i = logistic(now["i"] + h_i + now["w_i"] * before["c"])
+    now["f"] = f = logistic(now["f"] + h_f + now["w_f"] * before["c"])
+    now["g"] = g = tanh(now["g"] + h_g)
+    now["c"] = c = f * before["c"] + i * g
+    now["o"] = o = logistic(now["o"] + h_o + now["w_o"] * c)
+    now[output] = o * tanh(c)
+
+
+def _peephole_gradient(now: Record, before: Record, d: Record, carry: Record, dh: Value) -> None:
+    """The new c also reaches the output gate, and the old one the input and forget gates."""
+    carry["c"] += dh * tanh(now["c"]) * now["o"] * (1 - now["o"]) * now["w_o"]
+    _lstm_gradient(now, before, d, carry, dh)
+    carry["c"] += d["i"] * now["w_i"] + d["f"] * now["w_f"]
+    d["w_i"], d["w_f"], d["w_o"] = d["i"] * before["c"], d["f"] * before["c"], d["o"] * now["c"]
+
+
+def _projection(now: Record, before: Record, h: Value) -> None:
+    now["h"] = h
+
+
+def _projection_gradient(now: Record, before: Record, d: Record, carry: Record, dh: Value) -> None:
+    d["h"] = dh
 
 
 def _gru_gates(now: Record, before: Record, h_u: Value, h_r: Value) -> None:
@@ -133,18 +172,42 @@ def _vanilla_gradient(
         d["a"] = dh.where(a > 0, dh * cell.alpha) if cell.alpha else dh.like(0).where(a <= 0, dh)
     else:
         d["a"] = dh * (1 - h * h if cell.activation is algorithm.eltwise_tanh else h * (1 - h))
-    carry["h"] = 0
 
 
-_EQUATIONS = {
-    algorithm.vanilla_lstm: Equations(
+@cache
+def _lstm_equations(has_peepholes: bool, has_projection: bool) -> Equations:
+    cell, gradient = (
+        (_peephole_lstm, _peephole_gradient) if has_peepholes else (_lstm, _lstm_gradient)
+    )
+    peepholes = ("w_i", "w_f", "w_o") if has_peepholes else ()
+    lstm = Equations(
         slots=("i", "f", "g", "o", "c", "h"),
         gates=4,
         states=("h", "c"),
-        forward=(Stage("h", range(4), _lstm),),
-        gradient_slots=("i", "f", "g", "o"),
-        backward=(Stage("i", range(4), _lstm_gradient),),
-    ),
+        forward=(Stage("h", range(4), partial(cell, "h")),),
+        gradient_slots=("i", "f", "g", "o", *peepholes),
+        backward=(Stage("i", range(4), gradient),),
+        peepholes=peepholes,
+    )
+    if not has_projection:
+        return lstm
+    # The cell's output is then m, and h is its product with the projection.
+    return replace(
+        lstm,
+        slots=("i", "f", "g", "o", "c", "m", "h"),
+        forward=(
+            Stage("h", range(4), partial(cell, "m")),
+            Stage("m", range(1), _projection, "projection"),
+        ),
+        gradient_slots=(*lstm.gradient_slots, "h"),
+        backward=(
+            Stage("i", range(4), _projection_gradient),
+            Stage("h", range(1), gradient, "projection"),
+        ),
+    )
+
+
+_EQUATIONS = {
     algorithm.vanilla_gru: Equations(
         slots=("u", "r", "g", "rh", "h"),
         gates=3,
@@ -184,9 +247,14 @@ class Cell:
     alpha: float = 0.0
     # PyTorch's order for the gates of `lbr_gru`.
     is_reset_first: bool = False
+    # Only an LSTM has these.
+    has_peepholes: bool = False
+    has_projection: bool = False
 
     @property
     def equations(self) -> Equations:
+        if self.kind is algorithm.vanilla_lstm:
+            return _lstm_equations(self.has_peepholes, self.has_projection)
         if self.is_reset_first:
             return _RESET_FIRST
         return _EQUATIONS.get(self.kind) or Equations(

@@ -31,23 +31,30 @@ class LayerPlanner:
         self._schedule, self._network, self._views = schedule, network, dict(views)
         self._dtype = compute_type(views["src_layer"].dtype)
         self._panel = panel_width(schedule.target, self._dtype)
+        # The parameters that the time loop multiplies, by the names that its stages have for them.
+        self._recurrent = {"iter": "weight_hh"}
+        if network.cell.has_projection:
+            self._recurrent["projection"] = "weight_hr"
         self._planner = Planner(schedule, network, self._views)
 
     def forward(self, is_training: bool) -> None:
-        panel = forward_panel(self._network.cell, self._schedule.target, self._dtype)
         self._join("weights_layer", "weight_ih", ("gate", "unit", "term"), ("unit", self._panel))
-        self._join("weights_iter", "weight_hh", ("unit", "term", "gate"), ("unit", panel))
+        for name, parameter in self._recurrent.items():
+            panel = forward_panel(self._network.cell, self._schedule.target, self._dtype, name)
+            self._join(f"weights_{name}", parameter, ("unit", "term", "gate"), ("unit", panel))
         if "bias_ih" in self._views:
             self._add_biases()
         if is_training:
             # The workspace is a result that PyTorch compares, so none of it may stay unwritten.
             records, steps = self._planner.records(0, True), self._planner.steps
+            records = records.at(slot=0, unit=Span(0, self._network.record_length))
             self._schedule.copy(None, records.stepped("time", -1, 2, cast(int, steps + 1)))
         self._planner.forward(is_training)
 
     def backward(self) -> None:
         order, block = ("term", "gate", "unit"), ("term", self._panel)
-        self._join("weights_iter", "weight_hh", order, block)
+        for name, parameter in self._recurrent.items():
+            self._join(f"weights_{name}", parameter, order, block)
         if "diff_src_layer" in self._views:
             self._join("weights_layer", "weight_ih", order, block)
         sums, equations = self._bias_sums(), self._network.cell.equations

@@ -19,6 +19,13 @@ class Network:
     units: int
     # The size of the initial hidden state, which a single step allows to differ.
     state_units: int
+    # The size of the hidden state after the cell's projection, if it has one.
+    projected_units: int = 0
+
+    @property
+    def outputs(self) -> int:
+        """The size of the hidden state that a step gives."""
+        return self.projected_units or self.units
 
     @property
     def directions(self) -> int:
@@ -31,15 +38,19 @@ class Network:
 
     @property
     def record_length(self) -> int:
-        return (len(self.cell.equations.slots) - 1) * self.units + max(self.units, self.state_units)
+        return (len(self.cell.equations.slots) - 1) * self.units + max(
+            self.outputs, self.state_units
+        )
 
     def workspace_length(self, steps: int, batch: int) -> int:
         return self.layers * self.directions * (steps + 2) * batch * self.record_length
 
 
-def forward_panel(cell: Cell, target: Target, dtype: data_type) -> int:
-    """The units in a tile, which has a vector or more of them for each gate of a stage."""
-    gates = min(len(stage.gates) for stage in cell.equations.forward)
-    widest = max(len(stage.gates) for stage in cell.equations.forward)
+def forward_panel(cell: Cell, target: Target, dtype: data_type, weights: str = "iter") -> int:
+    """The units in a tile, which has a vector or more of them for each gate of a stage.
+
+    A projection's tile is as wide as those of all the gates together.
+    """
+    gates, widest = min(cell.equations.gate_counts), max(cell.equations.gate_counts)
     vectors = max(1, min(panel_vectors(target) // gates, 4 // widest))
-    return vectors * target.lanes(dtype)
+    return vectors * target.lanes(dtype) * (widest if weights == "projection" else 1)

@@ -1,7 +1,7 @@
 """Plans both passes of a recurrent layer, as matrix products and copies round the time loop."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -29,7 +29,8 @@ class Planner:
     """`views` has DNNL's tensors by their names, such as `src_layer` and `diff_weights_iter`.
 
     Sequences have the axes time, batch and unit; states have layer, direction, batch and unit; and
-    weights have layer, direction, term, gate and unit. A lone layer needs no axis of layers.
+    weights have layer, direction, term, gate and unit. A projection has one gate, and peepholes
+    have no term. A lone layer needs no axis of layers.
     """
 
     def __init__(self, schedule: Schedule, network: Network, views: Mapping[str, View]) -> None:
@@ -64,8 +65,7 @@ class Planner:
                 size = network.state_units if state == "h" else network.units
                 schedule.copy(given, initial.resized({"unit": size}))
             second_bias = bias.at(gate=gates.stop) if bias and equations.second_bias else None
-            weights = self.views["weights_iter"].at(layer=layer)
-            plan_recurrence(schedule, network, records, weights, self.mask, second_bias)
+            self._recur(layer, records, second_bias)
             for state in equations.states:
                 if final := self._optional(f"dst_{_STATE_NAMES[state]}", layer):
                     last = self._slot(self._shifted(records, self.steps - 1, 0), state)
@@ -81,7 +81,7 @@ class Planner:
 
     def backward(self, overwrites: bool) -> None:
         schedule, equations, network = self.schedule, self.equations, self.network
-        above = self._sequence("diff_layer", network.units)
+        above = self._sequence("diff_layer", network.outputs)
         diff_src, diff_dst = self.views.get("diff_src_layer"), self.views.get("diff_dst_layer")
         # Even a lone layer copies this. Its time loop would wait for each line of the original.
         for direction in range(network.directions):
@@ -90,9 +90,8 @@ class Planner:
         below = self._sequence("diff_layer", self.src["unit"].size)
         if diff_src and (in_place := self._in_place_of(below, diff_src)):
             below = in_place
-        slots = {"slot": len(equations.gradient_slots), "unit": network.units}
-        gradients = scratch("diff_gates", self.dtype, self.sizes | slots)
-        states = {"slot": len(equations.states), "unit": network.units}
+        gradients = self._gradient_records()
+        states = {"slot": len(equations.states), "unit": max(network.units, network.outputs)}
         carry = scratch(
             "carry", self.dtype, {"direction": network.directions, "batch": self.batch} | states
         )
@@ -100,13 +99,10 @@ class Planner:
         with schedule.repeated("depth", network.layers) as depth:
             layer = network.layers - 1 - depth
             records = self.records(layer, True)
-            for slot, state in enumerate(equations.states):
-                schedule.copy(
-                    self._optional(f"diff_dst_{_STATE_NAMES[state]}", layer), carry.at(slot=slot)
-                )
-            weights = self.views["weights_iter"].at(layer=layer)
-            own = Backward(gradients, carry, above)
-            plan_recurrence(schedule, network, records, weights, self.mask, backward=own)
+            for state in equations.states:
+                given = self._optional(f"diff_dst_{_STATE_NAMES[state]}", layer)
+                schedule.copy(given, self._slot(carry, state, equations.states))
+            self._recur(layer, records, backward=Backward(gradients, carry, above))
             self._state_gradients(layer, gradients, carry)
             if self.views.get("diff_weights_layer"):
                 self._weight_gradients(layer, records, gradients, overwrites)
@@ -119,19 +115,47 @@ class Planner:
             halves = [below.at(direction=direction) for direction in range(network.directions)]
             self._masked_copy(diff_src, *halves)
 
+    def _recur(
+        self,
+        layer: Index,
+        records: View,
+        second_bias: View | None = None,
+        backward: Backward | None = None,
+    ) -> None:
+        weights = self.views["weights_iter"].at(layer=layer)
+        further = (self._optional(f"weights_{name}", layer) for name in ("peephole", "projection"))
+        plan_recurrence(
+            self.schedule,
+            self.network,
+            records,
+            weights,
+            self.mask,
+            second_bias,
+            backward,
+            *further,
+        )
+
+    def _gradient_records(self) -> View:
+        """The last slot may be a projected state's, which has a size of its own."""
+        slots, units = len(self.equations.gradient_slots), self.network.units
+        length = (slots - 1) * units + self.network.outputs
+        space = scratch("diff_gates", self.dtype, self.sizes | {"element": length})
+        return space.split("element", {"slot": slots, "unit": units})
+
     def _state_gradients(self, layer: Index, gradients: View, carry: View) -> None:
+        network, states = self.network, self.equations.states
         if cell := self._optional("diff_src_iter_c", layer):
-            self.schedule.copy(carry.at(slot=1), cell)
+            self.schedule.copy(self._slot(carry, "c", states), cell)
         if (hidden := self._optional("diff_src_iter", layer)) is None:
             return
         if self.steps == 0:
-            self.schedule.copy(carry.at(slot=0), hidden)
+            self.schedule.copy(self._slot(carry, "h", states), hidden)
             return
-        slot, gates, _ = self.equations.backward[0]
+        slot, gates, *_ = self.equations.backward[0]
         first = self._shifted(gradients, 0, self.steps - 1).at(time=0)
         through = self._gates(first, self.equations.gradient_slots.index(slot), len(gates))
         weights = self.views["weights_iter"].at(layer=layer, gate=Span(0, len(gates)))
-        direct = carry.at(slot=0) if self.network.state_units == self.network.units else None
+        direct = self._slot(carry, "h", states) if network.state_units == network.outputs else None
         self._through(through, weights, hidden, direct)
 
     def _weight_gradients(
@@ -139,34 +163,42 @@ class Planner:
     ) -> None:
         equations, names = self.equations, self.equations.gradient_slots
         inputs = self._layer_input(layer, self.records(layer - 1, True))
-        # Packed once, the gate gradients serve every product here.
-        sizes = {name: gradients[name].size for name in ("direction", "slot", "unit", *_ROWS)}
+        # Packed once, the gate gradients serve every product with the gates' weights.
+        count = names.index(equations.backward[0].slot) + equations.gates
+        gated = gradients.resized({"slot": count})
+        sizes = {name: gated[name].size for name in ("direction", "slot", "unit", *_ROWS)}
         block = "unit", panel_width(self.schedule.target, self.dtype)
-        unpacked, gradients = gradients, scratch("gate_panels", self.dtype, sizes, block)
-        self.schedule.copy(unpacked, gradients)
-        products = [("layer", inputs, 0, range(equations.gates))]
-        for number, (stage, back) in enumerate(
-            zip(equations.forward, equations.backward, strict=True)
-        ):
-            operand = self._slot(records if number else self._shifted(records, -1, 1), stage.slot)
-            operand = operand.resized({"unit": self.network.state_units}).renamed(unit="term")
-            products.append(("iter", operand, names.index(back.slot), stage.gates))
-        for name, operand, slot, gates in products:
-            total = self.views[f"diff_weights_{name}"].at(
-                layer=layer, gate=Span(gates.start, len(gates))
-            )
-            terms = self._gates(gradients, slot, len(gates))
+        panels = scratch("gate_panels", self.dtype, sizes, block)
+        self.schedule.copy(gated, panels)
+        products = [("layer", inputs, self._gates(panels, 0, equations.gates), 0)]
+        for stage, back in zip(equations.forward, equations.backward, strict=True):
+            if stage.is_first:
+                operand = self._slot(self._shifted(records, -1, 1), stage.slot)
+                operand = operand.resized({"unit": self.network.state_units})
+            else:
+                operand = self._slot(records, stage.slot)
+            if stage.weights == "projection":
+                terms = self._slot(gradients, back.slot, names).with_axes(gate=Axis(1, 0))
+            else:
+                terms = self._gates(panels, names.index(back.slot), len(stage.gates))
+            products.append((stage.weights, operand.renamed(unit="term"), terms, stage.gates.start))
+        for name, operand, terms, first in products:
+            total = self.views[f"diff_weights_{name}"]
+            total = total.at(layer=layer, gate=Span(first, terms["gate"].size))
             self._multiply(
                 operand, terms, total, None if overwrites else total, ("term", "unit", "row")
             )
 
-        if (bias := self._optional("diff_bias", layer)) is None:
-            return
-        rows = [(0, 0, equations.gates)]
-        if equations.second_bias:
-            rows.append((equations.gates, names.index(equations.second_bias), 1))
-        for row, slot, count in rows:
-            total, terms = bias.at(gate=Span(row, count)), self._gates(gradients, slot, count)
+        # Each of these rows is the sum of a gradient slot.
+        rows = []
+        if bias := self._optional("diff_bias", layer):
+            rows.append((bias.resized({"gate": equations.gates}), panels, names[0]))
+            if equations.second_bias:
+                rows.append((bias.at(gate=Span(equations.gates, 1)), panels, equations.second_bias))
+        if peepholes := self._optional("diff_weights_peephole", layer):
+            rows.append((peepholes, gradients, equations.peepholes[0]))
+        for total, source, slot in rows:
+            terms = self._gates(source, names.index(slot), total["gate"].size)
             if elements := self.schedule.elements(terms):
                 step = Sum(terms, total, Epilogue().after_adding(None if overwrites else total))
                 self.schedule.add(step, costs.sum_cycles(self.schedule.target, elements))
@@ -261,16 +293,18 @@ class Planner:
     def _half(self, layer: View, direction: int) -> View:
         """One direction's units of the top layer's output, or of its gradient."""
         units, is_split = (
-            self.network.units,
+            self.network.outputs,
             self.network.direction is rnn_direction.bidirectional_concat,
         )
         return layer.at(unit=Span(direction * units if is_split else 0, units))
 
-    def _slot(self, records: View, name: str) -> View:
-        return records.at(slot=self.equations.slots.index(name))
+    def _slot(self, records: View, name: str, slots: Sequence[str] = ()) -> View:
+        """By default the slots are those of the forward pass's records."""
+        units = self.network.outputs if name == "h" else self.network.units
+        return records.at(slot=(slots or self.equations.slots).index(name), unit=Span(0, units))
 
     @staticmethod
-    def _gates(gradients: View, first: int, count: int) -> View:
+    def _gates(gradients: View, first: int, count: Index) -> View:
         return gradients.at(slot=Span(first, count)).renamed(slot="gate")
 
     def _sequence(self, name: str, units: Index) -> View:

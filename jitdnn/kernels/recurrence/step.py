@@ -28,6 +28,15 @@ class Backward:
 
 
 @dataclass(frozen=True)
+class Product:
+    """The weights that a stage multiplies, and how tiles and tasks cut the units that it gives."""
+
+    # Summed over term forward, and over gate and term backward.
+    weights: View
+    units: Blocks
+
+
+@dataclass(frozen=True)
 class Recurrence:
     """Views have some of the axes direction, time, batch, slot, gate, unit and term.
 
@@ -39,20 +48,24 @@ class Recurrence:
     cell: Cell
     # With a step before the first and one after the last, which hold the initial states.
     records: View
-    # Summed over term forward, and over gate and term backward.
-    weights: View
+    # By the name that stages have for their weights. All have the same number of blocks.
+    products: Mapping[str, Product]
     second_bias: View | None
+    peepholes: View | None
     # Positive where a step lies within its sample's length.
     mask: View | None
     backward: Backward | None
     # Whether the first direction runs right to left. The second always does.
     starts_reversed: bool
     samples: Blocks
-    units: Blocks
     unroll: int
     # A worker's scratch for one register tile, from which the cell then takes a sample at a time.
     # That is far less code, and suits a tile whose rows have several vectors for the cell.
     sums: View | None
+
+    @property
+    def units(self) -> Blocks:
+        return self.products["iter"].units
 
     def emit(self, k: KernelBuilder) -> None:
         equations, steps = self.cell.equations, self.records["time"].size
@@ -60,14 +73,15 @@ class Recurrence:
         # The thread count decides this at run time, where it is 0 or 1.
         total, is_shared = steps * len(stages), minimum(self.units.count - 1, 1)
         per_phase = maximum(total * (1 - is_shared), 1)
-        blocks = {"batch": self.samples, "unit": self.units}
+        blocks = {"batch": self.samples, "unit": self.units.count}
         for phase in k.range("phase", maximum(total * is_shared, 1)):
             for task in k.parallel("recur", direction=self.records["direction"].size, **blocks):
                 for turn in k.range("step", per_phase):
                     step, number = (phase + turn) // len(stages), (phase + turn) % len(stages)
                     for index, stage in enumerate(stages):
                         with k.when((number >= index) * (number <= index)):  # They are equal.
-                            self._stage(k, stage, task, step)
+                            units = self.products[stage.weights].units[task["unit"]]
+                            self._stage(k, stage, task | {"unit": units}, step)
 
     def _stage(self, k: KernelBuilder, stage: Stage, task: Mapping[str, Any], step: Index) -> None:
         # The direction is a run-time value, and `onward` is +1 or -1 along the time axis.
@@ -75,7 +89,8 @@ class Recurrence:
         onward, steps = 1 - 2 * is_reversed, self.records["time"].size
         forward_step = steps - 1 - step if self.backward else step
         time = k.index("time", k.integer(is_reversed * (steps - 1) + onward * forward_step))
-        weights = self.weights.at(**task, gate=Span(stage.gates.start, len(stage.gates)))
+        weights = self.products[stage.weights].weights
+        weights = weights.at(**task, gate=Span(stage.gates.start, len(stage.gates)))
         # The first stage multiplies what a neighbouring time step left, and a second its own.
         distance = onward if stage.is_first else 0
         if self.backward:
@@ -140,6 +155,8 @@ class Recurrence:
         is_live = None if self.mask is None else load(self.mask) > 0
         before = record(self.records, equations.slots, time - onward, lambda slot: None)
         now = record(self.records, equations.slots, time, old_state)
+        if self.peepholes:
+            now.include(self.peepholes.at(**where).renamed(gate="slot"), equations.peepholes)
         if self.backward is None:
             if self.second_bias:
                 values[-1] += load(self.second_bias)
@@ -148,10 +165,13 @@ class Recurrence:
         d = record(self.backward.gradients, equations.gradient_slots, time, lambda slot: 0)
         carry: _Record = record(self.backward.carry, equations.states, time, lambda s: carry[s])
         [gradient] = values
-        if stage.is_first:
-            carry.values["h"] = gradient = gradient + carry["h"]
-            gradient += load(self.backward.above)
-        stage.function(now, before, d, carry, gradient)
+        if not stage.is_first:
+            stage.function(now, before, d, carry, gradient)
+            return
+        carry.values["h"] = from_later = gradient + carry["h"]
+        stage.function(now, before, d, carry, from_later + load(self.backward.above))
+        if carry["h"] is from_later:
+            carry["h"] = 0
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         samples, units = (evaluate(cut.count, sizes) for cut in (self.samples, self.units))
@@ -177,7 +197,11 @@ class _Record:
     ) -> None:
         self.values: dict[str, Value] = {}
         self._shape, self._is_live, self._idle = shape, is_live, idle
-        self._views = {name: view.at(slot=number) for number, name in enumerate(slots)}
+        self._views: dict[str, View] = {}
+        self.include(view, slots)
+
+    def include(self, view: View, slots: Sequence[str]) -> None:
+        self._views |= {name: view.at(slot=number) for number, name in enumerate(slots)}
 
     def __getitem__(self, slot: str) -> Value:
         if slot not in self.values:

@@ -15,15 +15,17 @@ from jitdnn.core.enums import query, rnn_direction, rnn_flags
 from jitdnn.core.memory import memory
 from jitdnn.kernels.recurrence.cells import Cell
 from jitdnn.kernels.recurrence.network import Network
-from jitdnn.operators.recurrent import RESULTS, SOURCES, WEIGHTS, RecurrentNetwork, gradients_of
+from jitdnn.operators.recurrent import ALL_WEIGHTS, RESULTS, SOURCES, RecurrentNetwork, gradients_of
 from jitdnn.primitives.operation import OperationDesc
 from jitdnn.primitives.primitive_desc import QUERIES, PrimitiveDesc, tensor_query
 
-_OPTIONAL = ("src_iter", "src_iter_c", "bias", "dst_iter", "dst_iter_c")
+_OPTIONAL = ("src_iter", "src_iter_c", *ALL_WEIGHTS[2:], "dst_iter", "dst_iter_c")
 # For messages. The states have the default.
 _AXES = {
     "weights_iter": "layers directions state-units gates units",
     "weights_layer": "layers directions inputs gates units",
+    "weights_peephole": "layers directions gates units",
+    "weights_projection": "layers directions units outputs",
     "bias": "layers directions gates units",
     "dst_layer": "steps samples units",
 }
@@ -53,8 +55,15 @@ class RnnDesc(OperationDesc):
     def _network(self) -> Network:
         layers, _, state_units, _, units = self._get("weights_iter").dims
         activation = getattr(self, "activation", Algorithm.undef)
-        cell = Cell(self.algorithm, activation, getattr(self, "alpha", 0.0))
-        return Network(cell, self.direction, layers, units, state_units)
+        peepholes, projection = (self._get(name).dims for name in ALL_WEIGHTS[2:4])
+        cell = Cell(
+            self.algorithm,
+            activation,
+            getattr(self, "alpha", 0.0),
+            has_peepholes=bool(peepholes),
+            has_projection=bool(projection),
+        )
+        return Network(cell, self.direction, layers, units, state_units, *projection[3:])
 
     def _forward(self) -> RecurrentNetwork:
         return RecurrentNetwork(self._network, rnn_flags.diff_weights_overwrite not in self.flags)
@@ -66,6 +75,11 @@ class RnnDesc(OperationDesc):
         for name in "weights_layer", "weights_iter":
             if len(self._dims(name)) != 5 or 0 in self._dims(name):
                 self._refuse_dims(name, "needs rank 5 and no 0")
+        if (dims := self._dims("weights_projection")) and (len(dims) != 4 or 0 in dims):
+            self._refuse_dims("weights_projection", "needs rank 4 and no 0")
+        for name in ALL_WEIGHTS[2:4]:
+            if self._get(name).is_zero() and self._dims(name):
+                self._refuse(f"diff_{name} and {name} must both be given, or neither")
         for name, dims in self._forward().shapes({"src_layer": self._dims("src_layer")}).items():
             if self._dims(name) not in (dims, ()):
                 self._refuse_dims(name, self._needs(name, dims))
@@ -83,18 +97,19 @@ class RnnDesc(OperationDesc):
 
     def _check_units(self) -> None:
         network, (steps, _, inputs) = self._network, self._dims("src_layer")
-        units = network.units
+        units, last = network.outputs, "projection" if network.cell.has_projection else "weights"
         if network.layers > 1 and inputs != units:
             self._refuse(
                 f"{network.layers} stacked layers need as many inputs as units, but src_layer has "
-                f"{inputs} and the weights {units}; run the first layer as a primitive of its own"
+                f"{inputs} and the {last} {units}; run the first layer as a primitive of its own"
             )
         has_lengths = rnn_flags.use_seq_lengths in self.flags
         is_one_product = steps == 1 and "gru" not in self.algorithm.name and not has_lengths
         if network.state_units != units and not is_one_product:
             self._refuse(
-                f"weights_iter reads a state of {network.state_units} units, but writes {units}; "
-                "they may differ only in one step of an LSTM or a plain RNN, without lengths"
+                f"weights_iter reads a state of {network.state_units} units, but a step gives "
+                f"{units}; they may differ only in one step of an LSTM or a plain RNN, "
+                "without lengths"
             )
 
     def _check_partners(self) -> None:
@@ -102,7 +117,7 @@ class RnnDesc(OperationDesc):
         if self.algorithm is Algorithm.vanilla_lstm:
             partners += [("src_iter", "src_iter_c"), ("dst_iter", "dst_iter_c")]
         if self.prop_kind is PropKind.backward:
-            partners += [(f"diff_{name}", name) for name in SOURCES + WEIGHTS + RESULTS]
+            partners += [(f"diff_{name}", name) for name in SOURCES + ALL_WEIGHTS + RESULTS]
         for one, other in partners:
             if self._get(one).is_zero() != self._get(other).is_zero():
                 self._refuse(f"{one} and {other} must both be given, or neither")
@@ -114,10 +129,10 @@ class RnnPrimitiveDesc(PrimitiveDesc):
     _queries: ClassVar = {
         **QUERIES,
         query.src_md: tuple(map(keys.key_of, SOURCES)),
-        query.weights_md: tuple(map(keys.key_of, WEIGHTS)),
+        query.weights_md: tuple(map(keys.key_of, ALL_WEIGHTS)),
         query.dst_md: tuple(map(keys.key_of, RESULTS)),
         query.diff_src_md: tuple(map(keys.key_of, gradients_of(SOURCES))),
-        query.diff_weights_md: tuple(map(keys.key_of, gradients_of(WEIGHTS))),
+        query.diff_weights_md: tuple(map(keys.key_of, gradients_of(ALL_WEIGHTS))),
         query.diff_dst_md: tuple(map(keys.key_of, gradients_of(RESULTS))),
     }
 
@@ -126,6 +141,8 @@ class RnnPrimitiveDesc(PrimitiveDesc):
     src_iter_c_desc = tensor_query(keys.SRC_ITER_C, "The initial cell state.")
     weights_layer_desc = tensor_query(keys.WEIGHTS_LAYER, "The input weights.")
     weights_iter_desc = tensor_query(keys.WEIGHTS_ITER, "The recurrent weights.")
+    weights_peephole_desc = tensor_query(keys.WEIGHTS_PEEPHOLE, "An LSTM's peephole weights.")
+    weights_projection_desc = tensor_query(keys.WEIGHTS_PROJECTION, "An LSTM's projection.")
     dst_layer_desc = tensor_query(keys.DST_LAYER, "The output sequence.")
     dst_iter_desc = tensor_query(keys.DST_ITER, "The final hidden state.")
     dst_iter_c_desc = tensor_query(keys.DST_ITER_C, "The final cell state.")
@@ -136,9 +153,26 @@ class RnnPrimitiveDesc(PrimitiveDesc):
         keys.DIFF_WEIGHTS_LAYER, "The gradient of weights_layer."
     )
     diff_weights_iter_desc = tensor_query(keys.DIFF_WEIGHTS_ITER, "The gradient of weights_iter.")
+    diff_weights_peephole_desc = tensor_query(
+        keys.DIFF_WEIGHTS_PEEPHOLE, "The gradient of weights_peephole."
+    )
+    diff_weights_projection_desc = tensor_query(
+        keys.DIFF_WEIGHTS_PROJECTION, "The gradient of weights_projection."
+    )
     diff_dst_layer_desc = tensor_query(keys.DIFF_DST_LAYER, "The gradient of dst_layer.")
     diff_dst_iter_desc = tensor_query(keys.DIFF_DST_ITER, "The gradient of dst_iter.")
     diff_dst_iter_c_desc = tensor_query(keys.DIFF_DST_ITER_C, "The gradient of dst_iter_c.")
+
+    def query_md(self, what: query, idx: int = 0) -> MemoryDesc:
+        """A tensor by DNNL's indices, or with `query.exec_arg_md` by its argument key.
+
+        Among the weights, absent peepholes and an absent projection take up no index.
+        """
+        found = super().query_md(what, idx)
+        if what not in (query.weights_md, query.diff_weights_md):
+            return found
+        present = dict(enumerate(key for key in self._queries[what] if key in self._parameters))
+        return super().query_md(query.exec_arg_md, present.get(idx, 0))
 
     def _check_values(self, args: Mapping[int, Any]) -> None:
         given = args[keys.SEQ_LENGTHS]
