@@ -61,7 +61,8 @@ def _function_name(problem: Rnn, arrays: Arrays) -> str:
     if problem.settings.with_projection and outputs >= units:
         raise PeerError("its projections need dic to be below dhc")
     if state_units != outputs or not arrays["src_layer"].size:
-        raise PeerError("it needs sic to equal dic, and a step and a sample at least")
+        size = "dic" if problem.settings.with_projection else "dhc"
+        raise PeerError(f"it needs sic to equal {size}, and a step and a sample at least")
     return {"lstm": "lstm", "lbr_gru": "gru"}.get(problem.kind, f"rnn_{activation}")
 
 
