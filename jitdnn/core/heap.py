@@ -18,8 +18,8 @@ from jitdnn.core.buffers import ALIGNMENT, HUGE_PAGE
 
 # malloc does as well with smaller blocks, and is quicker.
 SMALLEST = 256 << 10
-# Gaps may keep their pages while those come to no more than this share of the peak, and a few more.
-_SLACK, _SPARE_PAGES = 1 / 32, 2
+# Gaps may keep their pages while those come to no more than this share of the peak, and one more.
+_SLACK, _SPARE_PAGES = 1 / 128, 1
 # The results of one call often live until the next has ended.
 _CALLS_ALIVE = 2
 
@@ -109,8 +109,9 @@ class _Heap:
         fitting = [(n, *gap) for n, gap in enumerate(self._gaps) if gap[0] + size <= gap[1]]
         if not fitting or self._used + size > sum(self.budgets.copy().values()):
             return None
+        # Blocks above the peak would leave as many bytes unused below it.
         for number, start, stop in reversed(fitting) if lasts else ():
-            if (place := min(stop, self._top) - size) >= start:
+            if (place := min(stop, self._peak) - size) >= start:
                 return number, place
         return fitting[0][:2]
 

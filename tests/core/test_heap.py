@@ -41,6 +41,16 @@ def test_lasting_blocks_gather_at_the_top(own_heap):
     assert [addressof(each) - start for each in lasting] == [3 * UNIT, 2 * UNIT]
 
 
+def test_lasting_blocks_stay_below_the_peak_where_gaps_have_raised_the_top(own_heap):
+    share = heap.Share(10 * UNIT)
+    first, fence = share.take(UNIT), share.take(UNIT)
+    start = addressof(first)
+    del first
+    assert addressof(share.take(3 * UNIT)) == start + 2 * UNIT
+    del fence
+    assert addressof(share.take(UNIT, lasts=True)) == start + 3 * UNIT
+
+
 def test_gaps_that_serve_nothing_lose_their_pages(own_heap):
     share, size = heap.Share(1 << 30), 16 << 20
     first, _fence = np.frombuffer(share.take(size), np.uint8), share.take(UNIT)
