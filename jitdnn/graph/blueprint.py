@@ -21,7 +21,7 @@ from jitdnn.operators.eager import DType
 from jitdnn.operators.lowering import Problem
 from jitdnn.operators.operator import Names, Operator
 from jitdnn.operators.views import Strided, Viewing
-from jitdnn.runtime import host
+from jitdnn.runtime import host, stored_plans
 from jitdnn.runtime.lowered import Lowered
 
 # A place in a blueprint's list of numbers. Equal expressions have one, and are worked out once.
@@ -29,6 +29,8 @@ Slot = int
 Slots = tuple[Slot, ...]
 
 _STAND_IN = MemoryDesc((1,), "f32")
+# Their planners estimate many candidates, or plan several steps.
+_SLOW_TO_PLAN = "convolution", "deconvolution", "normalization"
 
 
 class _Tensor(NamedTuple):
@@ -64,7 +66,12 @@ class Layer(NamedTuple):
             attributes = attributes.with_operands([descs.pop(name) for name in self.operands])
         operator = resolved(self.operator, sizes) if self.has_symbolic_settings else self.operator
         problem = Problem(operator, descs, attributes, host.host_target(), self.frozen)
-        return problem.lower(wish="general" if self.varies else "fixed")
+        if self.varies:
+            return problem.lower(wish="general")
+        if operator.kind not in _SLOW_TO_PLAN:
+            return problem.lower(wish="fixed")
+        key = f"{problem.cache_key} {operator.key} {self.frozen} for {problem.target}"
+        return stored_plans.recalled(key, lambda: problem.lower(wish="fixed"))
 
 
 class Operand(NamedTuple):

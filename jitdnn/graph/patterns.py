@@ -9,7 +9,7 @@ any axes that they share.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import permutations
@@ -19,11 +19,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jitdnn.codegen.conversion import compute_type
+from jitdnn.codegen.formula import is_elementary
 from jitdnn.core.data_types import data_type, data_type_of, is_float
 from jitdnn.core.layout import Ints
 from jitdnn.core.traced_math import sqrt, where
 from jitdnn.core.tracing import Cast, Formula, Number, Operation, Reduce, Traced, apply
-from jitdnn.graph.graph import Equation, Value
+from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.sizes import is_symbolic
 from jitdnn.graph.tracer import Trace, Tracer
 from jitdnn.operators.compute import Compute
@@ -76,9 +77,21 @@ class Pattern:
 
     def __init__(self, *spellings: Callable[..., Number]) -> None:
         self.roots: list[_Node] = []
+        # The elementary functions in each spelling.
+        self.functions: list[set[Operation]] = []
         for function in spellings:
             names = list(inspect.signature(function).parameters)
-            self.roots.append(_tree(Formula.of(function, len(names)), names))
+            formula = Formula.of(function, len(names))
+            self.roots.append(_tree(formula, names))
+            self.functions.append({step[0] for step in formula.steps if is_elementary(step[0])})
+
+
+def may_hold(graph: Graph, patterns: Iterable[Pattern]) -> bool:
+    """Whether the graph has all the elementary functions of some spelling. Most have none."""
+    operators = (each.operator for each in graph.equations)
+    formulas = (each.formula for each in operators if isinstance(each, Compute | Elementwise))
+    present = {step[0] for formula in formulas for step in formula.steps}
+    return any(own <= present for pattern in patterns for own in pattern.functions)
 
 
 def stop_gradient(x: Traced) -> Traced:

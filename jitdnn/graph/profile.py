@@ -6,10 +6,6 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import NamedTuple
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.core.data_types import data_type, data_type_of
 from jitdnn.graph.graph import Equation, spelled
@@ -45,6 +41,11 @@ class Profile:
         return sum(each.seconds for each in self.kernels)
 
     def __repr__(self) -> str:
+        # It is slow to load.
+        from rich.console import Console
+        from rich.table import Column, Table
+        from rich.text import Text
+
         numbers = (Column(name, justify="right") for name in ("us", "Share", "Of peak"))
         table = Table(*numbers, Column("Kernel", overflow="fold"), box=None, pad_edge=False)
         for equation, _, seconds, share, of_peak in self.kernels:

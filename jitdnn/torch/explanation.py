@@ -3,10 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 _WIDTH, _MOST_ROWS = 120, 20
 
 
@@ -62,6 +58,11 @@ def _summary(rows: tuple[Work, ...], total: float, noun: str, place: str) -> str
 
 
 def _table(rows: tuple[Work, ...], total: float, what: str, detail: str, most: int) -> str:
+    # It is slow to load.
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     numbers = (Column(name, justify="right", no_wrap=True) for name in ("us", "Share", "Calls"))
     words = (Column(name, overflow="fold") for name in (what, detail))
     table = Table(*numbers, Column("Pass", no_wrap=True), *words, box=None, pad_edge=False)

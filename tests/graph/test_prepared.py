@@ -20,6 +20,7 @@ from jitdnn.operators.convolution import Convolution
 from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.operators.lowering import Problem
 from jitdnn.reference.compare import WINOGRAD_TOLERANCE, error_of
+from jitdnn.runtime import stored_plans
 from jitdnn.tuning.trial import Trial
 from tests.targets import CPUS
 
@@ -46,6 +47,7 @@ def force(monkeypatch, **plan):
         return lower(problem, plan if problem.frozen else fields, wish)
 
     monkeypatch.setattr(Problem, "lower", forced)
+    monkeypatch.setattr(stored_plans, "recalled", lambda key, lower: lower())
 
 
 @pytest.fixture

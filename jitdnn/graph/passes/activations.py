@@ -10,7 +10,7 @@ from jitdnn.core.activations import softplus
 from jitdnn.core.traced_math import erf, erfc, exp, log, log1p, logistic, tanh
 from jitdnn.core.tracing import Traced
 from jitdnn.graph.graph import Equation, Graph
-from jitdnn.graph.patterns import Matcher, Pattern
+from jitdnn.graph.patterns import Matcher, Pattern, may_hold
 from jitdnn.graph.rewriting import Rewrite, applied, rewritten
 from jitdnn.graph.tracer import Tracer
 from jitdnn.operators.compute import Compute
@@ -46,7 +46,7 @@ _SPELLINGS = {
 
 
 def recognise_activations(graph: Graph) -> Graph:
-    return rewritten(graph, _recognised)
+    return rewritten(graph, _recognised) if may_hold(graph, _SPELLINGS.values()) else graph
 
 
 def _recognised(trace: Rewrite, equation: Equation) -> list[Tracer] | None:

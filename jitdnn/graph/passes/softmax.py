@@ -8,7 +8,7 @@ from jitdnn.core import traced_reductions as along
 from jitdnn.core.traced_math import exp, log
 from jitdnn.core.tracing import Traced
 from jitdnn.graph.graph import Equation, Graph
-from jitdnn.graph.patterns import ROW, Matcher, Pattern, stop_gradient
+from jitdnn.graph.patterns import ROW, Matcher, Pattern, may_hold, stop_gradient
 from jitdnn.graph.rewriting import Rewrite, applied, rewritten
 from jitdnn.graph.tracer import Tracer
 from jitdnn.operators.compute import Compute
@@ -41,7 +41,7 @@ _SHIFTED = Pattern(
 
 
 def recognise_softmax(graph: Graph) -> Graph:
-    return rewritten(graph, _recognised)
+    return rewritten(graph, _recognised) if may_hold(graph, [_SOFTMAX, _LOG_SOFTMAX]) else graph
 
 
 def _recognised(trace: Rewrite, equation: Equation) -> list[Tracer] | None:

@@ -4,6 +4,7 @@ import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
@@ -33,6 +34,7 @@ class _Entry(NamedTuple):
 
 
 TABLE: dict[Any, _Entry] = {}
+_verdicts: WeakKeyDictionary[fx.Graph, dict[str, str | None]] = WeakKeyDictionary()
 
 
 def translates(*operators: Any) -> Callable[[Function], Function]:
@@ -96,6 +98,26 @@ def _obstacle(node: fx.Node) -> str | None:
     for example in torch.utils._pytree.tree_leaves(examples):
         if reason := _objection(example):
             return reason
+    verdicts, key = _verdicts.setdefault(node.graph, {}), _trial_key(node)
+    if key not in verdicts:
+        verdicts[key] = _trial(node)
+    return verdicts[key]
+
+
+def _trial_key(node: fx.Node) -> str:
+    """All that a trial sees. A model's layers repeat, so most nodes equal an earlier one."""
+
+    def outline(example: Any) -> Any:
+        if isinstance(example, tuple | list):
+            return [*map(outline, example)]
+        return (shape_of(example), example.dtype) if isinstance(example, Tensor) else hint(example)
+
+    arguments = fx.map_arg((node.args, node.kwargs), lambda each: outline(each.meta["val"]))
+    used = [user.args[1] for user in node.users if user.target is operator.getitem]
+    return repr((node.target, arguments, outline(node.meta["val"]), used))
+
+
+def _trial(node: fx.Node) -> str | None:
     trace = Trace()
 
     def stand_in(source: fx.Node) -> Any:

@@ -1,0 +1,51 @@
+"""A program finds on disk the plans of its convolutions."""
+
+import numpy as np
+import pytest
+
+import jitdnn
+from jitdnn import ops
+from jitdnn.operators.convolution import Convolution
+from jitdnn.runtime import code
+
+RANDOM = np.random.default_rng(0)
+X, W = (RANDOM.standard_normal(shape, np.float32) for shape in [(1, 8, 9, 9), (8, 8, 3, 3)])
+
+
+@pytest.fixture
+def planned(monkeypatch, tmp_path):
+    """A list that grows whenever a convolution is planned."""
+    calls, plan = [], Convolution.plan
+    monkeypatch.setenv("JITDNN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(Convolution, "plan", lambda *each: calls.append(each) or plan(*each))
+    return calls
+
+
+def as_a_new_process(function):
+    jitdnn.cache_clear()
+    return jitdnn.jit(function)(X)
+
+
+def layer(x):
+    return ops.gelu(ops.conv(x, W, padding=1, algorithm="winograd"))
+
+
+def test_a_later_process_plans_nothing(planned):
+    first = as_a_new_process(layer)
+    planned.clear()
+    assert (as_a_new_process(layer) == first).all()
+    assert not planned
+
+
+def test_layers_that_differ_share_no_plan(planned):
+    for activation in ops.relu, ops.tanh:
+        found = as_a_new_process(lambda x, f=activation: f(ops.conv(x, W)))
+        np.testing.assert_allclose(found, activation(ops.conv(X, W)), atol=1e-4)
+
+
+def test_a_plan_whose_code_is_gone_is_made_again(planned, monkeypatch):
+    first = as_a_new_process(layer)
+    planned.clear()
+    monkeypatch.setattr(code, "is_on_disk", lambda kernel: False)
+    assert (as_a_new_process(layer) == first).all()
+    assert planned
