@@ -30,6 +30,8 @@ from jitdnn.core.data_types import data_type
 
 # Gives the vector that the tensor of this name has at the current position.
 Elements = Callable[[str], Value]
+# One term of a sum, or its two factors.
+Term = Value | tuple[Value, Value]
 
 _TASK_ELEMENTS = 1 << 13
 # So many registers at a time hide the latency of an addition.
@@ -198,10 +200,19 @@ class Group:
     @contextmanager
     def rarely(self, condition: Value) -> Iterator[None]:
         """For passes that run only if the condition holds for some line. They prefetch nothing."""
-        upcoming, self._upcoming = self._upcoming, ()
-        with self._k.when(condition.any()):
+        with self.without_prefetches(), self._k.when(condition.any()):
             yield
+
+    @contextmanager
+    def without_prefetches(self) -> Iterator[None]:
+        """Leaves them to a later pass."""
+        upcoming, self._upcoming = self._upcoming, ()
+        yield
         self._upcoming = upcoming
+
+    def statistic(self, value: Value) -> Value:
+        """Shows LLVM that one line's lanes are equal, so that what follows takes one register."""
+        return value.shuffle([0] * self._breadth) if self._is_one_line else value
 
     @property
     def count(self) -> Value:
@@ -229,7 +240,7 @@ class Group:
                 top.set(combine(at.masked(element(at), neutral), top.get()))
         return self._across_lanes(top.get(), combine)
 
-    def sums(self, terms: Callable[[Position], Sequence[Value]], count: int) -> list[Value]:
+    def sums(self, terms: Callable[[Position], Sequence[Term]], count: int) -> list[Value]:
         """The sums of `count` terms, in one pass."""
         k, plan = self._k, self._plan
         length = plan.part_length or plan.guide[plan.over[-1]].size
@@ -246,7 +257,10 @@ class Group:
             for at in run:
                 self._prefetch_next_group(at.where)
                 for partial, term in zip(sums, terms(at), strict=True):
-                    partial.set(partial.get() + at.masked(term, 0))
+                    if isinstance(term, Value):
+                        partial.set(partial.get() + at.masked(term, 0))
+                    else:
+                        partial.set(partial.get().add_product(*(at.masked(x, 0) for x in term)))
             for total, partial in zip(totals, sums, strict=True):
                 folded = partial.get().folded(operator.add, wide.lanes)
                 total.set(total.get() + folded.cast("fpext", wide.element))

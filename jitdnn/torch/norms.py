@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from jitdnn import ops
 from jitdnn.operators.normalization import Normalization
-from jitdnn.ops import jit
 from jitdnn.torch.gradient import Gradients
 from jitdnn.torch.layer import UNSUITED, Layer
 from jitdnn.torch.library import Fill, torch_operator
@@ -26,9 +23,7 @@ class LayerNorm(Layer, nn.LayerNorm):
     def forward(self, input: Tensor) -> Any:
         (weight, bias), shape = self._weight_and_bias(), self.normalized_shape
         if self._is_small(input, "layer_norm") or self._declines(
-            objection(input, weight, bias)
-            or _misfit_in_rows(input, shape, weight, bias)
-            or (_if_learning(input, weight, bias) if input.dtype.itemsize > 2 else None)
+            objection(input, weight, bias) or _misfit_in_rows(input, shape, weight, bias)
         ):
             return functional.layer_norm(input, shape, weight, bias, self.eps)
         return _layer_norm(input, weight, bias, len(shape), self.eps)[0]
@@ -54,7 +49,7 @@ class GroupNorm(Layer, nn.GroupNorm):
         if self._is_small(input, "group_norm") or self._declines(
             objection(input, weight, bias)
             or _misfit_in_groups(input, groups, weight, bias)
-            or (_if_learning(input, weight, bias) if input.is_contiguous() else UNSUITED)
+            or (None if input.is_contiguous() or _has_channels_last(input) else UNSUITED)
         ):
             return functional.group_norm(input, groups, weight, bias, self.eps)
         return _group_norm(input, weight, bias, groups, self.eps)[0]
@@ -89,10 +84,9 @@ class InstanceNorm3d(_Instance, nn.InstanceNorm3d):
     """`nn.InstanceNorm3d` on jitdnn."""
 
 
-def _if_learning(*tensors: Tensor | None) -> str | None:
-    """Our gradient reads its tensors again for the sums of the weights, and PyTorch's does not."""
-    learns = any(each is not None and each.requires_grad for each in tensors)
-    return "PyTorch's backward pass is faster" if learns and torch.is_grad_enabled() else None
+def _has_channels_last(x: Tensor) -> bool:
+    """PyTorch knows that layout only for 4 and 5 dims, and gives it to the result too."""
+    return x.dim() >= 4 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
 
 
 def _misfit_in_rows(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> str | None:
@@ -132,6 +126,11 @@ def _over_rows(eps: float) -> Normalization:
     return Normalization((0,), (1,), eps, kind="layer_norm")
 
 
+def _by_root_mean_square(eps: float | None, x: Tensor) -> Normalization:
+    eps = torch.finfo(wide_type(x.dtype)).eps if eps is None else eps
+    return Normalization((0,), (1,), eps, kind="rms_norm", is_rms=True)
+
+
 def _over_groups(groups: int, eps: float) -> Normalization:
     return Normalization((0, 1), (1,), eps, groups=groups, kind="group_norm")
 
@@ -162,7 +161,8 @@ def _layer_norm_backward(fill: Fill, learns: bool, *arguments: Any) -> Gradients
 
 @torch_operator(f"group_norm({_INPUTS}, int groups, float eps) -> {_THREE}")
 def _group_norm(fill: Fill, x: Tensor, w: Any, b: Any, groups: int, eps: float) -> Any:
-    y, measured = x.new_empty(x.shape), _statistics(x, x.shape[0], groups)
+    y = torch.empty_like(x) if _has_channels_last(x) else x.new_empty(x.shape)
+    measured = _statistics(x, x.shape[0], groups)
     fill(_over_groups(groups, eps), src=x, weights=w, bias=b, dst=y, **measured)
     return y, *measured.values()
 
@@ -197,19 +197,9 @@ _group_norm.differentiate(
 
 @torch_operator("rms_norm(Tensor input, Tensor? weight, int rank, float? eps) -> Tensor")
 def _rms_norm(fill: Fill, x: Tensor, w: Tensor | None, rank: int, eps: float | None) -> Tensor:
-    def normalize(src: Any, dst: Any, weights: Any = None) -> None:
-        ops.rms_norm(src, src.shape[1], weights, eps, out=dst)
-
     y = x.new_empty(x.shape)
-    fill(normalize, src=_rows(x, rank), weights=_flat(w), dst=_rows(y, rank))
+    fill(_by_root_mean_square(eps, x), src=_rows(x, rank), weights=_flat(w), dst=_rows(y, rank))
     return y
-
-
-@partial(jit, static_argnums=0)
-def _rms_gradients(eps: float | None, dy: Any, x: Any, weights: Any) -> Any:
-    wanted = [0] if weights is None else [0, 2]
-    found = ops.vjp(ops.rms_norm, x, x.shape[1], weights, eps, wrt=wanted)[1](dy)
-    return [found[position] for position in wanted]
 
 
 @torch_operator(
@@ -217,14 +207,9 @@ def _rms_gradients(eps: float | None, dy: Any, x: Any, weights: Any) -> Any:
     " -> (Tensor, Tensor)"
 )
 def _rms_norm_backward(fill: Fill, dy: Tensor, x: Tensor, w: Any, rank: int, eps: Any) -> Any:
-    def pull_back(diff_dst: Any, src: Any, weights: Any = None, **results: Any) -> None:
-        found = _rms_gradients(eps, diff_dst, src, weights)
-        for result, gradient in zip(results.values(), found, strict=True):
-            np.copyto(result, gradient)
-
     dx, dw = x.new_empty(x.shape), x.new_empty(0 if w is None else w.shape)
     given = {"diff_dst": _rows(dy, rank), "src": _rows(x, rank), "weights": _flat(w)}
-    fill(pull_back, **given, diff_src=_rows(dx, rank), diff_weights=_flat(dw))
+    fill(_by_root_mean_square(eps, x), **given, diff_src=_rows(dx, rank), diff_weights=_flat(dw))
     return dx, dw
 
 

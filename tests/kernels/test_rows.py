@@ -91,6 +91,21 @@ def test_rows_that_make_poor_tasks_are_measured_in_parts(shape, axis):
     assert check(lambda x, column: along.moments(x, [I, J][axis]), x, *moments) == 3
 
 
+def test_sums_across_rows_are_tallied_on_the_way_and_then_pooled():
+    def function(x, column):
+        centred = x - along.mean(x, J)
+        return centred, along.sum(centred * x, I), along.sum(x, I)
+
+    x = matrix(131, 37)
+    centred = x - total(x, 1) / 37
+    assert check(function, x, centred, total(centred * x, 0), total(x, 0)) == 2
+
+
+def test_an_elementwise_result_shares_the_pass_of_a_sum():
+    x = matrix(5, 131)
+    assert check(lambda x, column: (x * 2, along.sum(x, J)), x, x * 2, total(x, 1)) == 1
+
+
 def test_a_costly_value_with_fewer_axes_is_computed_once():
     x = matrix(4, 37)
     assert check(lambda x, column: [x * m.sqrt(column)], x, x * np.sqrt(np.arange(37))) == 2

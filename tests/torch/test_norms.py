@@ -11,15 +11,14 @@ from torch.testing import assert_close  # noqa: E402
 
 from jitdnn.torch import convert, report  # noqa: E402
 
-# Each has whether its training runs on jitdnn in f32.
 NORMS = {
-    "layer": (nn.LayerNorm((4, 5)), (2, 3, 4, 5), False),
-    "plain layer": (nn.LayerNorm(5, elementwise_affine=False), (5,), False),
-    "group": (nn.GroupNorm(2, 6), (2, 6, 5), False),
-    "instance": (nn.InstanceNorm2d(3, affine=True), (2, 3, 4, 5), True),
-    "instance with no batch": (nn.InstanceNorm1d(3), (3, 7), True),
-    "rms": (nn.RMSNorm((4, 5)), (3, 4, 5), True),
-    "plain rms": (nn.RMSNorm(5, 0.1, elementwise_affine=False), (3, 5), True),
+    "layer": (nn.LayerNorm((4, 5)), (2, 3, 4, 5)),
+    "plain layer": (nn.LayerNorm(5, elementwise_affine=False), (5,)),
+    "group": (nn.GroupNorm(2, 6), (2, 6, 5)),
+    "instance": (nn.InstanceNorm2d(3, affine=True), (2, 3, 4, 5)),
+    "instance with no batch": (nn.InstanceNorm1d(3), (3, 7)),
+    "rms": (nn.RMSNorm((4, 5)), (3, 4, 5)),
+    "plain rms": (nn.RMSNorm(5, 0.1, elementwise_affine=False), (3, 5)),
 }
 
 
@@ -42,9 +41,16 @@ def test_values_and_gradients(name):
     stock, ours, x = twins(name)
     for _ in range(2):  # The second call is replayed.
         assert_close(with_gradients(ours, x), with_gradients(stock, x))
-    assert bool(report(ours).ran) == NORMS[name][2]
+    assert report(ours).ran
     with torch.no_grad():
         assert_close(ours(x), stock(x), check_stride=True)
+
+
+def test_a_group_norm_trains_with_channels_last():
+    stock = nn.GroupNorm(2, 6)
+    ours = convert(copy.deepcopy(stock))
+    x = torch.arange(240.0).sin().reshape(2, 4, 5, 6).movedim(-1, 1).requires_grad_()
+    assert_close(with_gradients(ours, x), with_gradients(stock, x), check_stride=True)
     assert report(ours).ran
 
 

@@ -38,6 +38,8 @@ Axes = frozenset[str]
 _LONGEST_STRIDED_ROW = 1024
 # So are long rows that are too few to share among threads.
 _FEW_ROWS, _LONG_ROW = 32, 1 << 15
+# A task that tallies takes 32 rows, so fewer than this would leave threads idle.
+_ROWS_TO_TALLY = 128
 # A small input is copied, for the sake of whole vectors, only if the copy is read this often.
 _USES_OF_A_COPY = 16
 
@@ -144,12 +146,16 @@ class _Planner:
         if not results:
             return None
         over, axes = self._rows_of(results[0]), Axes(results[0].view.axes)
+        if over is None:
+            over = self._rows_beside(results[0], results[1:])
         reductions = self._reductions([each.number for each in results], over)
         if over is not None:
             axes = axes.union(over, *(self._axes[self._steps[n][1]] for n in reductions))
             if parts := self._needing_parts(reductions, over, axes):
-                self._reduce_in_parts(parts, over, axes)
-                return self.compute(results, then)
+                rest = [each for each in results[1:] if each.number not in parts]
+                is_elementwise = self._rows_of(results[0]) is None and not (rest or then)
+                self._reduce_in_parts(parts, over, axes, results[:1] if is_elementwise else [])
+                return self.compute(results[1:] if is_elementwise else results, then)
 
         shapes = axes, axes - (over or Axes())
         now = [r for r in results if self._rows_of(r) in (over, None) and {*r.view.axes} in shapes]
@@ -213,6 +219,21 @@ class _Planner:
             if not self._is_rare(number) or operation.axes.isdisjoint(result.view.axes):
                 return operation.axes
         return None
+
+    def _rows_beside(self, result: _Result, others: Sequence[_Result]) -> Axes | None:
+        """Rows in which an elementwise result can share its pass with a sum of as many terms."""
+        axes = Axes(result.view.axes)
+        for number, _ in others:
+            operation, *operands = self._steps[number]
+            if self._is_pending_sum(number) and self._axes[operands[0]] == axes:
+                is_across = operation.axes.isdisjoint(self._guide.by_stride()[-1:])
+                return axes.difference(operation.axes) if is_across else Axes(operation.axes)
+        return None
+
+    def _is_pending_sum(self, number: int) -> bool:
+        operation = self._steps[number][0]
+        is_sum = isinstance(operation, Reduce) and operation.kind == "sum"
+        return is_sum and number not in self._stored
 
     def _is_rare(self, number: int) -> bool:
         """Whether it is a reduction with the condition `only_if` beside its element."""
@@ -293,15 +314,14 @@ class _Planner:
         found = {
             number: _Result(number, view)
             for number, view in results
-            if number not in self._stored
-            and self._steps[number][0] == Reduce("sum", axes - over)
+            if self._is_pending_sum(number)
+            and self._steps[number][0].axes == axes - over
             and self._axes[self._steps[number][1]] == axes
             and {*view.axes} == over
         }
         if not found:
             return []
-        # A task takes many rows, so a few would leave threads idle.
-        has_rows = self._size(axes - over) > _FEW_ROWS
+        has_rows = self._size(axes - over) >= _ROWS_TO_TALLY and self._size(over) < _LONG_ROW
         is_tallied = self._schedule.settle(f"tallies of {[*found]}", has_rows)
         return [*found.values()] if is_tallied else []
 
@@ -353,8 +373,13 @@ class _Planner:
         if tallied:
             self._pool(partial(_pooled, "sum"), tallies, whole, totals, [*whole.kept, "part"])
 
-    def _reduce_in_parts(self, numbers: Sequence[int], over: Axes, axes: Axes) -> None:
-        """One step reduces each part, which is compact in memory, and a second pools the parts."""
+    def _reduce_in_parts(
+        self, numbers: Sequence[int], over: Axes, axes: Axes, beside: Sequence[_Result]
+    ) -> None:
+        """One step reduces each part, which is compact in memory, and a second pools the parts.
+
+        The first also stores the elementwise results `beside` them.
+        """
         first, element = self._steps[numbers[0]]
         pool: Callable[..., list[Traced]] = partial(_pooled, first.kind)
         extra = []
@@ -365,16 +390,19 @@ class _Planner:
             ]
             pool, extra = _pooled_moments, [self._append(Reduce("count", over))]
         own = [*numbers, *extra]
-        self._store(self._hoisted(own, own, axes, over))
+        wanted = [*(each.number for each in beside), *own]
+        self._store(self._hoisted(wanted, own, axes, over))
 
-        function, inputs = self._function(own)
+        function, inputs = self._function(wanted)
+        outputs = {f"result{index}": each.view for index, each in enumerate(beside)}
         inputs = self._spread(inputs, over, axes)
         totals = {f"total{number}": self._scratch(number) for number in numbers}
-        whole = self._reduction(inputs, totals, over, axes)
+        whole = self._reduction(inputs | outputs, totals, over, axes)
         length = whole.compact_length(self._schedule.value)
         length = self._schedule.settle(f"length of {numbers}", length)
         parts, partials = whole.in_parts(length, *(f"value{number}" for number in own))
-        self._add(Rows(Formula.of_several(function, len(inputs)), parts, (*inputs,), (*partials,)))
+        formula = Formula.of_several(function, len(inputs))
+        self._add(Rows(formula, parts, (*inputs,), (*outputs, *partials)))
 
         self._pool(pool, partials, whole, totals, [*whole.over, "part"])
         self._stored.update(zip(numbers, totals.values(), strict=True))

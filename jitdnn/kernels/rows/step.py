@@ -14,7 +14,7 @@ from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.formula import function_of, is_elementary
 from jitdnn.codegen.functions import larger, maximum, smaller
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.reduction import Group, Position, Reduction
+from jitdnn.codegen.reduction import Elements, Group, Position, Reduction, Term
 from jitdnn.codegen.value import Value
 from jitdnn.core.tracing import LEAVES, Formula, Reduce
 
@@ -61,27 +61,35 @@ class _Row:
         self._uniform: dict[int, Value] = {}
         # An element that one pass leaves in the first result, so that the last need not repeat it.
         self._kept: int | None = None
+        has_length = any(axis in step.reduction.guide.axes for axis in step.reduction.over)
+        results = dict(zip(step.results, step.formula.results, strict=True))
+        # The results with an element for each position, until a pass stores them.
+        self._unstored = {
+            name: number for name, number in results.items() if self._varies(name) or not has_length
+        }
+        self._totals = {name: results[name] for name in results if name not in self._unstored}
 
     def emit(self) -> None:
-        step, group, reduction = self._step, self._group, self._step.reduction
-        results = dict(zip(step.results, step.formula.results, strict=True))
         self._compute_uniform_values()
         while ready := self._ready_reductions():
             self._reduce(ready)
             self._compute_uniform_values()
+        for name, number in self._totals.items():
+            self._group[name] = self._finished(name, self._uniform[number], self._group.__getitem__)
+        if self._unstored:
+            for at in self._group.positions():
+                self._store(at, self._elements(at, self._unstored.values()))
 
-        has_length = any(axis in reduction.guide.axes for axis in reduction.over)
-        for name in step.results:
-            if has_length and not self._varies(name):
-                group[name] = self._uniform[results.pop(name)]
-        if not results:
-            return
-        for at in group.positions():
-            values = self._elements(at, results.values())
-            if finish := step.then.function:
-                values[0] = finish(values[0], *map(at, step.operands))
-            for name, value in zip(results, values, strict=True):
-                at.store(name, at(name) + value if name in reduction.tallies else value)
+    def _store(self, at: Position, values: Sequence[Value]) -> None:
+        for name, value in zip(self._unstored, values, strict=True):
+            is_tally = name in self._step.reduction.tallies
+            at.store(name, at(name) + value if is_tally else self._finished(name, value, at))
+
+    def _finished(self, name: str, value: Value, load: Elements) -> Value:
+        step = self._step
+        if name == step.results[0] and (finish := step.then.function):
+            return finish(value, *map(load, step.operands))
+        return value
 
     def _compute_uniform_values(self) -> None:
         """All that the passes so far have made possible."""
@@ -135,27 +143,36 @@ class _Row:
 
     def _sums(self, numbers: Sequence[int]) -> list[Value]:
         terms = [self._steps[number][1] for number in numbers]
-        kept = self._worth_keeping(terms) if self._waiting_reductions() == {*numbers} else None
+        is_last = self._waiting_reductions() == {*numbers}
+        # Results that need none of the sums take no pass of their own.
+        stores = is_last and {*numbers}.isdisjoint(self._sources(self._unstored.values()))
+        kept = self._worth_keeping(terms) if is_last and not stores else None
 
         def elements(at: Position) -> list[Value]:
-            if kept is None:
-                return self._elements(at, terms)
-            *values, value = self._elements(at, [*terms, kept])
-            at.store(self._step.results[0], value)
-            return values
+            others = self._unstored.values() if stores else [] if kept is None else [kept]
+            values = self._elements(at, [*terms, *others])
+            if stores:
+                self._store(at, values[len(terms) :])
+            elif kept is not None:
+                at.store(self._step.results[0], values[-1])
+            return values[: len(terms)]
 
         sums = self._group.sums(elements, len(terms))
         self._kept = kept
+        if stores:
+            self._unstored = {}
         return sums
 
     def _moments(self, element: int) -> list[Value]:
         """Two passes, since the mean square less the squared mean would cancel."""
         group = self._group
-        rough_mean = group.sum(lambda at: self._elements(at, [element])[0]) / group.count
+        # The second pass has more arithmetic, behind which the next row can arrive.
+        with group.without_prefetches():
+            rough_mean = group.sum(lambda at: self._elements(at, [element])[0]) / group.count
 
-        def terms(at: Position) -> list[Value]:
+        def terms(at: Position) -> list[Term]:
             gap = self._elements(at, [element])[0] - rough_mean
-            return [gap, gap * gap]
+            return [gap, (gap, gap)]
 
         error, mean_square = (total / group.count for total in group.sums(terms, 2))
         return [rough_mean + error, maximum(mean_square - error * error, 0)]
@@ -165,7 +182,7 @@ class _Row:
         with self._group.rarely(self._uniform[only_if]):
             for result, value in zip(results, self._moments(element), strict=True):
                 result.set(value)
-        return [result.get() for result in results]
+        return [self._group.statistic(result.get()) for result in results]
 
     def _worth_keeping(self, terms: Sequence[int]) -> int | None:
         """An exponential or the like that both the last sums and the results need."""
