@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 
+from jitdnn.torch.backend.unchanged import Check, check_for
 from jitdnn.torch.tensors import check_storages
 
 Made = TypeVar("Made")
@@ -36,6 +37,7 @@ class _Entry(NamedTuple, Generic[Made]):
     made: Made
     stamp: list[int]
     watchers: list[object]
+    is_current: Check
 
 
 class ByWeights(Generic[Made]):
@@ -44,16 +46,25 @@ class ByWeights(Generic[Made]):
     def __init__(self, new: Callable[[], Made]) -> None:
         self._new = new
         self._entries: dict[Hashable, _Entry[Made]] = {}
+        self._latest: _Entry[Made] | None = None
 
     def find(self, weights: Sequence[Tensor]) -> Made:
+        entry = self._latest
+        if entry is not None and entry.is_current(tuple(weights)):
+            return entry.made
         identity = tuple(map(id, weights))
         stamp, entry = _stamp(weights), self._entries.get(identity)
         if entry is None or entry.stamp != stamp:
             check_storages(*weights)
-            forget = partial(self._entries.pop, identity)
+            forget = partial(self._forget, identity)
             watchers: list[object] = [weakref.ref(each, forget) for each in weights]
-            entry = self._entries[identity] = _Entry(self._new(), stamp, watchers)
+            entry = _Entry(self._new(), stamp, watchers, check_for(weights))
+        self._latest = self._entries[identity] = entry
         return entry.made
+
+    def _forget(self, identity: Hashable, watcher: object) -> None:
+        self._entries.pop(identity, None)
+        self._latest = None
 
 
 def _stamp(weights: Sequence[Tensor]) -> list[int]:

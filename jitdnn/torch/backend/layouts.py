@@ -16,8 +16,8 @@ class _Usual(NamedTuple):
     layouts: Hashable
     # It compares classes, devices and lazy negation too, but not the sizes of storages.
     matches: Callable[..., bool]
-    # Each tensor's span in elements, and the bytes of one.
-    spans: Sequence[tuple[int, int]]
+    # Each tensor's number, its span in elements, and the bytes of one.
+    spans: Sequence[tuple[int, int, int]]
 
 
 class Layouts:
@@ -30,7 +30,8 @@ class Layouts:
         usual = self._usual
         if usual is None or not usual.matches(*tensors):
             return None
-        for each, (span, itemsize) in zip(tensors, usual.spans, strict=True):
+        for number, span, itemsize in usual.spans:
+            each = tensors[number]
             if (each.storage_offset() + span) * itemsize > each.untyped_storage().nbytes():
                 return None
         return usual.layouts
@@ -42,6 +43,6 @@ class Layouts:
             self._latest, self._usual = layouts, None
         elif self._usual is None:
             guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            spans = [(span_of(each), each.itemsize) for each in tensors]
+            spans = [(n, span_of(each), each.itemsize) for n, each in enumerate(tensors)]
             self._usual = _Usual(layouts, guards.check, spans)
         return layouts

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import starmap
 from math import prod
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
@@ -60,7 +59,7 @@ class Part:
 
     def run(self, inputs: list[Any]) -> Sequence[Tensor]:
         """It may empty the list, to free each tensor after its last use."""
-        tensors = [*self._tensors_in(inputs)]
+        tensors = self._tensors_in(inputs)
         if (layouts := self._layouts.recognise(tensors)) is None:
             if not all(map(is_in_memory, tensors)):
                 return self.fallback("a tensor has no memory of its own", inputs)
@@ -70,7 +69,7 @@ class Part:
         if forward_ad._current_level >= 0:  # Our kernels would drop the tangents.
             return self.fallback("forward-mode AD is active", inputs)
         model = self._models.find(self._frozen_in(inputs))
-        key = tuning_records.revision, layouts, *self._numbers_in(inputs)
+        key = tuning_records.revision, layouts, tuple(self._numbers_in(inputs))
         latest_key, call = model.latest
         if key != latest_key:
             call = model.calls.get_or_create(key, partial(self._new_call, model, inputs))
@@ -80,11 +79,16 @@ class Part:
         if call.stages and not call.program.is_watched:
             held = [(each, each.data_ptr()) for each in tensors]
             inputs.clear()
-            tensors.clear()
+            del tensors
             with borrowed(torch.get_num_threads()):
                 return call.stages.run(held, partial(self._new_result, call.program, call))
-        results = [*starmap(_empty_strided_cpu, call.results)]
-        addresses = [*map(Tensor.data_ptr, tensors + results)]
+        # In a small model's call, plain loops cost microseconds less than `map` and `zip`.
+        results, addresses = [], []
+        for each in tensors:
+            addresses.append(each.data_ptr())
+        for shape, strides, dtype in call.results:
+            results.append(each := _empty_strided_cpu(shape, strides, dtype))
+            addresses.append(each.data_ptr())
         if call.program.is_serial:
             call.program.run_at(addresses)
         else:
