@@ -128,23 +128,18 @@ class Backward:
         scores, form, queries = self.scores, self.scores.form, task["query"]
         keys = pack(k, scores.key.at(**task, key=block), scores.packed_keys)
         values = pack(k, self.value.at(**task, key=block), self.packed_values)
-        for panel in form.panels(k, queries.size):
-            seen = block.size
-            if scores.reach is not None:
-                seen = self._needed_by(panel.moved(queries.start)) - block.start
-                seen = clamp(seen, 0, block.size)
+        for panel, seen in scores.seeing_panels(k, queries, block, self._needed_by):
             own_keys, own_values = keys.resized({"key": seen}), values.resized({"key": seen})
-            with k.when(seen):
-                space = self.diff_value.weights.at(query=panel)
-                weights = scores.compute(k, task, panel, block, own_keys, space)
-                slopes = self.diff_key.weights.at(query=panel, key=Span(0, seen))
-                form.match(k, slopes, own_values, self.diff_panels.at(query=panel))
-                self._through_softmax(k, weights, slopes, panel)
-                for place, tile in form.mix(k, slopes, own_keys):
-                    accumulate(tile, self.sums.at(query=panel, **place), continues=True)
-                if self.diff_scores:
-                    total = self.diff_scores.at(**task, key=Span(block.start, seen))
-                    _add_to_mask_gradient(k, total, slopes, filled(panel, queries.size))
+            space = self.diff_value.weights.at(query=panel)
+            weights = scores.compute(k, task, panel, block, own_keys, space)
+            slopes = self.diff_key.weights.at(query=panel, key=Span(0, seen))
+            form.match(k, slopes, own_values, self.diff_panels.at(query=panel))
+            self._through_softmax(k, weights, slopes, panel)
+            for place, tile in form.mix(k, slopes, own_keys):
+                accumulate(tile, self.sums.at(query=panel, **place), continues=True)
+            if self.diff_scores:
+                total = self.diff_scores.at(**task, key=Span(block.start, seen))
+                _add_to_mask_gradient(k, total, slopes, filled(panel, queries.size))
 
     def _through_softmax(self, k: KernelBuilder, weights: View, slopes: View, panel: Span) -> None:
         """Turns the scores into w, and g . value into diff_score."""

@@ -12,7 +12,7 @@ from operator import add
 import numpy as np
 
 from jitdnn.codegen.functions import maximum
-from jitdnn.codegen.index import Index, ceil_div, clamp, evaluate, minimum
+from jitdnn.codegen.index import Index, ceil_div, evaluate, minimum
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import sweep
 from jitdnn.codegen.tile import Tile, TileVariable
@@ -71,19 +71,14 @@ class Forward:
         values = pack(k, self.value.at(**task, key=block), self.packed_values)
         continues = block.start > task["part"] * scores.block
         lookaheads = self._lookaheads(k, task, block)
-        for panel in form.panels(k, queries.size):
-            seen = block.size
-            if scores.reach is not None:
-                seen = scores.seen_by(panel.moved(queries.start)) - block.start
-                seen = clamp(seen, 0, block.size)
+        for panel, seen in scores.seeing_panels(k, queries, block, scores.seen_by):
             own_keys, own_values = keys.resized({"key": seen}), values.resized({"key": seen})
-            with k.when(seen):
-                weights = scores.compute(k, task, panel, block, own_keys, self.weights)
-                self._exponentiate(k, weights, panel)
-                for place, tile in form.mix(k, weights, own_values):
-                    self._add(k, tile, {"query": panel, **place}, continues)
-                    for each in lookaheads:
-                        each.take_turn()
+            weights = scores.compute(k, task, panel, block, own_keys, self.weights)
+            self._exponentiate(k, weights, panel)
+            for place, tile in form.mix(k, weights, own_values):
+                self._add(k, tile, {"query": panel, **place}, continues)
+                for each in lookaheads:
+                    each.take_turn()
 
     def _begin(self, k: KernelBuilder, task: Task) -> None:
         form, query = self.scores.form, self.scores.query.at(**task)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from operator import add
 from typing import Any
@@ -56,6 +56,17 @@ class Scores:
         for number in k.range("block", count):
             start = (number * self.parts + part) * self.block
             yield Span(start, minimum(keys - start, self.block))
+
+    def seeing_panels(
+        self, k: KernelBuilder, queries: Span, block: Span, needed_by: Callable[[Span], Index]
+    ) -> Iterator[tuple[Span, Index]]:
+        """Each panel of the queries that needs any of the block's keys, and how many it needs."""
+        for panel in self.form.panels(k, queries.size):
+            seen = block.size
+            if self.reach is not None:
+                seen = clamp(needed_by(panel.moved(queries.start)) - block.start, 0, block.size)
+            with k.when(seen):
+                yield panel, seen
 
     def scaled(self, query: Value) -> Value:
         return query * self.scale
