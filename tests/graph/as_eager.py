@@ -1,9 +1,14 @@
 """Compares a compiled function with the same one run by NumPy and the ops."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import jitdnn
+
+
+def cases(name, table):
+    return pytest.mark.parametrize(name, table.values(), ids=list(table))
 
 
 def normal(*shape, seed=0, dtype=np.float32):
