@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from jitdnn.operators.normalization import Normalization
 from jitdnn.torch.gradient import Gradients
-from jitdnn.torch.layer import UNSUITED, Layer
+from jitdnn.torch.layer import SLOWER, UNSUITED, Layer
 from jitdnn.torch.library import Fill, torch_operator
 from jitdnn.torch.tensors import (
     empty,
@@ -20,10 +20,14 @@ from jitdnn.torch.tensors import (
     wide_type,
 )
 
+# In inference the kernels are about equal, so it takes more elements to repay a call.
+_INFERENCE_WORK = 1 / 4
+_MOST_CHANNELS_LAST = 64
+
 
 class _Norm(Layer, _BatchNorm):
     def forward(self, input: Tensor) -> Any:
-        if self._is_small(input, "batch_norm"):
+        if self._is_small(input, "batch_norm", 1 if self.training else _INFERENCE_WORK):
             return self._in_pytorch(input)
         (weight, bias), mean, variance = (
             self._weight_and_bias(),
@@ -63,7 +67,14 @@ class _Norm(Layer, _BatchNorm):
             and (x.numel() > channels or (bool(running) and not self.training))
             and self.eps > 0
         )
-        return None if fits else UNSUITED
+        return self._if_slower(x) if fits else UNSUITED
+
+    def _if_slower(self, x: Tensor) -> str | None:
+        if x.dtype.itemsize == 2:
+            return SLOWER["narrow_batch_norm"]
+        if self.training and x.stride(1) == 1 and x.shape[1] > _MOST_CHANNELS_LAST:
+            return SLOWER["channels_last_batch_norm"]
+        return None
 
     def _track(self, mean: Tensor, variance: Tensor, count: int) -> None:
         share: Any = self.momentum or 0.0

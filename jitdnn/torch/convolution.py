@@ -36,7 +36,7 @@ class Convolution(Layer, _ConvNd):
         work: float = max(self.out_channels // self.groups, 16) * taps
         if type(stride) is tuple and not self.transposed:
             work /= prod(stride) or 1
-        return self._is_small(input, "linear" if taps == 1 else "convolution", work)
+        return self._is_small(input, "pointwise_convolution" if taps == 1 else "convolution", work)
 
     def _convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Any, output_padding: Any

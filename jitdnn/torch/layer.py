@@ -10,18 +10,27 @@ from torch.compiler import is_dynamo_compiling
 from jitdnn.torch.tensors import objection
 
 # With less work, PyTorch's own kernel is done before ours has made up for its longer way through
-# Python. Products count multiply-adds, recurrent layers steps times gates, and the others elements.
+# Python. Threads shrink the gain but not that cost, so these leave room for about four. They ignore
+# the actual count, which must change no bit.
+# Products count multiply-adds, recurrent layers steps times gates, and the others elements.
 LEAST_WORK = {
-    "linear": 1 << 25,
-    "convolution": 1 << 22,
+    "linear": 1 << 26,
+    "convolution": 1 << 23,
+    "pointwise_convolution": 1 << 25,
     "recurrent": 12,
     "batch_norm": 1 << 20,
-    "layer_norm": 1 << 21,
-    "group_norm": 1 << 21,
-    "instance_norm": 1 << 17,
-    "rms_norm": 1 << 19,
-    "pooling": 1 << 15,
-    "channels_last_pooling": 1 << 19,
+    "layer_norm": 1 << 22,
+    "group_norm": 1 << 22,
+    "instance_norm": 1 << 18,
+    "rms_norm": 1 << 20,
+    "pooling": 1 << 19,
+    "channels_last_pooling": 1 << 22,
+}
+# The calls that PyTorch is as fast or faster for, however large they are.
+SLOWER: dict[str, str | None] = {
+    "narrow_batch_norm": "PyTorch's batch norm is faster in bf16 and f16",
+    "channels_last_batch_norm": "PyTorch trains faster on so many channels, if they are last",
+    "max_pool1d": "PyTorch's 1-D max pooling is faster without gradients",
 }
 # Without AMX, PyTorch is slow at products in bf16 and f16, so far smaller ones gain.
 _LEAST_NARROW_PRODUCT = 1 << 20

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from jitdnn.operators.pooling import AveragePooling, MaxPooling, Windows
 from jitdnn.torch.gradient import Gradients
-from jitdnn.torch.layer import LEAST_WORK, TOO_SMALL, UNSUITED, Layer, per_axis
+from jitdnn.torch.layer import LEAST_WORK, SLOWER, TOO_SMALL, UNSUITED, Layer, per_axis
 from jitdnn.torch.library import Fill, torch_operator
 from jitdnn.torch.tensors import empty, is_channels_last, is_dense_channels_last, objection
 
@@ -73,6 +73,10 @@ class MaxPool1d(_MaxPool, nn.MaxPool1d):
     """`nn.MaxPool1d` on jitdnn."""
 
     _axes = 1
+
+    def _misfit(self, input: Tensor, window: Windows) -> str | None:
+        learns = torch.is_grad_enabled() and input.requires_grad
+        return super()._misfit(input, window) or (None if learns else SLOWER["max_pool1d"])
 
 
 class MaxPool2d(_MaxPool, nn.MaxPool2d):

@@ -210,6 +210,21 @@ def test_small_layers_give_pytorchs_own_bits(monkeypatch, stock, ours, x, calls)
     assert not report(copy.deepcopy(ours)).declined
 
 
+@pytest.mark.parametrize(
+    ("layer", "x"),
+    [
+        (nn.BatchNorm1d(4), torch.ones(256, 4, 1024, dtype=torch.bfloat16)),
+        (nn.BatchNorm1d(512), torch.ones(2048, 512)),
+        (nn.MaxPool1d(2), torch.ones(8, 64, 1024)),
+    ],
+)
+def test_large_calls_that_would_lose_stay_with_pytorch(monkeypatch, layer, x):
+    monkeypatch.undo()
+    model = convert(nn.Sequential(copy.deepcopy(layer)))
+    assert_close(model(x), layer(x), rtol=0, atol=0)
+    assert "faster" in report(model).declined["0"]
+
+
 @torch.no_grad()
 def test_a_repeated_call_follows_its_own_tensors():
     layer, a, b = convert(nn.Linear(6, 6)), torch.randn(6, 6), torch.randn(6, 6)
