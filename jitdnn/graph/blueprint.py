@@ -88,6 +88,8 @@ class Call(NamedTuple):
     operands: Sequence[Operand]
     # Whether its kernel, its sizes or the places of its operands in their buffers may change.
     varies: bool
+    # The numbers of the operands whose addresses may then change, even if the arena does not.
+    moving: Sequence[int]
 
 
 class Blueprint:
@@ -122,10 +124,12 @@ class Blueprint:
                 value.shape, order or self._places[value].layout.order
             )
             self.results.append((value.dtype, self._slots_of(shape), self._slots_of(strides)))
+        self.result_slots = {each for _, *layout in self.results for each in layout}
 
         self.layers: list[Layer] = []
         self._layer_numbers: dict[Hashable, int] = {}
         self.calls = [self._call(n, each) for n, each in enumerate(placed.equations) if _runs(each)]
+        self.varying_calls = [number for number, call in enumerate(self.calls) if call.varies]
         # The buffers in the arena that each call uses, and the bytes of each.
         self.uses = [
             [buffer for buffer, _ in call.operands if self._is_intermediate(buffer)]
@@ -175,16 +179,19 @@ class Blueprint:
         return Strided(value.shape, tuple(strides))
 
     def _call(self, number: int, equation: Equation) -> Call:
-        layer, operands = self._layer_number(equation), []
+        layer, operands, moving = self._layer_number(equation), [], []
         varies = self.layers[layer].varies
-        for name, value in _tensors(equation).items():
+        for position, (name, value) in enumerate(_tensors(equation).items()):
             if is_packed(equation, name):
                 operands.append(Operand(value, None))
+                moves = varies  # Another kernel may want another layout.
             else:
                 buffer, layout = self._places[value]
                 operands.append(Operand(buffer, self._slot(layout.offset * value.dtype.itemsize)))
-                varies |= is_symbolic(layout.offset) or buffer in self.scalars
-        return Call(number, layer, operands, varies)
+                moves = is_symbolic(layout.offset) or buffer in self.scalars
+            if moves:
+                moving.append(position)
+        return Call(number, layer, operands, varies or bool(moving), moving)
 
     def _layer_number(self, equation: Equation) -> int:
         operator, then, tensors = equation.operator, equation.then, {}

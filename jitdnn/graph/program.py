@@ -20,7 +20,7 @@ from jitdnn.operators.views import Strided
 from jitdnn.runtime import code, settings, tuning_records, verbose
 from jitdnn.runtime.launch import Executable
 from jitdnn.runtime.lowered import Lowered
-from jitdnn.runtime.sequence import Address, KernelSequence, Launch
+from jitdnn.runtime.sequence import Address, KernelSequence, Launch, Launchable
 from jitdnn.runtime.shortcut import ArrayShortcut
 
 # While it is set, `run_at` adds its program to this list, with the seconds that each kernel took.
@@ -39,7 +39,7 @@ class Step(NamedTuple):
 
 class _Kernel(NamedTuple):
     lowered: Lowered
-    executable: Executable
+    launchable: Launchable
 
 
 class Programs:
@@ -88,21 +88,28 @@ class Program:
             self._arrays[value] = np.array(numbers[slot], value.dtype)
         # What the kernel of each equation takes in place of its weights.
         self._prepared: dict[int, Constant] = dict(earlier._prepared) if earlier else {}
-        kept = earlier.launches if earlier and earlier.arena is self.arena else None
-        self.launches: list[Launch] = [
-            kept[number] if kept and not call.varies else self.launch(call, self._address)
-            for number, call in enumerate(blueprint.calls)
-        ]
+        self.launches: list[Launch] = self._launches_after(earlier)
         self._sequence = KernelSequence(self.launches, len(blueprint.positions), self.arena.size)
         self.is_serial = self._sequence.most_workers == 1
+        # A cache of keys and values has many results with one layout.
+        layouts = {each: pick(numbers, each) for each in blueprint.result_slots}
         self.results = [
-            (dtype, pick(numbers, shape), pick(numbers, strides))
-            for dtype, shape, strides in blueprint.results
+            (dtype, layouts[shape], layouts[strides]) for dtype, shape, strides in blueprint.results
         ]
         # The type, the shape and the strides of each output.
         self.outputs = self.results[: len(blueprint.graph.outputs)]
-        self.result_bytes = [prod(shape) * dtype.itemsize for dtype, shape, _ in self.results]
-        self._allocators = [self._allocator(number) for number in range(len(self.results))]
+
+    @cached_property
+    def result_bytes(self) -> list[int]:
+        return [prod(shape) * dtype.itemsize for dtype, shape, _ in self.results]
+
+    @cached_property
+    def _allocators(self) -> list[Callable[[], Array]]:
+        return [self._allocator(number) for number in range(len(self.results))]
+
+    @cached_property
+    def _offender_allocators(self) -> list[Callable[[], Array]]:
+        return [eager.allocator(*layout) for layout in self.results[len(self.outputs) :]]
 
     @cached_property
     def graph(self) -> Graph:
@@ -172,7 +179,7 @@ class Program:
 
     def new_offenders(self) -> list[Array]:
         """An array for each check, in which kernels leave the index that fails it."""
-        return [allocate() for allocate in self._allocators[len(self.outputs) :]]
+        return [allocate() for allocate in self._offender_allocators]
 
     def check(self, offenders: Sequence[Array]) -> None:
         """Raises any fault that the kernels found."""
@@ -205,7 +212,9 @@ class Program:
         # It compiles the kernels side by side, and holds them until the executables do.
         codes = code.kernel_codes(own for each in new.values() for own in each.kernels)
         kernels = dict(enumerate(earlier._kernels)) if earlier else {}
-        kernels |= {number: _Kernel(each, _executable(each)) for number, each in new.items()}
+        kernels |= {
+            number: _Kernel(each, Launchable(_executable(each))) for number, each in new.items()
+        }
         del codes
         return list(kernels.values())
 
@@ -217,26 +226,39 @@ class Program:
         more = {buffer: int(n * _HEADROOM) for buffer, n in needs.items() if n > room[buffer]}
         return plan_arena(self.blueprint.uses, {**room, **more}) if more else earlier.arena
 
+    def _launches_after(self, earlier: "Program | None") -> list[Launch]:
+        calls = self.blueprint.calls
+        if earlier is None or earlier.arena is not self.arena:
+            return [self.launch(call, self._address) for call in calls]
+        launches = list(earlier.launches)
+        for number in self.blueprint.varying_calls:
+            call, addresses = calls[number], list(launches[number].addresses)
+            for position in call.moving:
+                addresses[position] = self._operand_address(call, position, self._address)
+            launches[number] = Launch(self._kernels[call.layer].launchable, addresses)
+        return launches
+
     def launch(self, call: Call, address: Callable[[Value, int], Address]) -> Launch:
         """`address` finds a place in any buffer but a constant's."""
-        lowered, executable = self._kernels[call.layer]
-        addresses = []
-        for (buffer, offset), parameter in zip(call.operands, lowered.parameters, strict=True):
-            if offset is not None:
-                if buffer in self._arrays:
-                    start = address_of(self._arrays[buffer])
-                    addresses.append(Address.fixed(start + self._numbers[offset]))
-                else:
-                    addresses.append(address(buffer, self._numbers[offset]))
-                continue
-            assert buffer.constant
-            if lowered.preparation:
-                self._prepared[call.equation] = buffer.constant.made_by(lowered.preparation)
-                weights = self._prepared[call.equation].array
-            else:
-                weights = buffer.constant.packed(parameter.desc).get_data_handle()
-            addresses.append(Address.fixed(address_of(weights)))
-        return Launch(executable, addresses)
+        addresses = [self._operand_address(call, n, address) for n in range(len(call.operands))]
+        return Launch(self._kernels[call.layer].launchable, addresses)
+
+    def _operand_address(
+        self, call: Call, position: int, address: Callable[[Value, int], Address]
+    ) -> Address:
+        buffer, offset = call.operands[position]
+        if offset is not None:
+            if buffer in self._arrays:
+                return Address.fixed(address_of(self._arrays[buffer]) + self._numbers[offset])
+            return address(buffer, self._numbers[offset])
+        assert buffer.constant
+        lowered = self._kernels[call.layer].lowered
+        if lowered.preparation:
+            self._prepared[call.equation] = buffer.constant.made_by(lowered.preparation)
+            weights = self._prepared[call.equation].array
+        else:
+            weights = buffer.constant.packed(lowered.parameters[position].desc).get_data_handle()
+        return Address.fixed(address_of(weights))
 
     def _address(self, buffer: Value, offset: int) -> Address:
         if buffer in self.arena.offsets:

@@ -36,16 +36,33 @@ class Address(NamedTuple):
         return Address(len(sequence.WORDS) + number, offset)
 
 
+class Launchable:
+    """A kernel with the parts of its records that come before and after its parameters."""
+
+    def __init__(self, executable: Executable) -> None:
+        table, places = executable.table, executable.places
+        first = places[0] if places else len(table)
+        assert [*places] == [*range(first, first + len(places))]
+        call = sequence.Call(executable.address, executable.most_workers, len(table) - len(HEADER))
+        sizes, tables = table[len(HEADER) : first], table[first + len(places) :]
+        self.executable = executable
+        self.head = _record(call, *map(Address.fixed, sizes))
+        self.tail = _record(*map(Address.fixed, tables))
+
+
 class Launch:
     """A kernel with the address of each of its parameters, as a record for the native loop."""
 
-    def __init__(self, executable: Executable, addresses: Sequence[Address]) -> None:
-        words = [(_ZERO, word) for word in executable.table]
-        for place, address in zip(executable.places, addresses, strict=True):
-            words[place] = address
-        del words[: len(HEADER)]
-        call = sequence.Call(executable.address, executable.most_workers, len(words))
-        self.executable, self.record = executable, array("q", chain(call, *words)).tobytes()
+    __slots__ = "addresses", "executable", "record"
+
+    def __init__(self, kernel: Launchable, addresses: Sequence[Address]) -> None:
+        assert len(addresses) == len(kernel.executable.places)
+        self.executable, self.addresses = kernel.executable, addresses
+        self.record = kernel.head + _record(*addresses) + kernel.tail
+
+
+def _record(*parts: Sequence[int]) -> bytes:
+    return array("q", [*chain(*parts)]).tobytes()
 
 
 class KernelSequence(Launcher):

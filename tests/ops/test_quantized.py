@@ -1,11 +1,14 @@
 import pickle
+import re
 
 import numpy as np
 import pytest
 
 import jitdnn
 from jitdnn import ops
+from jitdnn.codegen.target import TARGETS
 from tests.sweeps import pairwise
+from tests.targets import planning_for
 
 
 def normal(*shape, seed=0):
@@ -180,3 +183,16 @@ def test_large_and_small_numbers_keep_their_digits(bits):
     for size in np.float32([1e-25, 1e25]):
         x, weight = normal(1, 64) * size, ops.quantize(normal(16, 64) / size, bits)
         np.testing.assert_allclose(ops.linear(x, weight), exact(x, weight), atol=1e-4)
+
+
+@pairwise
+@pytest.mark.parametrize("isa", TARGETS)
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("rows", "quantize_activations"), [(1, False), (3, True)])
+def test_every_target_compiles_it(isa, bits, rows, quantize_activations):
+    weight = ops.quantize(normal(40, 128), bits, 32, quantize_activations=quantize_activations)
+    with planning_for(TARGETS[isa]):
+        [kernel] = ops.kernels(ops.linear, normal(rows, 128), weight)
+    has_dots = quantize_activations and isa != "neon"
+    assert ("Round src" in kernel.explain()) == has_dots
+    assert re.search(r"madd|dpbus|dot\s" if has_dots else r"fmadd|mulps|fmla", kernel.assembly())
