@@ -36,6 +36,8 @@ Axes = frozenset[str]
 
 # Rows that lie side by side in memory are cut into parts if they are longer than this.
 _LONGEST_STRIDED_ROW = 1024
+# So are shorter ones, of two parts or more, that span enough elements to crowd a few cache sets.
+_TWO_PARTS, _LONGEST_SPAN = 64, 1 << 17
 # So are long rows that are too few to share among threads.
 _FEW_ROWS, _LONG_ROW = 32, 1 << 15
 # A task that tallies takes 32 rows, so fewer than this would leave threads idle.
@@ -296,7 +298,10 @@ class _Planner:
             return []
         length, rows = self._size(over), self._size(axes - over)
         innermost = [axis for axis in self._guide.by_stride() if axis in axes][-1:]
-        is_strided = over.isdisjoint(innermost) and length > _LONGEST_STRIDED_ROW
+        extents = (self._guide[axis].stride * self._sizes[axis] for axis in over)
+        span = max(abs(self._schedule.value(extent)) for extent in extents)
+        is_long = length > _LONGEST_STRIDED_ROW or (length > _TWO_PARTS and span > _LONGEST_SPAN)
+        is_strided = over.isdisjoint(innermost) and is_long
         needs_parts = is_strided or (rows < _FEW_ROWS and length >= _LONG_ROW)
         if not self._schedule.settle(f"parts of {usual}", needs_parts):
             return []
