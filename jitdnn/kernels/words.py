@@ -12,8 +12,6 @@ from jitdnn.codegen.tiling import Span
 from jitdnn.codegen.view import Axis, View, scratch
 from jitdnn.kernels.schedule import Schedule
 
-# With fewer elements side by side than this, only words that take one instruction repay a copy.
-_SHORTEST_RUN = 8
 # Without words, integers are summed in f32, which is exact up to this.
 _EXACT_IN_F32 = 1 << 24
 
@@ -21,11 +19,12 @@ _EXACT_IN_F32 = 1 << 24
 def terms_per_word(target: Target, a: Element, b: Element, run: int, terms: int) -> int:
     """The elements in a word, or 1 for none, if K is `terms` long and one axis has `run` of it."""
     is_exact = a not in INTEGERS or INTEGERS[a] * INTEGERS[b] * terms <= _EXACT_IN_F32
+    if run < 2 and is_exact:
+        return 1
     for dot in target.dots:
         words = [word_of(element, dot.left.count) for element in (a, b)]
         if [word and operand_type(word) for word in words] == [dot.left, dot.right]:
-            repays = run >= _SHORTEST_RUN or (dot.accumulates and run > 1)
-            return dot.left.count if repays or not is_exact else 1
+            return dot.left.count
     assert is_exact, f"{target.isa} has no dot product for integers"
     return 1
 

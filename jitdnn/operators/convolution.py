@@ -132,15 +132,19 @@ class Convolution(Weighted):
         order = [*group, outputs, *range(len(group) + 2, weights.ndims), inputs]
 
         chosen = {name: row_major(desc) for name, desc in tensors.items()}
+        read, written = (roles.src, roles.dst) if roles is FORWARD else (roles.dst, roles.src)
+        word, run = 1, weights.dims[inputs]
+        if roles is not BACKWARD_WEIGHTS:
+            terms = run * math.prod(weights.dims[2 - rank :])
+            word = terms_per_word(target, tensors[read].data_type, weights.data_type, run, terms)
         if weights.dims[along] <= _POOR_FILL * vectors * lanes:
+            if word > 1:  # A word's channels must be neighbours, here and in the next layer.
+                for name in [read, written] if group else [read]:
+                    chosen[name] = laid_out(tensors[name], channels_last(rank))
             return chosen | {roles.weights: laid_out(weights, order)}
         blocks = [(along, panel)]
-        if roles is not BACKWARD_WEIGHTS:
-            data, run = tensors["src" if roles is FORWARD else "diff_dst"], weights.dims[inputs]
-            terms = run * math.prod(weights.dims[2 - rank :])
-            word = terms_per_word(target, data.data_type, weights.data_type, run, terms)
-            if word > 1 and run % word == 0:
-                blocks.append((inputs, word))
+        if word > 1 and run % word == 0:
+            blocks.append((inputs, word))
         chosen[roles.weights] = laid_out(weights, order, tuple(blocks))
         for name in roles.src, roles.dst:
             if is_depthwise or (is_square and weights.dims[along] == panel):
