@@ -102,6 +102,8 @@ def narrow(value: Value, stored: Element) -> Value:
     # An f64 that went by way of f32 would be rounded twice.
     if stored is data_type.f16 and value.k.converts_f16 and value.type.element == "float":
         return value.cast("fptrunc", "half").cast("bitcast", element)
+    if stored is data_type.bf16 and value.type.element == "float":
+        return _gathered(_as_bf16(value), element)
     if stored in _NARROW:
         return _encode(value, _NARROW[stored])
     if stored in _FLOAT_NAMES:
@@ -110,15 +112,39 @@ def narrow(value: Value, stored: Element) -> Value:
         raise UnimplementedError(f"floating-point results cannot be stored as {stored.name}")
     if stored is data_type.s32:
         value = value.cast("fpext", "double")
+    biased = _saturated(value, stored) + no_fraction(value.type.element)
+    return _gathered(biased.cast("bitcast", f"i{value.type.bits}"), element)
+
+
+def round_trip(value: Value, stored: Element, compute: Element) -> Value:
+    """What storing and loading again would give. The usual types need not leave their lanes."""
+    if compute is data_type.f32 and stored is data_type.bf16:
+        return (_as_bf16(value) << 16).cast("bitcast", "float")
+    if value.type.is_float and stored in (data_type.u8, data_type.s8):
+        bias = no_fraction(value.type.element)
+        return _saturated(value, stored) + bias - bias
+    return widen(narrow(value, stored), stored, compute)
+
+
+def no_fraction(element: str) -> float:
+    """Adding this to a far smaller number rounds that, and leaves it in the lowest bits."""
+    return 1.5 * 2.0 ** FORMATS[element].fraction_bits
+
+
+def _saturated(value: Value, stored: Element) -> Value:
     span = 1 << (8 * stored.itemsize)
     low = 0 if stored in _UNSIGNED else -span // 2
     if low != 0:  # Otherwise the next line already turns NaN into 0.
         value = value.where(value.equals(value), 0)
     value = value.where(value > low, low)
-    value = value.where(value < low + span - 1, low + span - 1)
-    # Adding this number leaves the rounded value in the lowest bits.
-    no_fraction = 1.5 * 2.0 ** FORMATS[value.type.element].fraction_bits
-    return _gathered((value + no_fraction).cast("bitcast", f"i{value.type.bits}"), element)
+    return value.where(value < low + span - 1, low + span - 1)
+
+
+def _as_bf16(value: Value) -> Value:
+    """An f32's upper half, rounded, in the lower half of its lane."""
+    bits = value.cast("bitcast", "i32")
+    half = ((bits >> 16) & 1) + 0x7FFF  # Adding it rounds ties to even.
+    return ((bits + half) >> 16).where(value.equals(value), 0x7FC0)
 
 
 def _spread(value: Value, at_top: bool = False) -> Value:
@@ -177,8 +203,6 @@ def _encode(value: Value, small: FloatFormat) -> Value:
     bits = value.cast("bitcast", integer)
     half = ((bits >> shift) & 1) + (1 << (shift - 1)) - 1  # Adding it rounds ties to even.
     quiet_nan = small.infinity | (1 << (small.fraction_bits - 1))
-    if rebias == 0:
-        return _gathered(((bits + half) >> shift).where(value.equals(value), quiet_nan), "i16")
     magnitude = bits & ((1 << wide.sign_position) - 1)
     result = (magnitude + half - (rebias << wide.fraction_bits)) >> shift
     # Adding this number leaves a subnormal result, rounded, in the lowest bits.

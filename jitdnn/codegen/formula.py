@@ -7,7 +7,7 @@ from functools import partial
 from typing import cast
 
 from jitdnn.codegen import division, functions, integers, powers, trigonometry
-from jitdnn.codegen.conversion import element_type, narrow, widen
+from jitdnn.codegen.conversion import element_type, round_trip
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.value import Value, Variable
 from jitdnn.core.data_types import data_type
@@ -156,4 +156,4 @@ def function_of(operation: str | Cast) -> Callable[..., Value]:
 def _rounded(dtype: data_type, value: Value) -> Value:
     types = data_type.f32, data_type.f64, data_type.s32, data_type.s64
     own = next(each for each in types if element_type(each) == value.type.element)
-    return widen(narrow(value, dtype), dtype, own)
+    return round_trip(value, dtype, own)

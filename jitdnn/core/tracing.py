@@ -153,6 +153,8 @@ def apply(operation: Operation, *operands: Number) -> Traced:
         return Traced(operation, *map(_as_condition, operands))
     if operation == "where":
         return Traced(operation, _as_condition(operands[0]), *map(_as_number, operands[1:]))
+    if isinstance(operation, Cast):
+        return _simplified(operation, _as_number(operands[0]))
     if isinstance(operation, Reduce):
         return Traced(operation, *map(_as_number, operands[:1]), *map(_as_condition, operands[1:]))
     return Traced(operation, *map(_as_number, operands))
@@ -328,7 +330,12 @@ def _times(a: Number, b: Number, guarded: bool) -> Number:
 
 
 def _simplified(operation: Operation, *operands: Traced) -> Traced:
-    """Where formulas are joined, a condition may become a number only to be tested again."""
+    """Where formulas are joined, a condition may become a number only to be tested again.
+
+    A number may also be rounded to a type that holds it already.
+    """
+    if isinstance(operation, Cast) and _is_rounded(operands[0], operation):
+        return operands[0]
     if operation == "not" and operands[0]._operation == "not":
         return cast(Traced, operands[0]._operands[0])
     if operation == "equal" and operands[0]._operation == "where":
@@ -336,6 +343,16 @@ def _simplified(operation: Operation, *operands: Traced) -> Traced:
         if [*map(_literal, (*choices, operands[1]))] == [1, 0, 0]:
             return _simplified("not", condition)
     return Traced(operation, *operands)
+
+
+def _is_rounded(value: Traced, rounding: Cast) -> bool:
+    """It looks through one choice, such as a ReLU's."""
+    choices = value._operands[1:] if value._operation == "where" else [value]
+    return all(each._operation == rounding or _is_plus_zero(each) for each in choices)
+
+
+def _is_plus_zero(value: Traced) -> bool:
+    return value._operation == "constant" and value._operands[0] == (0.0).hex()
 
 
 def _literal(value: Traced) -> float | None:

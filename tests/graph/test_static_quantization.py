@@ -253,3 +253,16 @@ def test_weights_that_are_quantized_in_the_graph():
 
     assert len(lines := check(layer, w[:4])) == 2
     assert "integer_linear" in lines[1]
+
+
+def test_a_fused_formula_rounds_once_where_twice_would_do_the_same():
+    bf16 = ml_dtypes.bfloat16
+
+    def layer(x):
+        return ops.relu((np.float32(1.1) * x.astype(np.float32)).astype(bf16).astype(np.float32))
+
+    x = IMAGE.astype(bf16)
+    twice = jitdnn.jit(lambda x: layer(x).astype(bf16).astype(np.float32))
+    assert np.array_equal(twice(x), layer(x))
+    (equation,) = twice.graph(x).equations
+    assert repr(equation.operator.formula).count("Cast") == 1

@@ -19,6 +19,7 @@ from tests.targets import every_target
 AVX2, AVX512 = set(TARGETS["avx2"].features), set(TARGETS["avx512"].features)
 FEATURES = {
     "haswell": AVX2,
+    "haswell without f16c": AVX2 - {"f16c"},
     "alder lake": AVX2 | {"avxvnni"},
     "skylake": AVX512,
     "ice lake": AVX512 | {"avx512vnni"},
@@ -119,3 +120,29 @@ def test_a_generic_target_owes_nothing_to_the_model(pretend, monkeypatch, settin
     monkeypatch.setattr(host.system, "cache_sizes", lambda: (48 << 10, 2 << 20))
     pretend("sapphire rapids", "avx2")
     assert (host.host_target() == TARGETS["avx2"]) == is_typical
+
+
+@pytest.mark.parametrize(
+    ("cpu", "isa", "instructions"),
+    [
+        ("haswell", "avx2", ["vcvtph2ps", "vcvtps2ph"]),
+        ("skylake", "avx512", ["vcvtph2ps", "vcvtps2ph"]),
+        ("haswell", "neon", ["fcvtl", "fcvtn"]),
+        ("haswell", "sse2", []),
+        ("haswell without f16c", "avx2", []),
+    ],
+)
+def test_f16_is_converted_by_the_instructions_that_the_cpu_has(pretend, cpu, isa, instructions):
+    pretend(cpu)
+    engine = jitdnn.engine(isa=isa)
+
+    def assembly(*types):
+        src, dst = (jitdnn.memory.desc((37,), each) for each in types)
+        return jitdnn.reorder.primitive_desc(engine, src, engine, dst).assembly()
+
+    both, from_f64 = assembly("f16", "f32") + assembly("f32", "f16"), assembly("f64", "f16")
+    known = "vcvtph2ps", "vcvtps2ph", "fcvtl", "fcvtn"
+    assert [each for each in known if each in both] == instructions
+    assert "vcvtps2ph" not in from_f64
+    for library_call in "__trunc", "__extend", "__gnu_":
+        assert library_call not in both + from_f64 + assembly("f16", "f64")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jitdnn.codegen.conversion import FORMATS, compute_type, element_type
+from jitdnn.codegen.conversion import compute_type, element_type, no_fraction
 from jitdnn.core import traced_math
 from jitdnn.core.data_types import data_type, data_type_of
 from jitdnn.core.tracing import Formula, Traced, apply
@@ -50,9 +50,8 @@ def _shifted(x: Traced, zero: Traced | None, arithmetic: data_type, stored: data
         return x
     if stored is data_type.s32:
         return apply("rint", x) + zero
-    # Adding this number rounds all that can fit a few bits, in fewer instructions.
-    no_fraction = 1.5 * 2.0 ** FORMATS[element_type(arithmetic)].fraction_bits
-    return (x + no_fraction) - (no_fraction - zero)
+    bias = no_fraction(element_type(arithmetic))  # What it cannot round saturates anyway.
+    return (x + bias) - (bias - zero)
 
 
 def _applied(
