@@ -79,7 +79,7 @@ def test_onednn_computes_the_same(vs_onednn, driver, text):
     ("driver", "options"),
     [
         ("conv", "--skip-impl=ref,x64:gemm --impl= --allow-enum-tags-only=0 -v2 --mode=P"),
-        ("conv", "--attr-fpmath=bf16 --attr-scratchpad=user --attr-acc-mode=relaxed"),
+        ("conv", "--attr-fpmath=strict --attr-scratchpad=user --attr-acc-mode=relaxed"),
         ("conv", "--attr-post-ops=relu --attr-post-ops= --attr-scales= --attr-zero-points="),
         ("rnn", "--trivial-strides=true --skip-nonlinear=false --with-peephole=false"),
         ("matmul", "--runtime_dims_masks=0:0 --strides=:: --encoding=::"),
@@ -102,8 +102,8 @@ def test_options_that_ask_for_nothing_change_nothing(listed, driver, options):
         ("conv", f"--stag=nchw {CONV}", "nchw is for tensors of 4 dims"),
         ("conv", f"--attr-rounding-mode=dst:stochastic {CONV}", "stochastic rounding"),
         ("matmul", "--runtime_dims_masks=1:0 2x3:3x4", "a benchmark of dims given at run time"),
-        ("matmul", "--attr-scales=wei:per_ocic:f32:2x1 2x4:4x4", "in groups"),
-        ("matmul", "--attr-scales=wei:per_ocic 2x2x4:2x4x4", "along that axis"),
+        ("matmul", "--attr-scales=wei:per_ocic:e8m0:2x1 2x4:4x4", "in e8m0"),
+        ("matmul", "--attr-scales=dst:mx 2x4:4x4", "that the primitive computes"),
         ("matmul", "--attr-post-ops=add:f32:3:ab 2x2x3:2x3x4", "ab is for tensors of 2 dims"),
         ("matmul", "--grouped=0:2:1+3 4x3:2x3x4", "grouped matmul"),
         ("rnn", "--alg=VANILLA_GRU --with-peephole=true sic4", "only vanilla_lstm"),
@@ -114,10 +114,9 @@ def test_options_that_ask_for_nothing_change_nothing(listed, driver, options):
         ("eltwise", "--alg=elu_dst --alpha=-1 2x3", "not negative"),
         ("lnorm", "--stat_tag=abx 5", "one dim"),
         ("lnorm", "--inplace=true 5", "one dim"),
-        ("softmax", "--sdt=f32 --ddt=bf16 2x3", "another type"),
+        ("softmax", "--dir=BWD_D --sdt=f32 --ddt=bf16 2x3", "another type"),
         ("pool", "--alg=avg_np ic2iw3ow6kw2pw2", "wholly in the padding"),
         ("pool", "--alg=avg_np ic2iw2ow4kw3dw2pw6", "wholly in the padding"),
-        ("concat", "--attr-scales=msrc0:common:2 2x3:2x3", "scales on a concat"),
         ("reorder", "--oflag=zp_comp:1 2x3", "compensation"),
     ],
 )
@@ -218,7 +217,7 @@ def test_a_policy_means_the_dims_that_it_does_in_benchdnn(tmp_path, driver, text
 )
 def test_the_axis_of_a_per_oc_operand(tmp_path, driver, sizes, dims):
     problem = problem_of(driver, f"--attr-post-ops=add:f32:per_oc {sizes}", tmp_path)
-    assert problem.attributes.own_operands[0].tensor.dims == dims
+    assert problem.attributes.operands[0].tensor.dims == dims
 
 
 @pytest.mark.parametrize(

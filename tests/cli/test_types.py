@@ -18,6 +18,13 @@ INT8 = [
     "pool ic5ih6kh2sh2 --dt=u8 --dir=FWD_I --alg=max,avg_p",
     "binary 3x20:1x20 --dt=s8 --alg=mul",
 ]
+SCALED = [
+    "matmul 3x64:64x32 --dt=f32:s4:f32 --wtag=ab --attr-scales=wei:per_ocic:f16:32x1 "
+    "--attr-zero-points=wei:per_oc:s8",
+    "reorder 8x32 --sdt=f32 --ddt=u4",
+    "softmax 8x32 --dir=FWD_I --sdt=s8 --ddt=u8 --attr-scales=src:common:64+dst:common:0.5",
+    "concat 2x4:2x6 --sdt=s8 --ddt=f32 --attr-scales=msrc0:common:1.5+msrc1:common:2.5",
+]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +48,7 @@ def test_spellings(cli, spelling, dtype):
         ("ip ic3oc4 --dt=u8:u8:u8", "with weights s8"),
         ("ip ic3oc4 --dt=int8 --dir=bwd_w", "src u8"),
         ("softmax 2x3 --dt=u8:s8:f32", "softmax takes one type"),
-        ("softmax 2x3 --dt=u8", "src u8"),
+        ("softmax 2x3 --dt=u8 --dir=bwd", "dst u8"),
     ],
 )
 def test_bad_types_are_explained(cli, selection, cause):
@@ -52,6 +59,7 @@ def test_bad_types_are_explained(cli, selection, cause):
     "selection",
     [
         *INT8,
+        *SCALED,
         "ip mb5ic7oc9 --dt=bf16,f16:f16:f32 --dir=bwd_w",
         "softmax 3x20 --dt=bf16 --dir=bwd",
         "bnorm ic3ih4 --dt=f16 --flags=S",
@@ -62,7 +70,7 @@ def test_narrow_types_pass_the_check(cli, selection):
     assert passed(cli(f"bench {selection} {CHECK}"), "jitdnn") == {True}
 
 
-@pytest.mark.parametrize("selection", INT8[:3])
+@pytest.mark.parametrize("selection", INT8[:3] + SCALED)
 def test_onednn_computes_the_same_int8(vs_onednn, selection):
     assert passed(vs_onednn(f"bench {selection} {CHECK}"), "onednn") == {True}
 
@@ -97,6 +105,17 @@ def test_f32_takes_the_same_algorithm(cli):
     assert "wino" not in result["libraries"]["f32"]["implementation"]
 
 
+def test_a_verbose_line_states_its_attributes_again(cli, tmp_path):
+    options = "--attr-scales=wei:3:f16:8x1 --attr-zero-points=wei:2:s8 --attr-fpmath=bf16:true"
+    jitdnn.set_verbose(1)
+    try:
+        run = cli(f"bench matmul 2x16:16x4 --dt=f32:u4:f32 {options} --check --time=0")
+    finally:
+        jitdnn.set_verbose(0)
+    (log := tmp_path / "log").write_text(run.out + run.err)
+    assert options in cli(f"bench --batch {log} --list").out
+
+
 def test_array_libraries_are_left_out(cli):
     assert "only f32 and f64" in cli("bench ip mb5ic70oc9 --dt=u8 --vs=numpy --time=0").out
 
@@ -106,7 +125,7 @@ def test_dump_and_info_name_the_dot_products(cli):
     assert any(line.startswith("Dot products") for line in cli("info").lines)
 
 
-@pytest.mark.parametrize("dtype", ["u8", "s8:s8:s32", "bf16", "f16"])
+@pytest.mark.parametrize("dtype", ["u8", "s8:s8:s32", "bf16", "f16", "f32:s4:f32"])
 def test_tuning_tells_right_outputs_from_wrong(dtype):
     def describe(**settings):
         problem = DRIVERS["ip"]("mb5ic70oc9", Settings(dtype=dtype, **settings))

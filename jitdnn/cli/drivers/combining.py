@@ -7,7 +7,7 @@ import numpy as np
 
 from jitdnn.cli.drivers.memory_bound import MemoryBound
 from jitdnn.cli.errors import BadInputError
-from jitdnn.cli.problems.notation import INTEGERS, Dims, format_dims, parse_dims
+from jitdnn.cli.problems.notation import INTEGERS, NIBBLES, Dims, format_dims, parse_dims
 from jitdnn.cli.problems.options import Settings
 from jitdnn.cli.problems.post_ops import BINARY, COMPARISONS
 from jitdnn.cli.problems.tensor import Array, Arrays
@@ -35,7 +35,9 @@ class Reorder(MemoryBound):
 
     def random_values(self, name: str, rng: np.random.Generator) -> Array:
         src = self.inputs[name]
-        values = rng.uniform(-300, 300, src.dims)  # Wide enough to saturate a byte.
+        # Wide enough to saturate the narrowest type.
+        size = 20 if {src.dtype, self.result_type} & set(NIBBLES) else 300
+        values = rng.uniform(-size, size, src.dims)
         return values if src.dtype in ("f32", "f64") else convert(values, src.numpy_dtype)
 
     def compute(self, inputs: Arrays) -> Any:
@@ -125,10 +127,7 @@ class Binary(Combining):
         return values + 1 if name == "src_1" and operation == "div" else values
 
     def compute(self, inputs: Arrays) -> Any:
-        sources = {name: widen(values) for name, values in inputs.items()}
-        for name in self.attributes.scales.keys() & sources.keys():
-            sources[name] = sources[name] * self.attributes.scales[name].values
-        return arithmetic.binary(*sources.values(), algorithm=self.algorithm.name)
+        return arithmetic.binary(*map(widen, inputs.values()), algorithm=self.algorithm.name)
 
 
 class Sum(Combining):
@@ -158,7 +157,6 @@ class Concat(Combining):
 
     driver = kind = "concat"
     options = Combining.options | {"axis"}
-    tolerance = 0.0
 
     def parse(self, sizes: str) -> None:
         self.parameters["axis"] = axis = self.settings.axis
@@ -170,9 +168,11 @@ class Concat(Combining):
         self.set_sources(sources, tuple(dst))
         if len({tensor.dtype for tensor in self.inputs.values()}) > 1:
             self.lacks("a concat of sources in different types")
-        if self.settings.attr_scales:
-            self.lacks("scales on a concat")
+
+    @property
+    def tolerance(self) -> float:
+        return super().tolerance if self.has_attributes else 0.0
 
     def compute(self, inputs: Arrays) -> Any:
         dst = rearrange.concat(list(inputs.values()), **self.parameters)
-        return convert(dst, self.outputs["dst"].numpy_dtype)
+        return dst if self.has_attributes else convert(dst, self.outputs["dst"].numpy_dtype)

@@ -54,11 +54,25 @@ class Softmax(Differentiable):
     algorithms: ClassVar = {"softmax": "softmax_accurate", "logsoftmax": "softmax_log"}
     lacking_algorithms = ("softmax_inf_as_zero",)
     backward_reads = ("dst",)
+    scales_result = True
 
     def parse(self, sizes: str) -> None:
         self.kind = "logsoftmax" if self.settings.alg == "logsoftmax" else "softmax"
         self.parameters = {"axis": self.settings.axis}
-        self.set_data(self.parse_shape(sizes))
+        dims = self.parse_shape(sizes)
+        if self.is_backward:
+            self.set_data(dims)
+        else:
+            self.set_src_and_dst(dims, dims)
+
+    def arguments(self, descs: dict[str, Any]) -> dict[str, Any]:
+        own = None if self.src == self.dst else descs["dst"]
+        return super().arguments(descs) | {"dst_desc": own}
+
+    def random_values(self, name: str, rng: np.random.Generator) -> Array:
+        """Integers are small, or one of them would take nearly the whole sum."""
+        values = super().random_values(name, rng)
+        return values % 4 if self.inputs[name].dtype in INTEGERS else values
 
     def compute(self, inputs: Arrays) -> Any:
         axis, is_log = self.settings.axis, self.kind == "logsoftmax"

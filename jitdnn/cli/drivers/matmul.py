@@ -7,7 +7,7 @@ from jitdnn.cli.drivers.product import Product
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.problems.attributes import masked_dims
 from jitdnn.cli.problems.notation import Dims, format_dims, parse_dims, parse_pairs
-from jitdnn.cli.problems.tensor import Array, Arrays
+from jitdnn.cli.problems.tensor import Arrays
 from jitdnn.reference import matmul
 
 
@@ -41,10 +41,6 @@ class Matmul(Product):
         if policy in ("per_oc", "per_dim_1", "per_ocic"):
             return super().mask(name, policy) << batch_rank
         return super().mask(name, policy)
-
-    def scales_on_dst(self, name: str, scales: Array) -> Array | None:
-        summed_axis = -2 if name == "weights" else -1
-        return scales if scales.shape[summed_axis] == 1 else None
 
     def compute(self, inputs: Arrays) -> Any:
         return matmul.forward(**inputs)

@@ -29,6 +29,7 @@ _DRIVER_OF_FLAG = {"R": "bnorm", "A": "bnorm", "M": "lnorm", "O": "rnn"}
 
 class Normalization(Differentiable):
     options = Differentiable.options | {"flags", "inplace"}
+    scales_result = True
 
     @property
     def statistics_tag(self) -> str:

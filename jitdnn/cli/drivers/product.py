@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
+from jitdnn import fpmath_mode
 from jitdnn.cli.problems.attributes import Masked, masked_dims
-from jitdnn.cli.problems.notation import INTEGERS, Dims, product_types
-from jitdnn.cli.problems.problem import Problem
+from jitdnn.cli.problems.notation import INTEGERS, NIBBLES, Dims, product_types
+from jitdnn.cli.problems.problem import LIMITS, Problem
 from jitdnn.cli.problems.tensor import Array, Tensor
 
 # Without VNNI, oneDNN saturates each sum of two products at 16 bits, and under an s8 source it
@@ -32,7 +33,8 @@ class Product(Problem):
         settings = self.settings
         src_type, weights_type, dst_type = product_types(settings.dtype)
         channel_axis = 2 if len(weights) > len(src) else 1  # Groups come first.
-        self.is_int8 = src_type in INTEGERS
+        self.is_int8 = src_type in INTEGERS and weights_type not in NIBBLES
+        self.is_weight_only = src_type not in INTEGERS and weights_type in INTEGERS
         self.inputs = {
             "src": Tensor(src, src_type, settings.stag or layout),
             "weights": Tensor(weights, weights_type, settings.wtag or layout, channel_axis),
@@ -44,6 +46,19 @@ class Product(Problem):
             self.inputs["bias"] = Tensor(bias, settings.bia_dt, "plain")
         elif by_default or settings.dir in ("FWD_B", "BWD_WB"):
             self.inputs["bias"] = Tensor(bias, "f32" if dst_type in INTEGERS else dst_type, "plain")
+
+    @property
+    def fpmath(self) -> tuple[fpmath_mode, bool]:
+        """Floats times integer weights can mean nothing else, so they need no --attr-fpmath."""
+        if self.is_weight_only and not self.settings.attr_fpmath:
+            return fpmath_mode.strict, True
+        return super().fpmath
+
+    @property
+    def tolerance(self) -> float:
+        """Any mode but strict lets a library round both factors."""
+        is_strict = self.fpmath[0] is fpmath_mode.strict
+        return super().tolerance if is_strict else max(super().tolerance, 2 * LIMITS["bf16"])
 
     def scales(self) -> dict[str, Masked]:
         """int8 gets one for each channel, such that few results saturate, unless dst is s32."""
@@ -65,8 +80,10 @@ class Product(Problem):
         if name == "weights":
             half = LARGEST_WEIGHT // 2
             return np.asarray(2 * rng.integers(-half, half, dims, np.int8, endpoint=True))
-        if name == "bias" and dtype not in ("s8", "u8"):
-            return rng.integers(-4 * TYPICAL_PRODUCT, 4 * TYPICAL_PRODUCT, dims)
+        if name == "bias" and (self.attributes.scales or dtype not in ("s8", "u8")):
+            is_narrow = self.attributes.scales and not self.settings.attr_scales
+            size = TYPICAL_RESULT if is_narrow or dtype in ("s8", "u8") else 4 * TYPICAL_PRODUCT
+            return rng.integers(0 if dtype == "u8" else -size, size, dims)
         return super().random_values(name, rng)
 
     def _small_values(self, name: str, rng: np.random.Generator) -> Array:
@@ -76,8 +93,8 @@ class Product(Problem):
             low = 0 if tensor.dtype == "u8" else -LARGEST_SMALL_SOURCE
             return rng.integers(low, LARGEST_SMALL_SOURCE, tensor.dims, np.int8, endpoint=True)
         gain = 1.0
-        for argument, (_, scales) in self.attributes.scales.items():
-            typical = float(np.abs(scales).mean()) or 1.0
+        for argument, scales in self.attributes.scales.items():
+            typical = float(np.abs(scales.spread).mean()) or 1.0
             gain = gain / typical if argument == "dst" else gain * typical
         # A sum of n random products grows as the root of n, so all weights but n are zero.
         nonzero = max((TYPICAL_RESULT / TYPICAL_SMALL_PRODUCT / gain) ** 2, 1)

@@ -8,7 +8,7 @@ from jitdnn import algorithm, prop_kind
 from jitdnn.cli.drivers.product import Product
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.problems.notation import Dims, format_pairs, spatial_sizes
-from jitdnn.cli.problems.tensor import Array, Arrays
+from jitdnn.cli.problems.tensor import Arrays
 from jitdnn.cli.problems.window import KEYS, by_axis, deduce_windows, spell_windows
 from jitdnn.reference import convolution, deconvolution, inner_product
 
@@ -34,15 +34,6 @@ class Weighted(Product):
         if name == "weights" and policy == "per_oc":
             return 0b11 if self.is_grouped else 0b1
         return super().mask(name, policy)
-
-    def scales_on_dst(self, name: str, scales: Array) -> Array | None:
-        """Those of src may vary by sample, and those of the weights by group and output channel."""
-        dims = self.outputs["dst"].dims
-        axis = 1 if name == "weights" else 0
-        free_dims = scales.shape[:2] if name == "weights" and self.is_grouped else scales.shape[:1]
-        if scales.size != math.prod(free_dims) or scales.size not in (1, dims[axis]):
-            return None
-        return scales.reshape([scales.size if dim == axis else 1 for dim in range(len(dims))])
 
 
 class InnerProduct(Weighted):

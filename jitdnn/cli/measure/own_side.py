@@ -56,12 +56,15 @@ def own_side(
         source, result = problem.in_place
         memories[result] = memories[source]
     arguments = {key_of(name): each for name, each in memories.items()}
-    for place, (tensor, values) in problem.attributes.own_operands.items():
+    for place, (tensor, values) in problem.attributes.operands.items():
         key = jitdnn.ATTR_MULTIPLE_POST_OP(place) | jitdnn.SRC_1
         arguments[key] = _new_memory(tensor.desc, values)
     for place, (tensor, values) in problem.attributes.conditions.items():
         key = jitdnn.ATTR_MULTIPLE_POST_OP(place) | jitdnn.SRC_2
         arguments[key] = _new_memory(tensor.desc, values)
+    for key, (_, values) in problem.attributes.quantities().items():
+        desc = pd.query_md(query.exec_arg_md, key)
+        arguments[key] = _new_memory(desc, values.reshape(desc.dims))
     if workspace is not None:
         arguments[WORKSPACE] = workspace
     call = functools.partial(primitive, arguments)

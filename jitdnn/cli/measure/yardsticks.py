@@ -45,6 +45,7 @@ class OwnF32:
 
     def sides(self, problem: Problem, inputs: Arrays, threads: int) -> list[Side]:
         changes = {"dtype": "f32", "ddt": "", "attr_scales": "", "attr_zero_points": ""}
+        changes["attr_fpmath"] = ""
         for name in "sdt", "bia_dt":
             changes[name] = re.sub(ANY_TYPE, "f32", getattr(problem.settings, name))
         if problem.driver in ("conv", "deconv"):  # `auto` may choose differently for each type.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitdnn import DST, SRC, WORKSPACE
+from jitdnn import DST, SRC, WORKSPACE, engine
+from jitdnn import memory as Memory
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.peers.onednn_problems import (
@@ -16,9 +17,9 @@ from jitdnn.cli.peers.onednn_problems import (
     memory_desc,
     preferred_descs,
     primitive_desc,
-    with_scaled_bias,
 )
 from jitdnn.cli.peers.peer import Call, Side
+from jitdnn.cli.problems.notation import NIBBLES
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor, allocate
 from jitdnn.core.keys import key_of
@@ -30,6 +31,8 @@ ROW_KEYS = {"scale_shift": (51, 52), "diff_scale_shift": (255, 256)}
 class Buffer(NamedTuple):
     desc: Handle
     memory: Handle
+    # What holds the elements, if they are 4 bits and so no array can.
+    packed: "Memory | None" = None
 
 
 class OneDNN:
@@ -42,7 +45,6 @@ class OneDNN:
     def sides(self, problem: Problem, inputs: Arrays, threads: int) -> list[Side]:
         self._library.set_threads(threads)
         pds = self._primitive_descs(problem)
-        inputs = with_scaled_bias(problem, inputs)
         return [self._side(problem, inputs, pd, self._workspace(pd)) for pd in pds]
 
     def _primitive_descs(self, problem: Problem) -> list[Handle]:
@@ -90,8 +92,10 @@ class OneDNN:
         arrays = inputs | {name: tensor.array() for name, tensor in problem.outputs.items()}
         memories = dict(workspace)
         for key, (tensor, values) in call_operands(problem.attributes).items():
-            operand = self._allocate(memory_desc(library, tensor))
-            self._reorder(self._wrap(tensor, tensor.array(values)), operand)
+            operand = given = self._wrap(tensor, tensor.array(values))
+            if tensor.is_blocked:
+                operand = self._allocate(memory_desc(library, tensor))
+                self._reorder(given, operand)
             memories[key] = operand.memory
 
         # `before` and `after` are timed with the primitive. The check adds `reset` and `read`.
@@ -99,6 +103,7 @@ class OneDNN:
         before: list[Call] = []
         after: list[Call] = []
         read: list[Call] = []
+        packed: dict[str, Memory] = {}
         if problem.in_place:
             source, result = problem.in_place
             if problem.inputs[source].is_blocked:
@@ -111,6 +116,8 @@ class OneDNN:
                     memories[key] = self._wrap(replace(tensor, dims=row.shape), row).memory
                 continue
             buffer = self._wrap(tensor, arrays[name])
+            if buffer.packed and name in problem.outputs:
+                packed[name] = buffer.packed
             if tensor.accumulates:
                 reset.append(functools.partial(np.copyto, arrays[name], tensor.array()))
             # Between the array and the layout asked for, reorders are free. From there to the
@@ -133,7 +140,8 @@ class OneDNN:
 
         def outputs() -> Arrays:
             _run(reset + timed + read)
-            return {name: arrays[name] for name in problem.outputs}
+            unpacked = {name: each.numpy() for name, each in packed.items()}
+            return {name: arrays[name] for name in problem.outputs} | unpacked
 
         implementation = library.implementation(pd)
         if len(timed) == 1:
@@ -142,6 +150,12 @@ class OneDNN:
         return Side(self.name, f"{implementation} with reorders", call, outputs)
 
     def _wrap(self, tensor: Tensor, array: Array) -> Buffer:
+        """4-bit elements are packed in a copy, since oneDNN's reorder from bytes garbles them."""
+        if tensor.dtype in NIBBLES:
+            strided = tensor if tensor.is_strided else replace(tensor, layout="plain")
+            desc, packed = memory_desc(self._library, strided), Memory(strided.desc, engine())
+            packed.write(array)
+            return Buffer(desc, self._library.memory(desc, packed.get_data_handle()), packed)
         desc = memory_desc(self._library, tensor.as_array)
         return Buffer(desc, self._library.memory(desc, array))
 

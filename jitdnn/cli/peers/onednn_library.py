@@ -27,7 +27,7 @@ MAX_RANK = 12
 # The library can name the values of its enums, so they are looked up within these ranges.
 ENUM_RANGES = {
     "fmt_tag": range(2000),
-    "dt": range(8),
+    "dt": range(13),
     "rnn_direction": range(5),
     "prop_kind": range(200),
     "alg_kind": [*range(0xC00), *range(0x1FFF0, 0x1FFFF), *range(0x2FFF0, 0x30002)],

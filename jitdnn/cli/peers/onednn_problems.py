@@ -12,9 +12,9 @@ from jitdnn.cli.errors import PeerError
 from jitdnn.cli.peers.onednn_library import Handle, Library
 from jitdnn.cli.problems import signatures
 from jitdnn.cli.problems.attributes import Attributes, Operand
-from jitdnn.cli.problems.notation import INTEGERS
+from jitdnn.cli.problems.notation import NIBBLES
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.cli.problems.tensor import Arrays, Tensor
+from jitdnn.cli.problems.tensor import Tensor
 from jitdnn.core.keys import key_of
 from jitdnn.core.tags import parse_tag, spell_tag
 from jitdnn.reference import eltwise
@@ -24,7 +24,7 @@ Descs = dict[str, Handle]
 
 # From dnnl_types.h.
 NORMALIZATION_FLAGS = {"G": 1, "C": 2, "H": 4, "S": 2 | 4, "R": 8, "A": 16, "M": 32}
-SCALES, ZERO_POINTS, POST_OP = 4096, 8192, 32768
+POST_OP = 32768
 FASTER_ON_BLOCKS = ("pool", "lrn", "bnorm", "resampling")
 """The drivers for which blocked channels may pay, even with reorders."""
 
@@ -52,6 +52,8 @@ def preferred_descs(library: Library, problem: Problem) -> Descs:
 def primitive_desc(library: Library, problem: Problem, descs: Descs) -> Handle:
     attr = _primitive_attr(library, problem.attributes)
     if problem.driver == "reorder":
+        if problem.has_attributes and problem.result_type in NIBBLES:
+            raise PeerError("its reorder to 4 bits ignores scales")
         return library.reorder_desc(descs["src"], descs["dst"], attr)
     hint = [forward_desc(library, problem, descs)] if problem.is_backward else []
     name = problem.primitive_name.replace("logsoftmax", "softmax")
@@ -88,23 +90,7 @@ def call_operands(attributes: Attributes) -> dict[int, Operand]:
     for place in attributes.operands:
         for key, operand in enumerate(attributes.operands_at(place), jitdnn.SRC_1):
             operands[POST_OP * (place + 1) | key] = operand
-    kinds = (SCALES, "f32", attributes.scales), (ZERO_POINTS, "s32", attributes.zero_points)
-    for base, dtype, by_tensor in kinds:
-        for name, (_, values) in by_tensor.items():
-            tensor = Tensor((values.size,), dtype, "plain")
-            operands[base | key_of(name)] = Operand(tensor, values.ravel())
-    return operands
-
-
-def with_scaled_bias(problem: Problem, inputs: Arrays) -> Arrays:
-    """jitdnn adds the bias before the scales, and oneDNN after them."""
-    scales, bias = problem.attributes.output_scales, problem.inputs.get("bias")
-    if scales is None or not bias:
-        return inputs
-    scaled = inputs["bias"] * (scales.ravel() if len(bias.dims) == 1 else scales)
-    if scaled.shape != bias.dims or bias.dtype in INTEGERS:
-        raise PeerError("it adds the bias after the scales, and this one cannot be scaled")
-    return inputs | {"bias": bias.array(scaled)}
+    return operands | attributes.quantities()
 
 
 def onednn_arguments(problem: Problem, descs: Descs) -> dict[str, Any]:
@@ -148,8 +134,10 @@ def _primitive_attr(library: Library, attributes: Attributes) -> Handle:
             library.call("post_ops_append_eltwise", ops, *arguments)
     attr = library.create("primitive_attr", "primitive_attr_create")
     library.call("primitive_attr_set_post_ops", attr, ops)
-    for name, (mask, _) in attributes.scales.items():
-        library.call("primitive_attr_set_scales_mask", attr, key_of(name), mask)
-    for name, (mask, _) in attributes.zero_points.items():
-        library.call("primitive_attr_set_zero_points_mask", attr, key_of(name), mask)
+    mode, applies_to_int = attributes.fpmath
+    library.call("primitive_attr_set_fpmath_mode_v2", attr, mode.value, int(applies_to_int))
+    for kind, by_tensor in ("scales", attributes.scales), ("zero_points", attributes.zero_points):
+        for name, (mask, _, dtype, groups) in by_tensor.items():
+            layout = mask, len(groups), groups, dtype
+            library.call(f"primitive_attr_set_{kind}", attr, key_of(name), *layout)
     return attr

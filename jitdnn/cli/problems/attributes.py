@@ -1,26 +1,36 @@
 """A problem's post-ops, scales and zero points, with their values, for jitdnn and the reference."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 import jitdnn
-from jitdnn import algorithm
+from jitdnn import fpmath_mode
 from jitdnn.cli.problems.notation import INTEGERS, Dims
 from jitdnn.cli.problems.post_ops import BINARY, COMPARISONS, PostOp, Quantity, mask_of
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
 from jitdnn.core.keys import key_of
 from jitdnn.reference import arithmetic, eltwise
+from jitdnn.reference.reorder import convert
 from jitdnn.reference.values import Values, widen
 
 
 class Masked(NamedTuple):
-    """Scales or zero points. They have the rank of their tensor, to broadcast against it."""
+    """Scales or zero points. They have the rank of their tensor, and one for each group."""
 
     mask: int
     values: Array
+    dtype: str = "f32"
+    groups: Dims = ()
+
+    @property
+    def spread(self) -> Values:
+        """Repeated within each group, to broadcast against the tensor."""
+        values = widen(self.values)
+        for dim, group in enumerate(self.groups, -len(self.groups)):
+            values = values.repeat(group, dim)
+        return values
 
 
 class Operand(NamedTuple):
@@ -32,12 +42,23 @@ def masked_dims(dims: Dims, mask: int) -> Dims:
     return tuple(size if mask & (1 << dim) else 1 for dim, size in enumerate(dims))
 
 
-def draw_masked(entry: Quantity, dims: Dims, mask: int, choices: tuple[float, ...]) -> Masked:
+def draw_masked(
+    entry: Quantity, dims: Dims, mask: int, dtype: str, choices: tuple[float, ...]
+) -> Masked:
     """The value that the entry states, or else one of the choices for each index."""
     if not mask and entry.value is not None:
         choices = (entry.value,)
+    elif dtype.startswith("u"):
+        choices = tuple(map(abs, choices))
+    counts, groups = list(masked_dims(dims, mask)), list(entry.groups[-len(dims) :])
+    for dim in range(-len(groups), 0):
+        if not mask >> (dim % len(dims)) & 1:
+            groups[dim] = 1
+        counts[dim] //= groups[dim]
     rng = np.random.default_rng(key_of(entry.argument))
-    return Masked(mask, rng.choice(np.array(choices, np.float32), masked_dims(dims, mask)))
+    values = rng.choice(np.array(choices), counts)
+    tensor = Tensor(tuple(counts), dtype, "plain")
+    return Masked(mask, tensor.saturated(convert(values, tensor.numpy_dtype)), dtype, tuple(groups))
 
 
 def draw_operand(op: PostOp, place: int, dst: Tensor, channel_axis: int) -> Operand:
@@ -47,7 +68,7 @@ def draw_operand(op: PostOp, place: int, dst: Tensor, channel_axis: int) -> Oper
     if layout == "any":
         layout = dst.layout if dims == dst.dims and dst.layout != "any" else "plain"
     tensor = Tensor(dims, op.dtype, layout)
-    choices = np.array([1, 2, 3] if op.dtype == "u8" else [-3, -2, -1, 1, 2, 3], np.float32)
+    choices = np.array([1, 2, 3] if op.dtype.startswith("u") else [-3, -2, -1, 1, 2, 3], np.float32)
     is_bound = op.kind in (BINARY[name] for name in ("min", "max", *COMPARISONS))
     if is_bound and op.dtype not in INTEGERS:
         choices /= 16  # A larger bound would hide every result.
@@ -63,15 +84,17 @@ def draw_condition(op: PostOp, place: int, dst: Tensor, channel_axis: int) -> Op
 
 @dataclass
 class Attributes:
-    """dst = chain(output_scales * result) / dst's scales + dst's zero points."""
+    """dst = chain(the result of the scaled inputs) / dst's scales + dst's zero points."""
 
     chain: tuple[PostOp, ...]
     operands: dict[int, Operand]
     """Those of the binary post-ops, by their place in the chain."""
     scales: dict[str, Masked]
     zero_points: dict[str, Masked]
-    output_scales: Array | None
-    """The product of the scales of src and weights, on dst's axes."""
+    fpmath: tuple[fpmath_mode, bool]
+    """The mode, and whether it applies to integers."""
+    scales_result: bool
+    """Whether the scale of src multiplies the result, and not src itself."""
     conditions: dict[int, Operand] = field(default_factory=dict)
     """Those of the selects, by their place in the chain."""
 
@@ -79,14 +102,15 @@ class Attributes:
         """What a binary post-op takes beside the result: src1, and for a select src2."""
         return [each[place] for each in (self.operands, self.conditions) if place in each]
 
-    @functools.cached_property
-    def own_operands(self) -> dict[int, Operand]:
-        """jitdnn scales before the chain, so there dst's scales are one more post-op."""
-        if not self.chain or "dst" not in self.scales:
-            return self.operands
-        divisors = self.scales["dst"].values
-        last = Operand(Tensor(divisors.shape, "f32", "plain"), divisors)
-        return self.operands | {len(self.chain): last}
+    def quantities(self) -> dict[int, Operand]:
+        """The scales and the zero points, by their keys in a call."""
+        found = {}
+        kinds = {jitdnn.ATTR_SCALES: self.scales, jitdnn.ATTR_ZERO_POINTS: self.zero_points}
+        for base, by_tensor in kinds.items():
+            for name, each in by_tensor.items():
+                tensor = Tensor((each.values.size,), each.dtype, "plain")
+                found[base | key_of(name)] = Operand(tensor, each.values.ravel())
+        return found
 
     def primitive_attr(self) -> jitdnn.primitive_attr:
         ops, attr = jitdnn.post_ops(), jitdnn.primitive_attr()
@@ -97,30 +121,27 @@ class Attributes:
                 ops.append_binary(op.kind, *(each.tensor.desc for each in self.operands_at(place)))
             else:
                 ops.append_eltwise(1.0, op.kind, op.alpha, op.beta)
-        factors = self.output_scales
-        if divisors := self.own_operands.get(len(self.chain)):
-            ops.append_binary(algorithm.binary_div, divisors.tensor.desc)
-        elif "dst" in self.scales:
-            factors = (1 if factors is None else factors) / self.scales["dst"].values
         attr.set_post_ops(ops)
-        if factors is not None and factors.size:
-            mask = sum(1 << dim for dim, size in enumerate(factors.shape) if size > 1)
-            attr.set_output_scales(mask, factors.ravel())
-        for name, (mask, values) in self.scales.items():
-            if name not in ("src", "weights", "dst"):
-                attr.set_scales(key_of(name), mask, values.ravel())
-        for name, (mask, values) in self.zero_points.items():
-            attr.set_zero_points(key_of(name), mask, values.ravel())
+        attr.set_fpmath_mode(*self.fpmath)
+        for name, each in self.scales.items():
+            attr.set_scales(key_of(name), each.mask, each.groups, each.dtype)
+        for name, each in self.zero_points.items():
+            attr.set_zero_points(key_of(name), each.mask, each.groups, each.dtype)
         return attr
 
-    def without_zero_points(self, inputs: Arrays) -> Arrays:
-        names = inputs.keys() & self.zero_points.keys()
-        return inputs | {n: widen(inputs[n]) - self.zero_points[n].values for n in names}
+    def dequantized(self, inputs: Arrays) -> Arrays:
+        """The numbers that the operation works on."""
+        real = dict(inputs)
+        for name in inputs.keys() & self.zero_points.keys():
+            real[name] = widen(real[name]) - self.zero_points[name].spread
+        for name in () if self.scales_result else inputs.keys() & self.scales.keys():
+            real[name] = widen(real[name]) * self.scales[name].spread
+        return real
 
     def epilogue(self, result: Values, dst: Tensor) -> Values:
         """The reference for what happens between the operation and dst."""
-        if self.output_scales is not None:
-            result = widen(result) * self.output_scales
+        if self.scales_result and "src" in self.scales:
+            result = widen(result) * self.scales["src"].spread
         for place, op in enumerate(self.chain):
             if op.is_sum:
                 result = widen(result) + op.alpha * dst.initial_values()
@@ -131,7 +152,7 @@ class Attributes:
                 name = op.kind.name.removeprefix("eltwise_")
                 result = eltwise.forward(name, result, op.alpha, op.beta)
         if "dst" in self.scales:
-            result = widen(result) / self.scales["dst"].values
+            result = widen(result) / self.scales["dst"].spread
         if "dst" in self.zero_points:
-            result = widen(result) + self.zero_points["dst"].values
-        return result
+            result = widen(result) + self.zero_points["dst"].spread
+        return dst.saturated(result)

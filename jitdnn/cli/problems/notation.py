@@ -11,8 +11,9 @@ Dims = tuple[int, ...]
 
 NUMBER = r"-?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?"
 FLOATS = ("f32", "f64", "f16", "bf16")
-INTEGERS = ("s32", "s8", "u8")
-FOREIGN = ("f8_e5m2", "f8_e4m3", "f4_e2m1", "f4_e3m0", "e8m0", "s64", "s4", "u4", "u3", "s2", "u2")
+NIBBLES = ("s4", "u4")
+INTEGERS = ("s32", "s8", "u8", *NIBBLES)
+FOREIGN = ("f8_e5m2", "f8_e4m3", "f4_e2m1", "f4_e3m0", "e8m0", "s64", "u3", "s2", "u2")
 """oneDNN has these, and jitdnn has not."""
 ANY_TYPE = f"(?:{'|'.join(FLOATS + INTEGERS + FOREIGN)})"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
-from jitdnn import prop_kind
+from jitdnn import fpmath_mode, prop_kind
 from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.problems import notation
 from jitdnn.cli.problems.notation import ANY_TYPE, FLOATS, INTEGERS, parse_count, parse_number
@@ -55,7 +55,7 @@ _SHORT_ALGORITHMS = {
 # These steer only oneDNN's own choices, or how benchdnn runs and reports, so any value will do.
 IGNORED = (
     *("impl", "skip-impl", "global-impl", "global-skip-impl", "cpu-isa-hints"),
-    *("attr-scratchpad", "attr-fpmath", "attr-deterministic", "allow-enum-tags-only"),
+    *("attr-scratchpad", "attr-deterministic", "allow-enum-tags-only"),
     *("ctx-init", "ctx-exe", "engine", "memory-kind", "stream-kind", "execution-mode"),
     *("mode", "mode-modifier", "canonical", "summary", "verbose", "perf-template", "mem-check"),
     *("repeats-per-prb", "fix-times-per-prb", "max-ms-per-prb", "num-streams", "fast-ref"),
@@ -149,6 +149,14 @@ def _quantities(text: str) -> str:
     return text if parse_quantities(text) else ""
 
 
+def _fpmath(text: str) -> str:
+    mode, _, applies_to_int = text.lower().partition(":")
+    one_of(*fpmath_mode.__members__)(mode)
+    if applies_to_int and _switch("false")(applies_to_int):
+        return f"{mode}:true"
+    return "" if mode == "strict" else mode
+
+
 def _post_ops(text: str) -> str:
     return text if text != "none" and parse_chain(text) else ""
 
@@ -220,6 +228,9 @@ class Settings:
     )
     attr_scales: str = _option("", _quantities, "Scales, such as src:common:0.5+wei:per_oc.")
     attr_zero_points: str = _option("", _quantities, "Zero points, such as src:common:3.")
+    attr_fpmath: str = _option(
+        "", _fpmath, "The math mode: strict, bf16, f16, tf32 or any, with :true for integers too."
+    )
     inplace: str = _option("", _switch("false"), "true: the result overwrites the first input.")
     mb: int = _option(0, parse_count, "Batch sizes; 0 keeps the problem's own.")
     layout: str = _option(
@@ -239,7 +250,7 @@ class Settings:
     dtype: str = _option(
         "f32",
         notation.parse_types,
-        "f32, f64, bf16, f16, u8 (or int8), s8, s32, or SRC:WEIGHTS:DST such as u8:s8:f32.",
+        "f32, f64, bf16, f16, u8 (or int8), s8, s32, or SRC:WEIGHTS:DST such as f32:s4:f32.",
         "cfg",
         "dt",
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jitdnn import algorithm
 from jitdnn.cli.errors import BadInputError
-from jitdnn.cli.problems.notation import ANY_TYPE, FOREIGN, INTEGERS, NUMBER, parse_number
+from jitdnn.cli.problems.notation import ANY_TYPE, FOREIGN, NUMBER, Dims, parse_dims, parse_number
 from jitdnn.reference import eltwise
 
 ELTWISE = {name: algorithm[f"eltwise_{name}"] for name in eltwise.NAMES} | {
@@ -56,6 +56,9 @@ class Quantity(NamedTuple):
     argument: str
     policy: str
     value: float | None
+    dtype: str
+    """Empty for the default."""
+    groups: Dims
     lacking: str
 
 
@@ -131,21 +134,23 @@ def parse_quantities(text: str) -> tuple[Quantity, ...]:
 def _parse_quantity(text: str) -> Quantity:
     match = re.fullmatch(
         rf"(src[01]?|wei|dst|msrc[0-9]{{1,4}}|attr_post_op_dw_\w+):({_POLICY}|mx|dynamic_fp)"
-        rf"(?::({NUMBER})\*?)?(?::({ANY_TYPE})(:[0-9]+(?:x[0-9]+)*)?)?",
+        rf"(?::({NUMBER})\*?)?(?::({ANY_TYPE})(?::([1-9][0-9]*(?:x[1-9][0-9]*)*))?)?",
         text,
     )
     if not match:
         raise BadInputError(
-            f"got {text!r}, expected ARGUMENT:POLICY[:VALUE], such as src:common:2 or wei:per_oc"
+            f"got {text!r}, expected ARGUMENT:POLICY[:VALUE][:TYPE[:GROUPS]], "
+            "such as src:common:2 or wei:per_ocic:f16:32x1"
         )
     argument, policy, value, dtype, groups = match.groups()
     lacking = ""
-    if groups or policy in ("mx", "dynamic_fp"):
-        lacking = "scales or zero points in groups"
-    elif dtype not in (None, "f32", *INTEGERS):
+    if policy in ("mx", "dynamic_fp"):
+        lacking = "scales that the primitive computes"
+    elif dtype in FOREIGN:
         lacking = f"scales or zero points in {dtype}"
     argument = _ARGUMENTS.get(argument, argument.replace("msrc", "multiple_src_"))
-    return Quantity(argument, policy, parse_number(value) if value else None, lacking)
+    number, sizes = parse_number(value) if value else None, parse_dims(groups) if groups else ()
+    return Quantity(argument, policy, number, dtype or "", sizes, lacking)
 
 
 def mask_of(policy: str, rank: int, channel_axis: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 import jitdnn
-from jitdnn import prop_kind
+from jitdnn import fpmath_mode, prop_kind
 from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.problems import signatures
 from jitdnn.cli.problems.attributes import (
@@ -19,14 +19,21 @@ from jitdnn.cli.problems.attributes import (
     draw_masked,
     draw_operand,
 )
-from jitdnn.cli.problems.notation import FOREIGN, INTEGERS, parse_dims, parse_pairs, split_name
+from jitdnn.cli.problems.notation import (
+    FOREIGN,
+    INTEGERS,
+    NIBBLES,
+    parse_dims,
+    parse_pairs,
+    split_name,
+)
 from jitdnn.cli.problems.options import DIRECTIONS, OPTIONS, Settings, flag_of, one_of
 from jitdnn.cli.problems.post_ops import ELTWISE, mask_of, parse_chain, parse_quantities
 from jitdnn.cli.problems.tensor import Array, Arrays, Tensor
 from jitdnn.core.tags import parse_tag
 from jitdnn.reference.compare import STEPS, TOLERANCE
 
-LIMITS = TOLERANCE | STEPS
+LIMITS = TOLERANCE | STEPS | dict.fromkeys(NIBBLES, STEPS["s8"])
 ATTRIBUTES = frozenset({"post_ops", "attr_scales", "attr_zero_points"})
 """The options that every driver reads."""
 
@@ -63,6 +70,8 @@ class Problem:
     """Zero for a primitive that memory bounds, whose speed is given in bytes."""
     operand_axis = 1
     """The axis of dst along which a `per_oc` operand of a post-op lies."""
+    scales_result = False
+    """Whether the scale of src multiplies the result, and not src itself."""
 
     forward_pass: "Problem | None" = None
     """Each side runs this first, untimed, for its outputs and its workspace."""
@@ -111,7 +120,7 @@ class Problem:
         for name in settings.changed():
             if lacking := OPTIONS[name].lacking:
                 self.lacks(f"{lacking} ({flag_of(name)})")
-            elif name not in self.options | ATTRIBUTES:
+            elif name not in self.options | ATTRIBUTES | {"attr_fpmath"}:
                 raise BadInputError(f"{flag_of(name)} does not apply to {self.driver}")
         if settings.dtype.count(":") + 1 not in self.type_counts:
             several = {2: ", or two such as s8:f32", 3: ", or three such as u8:s8:f32"}
@@ -127,8 +136,9 @@ class Problem:
         """What the input called `name` holds."""
         tensor = self.inputs[name]
         if tensor.dtype in INTEGERS:
-            low = 0 if tensor.dtype == "u8" else -128
-            return rng.integers(low, low + 256, tensor.dims, tensor.numpy_dtype)
+            count = 16 if tensor.dtype in NIBBLES else 256
+            low = 0 if tensor.dtype.startswith("u") else -count // 2
+            return rng.integers(low, low + count, tensor.dims, tensor.numpy_dtype)
         values = rng.random(tensor.dims, np.float64 if tensor.dtype == "f64" else np.float32)
         return values if self.has_steep_post_op else values - 0.5
 
@@ -138,16 +148,17 @@ class Problem:
 
     def scales(self) -> dict[str, Masked]:
         """By tensor. Those that are not stated are powers of two, which round nothing."""
-        return self._draw_quantities(self.settings.attr_scales, (0.25, 0.5, 1, 2))
+        return self._draw_quantities(self.settings.attr_scales, "f32", (0.25, 0.5, 1, 2))
+
+    @property
+    def fpmath(self) -> tuple[fpmath_mode, bool]:
+        """The math mode, and whether it applies to integers."""
+        mode, _, applies_to_int = self.settings.attr_fpmath.partition(":")
+        return fpmath_mode[mode or "strict"], applies_to_int == "true"
 
     def mask(self, name: str, policy: str) -> int:
         """The dims of a tensor along which its scales or zero points vary."""
         return mask_of(policy, len(self.tensors[name].dims), channel_axis=1)
-
-    def scales_on_dst(self, name: str, scales: Array) -> Array | None:
-        """An input's scales as factors of the results, or None if one result needs several."""
-        sizes = zip(scales.shape, self.outputs["dst"].dims, strict=True)
-        return scales if all(size in (1, whole) for size, whole in sizes) else None
 
     @property
     def benchdnn_text(self) -> str:
@@ -260,13 +271,8 @@ class Problem:
 
     @functools.cached_property
     def attributes(self) -> Attributes:
-        scales, output_scales = self.scales(), None
-        for name in scales.keys() & {"src", "weights"}:
-            factors = self.scales_on_dst(name, scales[name].values)
-            if factors is None:
-                raise jitdnn.UnimplementedError(f"jitdnn lacks scales along that axis of {name}")
-            output_scales = factors if output_scales is None else output_scales * factors
-        zero_points = self._draw_quantities(self.settings.attr_zero_points, (-2, -1, 0, 1, 2, 3))
+        choices = -2, -1, 0, 1, 2, 3
+        zero_points = self._draw_quantities(self.settings.attr_zero_points, "s32", choices)
         operands, conditions = {}, {}
         for place, op in enumerate(self.post_ops):
             if op.is_binary:
@@ -274,7 +280,8 @@ class Problem:
             if op.condition:
                 dst = self.outputs["dst"]
                 conditions[place] = draw_condition(op.condition, place, dst, self.operand_axis)
-        return Attributes(self.post_ops, operands, scales, zero_points, output_scales, conditions)
+        scales, settings = self.scales(), (self.fpmath, self.scales_result)
+        return Attributes(self.post_ops, operands, scales, zero_points, *settings, conditions)
 
     @property
     def primitive_name(self) -> str:
@@ -302,7 +309,7 @@ class Problem:
 
     def reference(self, inputs: Arrays) -> Arrays:
         """The right outputs, in float64."""
-        results = self.compute(self.attributes.without_zero_points(inputs))
+        results = self.compute(self.attributes.dequantized(inputs))
         if not isinstance(results, tuple):
             results = (results,)
         outputs = dict(zip(self.outputs, results, strict=False))  # The last may be unwanted.
@@ -358,12 +365,14 @@ class Problem:
             elif op.is_sum:
                 self.outputs["dst"] = replace(dst, start=5 if dst.dtype in INTEGERS else 0.25)
 
-    def _draw_quantities(self, text: str, choices: tuple[float, ...]) -> dict[str, Masked]:
+    def _draw_quantities(
+        self, text: str, dtype: str, choices: tuple[float, ...]
+    ) -> dict[str, Masked]:
         drawn = {}
         for entry in parse_quantities(text):
             name = self._tensor_name(entry.argument)
-            mask = self.mask(name, entry.policy)
-            drawn[name] = draw_masked(entry, self.tensors[name].dims, mask, choices)
+            dims, mask = self.tensors[name].dims, self.mask(name, entry.policy)
+            drawn[name] = draw_masked(entry, dims, mask, entry.dtype or dtype, choices)
         return drawn
 
     def _tensor_name(self, argument: str) -> str:

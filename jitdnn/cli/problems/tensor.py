@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitdnn import memory
-from jitdnn.cli.problems.notation import Dims
+from jitdnn.cli.problems.notation import NIBBLES, Dims
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
@@ -59,7 +59,7 @@ class Tensor:
     def initial_values(self) -> Array:
         """What an accumulating output starts with. They vary, to show a read of the wrong one."""
         multiples = np.random.default_rng(0).integers(1, 4, self.dims, np.int8)
-        return np.asarray((self.start or 0) * multiples)
+        return self.saturated(np.asarray((self.start or 0) * multiples))
 
     @property
     def tag(self) -> str:
@@ -86,6 +86,8 @@ class Tensor:
     @property
     def as_array(self) -> "Tensor":
         """The tensor as an array holds it: in C order, unless its layout is strided."""
+        if self.dtype in NIBBLES:
+            return replace(self, dtype=self.dtype.replace("4", "8"), layout="plain", strides=())
         return self if self.is_strided else replace(self, layout="plain")
 
     @property
@@ -94,7 +96,15 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.dims) * self.numpy_dtype.itemsize
+        size = math.prod(self.dims) * self.numpy_dtype.itemsize
+        return (size + 1) // 2 if self.dtype in NIBBLES else size
+
+    def saturated(self, values: Array) -> Array:
+        """Within the range of 4 bits, if that is its type. NumPy has the ranges of the others."""
+        if self.dtype not in NIBBLES:
+            return values
+        low = -8 if self.dtype == "s4" else 0
+        return np.asarray(np.clip(values, low, low + 15))
 
     def array(self, values: Array | None = None) -> Array:
         """A new array of `values`, or of poison that shows what a primitive left unwritten."""
@@ -104,9 +114,9 @@ class Tensor:
         storage = allocate(desc.get_size())
         array: Array = np.ndarray(self.dims, dtype, storage, strides=strides)
         if values is not None:
-            array[...] = values
+            array[...] = self.saturated(values)
         elif self.accumulates:
             array[...] = self.initial_values()
         else:
-            storage.fill(0xFF)  # NaN in every floating-point type.
+            storage.fill(7 if self.dtype in NIBBLES else 0xFF)  # NaN in every floating-point type.
         return array
