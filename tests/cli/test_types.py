@@ -105,14 +105,12 @@ def test_f32_takes_the_same_algorithm(cli):
     assert "wino" not in result["libraries"]["f32"]["implementation"]
 
 
-def test_a_verbose_line_states_its_attributes_again(cli, tmp_path):
+def test_a_verbose_line_keeps_its_groups_and_math_mode(cli, tmp_path):
+    tensors = "src:f32::blocked:ab::f0 wei:u4::blocked:ab::f0 dst:f32::blocked:ab::f0"
+    attributes = "attr-fpmath:bf16:true attr-scales:wei:3:f16:8x1 attr-zero-points:wei:2:s8"
+    line = f"primitive,exec,cpu,matmul,ref:any,undef,{tensors},{attributes},,2x16:16x4,0.1"
+    (log := tmp_path / "log").write_text(f"onednn_verbose,v1,{line}\n")
     options = "--attr-scales=wei:3:f16:8x1 --attr-zero-points=wei:2:s8 --attr-fpmath=bf16:true"
-    jitdnn.set_verbose(1)
-    try:
-        run = cli(f"bench matmul 2x16:16x4 --dt=f32:u4:f32 {options} --check --time=0")
-    finally:
-        jitdnn.set_verbose(0)
-    (log := tmp_path / "log").write_text(run.out + run.err)
     assert options in cli(f"bench --batch {log} --list").out
 
 

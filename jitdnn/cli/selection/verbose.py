@@ -49,8 +49,6 @@ _ROLES = {
 # These substitutions, in order, give any version's attributes and settings benchdnn's spelling.
 _RESPELLINGS = (
     (r"post_ops:'(.*?);?'", lambda match: f"attr-post-ops:{match[1].replace(';', '+')}"),
-    (r"(scales|zero_points):'(.*?);?'", lambda match: _respelled_quantities(match[1], match[2])),
-    (r"(?<![-\w])fpmath:", "attr-fpmath:"),
     (r";|scratchpad_mode:\w+|\bnum:[0-9]+", " "),
     (r"(?<=[0-9]e)\+", ""),
     (r"(?<=[-:])inf\b", "3e38"),
@@ -156,11 +154,6 @@ class Layer(NamedTuple):
         if is_product and tensors[0].dtype in INTEGERS:  # Or the driver would add scales.
             options.setdefault("attr-scales", "src:common:1")
         return options
-
-
-def _respelled_quantities(kind: str, entries: str) -> str:
-    entries = entries.replace(";", "+").replace("weights", "wei").replace("src_", "src")
-    return f"attr-{kind.replace('_', '-')}:{entries}"
 
 
 def is_log(text: str) -> bool:
