@@ -1,7 +1,8 @@
 """Zero points of the factors of an integer product.
 
 A source keeps its 8 bits, since sum((x - zero) * w) = sum(x * w) - zero * sum(w). A register tile
-takes the last term off in its own type, so the result stays exact. Other zero points need a copy.
+takes the last term off in its own type, so the result stays exact. The same serves weights, if the
+sums of the source are given. Other zero points need a copy.
 """
 
 from __future__ import annotations
@@ -28,22 +29,22 @@ from jitdnn.kernels.words import terms_per_word
 
 @dataclass(frozen=True)
 class ZeroPoint:
-    """That of a source. It does not vary along K."""
+    """That of one factor, as a rule the source. It does not vary along K."""
 
     value: View
-    # The weights, summed over K. Unless the caller has them, a planner adds a step that finds them.
-    weight_sums: View | None = None
+    # The other factor, summed over K. If that is missing, a planner adds a step to sum the weights.
+    sums: View | None = None
 
     def viewed(self, change: Callable[[View], View]) -> ZeroPoint:
         """With each view changed as the result's was."""
-        return ZeroPoint(change(self.value), self.weight_sums and change(self.weight_sums))
+        return ZeroPoint(change(self.value), self.sums and change(self.sums))
 
     def at(self, **where: Index | Span) -> ZeroPoint:
         return self.viewed(lambda view: view.at(**where))
 
     def with_sums(self, schedule: Schedule, weights: View, over: Sequence[str]) -> ZeroPoint:
         """`weights` are in words, if the product is."""
-        if self.weight_sums:
+        if self.sums:
             return self
         kept = {name: size for name, size in weights.sizes.items() if name not in over}
         sums, ones = scratch("weight_sums", sum_type(weights.dtype), kept), None
@@ -53,14 +54,14 @@ class ZeroPoint:
             ones = replace(ones, buffer=replace(ones.buffer, read_as=_left_of(schedule, word)))
         cycles = costs.formula_cycles(schedule.target, schedule.elements(weights), operations=1)
         schedule.add(_WeightSums(weights, ones, sums), cycles)
-        return replace(self, weight_sums=sums)
+        return replace(self, sums=sums)
 
     def taken_off(self, sums: Tile, is_first: Index) -> Tile:
         """A tile's sums for one K block. The first block's get the whole correction."""
-        assert self.weight_sums
+        assert self.sums
         result = TileVariable(sums)
         with sums.shape.k.when(is_first):
-            result.set(sums.map(lambda x, zero, w: x - zero * w, self.value, self.weight_sums))
+            result.set(sums.map(lambda x, zero, w: x - zero * w, self.value, self.sums))
         return result.get()
 
     def fill(self, k: KernelBuilder, space: View) -> None:
@@ -98,7 +99,7 @@ def keeps_source(
     else:
         # The source is widened anyway, so a small one is quicker to copy than weights are to sum.
         src_size, weights_size = (product(view.sizes.values()) for view in (src, weights))
-        is_better = bool(zero.weight_sums) or schedule.value(src_size - weights_size) > 0
+        is_better = bool(zero.sums) or schedule.value(src_size - weights_size) > 0
     return schedule.settle("keeps_source", is_better)
 
 

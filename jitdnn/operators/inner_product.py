@@ -14,7 +14,7 @@ from jitdnn.kernels.product.planner import plan_product
 from jitdnn.kernels.register_tiles import panel_width
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.words import terms_per_word
-from jitdnn.kernels.zero_points import less_zero_point, source_of_product
+from jitdnn.kernels.zero_points import ZeroPoint, less_zero_point, source_of_product
 from jitdnn.operators.layouts import laid_out, row_major, spatial_axes, spelled_image
 from jitdnn.operators.operator import Descs, Shapes
 from jitdnn.operators.size_classes import DimNames
@@ -78,6 +78,10 @@ class InnerProduct(Weighted):
         weights = less_zero_point(schedule, weights, tensors.zero_points(weights), features[-1])
         zero = zero_point_of(tensors, src, "output")
         src, zero = source_of_product(schedule, src, weights, zero, features)
+        zeros = [zero]
+        if "weights_zero" in tensors:
+            sums = tensors.view("src_sums", ["batch"])
+            zeros.append(ZeroPoint(tensors.operand("weights_zero", ["output"]), sums))
 
         order = _feature_order(features, weights, src)
         with (
@@ -89,7 +93,7 @@ class InnerProduct(Weighted):
                 then = tensors.epilogue(dst).after_adding(bias).after_multiplying(*scales)
                 x, w = tensors.factors(x, w, dst, along=("feature", "feature"))
                 plan_product(
-                    schedule, x, w, dst, then, axes=("batch", "output", "feature"), zero=zero
+                    schedule, x, w, dst, then, axes=("batch", "output", "feature"), zeros=zeros
                 )
             elif roles is BACKWARD_DATA:
                 dst, w = tensors.factors(dst, w, x, along=("output", "output"))

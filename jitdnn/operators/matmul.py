@@ -81,7 +81,7 @@ class MatMul(Operator):
         if not (zero and zero.value.axes):
             shared = [axis for axis in batches if axis not in weights.axes]
             src, dst, then = with_batches_as_rows(shared, src, dst, then)
-        plan_product(schedule, src, weights, dst, then, axes="mnk", zero=zero)
+        plan_product(schedule, src, weights, dst, then, axes="mnk", zeros=[zero])
 
     def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
         batches = [f"batch{dim}" for dim in range(len(shapes["dst"]) - 2)]

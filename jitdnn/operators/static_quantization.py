@@ -1,10 +1,14 @@
 """What a graph needs to stay in 8 bits: conversions with a scale, and layers on the integers."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from jitdnn.operators.compute import Compute
 from jitdnn.operators.convolution import Convolution
 from jitdnn.operators.inner_product import InnerProduct
+from jitdnn.operators.operator import Names, Shapes
+from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.weighted import Weighted
 
 
@@ -31,8 +35,8 @@ class IntegerLayer(Weighted):
     s32, and spares the kernel finding it. Weights are s8, or s16 of at most 255 in size.
     """
 
-    inputs = "src", "weights", "src_zero", "weight_sums"
-    optional = "src_zero", "weight_sums"
+    inputs: ClassVar[Names] = "src", "weights", "src_zero", "weight_sums"
+    optional: ClassVar[Names] = inputs[2:]
 
 
 @dataclass(frozen=True)
@@ -42,4 +46,13 @@ class IntegerConvolution(IntegerLayer, Convolution):
 
 @dataclass(frozen=True)
 class IntegerInnerProduct(IntegerLayer, InnerProduct):
-    pass
+    """Its s8 weights may have zero points too: `weights_zero`, with one number or one an output.
+
+    `src_sums` must then have each row's sum of src - src_zero, in s32.
+    """
+
+    inputs = *IntegerLayer.inputs, "weights_zero", "src_sums"
+    optional = inputs[2:]
+
+    def run_time_dims(self, shapes: Shapes) -> Mapping[str, DimNames]:
+        return {**super().run_time_dims(shapes), "src_sums": ["batch"]}

@@ -183,8 +183,26 @@ def test_weights_of_either_type_with_zero_points(dtype, zero):
         return y, x.reshape(2, 4, 50) @ weights(on, (50, 20), dtype, zero, axis=1)
 
     for number in 0, 1:
-        (line,) = check(lambda on, x, n=number: layers(on, x)[n], integers((2, 8, 5, 5), U8))
-        assert "integer_" in line
+        lines = check(lambda on, x, n=number: layers(on, x)[n], integers((2, 8, 5, 5), U8))
+        assert "integer_" in lines[-1]
+
+
+@pytest.mark.parametrize("isa", [None, "spelled_out"])
+def test_a_linear_layers_weights_stay_bytes_and_exact_whatever_their_zero_points(isa):
+    w, zeros = integers((20, 2000), U8), integers(20, U8, 1)
+
+    def layer(on, x):
+        one = np.ones(20, np.float32)
+        return on.linear(
+            on.dequantize_linear(x, one[0], U8(3)), on.dequantize_linear(w, one, zeros, axis=0)
+        )
+
+    with engine_for(isa):
+        compiled = jitdnn.jit(lambda x: layer(ops, x))
+        for rows in 3, 7, 13:
+            x = integers((rows, 2000), U8, rows)
+            assert np.array_equal(compiled(x), np.float32(layer(Simulated(), x)))
+        assert "s16" not in str(compiled.graph(x))
 
 
 def test_a_transposed_convolution():

@@ -194,23 +194,42 @@ def _integer_layer(
         return None
     centred = _centred(weights)
     tensors = {"src": src.integers, "weights": centred}
+    if centred.dtype != _S8 and src.integers.ndim == 2 and _is_uniform_in_rows(weights.zero):
+        tensors |= _with_weights_zero(src, weights)
     if src.zero is not None:
         tensors["src_zero"] = src.zero.reshape(1)
-        if centred.value.constant:
+        if tensors["weights"].value.constant:
             summed = tuple(range(leading, len(shape)))
-            tensors["weight_sums"] = centred.sum(summed, dtype=np.int32).reshape(-1)
+            tensors["weight_sums"] = tensors["weights"].sum(summed, dtype=np.int32).reshape(-1)
     kind = IntegerConvolution if isinstance(operator, Convolution) else IntegerInnerProduct
     layer = kind(**asdict(operator))
     sums = trace.apply(layer, tensors, dtype=np.dtype(np.float32), name=f"integer_{name}")["dst"]
 
-    scale = weights.scale.reshape(weights.scale.shape[:leading]) * src.scale.reshape(())
+    scale = weights.scale.reshape(weights.scale.shape[:leading])
     if scale.size != 1:
         scale = scale * np.ones(shape[:leading], np.float32)  # Groups may share their scales.
+    scale = scale * src.scale.reshape(())
     vectors = [v.reshape(1, -1, *[1] * (sums.ndim - 2)) for v in (scale, bias) if v is not None]
     scaled: Tracer = computed(
         partial(trace.apply, name="scale"), _scaled, sums, *vectors, like=sums
     )
     return scaled
+
+
+def _with_weights_zero(src: _Form, weights: _Form) -> dict[str, Tracer]:
+    """The tensors with which a linear layer's weights stay bytes, which VNNI needs."""
+    integers, _, zero = weights
+    if integers.dtype == _U8:
+        integers, zero = (_in_other_byte(each, _U8, weights.scale) for each in (integers, zero))
+    assert zero is not None
+    sums = src.integers.sum(1, dtype=np.int32)
+    if src.zero is not None:
+        sums = sums - src.zero.reshape(1).astype(np.int32) * integers.shape[1]
+    return {"weights": integers, "weights_zero": zero.reshape(-1), "src_sums": sums}
+
+
+def _is_uniform_in_rows(zero: Tracer | None) -> bool:
+    return zero is None or zero.shape[1] == 1
 
 
 def _scaled(sums: Traced, scale: Traced, bias: Traced | None = None) -> Traced:
@@ -273,7 +292,7 @@ def _quickest_byte() -> DType:
 
 
 def _in_other_byte(zero: Tracer | None, dtype: DType, scale: Tracer) -> Tracer:
-    """A zero point for the same real numbers, if s8 replaces u8 or the other way round."""
+    """A zero point, or integers, if s8 replaces u8 or the other way round. `dtype` is the old."""
     if zero is None:
         zero = scale.trace.lifted(np.zeros((1,) * scale.ndim, dtype))
     shift, other = (128, _U8) if dtype == _S8 else (-128, _S8)

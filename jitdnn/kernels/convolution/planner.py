@@ -138,5 +138,5 @@ def _plan_pointwise(schedule: Schedule, layer: Layer) -> bool:
         return False
     then = Epilogue(layer.then.formula, tuple(filter(None, operands)))
     zero = layer.zero_point and layer.zero_point.at(group=0)
-    plan_product(schedule, src, weights, dst, then, axes=("pixel", "output", "input"), zero=zero)
+    plan_product(schedule, src, weights, dst, then, axes=("pixel", "output", "input"), zeros=[zero])
     return True

@@ -44,11 +44,11 @@ def plan_product(
     then: Epilogue,
     *,
     axes: Sequence[str],
-    zero: ZeroPoint | None = None,
+    zeros: Sequence[ZeroPoint | None] = (),
 ) -> None:
     """Adds the steps for result[m, n] = then(a[m, k] * b[k, n]), where `axes` names m, n and k.
 
-    `zero` is the zero point of a.
+    `zeros` has the zero points of a and of b, if they have any.
     """
     names = dict(zip(axes, "mnk", strict=True))
     a, b, result = (view.renamed(**names) for view in (a, b, result))
@@ -56,14 +56,15 @@ def plan_product(
     if not schedule.elements(a) or not schedule.elements(result):
         schedule.fill(result, then)
         return
-    a, b = in_words(schedule, a, b, "k", schedule.value(a["k"].size), bool(zero))
-    zero = zero and zero.viewed(lambda view: view.renamed(**names)).with_sums(schedule, b, ["k"])
+    a, b = in_words(schedule, a, b, "k", schedule.value(a["k"].size), any(zeros))
+    named = [each.viewed(lambda view: view.renamed(**names)) for each in zeros if each]
+    summed = tuple(each.with_sums(schedule, b, ["k"]) for each in named)
     form = best_form(schedule, a, b, result, then == Epilogue().after_adding(result))
     if form.transposed:
         a, b = transposed(b), transposed(a)
         result, then = transposed(result), then.viewed(transposed)
-        zero = zero and zero.viewed(transposed)
-    plan_form(schedule, form, a, b, result, then, zero=zero)
+        summed = tuple(each.viewed(transposed) for each in summed)
+    plan_form(schedule, form, a, b, result, then, zeros=summed)
 
 
 def plan_form(
@@ -74,7 +75,7 @@ def plan_form(
     result: View,
     then: Epilogue,
     scaling: Scaling | None = None,
-    zero: ZeroPoint | None = None,
+    zeros: tuple[ZeroPoint, ...] = (),
 ) -> None:
     """The same in a given form. With a `scaling`, b is quantized."""
     tiling = {
@@ -88,12 +89,12 @@ def plan_form(
     cycles = form.cycles * schedule.value(batches)
     if count is None:
         step = _product(schedule, form, a, b, result, then, tiling, parts, scaling)
-        schedule.add(replace(step, zero_point=zero), cycles)
+        schedule.add(replace(step, zero_points=zeros), cycles)
         return
     sizes = {"part": parts.count, **_innermost(result.sizes, "n")}
     sums = scratch("parts", type_of_sums(a, scaling), sizes)
     step = _product(schedule, form, a, b, sums, Epilogue(), tiling, parts, scaling)
-    schedule.add(replace(step, zero_point=zero), cycles)
+    schedule.add(replace(step, zero_points=zeros), cycles)
     cycles = costs.sum_cycles(schedule.target, schedule.elements(sums))
     schedule.add(Sum(sums, result, then, in_order=True), cycles)
 

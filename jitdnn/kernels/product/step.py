@@ -60,8 +60,7 @@ class Product:
     packed_result: View | None
     # If b is quantized. It is decoded as it is packed, or else in registers.
     scaling: Scaling | None = None
-    # That of whichever factor is the layer's source.
-    zero_point: ZeroPoint | None = None
+    zero_points: tuple[ZeroPoint, ...] = ()
 
     def emit(self, k: KernelBuilder) -> None:
         batches = {name: n for name, n in self.result.sizes.items() if name not in self.blocks}
@@ -80,8 +79,8 @@ class Product:
         # If b and the result are both scratch, a short last vector is made whole to need no masks.
         has_panels = b.buffer.length is not None and b["n"].run(0) in (sys.maxsize, loops["n"].size)
         is_padded = self.packed_b or (has_panels and not self.scaling)
-        zero = self.zero_point and self.zero_point.at(**task)
-        if self.packed_result and is_padded and self.vector_axis == "n" and not zero:
+        zeros = [each.at(**task) for each in self.zero_points]
+        if self.packed_result and is_padded and self.vector_axis == "n" and not zeros:
             loops["n"] = task["n"].rounded_up(k.target.lanes(sum_type(a.dtype))).tiles
         # Only the smallest results, whose sizes are always constants, may interleave their sums.
         in_order = self.result["m"].size * self.result["n"].size not in (1, 2)
@@ -111,7 +110,7 @@ class Product:
                 else:
                     lanes, dtype = self.vector_axis, sum_type(a.dtype)
                     sums = contract(k, factors, ["k"], lanes, dtype, self.unroll, ahead, in_order)
-                if zero:
+                for zero in zeros:
                     sums = zero.at(**tile).taken_off(sums, part.start + k_block.start < 1)
                 continues = self.accumulates or k_block.start > 0
                 is_last = k_block.stop >= part.size
