@@ -56,7 +56,7 @@ FAMILIES = {
         pause=("llvm.x86.sse2.pause", ()),
         spins=1 << 13,
         has_memory_operands=True,
-        multiply_add=r"vfn?m(add|sub)|mul[ps][sd]|v?pmaddwd|(\{vex\}\s+)?vp?dp",
+        multiply_add=r"vfn?m(add|sub)|mul[ps][sd]|v?pmadd(wd|ubsw)|(\{vex\}\s+)?vp?dp",
         store=r"(?!lea|prefetch|nop|cmp|test)\S+\s.*\)( \{%k\d\})?$",
         load=r"(?!lea|prefetch|nop)\S+\s.*\(",
     ),

@@ -7,7 +7,7 @@ import pytest
 import jitdnn
 from jitdnn import ops
 from jitdnn.codegen.target import TARGETS
-from tests.sweeps import pairwise
+from tests.sweeps import pairwise, slow
 from tests.targets import planning_for
 
 
@@ -196,3 +196,25 @@ def test_every_target_compiles_it(isa, bits, rows, quantize_activations):
     has_dots = quantize_activations and isa != "neon"
     assert ("Round src" in kernel.explain()) == has_dots
     assert re.search(r"madd|dpbus|dot\s" if has_dots else r"fmadd|mulps|fmla", kernel.assembly())
+
+
+@slow
+@pytest.mark.parametrize(("bits", "group_size"), [(8, None), (4, 32)])
+@pytest.mark.parametrize("quantize_activations", [False, True])
+def test_several_long_k_blocks_give_equal_bits_on_any_threads(
+    bits, group_size, quantize_activations
+):
+    # Integers with a peak in each run are not changed by rounding.
+    x = np.rint(normal(2, 8448) * 20)
+    x[:, ::32] = 127
+    options = {"zero_points": True, "quantize_activations": quantize_activations}
+    weight, found = ops.quantize(normal(2100, 8448), bits, group_size, **options), []
+    before = jitdnn.get_num_threads()
+    try:
+        for threads in 1, 3:
+            jitdnn.set_num_threads(threads)
+            found.append(ops.linear(x, weight))
+    finally:
+        jitdnn.set_num_threads(before)
+    np.testing.assert_array_equal(*found)
+    np.testing.assert_allclose(found[0], exact(x, weight), atol=0.05)

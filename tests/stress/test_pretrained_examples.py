@@ -18,11 +18,15 @@ wavfile = pytest.importorskip("scipy.io.wavfile")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def run_on(model, example, *arguments):
+def download(model):
     try:
         hub.hf_hub_download(model, "model.safetensors")
     except OSError as failure:
         pytest.skip(f"the model could not be downloaded: {failure}")
+
+
+def run_on(model, example, *arguments):
+    download(model)
     output = run(example, *arguments)
     assert re.search(r"PyTorch \d+ ms, jitdnn \d+ ms", output)
     return output
@@ -39,6 +43,12 @@ def test_resnet_sees_a_palace():
 
 def test_the_story_goes_on():
     assert "the door and saw a man" in run_on("distilbert/distilgpt2", "text_generation.py")
+
+
+@pytest.mark.parametrize("bits", ["8", "4"])
+def test_the_quantized_model_answers(bits):
+    download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert "Paris" in run("chat.py", "What is the capital of France?", "--bits", bits)
 
 
 def test_fine_tuning_lowers_the_loss():

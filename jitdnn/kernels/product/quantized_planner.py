@@ -94,7 +94,11 @@ def plan_quantized_product(
         scaling = weights.scaling(run if run >= _INTEGER_RUN else weights.padded_group)
         scaling = scaling if scaling.is_centred else _with_sums(schedule, a, scaling)
     depth = round_up(schedule.depth(schedule.settle("depth", form.depth)), scaling.run)
-    plan_form(schedule, replace(form, depth=cast(int, depth)), a, b, result, then, scaling)
+    # In a network the weights come from memory, so even a small layer gains from more threads.
+    vectors = schedule.elements(weights.words) // schedule.target.lanes(weights.word)
+    cycles = form.cycles + costs.fetch_cycles(schedule.target, vectors, form.cycles)
+    form = replace(form, cycles=cycles, depth=cast(int, depth))
+    plan_form(schedule, form, a, b, result, then, scaling)
 
 
 def _integer_dot(target: Target, word: Word) -> Dot | None:
