@@ -183,17 +183,24 @@ class Formula:
         results = [_as_number(result) for result in function(*inputs)]
         steps: dict[tuple[Any, ...], int] = {}
         numbers: dict[int, int] = {}
-        pending = results[::-1]
+        pending, own_inputs = results[::-1], set(map(id, inputs))
         while pending:
             node = pending[-1]
-            parts = [part for part in node._operands if isinstance(part, Traced)]
-            if unseen := [part for part in parts if id(part) not in numbers]:
-                pending.append(unseen[0])
-                continue
-            if node._operation == "input" and not any(node is own for own in inputs):
-                raise InvalidArgumentsError("the function uses a traced value from another call")
-            operands = [numbers[id(part)] for part in parts] or node._operands
-            numbers[id(pending.pop())] = steps.setdefault((node._operation, *operands), len(steps))
+            step: list[Any] = [node._operation]
+            for part in node._operands:
+                if not isinstance(part, Traced):
+                    step.append(part)
+                elif (number := numbers.get(id(part))) is not None:
+                    step.append(number)
+                else:
+                    pending.append(part)
+                    break
+            else:
+                if node._operation == "input" and id(node) not in own_inputs:
+                    raise InvalidArgumentsError(
+                        "the function uses a traced value from another call"
+                    )
+                numbers[id(pending.pop())] = steps.setdefault(tuple(step), len(steps))
         return Formula(tuple(steps), tuple(numbers[id(result)] for result in results))
 
     def __call__(self, *inputs: Number) -> Traced:

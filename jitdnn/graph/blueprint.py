@@ -17,9 +17,11 @@ from jitdnn.core.layout import Ints
 from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.passes.layouts import choose_layouts, is_packed
 from jitdnn.graph.sizes import Symbols, examples_of, index_of, is_symbolic, resolved
+from jitdnn.operators.convolution import Convolution
 from jitdnn.operators.eager import DType
 from jitdnn.operators.lowering import Problem
-from jitdnn.operators.operator import Names, Operator
+from jitdnn.operators.normalization import Normalization
+from jitdnn.operators.operator import Backward, Names, Operator
 from jitdnn.operators.views import Strided, Viewing
 from jitdnn.runtime import host, stored_plans
 from jitdnn.runtime.lowered import Lowered
@@ -30,7 +32,7 @@ Slots = tuple[Slot, ...]
 
 _STAND_IN = MemoryDesc((1,), "f32")
 # Their planners estimate many candidates, or plan several steps.
-_SLOW_TO_PLAN = "convolution", "deconvolution", "normalization"
+_SLOW_TO_PLAN = Convolution, Normalization
 
 
 class _Tensor(NamedTuple):
@@ -68,7 +70,8 @@ class Layer(NamedTuple):
         problem = Problem(operator, descs, attributes, host.host_target(), self.frozen)
         if self.varies:
             return problem.lower(wish="general")
-        if operator.kind not in _SLOW_TO_PLAN:
+        forward = operator.forward if isinstance(operator, Backward) else operator
+        if not isinstance(forward, _SLOW_TO_PLAN):
             return problem.lower(wish="fixed")
         key = f"{problem.cache_key} {operator.key} {self.frozen} for {problem.target}"
         return stored_plans.recalled(key, lambda: problem.lower(wish="fixed"))

@@ -77,6 +77,8 @@ def rewritten(graph: Graph, rule: Rule) -> Graph:
                 new[value] = result.value
                 trace.uses[result.value] += trace.uses[value]
         trace.release([*filter(trace.is_dead, added), *([equation] if results else [])])
+    if not new and tuple(trace.equations) == graph.equations:
+        return graph
     return replace(
         graph,
         equations=tuple(trace.equations),

@@ -1,11 +1,11 @@
-"""A program finds on disk the plans of its convolutions."""
+"""A program finds on disk the plans of its convolutions and norms."""
 
 import numpy as np
 import pytest
 
 import jitdnn
 from jitdnn import ops
-from jitdnn.operators.convolution import Convolution
+from jitdnn.operators.planning import Planning
 from jitdnn.runtime import code
 
 RANDOM = np.random.default_rng(0)
@@ -14,10 +14,16 @@ X, W = (RANDOM.standard_normal(shape, np.float32) for shape in [(1, 8, 9, 9), (8
 
 @pytest.fixture
 def planned(monkeypatch, tmp_path):
-    """A list that grows whenever a convolution is planned."""
-    calls, plan = [], Convolution.plan
+    """A list that grows whenever a convolution or a norm is planned."""
+    calls, plan = [], Planning._plan
+
+    def noted(planning, *arguments):
+        if "conv" in planning.name or "norm" in planning.name:
+            calls.append(planning.name)
+        return plan(planning, *arguments)
+
     monkeypatch.setenv("JITDNN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(Convolution, "plan", lambda *each: calls.append(each) or plan(*each))
+    monkeypatch.setattr(Planning, "_plan", noted)
     return calls
 
 
@@ -30,10 +36,16 @@ def layer(x):
     return ops.gelu(ops.conv(x, W, padding=1, algorithm="winograd"))
 
 
-def test_a_later_process_plans_nothing(planned):
-    first = as_a_new_process(layer)
+def norm_gradient(x):
+    return jitdnn.grad(lambda x: ops.layer_norm(x, (9,))[0, 0, 0, 0])(x)
+
+
+@pytest.mark.parametrize("function", [layer, norm_gradient])
+def test_a_later_process_plans_nothing(planned, function):
+    first = as_a_new_process(function)
+    assert planned
     planned.clear()
-    assert (as_a_new_process(layer) == first).all()
+    assert (as_a_new_process(function) == first).all()
     assert not planned
 
 

@@ -4,7 +4,7 @@
 each `Blueprint` runs it, and `arena.py` needs the sizes, so a `Program` does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from jitdnn.graph.graph import Graph
@@ -74,14 +74,18 @@ def optimized(graph: Graph, math_mode: str = "strict") -> Graph:
     if math_mode == "bf16":
         # Scales are then folded in f32, and the casts still join the kernels before them.
         passes.insert(passes.index(fuse_formulas), round_factors)
-    for each in passes:
-        # Passes count the uses of a value, so none may see a dead one.
-        graph = each(remove_dead_code(graph))
-    return remove_dead_code(graph)
+    return _after(passes, graph, for_gradient=False)
 
 
 def recognised(graph: Graph) -> Graph:
     """The same function with the same gradient, in the operators whose gradients cost least."""
-    for each in _recognition(for_gradient=True):
-        graph = each(remove_dead_code(graph, for_gradient=True))
-    return remove_dead_code(graph, for_gradient=True)
+    return _after(_recognition(for_gradient=True), graph, for_gradient=True)
+
+
+def _after(passes: Iterable[Pass], graph: Graph, for_gradient: bool) -> Graph:
+    """Passes count the uses of a value, so none may see a dead one."""
+    graph = remove_dead_code(graph, for_gradient)
+    for each in passes:
+        if (changed := each(graph)) is not graph:
+            graph = remove_dead_code(changed, for_gradient)
+    return graph
