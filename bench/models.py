@@ -60,6 +60,11 @@ def encoder(width: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Tanh())
 
 
+def pooling() -> nn.Module:
+    """The PReLU is there to have something to train."""
+    return nn.Sequential(nn.PReLU(), nn.MaxPool2d(2, 1), nn.AvgPool2d(2, 1))
+
+
 def recurrent(kind: type[nn.RNNBase]) -> nn.Module:
     return kind(128, 256, num_layers=2, bidirectional=True)
 
@@ -88,6 +93,11 @@ ROWS = {
     "small-gru": Row("GRU inference, one step", partial(nn.GRU, 32, 32), (1, 1, 32), False),
     "small-encoder": Row("Small encoder inference", partial(encoder, 64), (16, 1, 64), False),
     "small-encoder-training": Row("Encoder training, batch 4", partial(encoder, 256), (64, 4, 256)),
+    # These are just large enough for jitdnn to take them, and must lose no more either.
+    "limit-linear": Row("MLP training, batch 256", partial(mlp, 512), (256, 512)),
+    "limit-pooling": Row("Pooling training", pooling, (8, 17, 64, 64)),
+    "limit-layer-norm": Row("Layer norm", partial(nn.LayerNorm, 1024), (4096, 1024), False),
+    "limit-group-norm": Row("Group norm", partial(nn.GroupNorm, 32, 64), (16, 64, 64, 64), False),
 }
 HEADINGS = (
     "Work",

@@ -30,6 +30,8 @@ LEAST_WORK = {
 SLOWER: dict[str, str | None] = {
     "narrow_batch_norm": "PyTorch's batch norm is faster in bf16 and f16",
     "channels_last_batch_norm": "PyTorch trains faster on so many channels, if they are last",
+    "f64_layer_norm": "PyTorch's layer norm is faster in f64",
+    "bf16_group_norm": "PyTorch's group norm is faster on contiguous bf16",
     "max_pool1d": "PyTorch's 1-D max pooling is faster without gradients",
 }
 # Without AMX, PyTorch is slow at products in bf16 and f16, so far smaller ones gain.

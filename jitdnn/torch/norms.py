@@ -12,7 +12,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from jitdnn.operators.normalization import Normalization
 from jitdnn.torch.gradient import Gradients
-from jitdnn.torch.layer import UNSUITED, Layer
+from jitdnn.torch.layer import SLOWER, UNSUITED, Layer
 from jitdnn.torch.library import Fill, torch_operator
 from jitdnn.torch.tensors import objection, wide_type
 
@@ -23,7 +23,9 @@ class LayerNorm(Layer, nn.LayerNorm):
     def forward(self, input: Tensor) -> Any:
         (weight, bias), shape = self._weight_and_bias(), self.normalized_shape
         if self._is_small(input, "layer_norm") or self._declines(
-            objection(input, weight, bias) or _misfit_in_rows(input, shape, weight, bias)
+            objection(input, weight, bias)
+            or _misfit_in_rows(input, shape, weight, bias)
+            or (SLOWER["f64_layer_norm"] if input.dtype == torch.float64 else None)
         ):
             return functional.layer_norm(input, shape, weight, bias, self.eps)
         return _layer_norm(input, weight, bias, len(shape), self.eps)[0]
@@ -49,7 +51,7 @@ class GroupNorm(Layer, nn.GroupNorm):
         if self._is_small(input, "group_norm") or self._declines(
             objection(input, weight, bias)
             or _misfit_in_groups(input, groups, weight, bias)
-            or (None if input.is_contiguous() or _has_channels_last(input) else UNSUITED)
+            or _misfit_in_layout(input)
         ):
             return functional.group_norm(input, groups, weight, bias, self.eps)
         return _group_norm(input, weight, bias, groups, self.eps)[0]
@@ -82,6 +84,12 @@ class InstanceNorm2d(_Instance, nn.InstanceNorm2d):
 
 class InstanceNorm3d(_Instance, nn.InstanceNorm3d):
     """`nn.InstanceNorm3d` on jitdnn."""
+
+
+def _misfit_in_layout(x: Tensor) -> str | None:
+    if x.is_contiguous():
+        return SLOWER["bf16_group_norm"] if x.dtype == torch.bfloat16 else None
+    return None if _has_channels_last(x) else UNSUITED
 
 
 def _has_channels_last(x: Tensor) -> bool:

@@ -211,15 +211,18 @@ def test_small_layers_give_pytorchs_own_bits(monkeypatch, stock, ours, x, calls)
 
 
 @pytest.mark.parametrize(
-    ("layer", "x"),
+    ("layer", "shape", "dtype"),
     [
-        (nn.BatchNorm1d(4), torch.ones(256, 4, 1024, dtype=torch.bfloat16)),
-        (nn.BatchNorm1d(512), torch.ones(2048, 512)),
-        (nn.MaxPool1d(2), torch.ones(8, 64, 1024)),
+        (nn.BatchNorm1d(4), (256, 4, 1024), torch.bfloat16),
+        (nn.BatchNorm1d(512), (2048, 512), torch.float32),
+        (nn.LayerNorm(1024), (4096, 1024), torch.float64),
+        (nn.GroupNorm(2, 4), (1024, 4, 1024), torch.bfloat16),
+        (nn.MaxPool1d(2), (8, 64, 1024), torch.float32),
     ],
 )
-def test_large_calls_that_would_lose_stay_with_pytorch(monkeypatch, layer, x):
+def test_large_calls_that_would_lose_stay_with_pytorch(monkeypatch, layer, shape, dtype):
     monkeypatch.undo()
+    layer, x = layer.to(dtype), torch.randn(shape[1:], dtype=dtype).expand(shape).contiguous()
     model = convert(nn.Sequential(copy.deepcopy(layer)))
     assert_close(model(x), layer(x), rtol=0, atol=0)
     assert "faster" in report(model).declined["0"]
