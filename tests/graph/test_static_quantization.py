@@ -284,3 +284,30 @@ def test_a_fused_formula_rounds_once_where_twice_would_do_the_same():
     assert np.array_equal(twice(x), layer(x))
     (equation,) = twice.graph(x).equations
     assert repr(equation.operator.formula).count("Cast") == 1
+
+
+def test_a_padded_layer_serves_images_of_any_size():
+    def layer(on, x):
+        x = on.dequantize_linear(x, np.float32(0.02), U8(99))
+        return on.conv(x, weights(on, (6, 4, 3, 3)), padding=1, stride=2)
+
+    compiled = jitdnn.jit(lambda x: layer(ops, x))
+    for shape in (2, 4, 9, 9), (3, 4, 12, 10), (3, 4, 11, 13), (0, 4, 5, 5):
+        x = integers(shape, U8)
+        assert np.allclose(compiled(x), layer(Simulated(), x), atol=1e-5)
+
+
+def test_slices_of_weights_keep_their_own_scales():
+    def layer(on, x):
+        w = weights(on, (12, 20))[9:2:-2, 4:]
+        return on.linear(on.dequantize_linear(x, np.float32(0.02)), w)
+
+    (line,) = check(layer, integers((3, 16), S8))
+    assert "integer_linear" in line
+
+
+def test_a_scale_has_a_gradient():
+    q = integers((4, 3), U8)
+    gradient = jitdnn.grad(lambda scale: ops.dequantize_linear(q, scale, 7).sum())
+    for each in gradient, jitdnn.jit(gradient):
+        assert each(np.ones(3, np.float32)).tolist() == (np.int32(q) - 7).sum(0).tolist()
