@@ -57,6 +57,7 @@ class WatchedBackend:
             elif reason := node.meta.get("jitdnn_fallback"):
                 work = Work(role, (str(node.target),), reason, 1, 0)
                 node.target = self._timed_fallback(node.target, work)
+        outer.recompile()
         return outer
 
     def _timed_part(self, part: Part, role: Role) -> Callable[..., Any]:
