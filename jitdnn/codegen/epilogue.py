@@ -58,11 +58,8 @@ class Epilogue:
     def after_adding(self, addend: View | None) -> Epilogue:
         return self._after(operator.add, addend)
 
-    def after_multiplying(self, *factors: View | None) -> Epilogue:
-        epilogue = self
-        for factor in reversed(factors):
-            epilogue = epilogue._after(operator.mul, factor)
-        return epilogue
+    def after_multiplying(self, factor: View | None) -> Epilogue:
+        return self._after(operator.mul, factor)
 
     def _after(self, first: Callable[[Traced, Traced], Traced], operand: View | None) -> Epilogue:
         if operand is None:

@@ -83,7 +83,7 @@ def less_zero_point(schedule: Schedule, view: View, zero_points: View | None, fi
         return view
     sizes = dict(sorted(view.sizes.items(), key=lambda item: item[0] == finest))
     centred = scratch(f"centred_{view.buffer.name}", Word.s16, sizes)
-    schedule.map(lambda value, zero: value - zero, centred, view, zero_points)
+    schedule.map(lambda value, zero: value - zero, centred, view, zero_points, dtype=data_type.f32)
     return centred
 
 

@@ -172,7 +172,7 @@ class Convolution(Weighted):
 
         is_gradient = roles is BACKWARD_WEIGHTS
         if roles is FORWARD:
-            then, bias = tensors.epilogue(dst).after_adding(bias).after_multiplying(*scales), None
+            then, bias = tensors.scaling(tensors.epilogue(dst).after_adding(bias), *scales), None
         elif roles is BACKWARD_DATA:
             then = tensors.epilogue(src)
         if is_gradient and self.transposed:
@@ -264,7 +264,7 @@ class Convolution(Weighted):
 
 def _scales_of_results(
     tensors: Tensors, src_axes: Sequence[str], weights_axes: Sequence[str]
-) -> list[View | None]:
+) -> tuple[View | None, View | None]:
     """Those of src and of the weights, on dst's axes."""
     of_src = tensors.scales_along("src", src_axes, kept=["batch"])
     of_weights = tensors.scales_along("weights", weights_axes, kept=["group", "output"])
@@ -272,7 +272,7 @@ def _scales_of_results(
         of_weights = of_weights.merged("channel", ["group", "output"])
         if of_weights is None or of_weights["channel"].size != tensors.shape("dst")[1]:
             raise UnimplementedError("the scales of weights in groups need the mask 0 or 3")
-    return [of_src, of_weights]
+    return of_src, of_weights
 
 
 def _of_dst(axis: str) -> str:

@@ -43,7 +43,7 @@ class Reorder(AnyShape):
     def plan(self, schedule: Schedule, tensors: Tensors) -> None:
         src, dst = tensors.views(("src", "dst"), any_axes(len(tensors.shape("src")))).values()
         then = tensors.epilogue(dst).after_multiplying(tensors.scales(src))
-        if zero_points := tensors.zero_points(src):
+        if zero_points := tensors.narrow_zero_points(src):
             schedule.map(lambda value, zero: value - zero, dst, src, zero_points, then=then)
         elif then:
             schedule.map(lambda value: value, dst, src, then=then)

@@ -129,7 +129,7 @@ class _Factor:
     ) -> None:
         self._tensors, self._name, self._axes, self._summed = tensors, name, axes, summed
         whole = tensors.stored(name, axes)
-        self._numbers = tensors.scales(whole), tensors.stored_zero_points(whole)
+        self._numbers = tensors.scales(whole), tensors.zero_points(whole)
         self._broadcast = {axis: 0 for axis in batches if whole[axis].size == 1}
         self.stored = whole.at(**self._broadcast)
 

@@ -90,7 +90,7 @@ class InnerProduct(Weighted):
         ):
             x, w = (cast(View, view.merged("feature", order)) for view in (src, weights))
             if roles is FORWARD:
-                then = tensors.epilogue(dst).after_adding(bias).after_multiplying(*scales)
+                then = tensors.scaling(tensors.epilogue(dst).after_adding(bias), *scales)
                 x, w = tensors.factors(x, w, dst, along=("feature", "feature"))
                 plan_product(
                     schedule, x, w, dst, then, axes=("batch", "output", "feature"), zeros=zeros

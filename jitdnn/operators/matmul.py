@@ -76,7 +76,7 @@ class MatMul(Operator):
         then = tensors.epilogue(dst)
         if "bias" in tensors:
             then = then.after_adding(tensors.operand("bias", list(dst.axes)))
-        then = then.after_multiplying(*scales)
+        then = tensors.scaling(then, *scales)
         src, weights = tensors.factors(src, weights, dst, along="kk")
         if not (zero and zero.value.axes):
             shared = [axis for axis in batches if axis not in weights.axes]

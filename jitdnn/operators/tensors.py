@@ -81,25 +81,23 @@ class Tensors:
             dst,
             self._masked("output scales", dst),
             self.scales(dst),
-            self.zero_points(dst),
+            self.narrow_zero_points(dst),
             lambda name: self.operand(name, list(dst.axes)),
         )
 
     def zero_points(self, tensor: View) -> View | None:
-        """Those that the attributes give a tensor, as `view` gave it.
+        """Those that the attributes give a tensor, as `view` gave it."""
+        return self._masked("zero points", tensor) or self._per_call("zero_points", tensor)
 
-        They are in a type that does not make arithmetic on the tensor any wider.
-        """
-        view, dtype = self.stored_zero_points(tensor), compute_type(tensor.dtype)
+    def narrow_zero_points(self, tensor: View) -> View | None:
+        """The same in a type that does not make arithmetic on the tensor any wider, as s32 does."""
+        view, dtype = self.zero_points(tensor), compute_type(tensor.dtype)
         if view is None or compute_type(view.dtype, dtype) is dtype:
             return view
         name = view.buffer.name
         floats = scratch(f"float_{name}", dtype, {"element": product(self.shape(name))})
         self._schedule.copy(replace(floats, buffer=view.buffer), floats)
         return replace(view, buffer=floats.buffer)
-
-    def stored_zero_points(self, tensor: View) -> View | None:
-        return self._masked("zero points", tensor) or self._per_call("zero_points", tensor)
 
     def scales(self, tensor: View) -> View | None:
         return self._masked("scales", tensor) or self._per_call("scales", tensor)
@@ -120,6 +118,14 @@ class Tensors:
 
     def common_scale(self, name: str) -> View | None:
         return self.scales_along(name, any_axes(len(self.shape(name))), kept=())
+
+    def scaling(self, then: Epilogue, of_src: View | None, of_weights: View | None) -> Epilogue:
+        """With both scales first. A single one joins the other beforehand, to spare registers."""
+        if of_src is None or of_weights is None or of_src.axes:
+            return then.after_multiplying(of_src).after_multiplying(of_weights)
+        both = scratch("scales", compute_type(self._layouts["dst"].data_type), of_weights.sizes)
+        self._schedule.map(lambda a, b: a * b, both, of_src, of_weights)
+        return then.after_multiplying(both)
 
     def factors(
         self, a: View, b: View, result: View, along: Sequence[str], taps: int = 1

@@ -10,8 +10,9 @@ BYTES = frozenset({data_type.u8, data_type.s8})
 INTEGERS = BYTES | {data_type.s32}
 # Only a graph has s16, for weights that have lost their zero points.
 _WEIGHTS = data_type.s8, data_type.s16
+_AFTER_INTEGER_SUMS = INTEGERS | {data_type.f32, data_type.bf16, data_type.f16}
 _FLOATS = "all f64, or a mix of f32 with one of bf16 and f16"
-_QUANTIZED = "src u8 or s8 with weights s8, and bias and dst in f32, s32, s8 or u8"
+_QUANTIZED = "src u8 or s8 with weights s8, and bias and dst in any type but f64"
 
 
 def common_float_type(tensors: Mapping[str, MemoryDesc], also: str = "") -> data_type:
@@ -44,6 +45,6 @@ def check_product_types(tensors: Mapping[str, MemoryDesc]) -> data_type:
     """The same for the layers with weights, whose forward pass may be quantized."""
     types = {name: desc.data_type for name, desc in tensors.items()}
     is_quantized = types.pop("src", None) in BYTES and types.pop("weights", None) in _WEIGHTS
-    if is_quantized and set(types.values()) <= {data_type.f32, data_type.s32, *BYTES}:
+    if is_quantized and set(types.values()) <= _AFTER_INTEGER_SUMS:
         return data_type.f32
     return common_float_type(tensors, f"forward only, {_QUANTIZED}")

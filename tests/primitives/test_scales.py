@@ -159,6 +159,12 @@ def test_int8_matmul_scales_then_adds_the_bias_then_divides_by_dst():
     )
 
 
+@pytest.mark.parametrize(("dst", "depth"), [("f16", 16), ("bf16", 2500), ("s32", 16)])
+def test_common_scales_and_results_that_are_not_bytes(dst, depth):
+    scales = {SRC: Given(), WEIGHTS: Given()}
+    check_matmul(md((3, depth), "s8"), md((depth, 9), "s8"), dst, scales=scales)
+
+
 def test_inner_product():
     scales = {SRC: Given(), WEIGHTS: Given(1, dtype="bf16"), DST: Given(2)}
     zero_points = {SRC: Given(2), DST: Given()}
@@ -181,7 +187,7 @@ def test_convolutions(reference, groups, zero_mask):
         kind,
         lambda attr: describe(kind, desc, attr=attr),
         lambda x: reference.forward(x[SRC], x[WEIGHTS], x[BIAS], geometry=geometry),
-        scales={SRC: Given(1), WEIGHTS: Given(3 if groups else 1), DST: Given()},
+        scales={SRC: Given(zero_mask // 2), WEIGHTS: Given(3 if groups else 1), DST: Given()},
         zero_points={SRC: Given(zero_mask), DST: Given(2)},
     )
 

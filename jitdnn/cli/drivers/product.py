@@ -75,7 +75,7 @@ class Product(Problem):
         if not self.is_int8:
             return super().random_values(name, rng)
         dims, dtype = self.inputs[name].dims, self.inputs[name].dtype
-        if self.settings.attr_scales and (self.result_type in ("s8", "u8") or self.post_ops):
+        if self.settings.attr_scales and (self.result_type in ("s8", "u8", "f16") or self.post_ops):
             return self._small_values(name, rng)
         if name == "weights":
             half = LARGEST_WEIGHT // 2
