@@ -52,7 +52,7 @@ def repeated(function, x):
         return made[-1]
 
     with torch.no_grad():
-        compiled = torch.compile(function, backend=backend)
+        compiled = torch.compile(function, backend=backend, dynamic=False)
         for _ in range(3):
             compiled(x)
     return made[0]
@@ -62,6 +62,14 @@ def test_a_repeated_call_still_sees_how_its_tensors_differ():
     x = torch.arange(9.0).reshape(3, 3)
     for other in x.T, x._neg_view(), torch.arange(12.0)[3:].view(3, 3), x[:1].expand(3, 3):
         assert torch.equal(repeated(lambda x: x + 1, x)(other)[0], other + 1)
+
+
+def test_calls_may_repeat_with_no_tensor_a_scalar_or_an_empty_one():
+    compiled = torch.compile(lambda x: (torch.arange(3) + 1, x), backend=compile_graph)
+    for _ in range(4):
+        assert compiled(1)[0].tolist() == [1, 2, 3]
+    for x in torch.tensor(2.0), torch.ones(0, 3):
+        assert torch.equal(repeated(lambda x: x + 1, x)(x)[0], x + 1)
 
 
 @pytest.mark.parametrize("size", [0, 44])

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from jitdnn.codegen.fields import Field, same_ir
 from jitdnn.runtime import code
+from jitdnn.torch.tensors import is_intercepted
 
 Check = Callable[[tuple[Tensor, ...]], object]
 _Same = Callable[[bytes, tuple[Tensor, ...]], int]
@@ -35,7 +36,7 @@ def check_for(tensors: Sequence[Tensor]) -> Check:
     """It takes as many. True means these very tensors, unchanged; false may only mean unsure."""
     if not tensors:
         return lambda later: True
-    same = _same()
+    same = None if is_intercepted() else _same()  # A mode would get to make the samples.
     if same is None or any(type(each) not in (Tensor, nn.Parameter) for each in tensors):
         return lambda later: False
     return partial(same, b"".join(map(_record, tensors)))
