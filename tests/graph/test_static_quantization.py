@@ -173,6 +173,7 @@ def test_it_stays_in_the_bytes_that_suit_the_cpu(isa, inner, byte):
         "integer_linear",
     ]
     assert all(f": {inner}[" in line for line in lines)
+    assert not any("| relu |" in line for line in lines)  # Saturation does their work.
 
 
 @pytest.mark.parametrize(("dtype", "zero"), [(S8, 0), (U8, 128), (U8, 101), (S8, -9), (U8, 0)])
@@ -311,3 +312,12 @@ def test_a_scale_has_a_gradient():
     gradient = jitdnn.grad(lambda scale: ops.dequantize_linear(q, scale, 7).sum())
     for each in gradient, jitdnn.jit(gradient):
         assert each(np.ones(3, np.float32)).tolist() == (np.int32(q) - 7).sum(0).tolist()
+
+
+@pytest.mark.parametrize("zero", [U8(100), U8(101)])
+def test_an_integer_layers_ties_go_to_even(zero):
+    def layer(on, x):
+        x, w = (on.dequantize_linear(each, np.float32(1)) for each in (x, np.eye(8, dtype=S8)))
+        return on.quantize_linear(on.linear(x, w), np.float32(2), zero)
+
+    check(layer, integers((9, 8), S8), tolerance=0)

@@ -26,8 +26,11 @@ def quantized(x: Tracer, scale: Tracer, zero: Tracer | None, dtype: Any) -> Trac
 def requantized(x: Tracer, reciprocal: Tracer, zero: Tracer | None, dtype: Any) -> Tracer:
     """The same for f32, by a multiplication. Its last bit may differ from the quotient's."""
     stored = data_type_of(dtype)
+    is_even = zero is not None and zero.value.constant and not (zero.value.constant.array % 2).any()
 
     def function(x: Traced, reciprocal: Traced, zero: Traced | None = None) -> Traced:
+        if zero is not None and is_even:  # It leaves ties as they are, so the store can round.
+            return apply("multiply_add", x, reciprocal, zero)
         return _shifted(x * reciprocal, zero, data_type.f32, stored)
 
     return _applied(Requantize, "quantize", function, [x, reciprocal, zero], data_type.f32, stored)

@@ -18,7 +18,9 @@ from jitdnn.graph.arrays.quantized import dequantized, quantized, requantized
 from jitdnn.graph.arrays.shaping import broadcast_to, viewed
 from jitdnn.graph.folding import folded
 from jitdnn.graph.graph import Equation, Graph, Value
+from jitdnn.graph.passes.dead_code import remove_dead_code
 from jitdnn.graph.passes.padding import is_filled
+from jitdnn.graph.passes.views import simplify_views
 from jitdnn.graph.patterns import is_same, number_in
 from jitdnn.graph.rewriting import Rewrite, after_views, inputs_of, rewritten
 from jitdnn.graph.sizes import is_symbolic
@@ -66,6 +68,7 @@ class _Form(NamedTuple):
 def use_integers(graph: Graph) -> Graph:
     if not any(isinstance(each.operator, Dequantize) for each in graph.equations):
         return graph
+    graph = remove_dead_code(simplify_views(graph))
     return rewritten(graph, _Rule(graph))
 
 
