@@ -89,6 +89,7 @@ CASES = [
 ]
 # These have tests of their own.
 OTHERS = {"PackedWeight", "kernels", "pack", "scaled_dot_product_attention", "stop_gradient", "vjp"}
+OTHERS |= {"QuantizedWeight", "dequantize_linear", "quantize", "quantize_linear"}
 
 
 def leaves(tree):
