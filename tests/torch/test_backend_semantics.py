@@ -157,7 +157,10 @@ def test_strides_that_fake_tensors_get_wrong():
         given = F.batch_norm(x, y[:, 0], y[:, 1])
         return measured, given, x // y, torch.div(x, y, rounding_mode="floor")
 
-    as_eager(f, torch.randn(2, 5, 3).mT, torch.rand(3, 5) + 1)
+    x, y = torch.randn(2, 5, 3).mT, torch.rand(3, 5) + 1
+    as_eager(f, x, y)
+    select = compiled(lambda x, mask: x[mask].mT // y.T, fullgraph=True, fallback=True)
+    assert_close(select(x, torch.tensor([True, True])), x.mT // y.T)
 
 
 @slow

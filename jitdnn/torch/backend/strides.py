@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from jitdnn.torch.backend.translation import layout_of
 
@@ -19,13 +20,13 @@ aten = torch.ops.aten
 
 def _batch_norm(operator: Any, x: Tensor, *others: Any) -> Any:
     memory_format = suggest_memory_format(x)
-    if x.is_contiguous(memory_format=memory_format):
+    if free_unbacked_symbols(x) or x.is_contiguous(memory_format=memory_format):
         return NotImplemented
     return operator(x.clone(memory_format=memory_format), *others)
 
 
 def _division(operator: Any, a: Any, b: Any, **settings: Any) -> Any:
-    if not all(isinstance(x, Tensor) and x.ndim for x in (a, b)):
+    if not all(isinstance(x, Tensor) and x.ndim for x in (a, b)) or free_unbacked_symbols((a, b)):
         return NotImplemented
     wanted = torch.eq(a, b)
     if layout_of(a) == layout_of(b) or wanted.is_contiguous():
