@@ -25,6 +25,7 @@ from jitdnn.core.keys import *  # noqa: F403
 from jitdnn.core.layout import RUNTIME_DIM_VAL, RUNTIME_SIZE_VAL
 from jitdnn.core.memory import memory
 from jitdnn.core.post_ops import post_ops
+from jitdnn.exporting.export import export
 from jitdnn.ops import grad, jit, value_and_grad
 from jitdnn.primitives.binary import binary
 from jitdnn.primitives.combine import concat, sum
@@ -77,7 +78,6 @@ from jitdnn.primitives.softmax import (
 )
 from jitdnn.runtime import thread_limits as _thread_limits  # noqa: F401 (it registers itself)
 from jitdnn.runtime.cache import cache_clear, cache_info, set_primitive_cache_capacity
-from jitdnn.runtime.export import export
 from jitdnn.runtime.settings import get_num_threads, set_num_threads, set_verbose
 from jitdnn.tuning.tuner import TuningResult, tune
 from jitdnn.tuning.warm_up import WarmUpResult, warm_up

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jitdnn.cli import commands
+from jitdnn.cli import FOR_MODELS, commands
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -54,17 +54,21 @@ def flags_of(name, command):
 
 
 def surface():
+    import jitdnn.onnx
     import jitdnn.torch
 
     listed = set()
-    for module in jitdnn, jitdnn.math, jitdnn.ops, jitdnn.torch:
+    for module in jitdnn, jitdnn.math, jitdnn.ops, jitdnn.torch, jitdnn.onnx:
         for name in sorted(module.__all__, key=lambda name: (name != "primitive", name)):
             yield from lines_of(f"{module.__name__}.{name}", getattr(module, name), listed)
     yield from flags_of("$ jitdnn", commands)
+    for word, command in FOR_MODELS.items():
+        yield from flags_of(f"$ jitdnn {word} MODEL", command)
 
 
 def test_the_public_names_and_signatures_are_those_that_were_promised():
     pytest.importorskip("torch")
+    pytest.importorskip("onnx")
     assert list(dict.fromkeys(surface())) == PINNED.read_text().splitlines()
 
 

@@ -16,7 +16,7 @@ LAYERS = [
     {"operators"},
     {"graph"},
     {"primitives", "ops", "reference", "math"},
-    {"torch", "tuning"},
+    {"torch", "onnx", "tuning", "exporting"},
     {"__init__"},
     {"cli"},
     {"__main__"},

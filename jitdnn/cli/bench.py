@@ -87,6 +87,7 @@ def bench(
     jitdnn bench matmul 8x128x64:8x64x128 --threads 1,2
     jitdnn bench rnn t25mb32sic512 --alg vanilla_lstm --dir fwd,bwd
     jitdnn bench reorder 32x64x56x56 --stag nchw --dtag nChw16c
+    jitdnn bench model.onnx --help
     """
     if only_list:
         listed = [str(problem) for problem in selection.read()]

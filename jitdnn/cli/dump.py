@@ -61,17 +61,21 @@ def dump(selection: Selection, plans: list[PlanRequest], emit: str, isa: str | N
                 print(f"skipped: {refusal}")
 
 
+def takes_output(command: Callable[..., None]) -> Callable[..., None]:
+    named = click.option("--name", help="The C function's name.  [default: that of the file]")
+    return click.option(
+        "--output",
+        "-o",
+        required=True,
+        type=click.Path(path_type=Path),
+        help="The object file, such as layer.o. The other files go beside it.",
+    )(named(command))
+
+
 @click.command()
 @selects_problems
 @takes_plans
-@click.option(
-    "--output",
-    "-o",
-    required=True,
-    type=click.Path(path_type=Path),
-    help="The object file, such as layer.o. The header goes beside it.",
-)
-@click.option("--name", help="The C function's name.  [default: that of the file]")
+@takes_output
 @click.option("--isa", metavar="ISA", help="Emit for another instruction set, such as neon.")
 def export(
     selection: Selection, plans: list[PlanRequest], output: Path, name: str | None, isa: str | None

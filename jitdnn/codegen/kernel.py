@@ -84,13 +84,7 @@ def points(grid: Grid) -> Index:
 
 def generate(kernel: Kernel) -> Listing:
     k = KernelBuilder(kernel)
-    header_and_sizes = HEADER | dict.fromkeys(kernel.sizes, I64)
-    with k.function("run", {"table": POINTER}, exported=True, is_cold=True):
-        k.emit_steps(kernel.steps, header_and_sizes | dict.fromkeys(kernel.tensors, POINTER))
-    with k.function("scratch_bytes", {"table": POINTER}, exported=True, is_cold=True) as function:
-        k.unpack("table", header_and_sizes)
-        k.bind_definitions()
-        function.result = k.integer(k.scratch_bytes)
+    k.emit_kernel(kernel, "run", "scratch_bytes", exported=True)
     scratch = {buffer: padded_bytes(buffer) for buffer in k.scratch_offsets}
     return Listing(k.module(), tuple(k.phases), scratch, k.scratch_bytes)
 
@@ -106,6 +100,18 @@ class KernelBuilder(Builder):
         self.scratch_bytes: Index = 0
         self._task: tuple[Grid, Index] = {}, 0
         self._has_streamed = False
+
+    def emit_kernel(self, kernel: Kernel, run: str, scratch_bytes: str, exported: bool) -> None:
+        """A kernel's two functions, by these names. A module may hold several kernels."""
+        self.kernel, self.scratch_offsets, self.scratch_bytes = kernel, {}, 0
+        self._has_streamed = False
+        header_and_sizes = HEADER | dict.fromkeys(kernel.sizes, I64)
+        with self.function(run, {"table": POINTER}, exported, is_cold=True):
+            self.emit_steps(kernel.steps, header_and_sizes | dict.fromkeys(kernel.tensors, POINTER))
+        with self.function(scratch_bytes, {"table": POINTER}, exported, is_cold=True) as function:
+            self.unpack("table", header_and_sizes)
+            self.bind_definitions()
+            function.result = self.integer(self.scratch_bytes)
 
     def emit_steps(self, steps: Sequence[Step], table: Mapping[str, Type]) -> None:
         """Splits a long list into functions, each of which loads only what it uses of `table`."""

@@ -240,6 +240,8 @@ def _merge_axes(views: Sequence[View]) -> list[View]:
     single = {name: 0 for name, size in sizes.items() if size == 1}
     sizes = {name: size for name, size in sizes.items() if size != 1} or {"element": 1}
     merged = [view.at(**single) for view in views]
+    # An axis of size 1 broadcasts, as an absent one does.
+    merged = [view.at(**{name: 0 for name in sizes if view[name].size == 1}) for view in merged]
     merged = [
         view.with_axes(**{name: Axis(n, 0) for name, n in sizes.items() if name not in view.axes})
         for view in merged

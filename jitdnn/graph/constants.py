@@ -123,6 +123,13 @@ def aligned_like(layout: Strided, dtype: eager.DType) -> Array:
     return np.ndarray(layout.shape, dtype, raw, 0, strides)
 
 
+def aligned_copy(array: Array) -> Array:
+    """In C order, on a cache line."""
+    copy = aligned_like(Strided.dense(array.shape), array.dtype)
+    copy[...] = array
+    return copy
+
+
 def _unpacked(desc: MemoryDesc, copy: memory) -> Array:
     array = aligned_like(Strided.dense(desc.dims), desc.data_type.numpy_dtype)
     _reorder(desc, describe(array), copy, array)

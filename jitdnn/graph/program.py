@@ -42,6 +42,15 @@ class _Kernel(NamedTuple):
     launchable: Launchable
 
 
+class NamedProgram(NamedTuple):
+    """A program, with what its user calls it and each of its inputs and outputs."""
+
+    program: "Program"
+    title: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
 class Programs:
     """Makes the programs of one graph. Each starts from an earlier one, if it can."""
 
@@ -80,7 +89,7 @@ class Program:
         earlier: "Program | None" = None,
     ) -> None:
         """It takes from an earlier program of the blueprint all that the sizes leave unchanged."""
-        self.blueprint, self._sizes, self._numbers, self._inputs = blueprint, sizes, numbers, inputs
+        self.blueprint, self._sizes, self._numbers, self.inputs = blueprint, sizes, numbers, inputs
         self._kernels: list[_Kernel] = self._kernels_after(earlier)
         self.arena: Arena = self._arena_after(earlier)
         self._arrays = dict(blueprint.arrays)
@@ -133,7 +142,7 @@ class Program:
 
     @cached_property
     def _shortcut(self) -> ArrayShortcut:
-        inputs = zip(self.blueprint.graph.inputs, self._inputs, strict=True)
+        inputs = zip(self.blueprint.graph.inputs, self.inputs, strict=True)
         layouts = [(value.dtype, *layout[:2]) for value, layout in inputs]
         return ArrayShortcut([*layouts, *self.results], self._sequence)
 
@@ -246,19 +255,22 @@ class Program:
     def _operand_address(
         self, call: Call, position: int, address: Callable[[Value, int], Address]
     ) -> Address:
+        buffer, offset = self.operand(call, position)
+        if isinstance(buffer, Value):
+            return address(buffer, offset)
+        return Address.fixed(address_of(buffer) + offset)
+
+    def operand(self, call: Call, position: int) -> tuple[Value | Array, int]:
+        """A parameter of a call's kernel: a buffer or a constant's array, and an offset in it."""
         buffer, offset = call.operands[position]
         if offset is not None:
-            if buffer in self._arrays:
-                return Address.fixed(address_of(self._arrays[buffer]) + self._numbers[offset])
-            return address(buffer, self._numbers[offset])
+            return self._arrays.get(buffer, buffer), self._numbers[offset]
         assert buffer.constant
         lowered = self._kernels[call.layer].lowered
         if lowered.preparation:
             self._prepared[call.equation] = buffer.constant.made_by(lowered.preparation)
-            weights = self._prepared[call.equation].array
-        else:
-            weights = buffer.constant.packed(lowered.parameters[position].desc).get_data_handle()
-        return Address.fixed(address_of(weights))
+            return self._prepared[call.equation].array, 0
+        return buffer.constant.packed(lowered.parameters[position].desc).get_data_handle(), 0
 
     def _address(self, buffer: Value, offset: int) -> Address:
         if buffer in self.arena.offsets:

@@ -13,6 +13,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jitdnn.codegen.elements import Word
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.target import Target
@@ -78,6 +80,12 @@ class Quantization(NamedTuple):
         words = replace(words, buffer=replace(words.buffer, read_as=self.word))
         zero_points = columns("zero_points", "group") if "zero_points" in tensors else None
         return QuantizedFactor(words, columns("scales", "group"), zero_points, self.group_size)
+
+
+def in_panels(rows: Any) -> Any:
+    """From (outputs, n) to (panels, n, 16)."""
+    whole = np.pad(rows, [(0, -len(rows) % PANEL), (0, 0)])
+    return whole.reshape(-1, PANEL, rows.shape[1]).swapaxes(1, 2)
 
 
 @dataclass(frozen=True)

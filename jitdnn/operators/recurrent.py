@@ -44,6 +44,8 @@ CELLS = {
     "lstm": Cell(algorithm.vanilla_lstm),
     "lstm_projected": Cell(algorithm.vanilla_lstm, has_projection=True),
     "gru": Cell(algorithm.lbr_gru, is_reset_first=True),
+    # ONNX's default, which resets the state before its product.
+    "gru_plain": Cell(algorithm.vanilla_gru),
     "rnn_tanh": Cell(algorithm.vanilla_rnn, algorithm.eltwise_tanh),
     "rnn_relu": Cell(algorithm.vanilla_rnn, algorithm.eltwise_relu),
 }

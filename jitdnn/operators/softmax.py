@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jitdnn.codegen.target import Target
 from jitdnn.core import traced_reductions as along
-from jitdnn.core.traced_math import exp, exp_of_nonpositive, log, where
+from jitdnn.core.traced_math import exp, exp_of_nonpositive, log1p, where
 from jitdnn.core.tracing import Traced
 from jitdnn.kernels.rows.planner import plan_rows
 from jitdnn.kernels.schedule import Schedule
@@ -57,8 +57,12 @@ class Softmax(Operator):
 
     def _forward(self, src: Traced) -> dict[str, Traced]:
         gap = src - along.max(src, self._row)
-        total = along.sum(exp_of_nonpositive(gap), self._row)
-        return {"dst": gap - log(total) if self.is_log else exp_of_nonpositive(gap) * (1 / total)}
+        powers = exp_of_nonpositive(gap)
+        if not self.is_log:
+            return {"dst": powers * (1 / along.sum(powers, self._row))}
+        # Summed with the largest term, which is 1, a near certainty's few digits would be lost.
+        ties = along.sum(where(gap == 0, 1, 0), self._row)
+        return {"dst": gap - log1p(along.sum(where(gap == 0, 0, powers), self._row) + (ties - 1))}
 
     def _backward(self, diff_dst: Traced, **saved: Traced) -> dict[str, Traced]:
         dst = (saved if "dst" in saved else self._forward(saved["src"]))["dst"]

@@ -11,6 +11,9 @@ from jitdnn.operators.operator import Names, Shapes
 from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.weighted import Weighted
 
+# A longer sum of products of bytes might not fit s32.
+MOST_TERMS = 2**31 // 255**2
+
 
 @dataclass(frozen=True)
 class Quantize(Compute):

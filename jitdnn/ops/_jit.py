@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.core.layout import Ints
 from jitdnn.graph.graph import Graph
 from jitdnn.graph.profile import Profile, profile
-from jitdnn.graph.program import Program
+from jitdnn.graph.program import NamedProgram, Program
 from jitdnn.graph.tracer import Trace, active
 from jitdnn.graph.traces import Traces
 from jitdnn.operators.eager import Array, watcher
@@ -20,7 +21,7 @@ from jitdnn.operators.views import Strided
 from jitdnn.ops._arguments import refusal
 from jitdnn.ops._compiling import Compiled, as_arrays, layouts_of, traced_inputs
 from jitdnn.ops._results import checked_result
-from jitdnn.ops._trees import ARRAY, Static, Structure, flatten, unflatten
+from jitdnn.ops._trees import ARRAY, Static, Structure, flatten, paths, unflatten
 from jitdnn.runtime import cache, tuning_records
 from jitdnn.runtime.lowered import Lowered
 
@@ -109,6 +110,19 @@ class Jitted:
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Runs it a few times, with a timer round each kernel. The result prints as a table."""
         return profile(*self._inspected(args, kwargs)[1:])
+
+    def __exported__(self, example: object) -> NamedProgram:
+        if not isinstance(example, tuple):
+            raise InvalidArgumentsError("example must be a tuple of the function's arguments")
+        leaves: list[Any] = []
+        structure = self._flatten(example, {}, leaves)
+        compiled, program, _ = self._prepare(structure, leaves)
+        if compiled.hidden or compiled.updated:
+            raise UnimplementedError(
+                "it draws random numbers or updates an array in place, which C code would not do"
+            )
+        inputs, outputs = paths(structure[0], "args"), paths(compiled.structure, "result")
+        return NamedProgram(program, self._name, [*inputs], [*outputs])
 
     def _inspected(self, args: Any, kwargs: Any) -> tuple[Compiled, Program, list[Array]]:
         leaves: list[Any] = []

@@ -7,8 +7,7 @@ import numpy as np
 
 from jitdnn.graph.quantized_weight import QuantizedWeight, checked_quantization, from_parts
 from jitdnn.graph.tracer import Tracer, active, unsupported
-from jitdnn.kernels.product.quantized import PANEL
-from jitdnn.operators.quantized_product import Quantization, QuantizedProduct
+from jitdnn.operators.quantized_product import Quantization, QuantizedProduct, in_panels
 from jitdnn.ops._arguments import floats, refusal
 from jitdnn.ops._jit import jit
 from jitdnn.ops._packing import Weight
@@ -80,9 +79,3 @@ def in_words(integers: Any, own: Quantization) -> Any:
     fields = np.pad(integers, [(0, 0), (0, 0), (0, padding)]).reshape(own.outputs, -1, count)
     masked = fields & ((1 << own.bits) - 1)
     return sum(masked[..., field] << (field * own.bits) for field in range(count))
-
-
-def in_panels(rows: Any) -> Any:
-    """From (outputs, n) to (panels, n, 16)."""
-    whole = np.pad(rows, [(0, -len(rows) % PANEL), (0, 0)])
-    return whole.reshape(-1, PANEL, rows.shape[1]).swapaxes(1, 2)

@@ -8,6 +8,8 @@ import ctypes
 import sys
 import threading
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from jitdnn.core import system
@@ -19,6 +21,8 @@ _RUN_IN_TEAM = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 class _Loan(threading.local):
     # How many threads this thread's calls may use; 0 outside `borrowed`.
     count = 0
+    # The same for jitdnn's own threads; 0 outside `own_threads`.
+    own = 0
 
 
 _loan = _Loan()
@@ -39,9 +43,19 @@ class borrowed:
         _loan.count = self._before
 
 
+@contextmanager
+def own_threads(count: int) -> Iterator[None]:
+    """Within it, this thread's calls use so many of jitdnn's threads, whatever the setting is."""
+    before, _loan.own = _loan.own, min(count, settings.MAX_THREADS)
+    try:
+        yield
+    finally:
+        _loan.own = before
+
+
 def thread_count() -> int:
     """The most threads for a call that this thread makes now."""
-    return _loan.count or settings.get_num_threads()
+    return _loan.count or _loan.own or settings.get_num_threads()
 
 
 def with_workers(workers: int) -> tuple[int, int]:

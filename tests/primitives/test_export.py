@@ -12,8 +12,8 @@ import jitdnn
 from jitdnn import memory
 from jitdnn.cli import main
 from jitdnn.codegen.target import TARGETS
+from jitdnn.exporting.files import _checked_name
 from jitdnn.runtime import llvm
-from jitdnn.runtime.export import _checked_name
 from tests.check import convolution_desc, desc_of, describe, inner_product_desc, random_values
 
 # Reads the inputs from stdin, and writes the outputs twice: from one thread, and from three.

@@ -65,6 +65,9 @@ def _thread_count(text: str) -> int:
     return count
 
 
+takes_threads = comma_list("--threads", parse=_thread_count, help="Thread counts.")
+
+
 def selects_problems(command: Command) -> Command:
     """Add the shared arguments to a command, which receives them as one `Selection`."""
 
@@ -96,7 +99,7 @@ def selects_problems(command: Command) -> Command:
             for name, each in OPTIONS.items()
         ),
         *(click.option(f"--{name}", hidden=True, expose_value=False) for name in IGNORED),
-        comma_list("--threads", parse=_thread_count, help="Thread counts."),
+        takes_threads,
     ]
     decorated: Command = with_selection
     for parameter in reversed(parameters):

@@ -22,7 +22,7 @@ from jitdnn.graph.passes.norms import recognise_norms
 from jitdnn.graph.passes.ordering import hoist_equations
 from jitdnn.graph.passes.padding import fold_padding
 from jitdnn.graph.passes.products import choose_products
-from jitdnn.graph.passes.quantization import use_integers
+from jitdnn.graph.passes.quantization import convert_sums, use_integers
 from jitdnn.graph.passes.rounding import round_factors
 from jitdnn.graph.passes.scales import fold_scales
 from jitdnn.graph.passes.shared_loops import share_loops
@@ -50,6 +50,7 @@ def _recognition(for_gradient: bool) -> tuple[Pass, ...]:
 
 
 PASSES: tuple[Pass, ...] = (
+    convert_sums,
     use_integers,
     *_recognition(for_gradient=False),
     fold_padding,

@@ -5,7 +5,7 @@ concatenation. A layer of two such tensors becomes an integer layer and a formul
 sums. Fusion then makes that formula, and all up to the next quantization, the layer's epilogue.
 """
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -14,14 +14,14 @@ import numpy as np
 
 from jitdnn.codegen.elements import Word
 from jitdnn.core.tracing import Traced, apply
-from jitdnn.graph.arrays.quantized import dequantized, quantized, requantized
+from jitdnn.graph.arrays.quantized import dequantized, in_other_byte, integer_sums, quantized, requantized
 from jitdnn.graph.arrays.shaping import broadcast_to, viewed
 from jitdnn.graph.folding import folded
 from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.passes.dead_code import remove_dead_code
 from jitdnn.graph.passes.padding import is_filled
 from jitdnn.graph.passes.views import simplify_views
-from jitdnn.graph.patterns import is_same, number_in
+from jitdnn.graph.patterns import is_cast, is_same, number_in
 from jitdnn.graph.rewriting import Rewrite, after_views, inputs_of, rewritten
 from jitdnn.graph.sizes import is_symbolic
 from jitdnn.graph.tracer import Tracer
@@ -34,17 +34,15 @@ from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.operators.matmul import MatMul
 from jitdnn.operators.pooling import MaxPooling
 from jitdnn.operators.static_quantization import (
+    MOST_TERMS,
     Dequantize,
-    IntegerConvolution,
-    IntegerInnerProduct,
+    IntegerLayer,
     Quantize,
 )
 from jitdnn.operators.views import Alias, Broadcast, Reshape, Slice, Strided, Viewing
 from jitdnn.runtime import host
 
 _U8, _S8 = np.dtype(np.uint8), np.dtype(np.int8)
-# A longer sum of products of bytes might not fit s32.
-_MOST_TERMS = 2**31 // 255**2
 # Between these, a scale's reciprocal and its product with any byte are ordinary f32 numbers.
 _LEAST_SCALE, _LARGEST_SCALE = 2.0**-100, 2.0**100
 
@@ -63,6 +61,25 @@ class _Form(NamedTuple):
     @property
     def grid(self) -> tuple[DType, float, float] | None:
         return _grid(self.integers.dtype, self.scale, self.zero)
+
+
+def convert_sums(graph: Graph) -> Graph:
+    """An integer layer whose sums are cast to f32 gives those itself, and so takes an epilogue."""
+    if not any(isinstance(each.operator, IntegerLayer) for each in graph.equations):
+        return graph
+    return rewritten(graph, _as_floats)
+
+
+def _as_floats(trace: Rewrite, equation: Equation) -> list[Tracer] | None:
+    if not is_cast(equation) or equation.result.dtype != np.float32:
+        return None
+    chain = trace.chain_to(*equation.inputs.values())
+    if not chain or not isinstance(chain[0].operator, IntegerLayer):
+        return None
+    layer, *views = chain
+    tensors, name = inputs_of(trace, layer), layer.names[0]
+    sums = trace.apply(layer.operator, tensors, dtype=equation.result.dtype, name=name)["dst"]
+    return [after_views(views, sums)]
 
 
 def use_integers(graph: Graph) -> Graph:
@@ -193,20 +210,9 @@ def _integer_layer(
     trace, shape = src.integers.trace, weights.integers.shape
     # The axes of the outputs: their groups, if there are any, and those in a group.
     leading = 1 + len(shape) - src.integers.ndim
-    if prod(weights.scale.shape[leading:]) != 1 or prod(shape[leading:]) > _MOST_TERMS:
+    if prod(weights.scale.shape[leading:]) != 1 or prod(shape[leading:]) > MOST_TERMS:
         return None
-    centred = _centred(weights)
-    tensors = {"src": src.integers, "weights": centred}
-    if centred.dtype != _S8 and src.integers.ndim == 2 and _is_uniform_in_rows(weights.zero):
-        tensors |= _with_weights_zero(src, weights)
-    if src.zero is not None:
-        tensors["src_zero"] = src.zero.reshape(1)
-        if tensors["weights"].value.constant:
-            summed = tuple(range(leading, len(shape)))
-            tensors["weight_sums"] = tensors["weights"].sum(summed, dtype=np.int32).reshape(-1)
-    kind = IntegerConvolution if isinstance(operator, Convolution) else IntegerInnerProduct
-    layer = kind(**asdict(operator))
-    sums = trace.apply(layer, tensors, dtype=np.dtype(np.float32), name=f"integer_{name}")["dst"]
+    sums = integer_sums(operator, name, src.integers, src.zero, weights.integers, weights.zero)
 
     scale = weights.scale.reshape(weights.scale.shape[:leading])
     if scale.size != 1:
@@ -219,39 +225,8 @@ def _integer_layer(
     return scaled
 
 
-def _with_weights_zero(src: _Form, weights: _Form) -> dict[str, Tracer]:
-    """The tensors with which a linear layer's weights stay bytes, which VNNI needs."""
-    integers, _, zero = weights
-    if integers.dtype == _U8:
-        integers, zero = (_in_other_byte(each, _U8, weights.scale) for each in (integers, zero))
-    assert zero is not None
-    sums = src.integers.sum(1, dtype=np.int32)
-    if src.zero is not None:
-        sums = sums - src.zero.reshape(1).astype(np.int32) * integers.shape[1]
-    return {"weights": integers, "weights_zero": zero.reshape(-1), "src_sums": sums}
-
-
-def _is_uniform_in_rows(zero: Tracer | None) -> bool:
-    return zero is None or zero.shape[1] == 1
-
-
 def _scaled(sums: Traced, scale: Traced, bias: Traced | None = None) -> Traced:
     return sums * scale if bias is None else apply("multiply_add", sums, scale, bias)
-
-
-def _centred(weights: _Form) -> Tracer:
-    """Less their zero points: in s8 if they are known to fit it, and else in s16."""
-    integers, _, zero = weights
-    if zero is None and integers.dtype == _S8:
-        return integers
-    wide: Tracer = integers.astype(np.int16)
-    if zero is not None:
-        wide = wide - zero
-    if wide.value.constant:
-        fits = wide.value.constant.array.min() >= -128 and wide.value.constant.array.max() < 128
-    else:
-        fits = integers.dtype == _U8 and zero is not None and number_in(zero.value) == 128
-    return wide.astype(_S8) if fits else wide
 
 
 def _viewed(form: _Form, view: Equation, operator: Viewing) -> _Form | None:
@@ -295,12 +270,10 @@ def _quickest_byte() -> DType:
 
 
 def _in_other_byte(zero: Tracer | None, dtype: DType, scale: Tracer) -> Tracer:
-    """A zero point, or integers, if s8 replaces u8 or the other way round. `dtype` is the old."""
+    """A zero point for the same real numbers. `dtype` is its old type."""
     if zero is None:
         zero = scale.trace.lifted(np.zeros((1,) * scale.ndim, dtype))
-    shift, other = (128, _U8) if dtype == _S8 else (-128, _S8)
-    moved: Tracer = (zero.astype(np.int16) + shift).astype(other)
-    return moved
+    return in_other_byte(zero)
 
 
 def _unless_zero(zero: Tracer | None) -> Tracer | None:

@@ -1,0 +1,1 @@
+"""`bench`, `dump` and `export` for an ONNX file."""

@@ -1,0 +1,100 @@
+"""Lookups by tensors of indices, and updates at such positions."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from jitdnn.graph.arrays import creation
+from jitdnn.graph.arrays.indexing import updated
+from jitdnn.onnx.translation import Role, choice, number, translates
+
+_UPDATES = {"none": "set", "add": "add"}
+
+
+def _picked(x: Any, indices: Any, axis: int = 0) -> Any:
+    return np.take(x, indices.astype(np.int64), axis)
+
+
+@translates("Gather", role=Role.SELECTS, folding=_picked)
+def gather(x: Any, indices: Any, *, axis: int = 0) -> Any:
+    if not indices.ndim and indices.value.constant:  # One known position is a view.
+        indices = int(indices.value.constant.array)
+    return x[*[slice(None)] * normalize_axis_index(axis, x.ndim), indices]
+
+
+def _coordinates(shape: Any, rank: int) -> list[Any]:
+    """For each axis of the shape, its positions, as the first axes of an array of this rank."""
+    axes = enumerate(shape)
+    return [creation.arange(size).reshape(size, *[1] * (rank - axis - 1)) for axis, size in axes]
+
+
+@translates("GatherElements")
+def gather_elements(x: Any, indices: Any, *, axis: int = 0) -> Any:
+    corner = [*map(slice, indices.shape)]
+    corner[axis] = slice(None)
+    return np.take_along_axis(x[tuple(corner)], indices, axis)
+
+
+@translates("GatherND")
+def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
+    batch = _coordinates(indices.shape[:batch_dims], indices.ndim - 1)
+    return x[*batch, *np.unstack(indices, axis=-1)]
+
+
+@translates("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none"
+) -> Any:
+    key = _coordinates(indices.shape, indices.ndim)
+    key[axis] = indices
+    return updated(x, tuple(key), updates, choice("reduction", reduction, _UPDATES))
+
+
+@translates("ScatterND")
+def scatter_nd(x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
+    key = tuple(np.unstack(indices, axis=-1))
+    return updated(x, key, updates, choice("reduction", reduction, _UPDATES))
+
+
+def _count_true(*inputs: Any) -> Any:
+    return np.count_nonzero(inputs[-1])
+
+
+def _true_positions(condition: Any, count: Any) -> Any:
+    """In the flat array. Each goes to the place of its rank, and all others to one spare place."""
+    is_true, count = condition.ravel() != 0, number(count)
+    ranks = np.where(is_true, np.cumsum(is_true) - 1, count)
+    places = creation.zeros(count + 1, np.int64)
+    return updated(places, ranks, creation.arange(is_true.size), "set")[:count]
+
+
+@translates("NonZero", known="count", counter=_count_true)
+def nonzero(x: Any, count: Any) -> Any:
+    flat = _true_positions(x, count)
+    if not x.ndim:
+        return creation.zeros((0, number(count)), np.int64)
+    if not x.size:
+        return creation.zeros((x.ndim, 0), np.int64)
+    return np.stack([flat // prod(x.shape[axis + 1 :]) % x.shape[axis] for axis in range(x.ndim)])
+
+
+@translates("Compress", known="count", counter=_count_true)
+def compress(x: Any, condition: Any, count: Any, *, axis: int | None = None) -> Any:
+    return np.take(x, _true_positions(condition, count), axis)
+
+
+@translates("Trilu")
+def triangle(x: Any, k: Any = 0, *, upper: int = 1) -> Any:
+    rows, columns = _coordinates(x.shape[-2:], 2)
+    is_kept = columns - rows >= k if upper else columns - rows <= k
+    return np.where(is_kept, x, np.zeros((), x.dtype))
+
+
+@translates("ReverseSequence")
+def reverse_sequence(x: Any, lengths: Any, *, batch_axis: int = 1, time_axis: int = 0) -> Any:
+    by_time = np.moveaxis(x, (time_axis, batch_axis), (0, 1))
+    steps, samples = _coordinates(by_time.shape[:2], 2)
+    flipped = by_time[np.where(steps < lengths, lengths - 1 - steps, steps), samples]
+    return np.moveaxis(flipped, (0, 1), (time_axis, batch_axis))

@@ -1,0 +1,175 @@
+"""Elementwise operators. A result has the type of the first input, unless it is a condition."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from jitdnn import ops
+from jitdnn.core import traced_math
+from jitdnn.core.data_types import is_float
+from jitdnn.graph.arrays.computing import compute
+from jitdnn.onnx.translation import Role, choice, translates
+
+_UNARY: dict[str, Callable[[Any], Any]] = {
+    **{
+        name: getattr(np, name.lower())
+        for name in "Cos Cosh Exp Expm1 Log Log1p Reciprocal Sign Sin Sinh Tan IsNaN".split()  # noqa: SIM905
+    },
+    **{
+        name: getattr(np, name.lower())
+        for name in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh")
+    },
+    **{name: getattr(ops, name.lower()) for name in ("Sigmoid", "Tanh", "Softsign", "Mish")},
+    "Round": np.rint,
+    "BitwiseNot": np.invert,
+    "HardSwish": ops.hardswish,
+    "Softplus": lambda x: ops.softplus(x, threshold=40),
+    "Relu": lambda x: ops.relu(x) if is_float(x.dtype) else np.maximum(x, 0),
+    "Erf": lambda x: compute("erf", traced_math.erf, x, dtype=x.dtype),
+}
+# These also serve arithmetic on sizes.
+_UNARY_ON_SIZES: dict[str, Callable[[Any], Any]] = {
+    "Abs": np.abs,
+    "Neg": np.negative,
+    "Ceil": np.ceil,
+    "Floor": np.floor,
+    "Sqrt": np.sqrt,
+    "Not": np.logical_not,
+}
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Equal": np.equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Xor": np.logical_xor,
+    "BitwiseAnd": np.bitwise_and,
+    "BitwiseOr": np.bitwise_or,
+    "BitwiseXor": np.bitwise_xor,
+}
+
+
+def _unary(function: Callable[[Any], Any], x: Any) -> Any:
+    return function(x)
+
+
+def _binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    return function(a, b)
+
+
+def _variadic(function: Callable[[Any, Any], Any], *inputs: Any) -> Any:
+    return reduce(function, inputs)
+
+
+for _name, _one in _UNARY.items():
+    translates(_name)(partial(_unary, _one))
+for _name, _one in _UNARY_ON_SIZES.items():
+    translates(_name, role=Role.FOLDS)(partial(_unary, _one))
+for _name, _two in _BINARY.items():
+    translates(_name, role=Role.FOLDS)(partial(_binary, _two))
+for _name, _two in ("Max", np.maximum), ("Min", np.minimum), ("Sum", np.add):
+    translates(_name, role=Role.FOLDS)(partial(_variadic, _two))
+
+
+@translates("Mean")
+def mean(*inputs: Any) -> Any:
+    return reduce(np.add, inputs) / len(inputs)
+
+
+@translates("Div", role=Role.FOLDS)
+def divide(a: Any, b: Any) -> Any:
+    """Integers round toward zero."""
+    if is_float(a.dtype):
+        return a / b
+    if object in (a.dtype, b.dtype):
+        return np.where((a < 0) == (b < 0), abs(a) // abs(b), -(abs(a) // abs(b)))
+    return (a - np.fmod(a, b)) // b
+
+
+@translates("Mod", role=Role.FOLDS)
+def remainder(a: Any, b: Any, *, fmod: int = 0) -> Any:
+    return np.fmod(a, b) if fmod else a % b
+
+
+@translates("Pow")
+def power(base: Any, exponent: Any) -> Any:
+    if is_float(base.dtype):
+        return base ** exponent.astype(base.dtype, copy=False)
+    return (base**exponent).astype(base.dtype, copy=False)
+
+
+@translates("BitShift")
+def shift(x: Any, bits: Any, *, direction: str) -> Any:
+    return choice("direction", direction, {"LEFT": np.left_shift, "RIGHT": np.right_shift})(x, bits)
+
+
+@translates("Where", role=Role.FOLDS)
+def where(condition: Any, a: Any, b: Any) -> Any:
+    return np.where(condition, a, b)
+
+
+@translates("Cast", role=Role.FOLDS)
+def cast(x: Any, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Any:
+    """The last two concern only floats of 8 bits."""
+    is_sizes = x.dtype == object and to == np.int64
+    return x if is_sizes else x.astype(to, copy=False)
+
+
+@translates("CastLike", role=Role.FOLDS)
+def cast_like(x: Any, other: Any, *, saturate: int = 1, round_mode: str = "up") -> Any:
+    return cast(x, to=np.int64 if other.dtype == object else other.dtype)
+
+
+@translates("IsInf")
+def is_infinite(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+    return ((x == np.inf) & bool(detect_positive)) | ((x == -np.inf) & bool(detect_negative))
+
+
+@translates("Clip", role=Role.FOLDS)
+def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    x = x if min is None else np.maximum(x, min)
+    return x if max is None else np.minimum(x, max)
+
+
+@translates("LeakyRelu")
+def leaky_relu(x: Any, *, alpha: float = 0.01) -> Any:
+    return ops.leaky_relu(x, alpha)
+
+
+@translates("PRelu")
+def prelu(x: Any, slope: Any) -> Any:
+    return np.where(x < 0, x * slope, x)
+
+
+@translates("Elu")
+def elu(x: Any, *, alpha: float = 1) -> Any:
+    return ops.elu(x, alpha)
+
+
+@translates("Selu")
+def selu(
+    x: Any, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
+) -> Any:
+    return gamma * ops.elu(x, alpha)
+
+
+@translates("Shrink")
+def shrink(x: Any, *, bias: float = 0, lambd: float = 0.5) -> Any:
+    return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0)).astype(x.dtype)
+
+
+@translates("HardSigmoid")
+def hard_sigmoid(x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+    return np.clip(alpha * x + beta, 0, 1).astype(x.dtype, copy=False)
+
+
+@translates("Gelu")
+def gelu(x: Any, *, approximate: str = "none") -> Any:
+    return ops.gelu(x, approximate)

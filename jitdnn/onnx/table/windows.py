@@ -1,0 +1,70 @@
+"""The attributes that convolutions and pooling share."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.layout import Ints
+from jitdnn.onnx.translation import check_size, choice
+
+
+class Sliding(NamedTuple):
+    """A value of each for every spatial axis."""
+
+    kernel: Ints
+    stride: Ints
+    dilation: Ints
+    before: Ints
+    after: Ints
+
+    @staticmethod
+    def of(kernel: Sequence[int], strides: Any, dilations: Any, pads: Any) -> "Sliding":
+        axes = len(kernel)
+        pads = pads or [0] * 2 * axes
+        given = kernel, strides or [1] * axes, dilations or [1] * axes, pads[:axes], pads[axes:]
+        own = Sliding(*map(tuple, given))
+        if (
+            any(len(each) != axes for each in own)
+            or min(*own[0], *own[1], *own[2]) < 1
+            or min(pads) < 0
+        ):
+            raise InvalidArgumentsError(f"its window is impossible: {own}")
+        for numbers in own:
+            check_size(numbers, is_known=True)
+        return own
+
+    @property
+    def spans(self) -> list[int]:
+        return [
+            (taps - 1) * step + 1 for taps, step in zip(self.kernel, self.dilation, strict=True)
+        ]
+
+    def padded(self, auto_pad: str, sizes: Sequence[int]) -> "Sliding":
+        """With the padding that `auto_pad` asks for, on an image of these sizes."""
+        axes = zip(sizes, self.stride, self.spans, strict=True)
+        if auto_pad == "NOTSET":
+            return self
+        if auto_pad == "VALID":
+            return self.sharing([0] * len(sizes), "SAME_UPPER")
+        return self.sharing([max(span - 1 - int((n - 1) % s), 0) for n, s, span in axes], auto_pad)
+
+    def sharing(self, totals: Sequence[int], auto_pad: str) -> "Sliding":
+        """With so much padding in all, of which one end gets any odd pixel."""
+        odd = choice("auto_pad", auto_pad, {"SAME_UPPER": 0, "SAME_LOWER": 1, "NOTSET": 1})
+        before = tuple((total + odd) // 2 for total in totals)
+        after = tuple(total - own for total, own in zip(totals, before, strict=True))
+        return self._replace(before=before, after=after)
+
+    def counts(self, sizes: Sequence[int], ceil_mode: int) -> Ints:
+        """How many windows there are. None starts in the padding at the far end."""
+        counts = []
+        for size, stride, span, before, after in zip(
+            sizes, self.stride, self.spans, *self[3:], strict=True
+        ):
+            count = (size + before + after - span + (stride - 1 if ceil_mode else 0)) // stride + 1
+            counts.append(
+                count - 1 if ceil_mode and (count - 1) * stride >= size + before else count
+            )
+        if min(counts) < 1:
+            raise InvalidArgumentsError(f"its window is larger than an image of {tuple(sizes)}")
+        return tuple(counts)

@@ -1,0 +1,230 @@
+"""Translates nodes to equations, through the table that `table/` fills.
+
+A value is a traced array or, if it decides a shape, a NumPy array that is known while tracing.
+Such an array has the type `object` if it holds symbolic sizes.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, error
+from jitdnn.core.tags import MAX_RANK
+from jitdnn.graph.graph import Value
+from jitdnn.graph.sizes import examples_of, is_size
+from jitdnn.graph.tracer import Trace, Tracer, active
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# That of a subgraph's value has the subgraph's number too.
+Name = str | tuple[int, str]
+
+# In any one tensor, and in one that NumPy makes while tracing, such as a range.
+MOST_ELEMENTS, MOST_KNOWN = 2**32, 2**24
+# What NumPy's functions raise for arguments that they cannot take.
+_REFUSALS = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+
+
+class Role(Enum):
+    """What an operator can do for values that decide shapes."""
+
+    # Nothing. If a shape needs its result, the program stops for that.
+    COMPUTES = auto()
+    # It also works on known values, while tracing.
+    FOLDS = auto()
+    # The same, and it is worth doing for any sizes that it picks from a shape.
+    SELECTS = auto()
+    # The same, and its inputs are no larger than its result.
+    REARRANGES = auto()
+    # Its result is known whatever its inputs hold.
+    MEASURES = auto()
+    # Its result differs in each run.
+    DRAWS = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    function: Callable[..., Any]
+    role: Role
+    # What takes the function's place for known values.
+    folding: Callable[..., Any]
+    # The positions of the inputs that must be known while tracing.
+    known: Collection[int]
+    parameters: Collection[str]
+    most_inputs: float
+    # If the data decide the size of its result, what works that out, as a further input.
+    counter: Entry | None = None
+
+
+class Node(NamedTuple):
+    label: str
+    entry: Entry
+    # None stands for an optional one that is absent.
+    inputs: tuple[Name | None, ...]
+    outputs: tuple[Name | None, ...]
+    attributes: Mapping[str, Any]
+
+    @property
+    def branches(self) -> list[Branch]:
+        return [each for each in self.attributes.values() if type(each) is Branch]
+
+    def reads(self) -> Iterator[Name]:
+        """Its inputs, and all that its branches read."""
+        yield from filter(None, self.inputs)
+        for nodes, outputs in self.branches:
+            own = {name for node in nodes for name in node.outputs}
+            yield from (name for node in nodes for name in node.reads() if name not in own)
+            yield from (name for name in outputs if name not in own)
+
+    def known_inputs(self) -> list[Name]:
+        return [
+            name for place, name in enumerate(self.inputs) if name and place in self.entry.known
+        ]
+
+
+class Branch(NamedTuple):
+    nodes: Sequence[Node]
+    outputs: Sequence[Name]
+
+
+# For each domain and operator, its entries by the opset from which they hold.
+TABLE: dict[tuple[str, str], dict[int, Entry]] = {}
+
+
+def translates(
+    *operators: str,
+    since: int = 1,
+    known: str = "",
+    role: Role = Role.COMPUTES,
+    folding: Callable[..., Any] | None = None,
+    counter: Callable[..., Any] | None = None,
+) -> Callable[[Function], Function]:
+    """Enters a function of traced arrays, which gets inputs by position and attributes by name.
+
+    So one parameter serves an attribute that a later opset made an input. The parameters named in
+    `known` get NumPy arrays, and one named `outputs` the number of results. One of several results
+    may be a function, which is called only if the node has that output.
+    """
+
+    def enter(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters
+        kinds = [each.kind for each in parameters.values()]
+        most = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+        places = [list(parameters).index(name) for name in known.split()]
+        inputs = math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else most
+        entry = Entry(function, role, folding or function, places, parameters.keys(), inputs)
+        if counter:
+            entry = replace(entry, counter=Entry(counter, Role.COMPUTES, counter, (), (), inputs))
+        for operator in operators:
+            domain, _, name = operator.rpartition(".")
+            TABLE.setdefault((domain, name), {})[since] = entry
+        return function
+
+    return enter
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def entry_for(domain: str, operator: str, opset: int) -> Entry | None:
+    entries = TABLE.get((domain, operator), {})
+    earlier = [since for since in entries if since <= opset]
+    return entries[max(earlier)] if earlier else None
+
+
+def constant_node(name: Name, value: Value) -> Node:
+    return Node(f"initializer {name!r}", TABLE["", "Constant"][1], (), (name,), {"value": value})
+
+
+def identity_node(source: Name, name: Name) -> Node:
+    return Node(f"output {name!r}", TABLE["", "Identity"][1], (source,), (name,), {})
+
+
+def translate(node: Node, values: dict[Name, Any], is_folded: bool) -> None:
+    """Adds the node's results to `values`: as known arrays, or as equations of the active trace."""
+    entry, keywords = node.entry, dict(node.attributes)
+    if "outputs" in entry.parameters:
+        keywords["outputs"] = len(node.outputs)
+    inputs = [name and values[name] for name in node.inputs]
+    for place, value in enumerate(inputs):
+        if value is not None and not is_folded and place not in entry.known:
+            inputs[place] = lifted(value)
+    try:
+        found = (entry.folding if is_folded else entry.function)(*inputs, **keywords)
+        results = found if type(found) in (tuple, list) else [found]
+        for place, name in enumerate(node.outputs):
+            if name and place >= len(results):
+                raise UnimplementedError(f"jitdnn lacks its output {place}")
+            if name:
+                result = results[place]() if callable(results[place]) else results[place]
+                values[name] = as_known(result) if is_folded else lifted(result)
+                check_size(values[name].shape, is_folded)
+    except (error, *_REFUSALS) as refusal:
+        kind = UnimplementedError if isinstance(refusal, UnimplementedError) else None
+        cause = str(refusal).partition("\n")[0]
+        raise (kind or InvalidArgumentsError)(f"{node.label}: {cause}") from refusal
+
+
+def check_size(shape: Sequence[int], is_known: bool = False) -> None:
+    """A damaged model must not take all the memory, or hours."""
+    sizes, most = examples_of(tuple(shape)), MOST_KNOWN if is_known else MOST_ELEMENTS
+    if len(sizes) > MAX_RANK:
+        raise UnimplementedError(f"a tensor has {len(sizes)} axes, and the limit is {MAX_RANK}")
+    if math.prod(filter(None, sizes)) > most:
+        kind = "a tensor that is worked out while tracing" if is_known else "a tensor"
+        raise InvalidArgumentsError(
+            f"{kind} has shape {list(sizes)}, past the limit of {most:,} elements"
+        )
+
+
+def trace() -> Trace:
+    found = active.get()
+    assert found is not None
+    return found
+
+
+def lifted(thing: Any) -> Any:
+    """A known array, as a traced one."""
+    if type(thing) is Tracer:
+        return thing
+    if is_size(thing):
+        return Tracer(trace(), trace().lifted(thing).value)
+    if type(thing) is np.ndarray and thing.dtype == object:
+        sizes = [lifted(each if is_size(each) else np.int64(each)) for each in thing.flat]
+        return (np.stack(sizes) if thing.ndim else sizes[0]).reshape(thing.shape)
+    return trace().lifted(np.asarray(thing))
+
+
+def as_known(thing: Any) -> Any:
+    """What NumPy gives, as an array. `np.asarray` would tie a symbolic size to its value."""
+    if is_size(thing):
+        return sizes_array([thing]).reshape(())
+    array = np.asarray(thing)
+    return sizes_array([*array.flat]).reshape(array.shape) if array.dtype == object else array
+
+
+def sizes_array(sizes: Sequence[Any]) -> Any:
+    return np.fromiter(sizes, object if any(map(is_size, sizes)) else np.int64)
+
+
+def listed(values: Any) -> list[Any]:
+    """The numbers of a known input, or of the attribute that older opsets have in its place."""
+    return values.ravel().tolist() if type(values) is np.ndarray else list(values)
+
+
+def number(value: Any) -> Any:
+    """The same for a single number."""
+    return value.item() if type(value) is np.ndarray else value
+
+
+def choice(attribute: str, value: object, options: Mapping[Any, Any]) -> Any:
+    if value not in options:
+        raise UnimplementedError(f"jitdnn lacks {attribute}={value!r}")
+    return options[value]
