@@ -19,6 +19,7 @@ stress: .venv/extra-dev .venv/extra-pretrained
 	$(BIN)/python -m tests.stress.differential
 	$(BIN)/pytest tests/stress tests/kernels tests/primitives/test_size_classes.py --stress
 	$(BIN)/pytest tests/graph tests/ops/test_attention.py tests/torch/test_backend_*.py tests/torch/test_explain.py --stress
+	$(BIN)/pytest tests/onnx --stress
 	$(BIN)/pytest --stress -m 'sweep or hypothesis'
 
 demo: .venv/extra-examples

@@ -66,6 +66,10 @@ def _scratch_checkout(tmp_path, monkeypatch):
     """A working folder with the shape lists and a log, a checkout beside it, and its own cache."""
     shutil.copytree(ROOT / "bench/shapes", tmp_path / "work/bench/shapes")
     (tmp_path / "work/model.log").write_text(LOG)
+    if find_spec("onnx"):
+        from tests.onnx.models import mlp
+
+        (tmp_path / "work/model.onnx").write_bytes(mlp().SerializeToString())
     (tmp_path / "before").symlink_to(ROOT)
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("JITDNN_CACHE_DIR", str(tmp_path / "cache"))
@@ -100,7 +104,9 @@ def test_the_commands_are_valid(page):
     for command, *arguments in command_lines(page):
         if "--plot" in arguments and not find_spec("matplotlib"):
             continue
-        if command in ("bench", "tune"):  # Their options and problems are read, but not timed.
+        if "model.onnx" in arguments:
+            arguments += ["--time", "0"] if command == "bench" else []
+        elif command in ("bench", "tune"):  # Their options and problems are read, but not timed.
             cli.commands.commands[command].make_context(command, list(arguments))
             command, arguments = "bench", [*arguments, "--list"]
         assert cli.main([command, *arguments]) == 0, arguments

@@ -191,3 +191,9 @@ def test_a_products_operand_is_computed_once():
     assert check(lambda x: np.tanh(np.exp(x)) @ MATRIX, ROWS) == ["exp tanh", "inner_product"]
     kernels = check(lambda x, i: x[i // 3 % 5] @ MATRIX, ROWS, np.arange(20))
     assert kernels[-1] == "inner_product"
+
+
+def test_a_product_over_an_empty_axis_is_its_bias_in_every_row():
+    a, b, bias = np.ones((2, 3, 0), "f"), np.ones((0, 7), "f"), np.arange(7, dtype="f")
+    found = jit(lambda a, b, bias: a @ b + bias)(a, b, bias)
+    np.testing.assert_array_equal(found, np.broadcast_to(bias, (2, 3, 7)))

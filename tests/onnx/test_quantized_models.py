@@ -67,7 +67,11 @@ def test_weights_in_a_few_bits(bits, terms, zeros, level):
     text = f"""g (float[2, 3, {terms}] x) => (float[2, 3, 20] y) {{
         y = com.microsoft.MatMulNBits<{settings}>(x, w, scales, {zeros}, , bias)
     }}"""
-    weights = {"w": integers(np.uint8, 20, 3, 4 * bits), "scales": normal(20, 3), "bias": normal(20)}
+    weights = {
+        "w": integers(np.uint8, 20, 3, 4 * bits),
+        "scales": normal(20, 3),
+        "bias": normal(20),
+    }
     weights["zeros"] = integers(np.uint8, 20, 3 if bits == 8 else 2)
     model, feed = model_of(text, **weights), {"x": normal(2, 3, terms)}
     exact = model_of(text.replace(f"level = {level}", "level = 0"), **weights)

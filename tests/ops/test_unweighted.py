@@ -223,3 +223,8 @@ def test_cross_entropy_tells_classes_apart_past_the_integers_that_f32_holds():
     logits = np.full(2**24 + 2, -np.inf, np.float16)
     logits[-2:] = 0, 1
     assert_allclose(ops.cross_entropy(logits, 2**24 + 1), np.log1p(np.exp(-1)), rtol=1e-3)
+
+
+def test_log_softmax_keeps_the_digits_of_a_near_certainty():
+    found = ops.log_softmax(np.float32([[0, -18, -18], [5, 5, -np.inf]]), 1)
+    assert_allclose(found[:, 0], [-2 * np.exp(-18), -np.log(2)], rtol=1e-6)

@@ -14,7 +14,13 @@ import numpy as np
 
 from jitdnn.codegen.elements import Word
 from jitdnn.core.tracing import Traced, apply
-from jitdnn.graph.arrays.quantized import dequantized, in_other_byte, integer_sums, quantized, requantized
+from jitdnn.graph.arrays.quantized import (
+    dequantized,
+    in_other_byte,
+    integer_sums,
+    quantized,
+    requantized,
+)
 from jitdnn.graph.arrays.shaping import broadcast_to, viewed
 from jitdnn.graph.folding import folded
 from jitdnn.graph.graph import Equation, Graph, Value

@@ -69,7 +69,7 @@ def dequantize(
 @translates("DynamicQuantizeLinear")
 def quantize_to_own_range(x: Any) -> Any:
     low, high = np.minimum(x.min(), 0), np.maximum(x.max(), 0)
-    scale = np.where(high == low, 1, (high - low) / 255)
+    scale: Any = np.where(high == low, 1, (high - low) / 255)
     zero = quantized(-low, scale, None, np.dtype(np.uint8))
     return quantized(x, scale, zero, np.dtype(np.uint8)), scale, zero
 
@@ -114,12 +114,12 @@ def integer_conv(
     return integer_sums(operator, "conv", x, x_zero, grouped, zeros, np.int32)
 
 
-def _real(x: Any, scale: Any, zero: Any, axis: int = 0) -> Any:
+def _real(x: Any, scale: Any, zero: Any, *, axis: int = 0) -> Any:
     return dequantize(x, scale.astype(np.float32, copy=False), zero, axis=axis)
 
 
-def _real_bias(bias: Any, *scales: Any) -> Any:
-    return None if bias is None else bias.astype(np.float32) * prod(scales).reshape(-1)
+def _real_bias(bias: Any, scale: Any, other: Any) -> Any:
+    return None if bias is None else bias.astype(np.float32) * (scale * other).reshape(-1)
 
 
 @translates("QLinearConv")
@@ -152,7 +152,7 @@ def quantized_matmul(*inputs: Any) -> Any:
 @translates("com.microsoft.QGemm")
 def quantized_gemm(*inputs: Any, alpha: float = 1, transA: int = 0, transB: int = 0) -> Any:
     bias, scale, zero = [*inputs[6:], None, None, None][:3]
-    factors = _real(*inputs[:3]), _real(*inputs[3:6], 0 if transB else 1)
+    factors = _real(*inputs[:3]), _real(*inputs[3:6], axis=int(not transB))
     bias = _real_bias(bias, inputs[1], inputs[4])
     y = gemm(*factors, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
     return y if scale is None else quantize(y, scale, zero)

@@ -83,8 +83,9 @@ def lstm(
     layout: int = 0,
 ) -> Any:
     _check_activations(activations, ["sigmoid", "tanh", "tanh"])
-    if input_forget or peepholes is not None:
-        raise UnimplementedError("jitdnn lacks input_forget=1, and peepholes in ONNX models")
+    choice("input_forget", input_forget, {0: 0})
+    if peepholes is not None:
+        raise UnimplementedError("jitdnn lacks peepholes in ONNX models")
     states = hidden, cell
     return _layer("lstm", (0, 2, 3, 1), x, (w, r, bias), lengths, states, direction, layout)
 
