@@ -66,6 +66,13 @@ def test_post_ops(src, dims):
     check_post_ops(reduction, partial(describe, reduction, desc, None), expected)
 
 
+def test_a_sum_post_op_reads_one_element_of_a_blocked_dim_that_is_reduced():
+    src, dst = memory.desc((3, 5, 7), "f32", "acb"), memory.desc((1, 1, 7), "f32", "aBc3b")
+    desc = reduction.desc(algorithm.reduction_min, src, dst)
+    expected = partial(reference.forward, dims=dst.dims, algorithm="min")
+    check_post_ops(reduction, partial(describe, reduction, desc, None), expected)
+
+
 def test_integers_are_exact_and_saturate():
     values = np.full((1, 100_001), 255, np.uint8)
     assert reduced("sum", values, dtype="s32") == [255 * 100_001]

@@ -79,6 +79,7 @@ def plan_rows(
         if (reduced or len(results) > 1) and schedule.elements(guide):
             others = [copies.enter_context(schedule.staged(v, _like(guide, v))) for v in others]
         views = [_squeezed(view) for view in (guide, *others)]
+        then = then and then.viewed(_squeezed)
         formula = in_stages(formula, partial(_run_of, schedule, views[0]))
         planner = _Planner(schedule, formula, views, dtype, rounds_products)
         wanted = map(_Result, formula.results, views[len(inputs) :])
