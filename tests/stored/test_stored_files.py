@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jitdnn import ops
+from jitdnn import engine, ops
+from jitdnn.cli.drivers import DRIVERS
+from jitdnn.cli.problems.options import Settings
 from tests.stored import make
 
 FOLDER = Path(__file__).with_name("615b373")
@@ -49,3 +51,17 @@ def test_saved_graphs_find_their_operators():
         old = torch._C.parse_schema(line)
         schema = getattr(torch.ops.jitdnn, old.name.partition("::")[2]).default._schema
         assert schema.is_backward_compatible_with(old)
+
+
+@pytest.mark.parametrize(
+    ("driver", "sizes", "dtype", "key"),
+    [
+        ("ip", "mb5ic70oc9", "u8", "7904001449b20083"),
+        ("conv", "g2mb2ic10oc14ih7kh3ph1", "u8:s8:f32", "05a79367fd53f69d"),
+        ("deconv", "mb2ic10oc1ih7kh3ph1", "s8", "52c5d11f90836f5c"),
+        ("matmul", "3x5x16:1x16x7", "u8", "b7ed0fc3bddc814b"),
+    ],
+)
+def test_the_command_line_looks_for_the_same_int8_records(driver, sizes, dtype, key):
+    problem = DRIVERS[driver](sizes, Settings(dtype=dtype))
+    assert problem.primitive_desc(engine()).cache_key.startswith(key)

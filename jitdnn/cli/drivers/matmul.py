@@ -27,7 +27,7 @@ class Matmul(Product):
             src, weights = _with_batch(src, weights, settings.mb)
         dst = _product_dims(src, weights)
         self.text = f"{format_dims(src)}:{format_dims(weights)}"
-        self.products_per_result = src[-1]
+        self.products_per_result, self.output_axis = src[-1], len(dst) - 1
         self.flops = 2 * math.prod(dst) * src[-1]
         # The bias is one row, but beside --bia-dt it has benchdnn's default mask at any rank.
         default_mask = 2 if settings.bia_dt else 1 << (len(dst) - 1)

@@ -28,6 +28,8 @@ class Product(Problem):
     type_counts = (1, 3)
     strided = ("src", "weights", "dst")
     products_per_result: int
+    output_axis = 1
+    """dst's axis of output channels."""
 
     def set_tensors(self, src: Dims, weights: Dims, bias: Dims, dst: Dims, layout: str) -> None:
         settings = self.settings
@@ -60,10 +62,23 @@ class Product(Problem):
         is_strict = self.fpmath[0] is fpmath_mode.strict
         return super().tolerance if is_strict else max(super().tolerance, 2 * LIMITS["bf16"])
 
-    def scales(self) -> dict[str, Masked]:
-        """int8 gets one for each channel, such that few results saturate, unless dst is s32."""
+    @property
+    def has_default_scales(self) -> bool:
+        """An s32 dst takes the bare sums."""
         dst = self.outputs.get("dst")
-        if self.settings.attr_scales or not self.is_int8 or not dst or dst.dtype == "s32":
+        return bool(self.is_int8 and dst and dst.dtype != "s32" and not self.settings.attr_scales)
+
+    @property
+    def output_scale_mask(self) -> int | None:
+        """Stored tuning records and exported functions rely on the default scales being fixed."""
+        has_usual_bias = not (self.settings.bia_dt or self.settings.bia_mask)
+        if self.has_default_scales and has_usual_bias and self.scales()["weights"].values.size:
+            return 1 << self.output_axis
+        return None
+
+    def scales(self) -> dict[str, Masked]:
+        """By default int8 gets one for each channel, such that few results saturate."""
+        if not self.has_default_scales:
             return super().scales()
         mask = self.mask("weights", "per_oc")
         dims = masked_dims(self.inputs["weights"].dims, mask)
@@ -81,7 +96,7 @@ class Product(Problem):
             half = LARGEST_WEIGHT // 2
             return np.asarray(2 * rng.integers(-half, half, dims, np.int8, endpoint=True))
         if name == "bias" and (self.attributes.scales or dtype not in ("s8", "u8")):
-            is_narrow = self.attributes.scales and not self.settings.attr_scales
+            is_narrow = self.has_default_scales and self.output_scale_mask is None
             size = TYPICAL_RESULT if is_narrow or dtype in ("s8", "u8") else 4 * TYPICAL_PRODUCT
             return rng.integers(0 if dtype == "u8" else -size, size, dims)
         return super().random_values(name, rng)

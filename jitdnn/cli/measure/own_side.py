@@ -63,8 +63,9 @@ def own_side(
         key = jitdnn.ATTR_MULTIPLE_POST_OP(place) | jitdnn.SRC_2
         arguments[key] = _new_memory(tensor.desc, values)
     for key, (_, values) in problem.attributes.quantities().items():
-        desc = pd.query_md(query.exec_arg_md, key)
-        arguments[key] = _new_memory(desc, values.reshape(desc.dims))
+        if key in pd.inputs:  # Output scales were given at creation.
+            desc = pd.query_md(query.exec_arg_md, key)
+            arguments[key] = _new_memory(desc, values.reshape(desc.dims))
     if workspace is not None:
         arguments[WORKSPACE] = workspace
     call = functools.partial(primitive, arguments)

@@ -45,6 +45,9 @@ class OneDNN:
     def sides(self, problem: Problem, inputs: Arrays, threads: int) -> list[Side]:
         self._library.set_threads(threads)
         pds = self._primitive_descs(problem)
+        if problem.output_scale_mask and (bias := problem.inputs.get("bias")):
+            scaled = problem.attributes.with_scaled_bias(inputs)["bias"]
+            inputs = inputs | {"bias": bias.array(scaled)}
         return [self._side(problem, inputs, pd, self._workspace(pd)) for pd in pds]
 
     def _primitive_descs(self, problem: Problem) -> list[Handle]:

@@ -97,6 +97,8 @@ class Attributes:
     """Whether the scale of src multiplies the result, and not src itself."""
     conditions: dict[int, Operand] = field(default_factory=dict)
     """Those of the selects, by their place in the chain."""
+    output_scale_mask: int | None = None
+    """With this mask over dst, jitdnn takes the weights' scales as DNNL 1.x's output scales."""
 
     def operands_at(self, place: int) -> list[Operand]:
         """What a binary post-op takes beside the result: src1, and for a select src2."""
@@ -124,14 +126,24 @@ class Attributes:
         attr.set_post_ops(ops)
         attr.set_fpmath_mode(*self.fpmath)
         for name, each in self.scales.items():
-            attr.set_scales(key_of(name), each.mask, each.groups, each.dtype)
+            if self.output_scale_mask is None:
+                attr.set_scales(key_of(name), each.mask, each.groups, each.dtype)
+            else:
+                attr.set_output_scales(self.output_scale_mask, each.values.ravel())
         for name, each in self.zero_points.items():
             attr.set_zero_points(key_of(name), each.mask, each.groups, each.dtype)
         return attr
 
+    def with_scaled_bias(self, inputs: Arrays) -> Arrays:
+        """Output scales multiply the bias too, where those of the weights do not."""
+        if self.output_scale_mask is None or "bias" not in inputs:
+            return dict(inputs)
+        scales = self.scales["weights"].values.reshape(inputs["bias"].shape)
+        return inputs | {"bias": widen(inputs["bias"]) * scales}
+
     def dequantized(self, inputs: Arrays) -> Arrays:
         """The numbers that the operation works on."""
-        real = dict(inputs)
+        real = self.with_scaled_bias(inputs)
         for name in inputs.keys() & self.zero_points.keys():
             real[name] = widen(real[name]) - self.zero_points[name].spread
         for name in () if self.scales_result else inputs.keys() & self.scales.keys():

@@ -151,6 +151,11 @@ class Problem:
         return self._draw_quantities(self.settings.attr_scales, "f32", (0.25, 0.5, 1, 2))
 
     @property
+    def output_scale_mask(self) -> int | None:
+        """The mask over dst, if jitdnn takes the scales at creation and not with each call."""
+        return None
+
+    @property
     def fpmath(self) -> tuple[fpmath_mode, bool]:
         """The math mode, and whether it applies to integers."""
         mode, _, applies_to_int = self.settings.attr_fpmath.partition(":")
@@ -280,8 +285,8 @@ class Problem:
             if op.condition:
                 dst = self.outputs["dst"]
                 conditions[place] = draw_condition(op.condition, place, dst, self.operand_axis)
-        scales, settings = self.scales(), (self.fpmath, self.scales_result)
-        return Attributes(self.post_ops, operands, scales, zero_points, *settings, conditions)
+        settings = self.fpmath, self.scales_result, conditions, self.output_scale_mask
+        return Attributes(self.post_ops, operands, self.scales(), zero_points, *settings)
 
     @property
     def primitive_name(self) -> str:
