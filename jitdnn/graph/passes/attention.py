@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jitdnn.core.data_types import is_float
 from jitdnn.core.layout import Ints
 from jitdnn.core.traced_math import where
+from jitdnn.core.tracing import Formula
 from jitdnn.graph.arrays import arithmetic
 from jitdnn.graph.arrays.shaping import broadcast_to, reshape, swapaxes, with_size
 from jitdnn.graph.graph import Equation, Graph, Value
@@ -21,6 +22,7 @@ from jitdnn.graph.rewriting import Rewrite, after_views, applied, inputs_of, rew
 from jitdnn.graph.sizes import examples_of
 from jitdnn.graph.tracer import Tracer
 from jitdnn.operators.attention import Attention
+from jitdnn.operators.compute import Compute
 from jitdnn.operators.matmul import MatMul
 from jitdnn.operators.softmax import Softmax
 from jitdnn.operators.views import Broadcast, Reshape, Transpose
@@ -35,6 +37,7 @@ _STEPS = {
     "hide": Pattern(lambda x, operand, fill: where(operand, fill, x)),
 }
 _MOST_STEPS = 12
+_IS_NAN = Formula.of(lambda x: x != x, 1)
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,8 @@ def _recognised(for_gradient: bool, trace: Rewrite, last: Equation) -> list[Trac
     if not _is_product(last) or not is_same(last.inputs["src"].shape[:-1], last.result.shape[:-1]):
         return None
     matrix = last.inputs["src"].shape[-2:]
-    softmax = _softmax_for(trace, last.inputs["src"])
+    cleared = _before_clearing(trace, last.inputs["src"])
+    softmax = _softmax_for(trace, cleared or last.inputs["src"], uses=2 if cleared else 1)
     scores = softmax and _scores(trace, softmax.inputs["src"], matrix, _MOST_STEPS)
     if not scores:
         return None
@@ -96,14 +100,21 @@ def _recognised(for_gradient: bool, trace: Rewrite, last: Equation) -> list[Trac
     query, key, value = (each.astype(dtype, copy=False) for each in (query, key, value))
     for factor, divides in scores.factors:
         query = (query / factor if divides else query * factor).astype(dtype, copy=False)
-    result = _attention(query, key, value, scale, masking)
+    result = _attention(query, key, value, scale, masking, hidden_rows_are_nan=not cleared)
     return [reshape(result, last.result.shape).astype(last.result.dtype, copy=False)]
 
 
-def _attention(query: Tracer, key: Tracer, value: Tracer, scale: float, masking: Masking) -> Tracer:
+def _attention(
+    query: Tracer,
+    key: Tracer,
+    value: Tracer,
+    scale: float,
+    masking: Masking,
+    hidden_rows_are_nan: bool,
+) -> Tracer:
     if masking.sees_any is not None:  # A query of zeros weighs all keys alike.
         query = arithmetic.where(masking.sees_any, query, 0)
-    operator = Attention(scale, masking.causal, hidden_rows_are_nan=True)
+    operator = Attention(scale, masking.causal, hidden_rows_are_nan=hidden_rows_are_nan)
     return applied(operator, {"query": query, "key": key, "value": value, "mask": masking.mask})
 
 
@@ -117,14 +128,33 @@ def _is_product(equation: Equation) -> bool:
     )
 
 
-def _sole_producer(trace: Rewrite, value: Value) -> Equation | None:
-    return trace.producers.get(value) if trace.uses[value] == 1 else None
+def _sole_producer(trace: Rewrite, value: Value, uses: int = 1) -> Equation | None:
+    return trace.producers.get(value) if trace.uses[value] == uses else None
 
 
-def _softmax_for(trace: Rewrite, probabilities: Value) -> Equation | None:
+def _before_clearing(trace: Rewrite, probabilities: Value) -> Value | None:
+    """What they were before each NaN was made 0. That has two uses: the test, and the choice.
+
+    It is how PyTorch's exporters give zeros to a query that sees no key. The operator does that
+    too, but lets a NaN among the scores through.
+    """
+    equation = _sole_producer(trace, probabilities)
+    if not equation or not any(value.dtype == bool for value in equation.inputs.values()):
+        return None
+    for match in Matcher(trace, equation).all(_STEPS["hide"]):
+        x, test = match["x"].value, _sole_producer(trace, match["operand"].value)
+        if test and isinstance(test.operator, Compute) and test.operator.formula == _IS_NAN:
+            is_cleared = (
+                test.inputs[test.operator.inputs[0]] is x and x.dtype == probabilities.dtype
+            )
+            return x if is_cleared and number_in(match["fill"].value) == 0 else None
+    return None
+
+
+def _softmax_for(trace: Rewrite, probabilities: Value, uses: int) -> Equation | None:
     """The softmax along their last axis, before any reshapes and casts."""
     value = probabilities
-    while equation := _sole_producer(trace, value):
+    while equation := _sole_producer(trace, value, uses if value is probabilities else 1):
         operator, (value, *_) = equation.operator, equation.inputs.values()
         if isinstance(operator, Softmax) and not operator.is_log:
             length, *inner = value.shape[operator.axis :]
