@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jitdnn.cli.models.comparison import compare
+from jitdnn.cli.models.comparison import compare, difference_of
 from jitdnn.cli.models.inputs import Subject
 from jitdnn.onnx import InferenceSession
 
@@ -33,6 +33,7 @@ QUANTIZED = {
 }
 # No one network may carry the mean.
 MOST_SPEED_UP = 3
+TOLERANCE = 1e-3
 FIRST_ANSWER = """
 import re, sys, numpy, {library} as library
 session = library.InferenceSession(sys.argv[1])
@@ -86,6 +87,24 @@ def subject_of(name: str, folder: Path) -> tuple[Subject, Path]:
     return Subject(model_path, session, feed), input_path
 
 
+def quantized_difference(subject: Subject) -> tuple[float, float]:
+    """From ONNX Runtime with exact sums, and the most that is allowed.
+
+    By default its sums saturate on CPUs without VNNI. Even with exact ones, a rounding that falls
+    the other way changes all that follows, so the measure is how far its own two ways differ.
+    """
+    import onnxruntime
+
+    results, levels = [], onnxruntime.GraphOptimizationLevel
+    for level in levels.ORT_ENABLE_ALL, levels.ORT_DISABLE_ALL:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = level
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        results.append(onnxruntime.InferenceSession(subject.path, options).run(None, subject.feed))
+    ours = subject.session.run(None, subject.feed)
+    return difference_of(ours, results[0]), max(1.5 * difference_of(*results), TOLERANCE)
+
+
 def first_answer(library: str, threads: int, *paths: Path) -> tuple[float, float]:
     """The seconds of a whole process, and its peak memory in MB."""
     command = [sys.executable, "-c", FIRST_ANSWER.format(library=library), *paths]
@@ -117,15 +136,18 @@ def main() -> None:
             subject, input_path = subject_of(name, folder)
             peers = ["onnxruntime"] if name in QUANTIZED else ["onnxruntime", "openvino"]
             ours, *others = compare(subject, peers, options.threads, options.seconds, check=True)
-            difference, speed_up = max(r.difference for r in others), min(r.ratio for r in others)
+            speed_up = min(row.ratio for row in others)
             if name in FLOATS:
                 speed_ups.append(min(speed_up, MOST_SPEED_UP))
-                if not difference < 1e-3:
-                    sys.exit(f"{name}: the outputs differ by {difference:.1e}")
+                error, allowed = max(row.difference for row in others), TOLERANCE
+            else:
+                error, allowed = quantized_difference(subject)
+            if not error <= allowed:
+                sys.exit(f"{name}: the outputs differ by {error:.1e}, past {allowed:.1e}")
             times = {row.side: f"{1e3 * row.seconds:.4g}" for row in others}
             cells = [name, f"{1e3 * ours.seconds:.4g}"]
             cells += [times.get(peer, "-") for peer in ("onnxruntime", "openvino")]
-            cells += [f"{speed_up:.2f}", f"{difference:.0e}"]
+            cells += [f"{speed_up:.2f}", f"{error:.0e}"]
             starts = [
                 first_answer(library, options.threads, subject.path, input_path)
                 for library in ("jitdnn.onnx", "onnxruntime")

@@ -1,5 +1,6 @@
 """Reads a file with the `onnx` package, checks it, and inlines the functions that we lack."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.graph.constants import Constant
 from jitdnn.graph.graph import Value
 from jitdnn.onnx.translation import TABLE, domain_of
-from jitdnn.onnx.types import KNOWN_TYPES
+from jitdnn.onnx.types import KNOWN_TYPES, WIDENED
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -68,6 +69,7 @@ def constant_of(tensor: TensorProto, folder: str | None = None) -> Value:
         )
     with _refusing(f"the {'external data of the ' * is_external}tensor {tensor.name!r} is wrong"):
         array = numpy_helper.to_array(tensor, folder or "")
+    array = array.astype(WIDENED.get(tensor.data_type, array.dtype), copy=False)
     return Value(array.shape, array.dtype, tuple(range(array.ndim)), Constant.of(array))
 
 
@@ -106,15 +108,28 @@ def _parsed(content: bytes) -> ModelProto:
 
 def _take_weights(graph: GraphProto, folder: str | None) -> dict[str, Value]:
     weights, inputs = {}, {each.name for each in graph.input}
-    for number in reversed(range(len(graph.initializer))):
-        tensor = graph.initializer[number]
-        if tensor.data_type in KNOWN_TYPES:
-            weights[tensor.name] = constant_of(tensor, folder)
-            if tensor.name not in inputs:
-                kind = tensor.name, tensor.data_type, tensor.dims
-                graph.input.append(helper.make_tensor_value_info(*kind))
-            del graph.initializer[number]
+    others = _not_only_dequantized(graph)
+    taken = {
+        number: tensor
+        for number, tensor in enumerate(graph.initializer)
+        if tensor.data_type in KNOWN_TYPES
+        or (tensor.data_type in WIDENED and tensor.name not in others)
+    }
+    # Each is held twice for a moment, so the largest go first, while there are few others.
+    for tensor in sorted(taken.values(), key=lambda each: -math.prod(each.dims)):
+        weights[tensor.name] = constant_of(tensor, folder)
+        if tensor.name not in inputs:
+            kind = tensor.name, tensor.data_type, tensor.dims
+            graph.input.append(helper.make_tensor_value_info(*kind))
+    for number in reversed(taken):
+        del graph.initializer[number]
     return weights
+
+
+def _not_only_dequantized(graph: GraphProto) -> set[str]:
+    """The names for which a wider type of integers could change a result."""
+    nodes = (node for node in _all_nodes(graph) if node.op_type != "DequantizeLinear")
+    return {name for node in nodes for name in names_read(node)} | {v.name for v in graph.output}
 
 
 def _sort(graph: GraphProto) -> None:

@@ -80,6 +80,13 @@ class Segment:
         self._tensors = [name for name in dict.fromkeys([*order, *read]) if name not in self._known]
         self._onward: dict[bool | None, Segment] = {}
         self._function = jit(self._traced)
+        self._is_whole = not self._rest and not self._known and self._results == [*outputs]
+
+    def again(self, feed: Mapping[str, Any]) -> list[Array] | None:
+        """The quick way, for one program: the outputs, if the feed is like the latest one."""
+        if not self._is_whole or len(feed) != len(self._tensors):
+            return None
+        return self._function.__again__([*map(feed.get, self._tensors)])  # type: ignore[arg-type]
 
     def run(self, values: dict[Name, Array], calls: list[Call] | None = None) -> list[Array]:
         """Runs this segment and all after it, and notes any `calls`. It changes `values`."""

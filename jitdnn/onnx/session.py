@@ -54,12 +54,17 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Array]:
         """The outputs of these names, or with None all of them, as new arrays."""
-        segment = self._segment(tuple(output_names or ()))
-        values = self._checked(input_feed)
+        names = tuple(output_names) if output_names else ()
+        segment = self._segments.get(names) or self._segment(names)
         if not self._threads:
-            return segment.run(values)
+            return self._run(segment, input_feed)
         with own_threads(self._threads):
-            return segment.run(values)
+            return self._run(segment, input_feed)
+
+    def _run(self, segment: Segment, feed: Mapping[str, Any]) -> list[Array]:
+        """The latest feed was checked, so generated code need only find that this one is alike."""
+        outputs = segment.again(feed) if type(feed) is dict else None
+        return outputs or segment.run(self._checked(feed))
 
     def graphs(self, input_feed: Mapping[str, Any]) -> list[Graph]:
         """What a run on these inputs does, after fusion. Most models are one graph."""

@@ -8,6 +8,11 @@ from jitdnn.operators.eager import DType
 
 _NAMES = "FLOAT DOUBLE FLOAT16 BFLOAT16 BOOL INT8 UINT8 INT16 UINT16 INT32 UINT32 INT64 UINT64"
 KNOWN_TYPES = frozenset(map(TensorProto.DataType.Value, _NAMES.split()))
+# Weights of these types get a byte for each element, if all that is done is to dequantize them.
+WIDENED: dict[int, DType] = {
+    TensorProto.INT4: np.dtype(np.int8),
+    TensorProto.UINT4: np.dtype(np.uint8),
+}
 
 
 def type_name(number: int) -> str:

@@ -43,6 +43,8 @@ _ONE_GATE = Axis(1, 0)
 CELLS = {
     "lstm": Cell(algorithm.vanilla_lstm),
     "lstm_projected": Cell(algorithm.vanilla_lstm, has_projection=True),
+    # Only ONNX's models have it, so it has no gradient.
+    "lstm_peephole": Cell(algorithm.vanilla_lstm, has_peepholes=True),
     "gru": Cell(algorithm.lbr_gru, is_reset_first=True),
     # ONNX's default, which resets the state before its product.
     "gru_plain": Cell(algorithm.vanilla_gru),
@@ -213,7 +215,8 @@ class RecurrentLayer(_Recurrent):
 
     @cached_property
     def inputs(self) -> Names:
-        return *SOURCES, *self.parameters, "seq_lengths"
+        peepholes = ("weights_peephole",) if self.cell == "lstm_peephole" else ()
+        return *SOURCES, *self.parameters, *peepholes, "seq_lengths"
 
     @cached_property
     def passes(self) -> tuple[Pass, ...]:
@@ -236,6 +239,7 @@ class RecurrentLayer(_Recurrent):
             "workspace": (directions, steps + 2, batch, network.record_length),
             "weights_layer": (directions, rows, inputs),
             "weights_iter": (directions, rows, outputs),
+            "weights_peephole": (directions, 3, units),
             "weights_projection": (directions, outputs, units),
             "bias": (2, directions, rows),
         }
@@ -310,6 +314,7 @@ class RecurrentLayer(_Recurrent):
         projections = tensors.views(PROJECTIONS, ["unit", "term"])
         projections |= tensors.views(["diff_weights_projection"], ["direction", "unit", "term"])
         views |= {name: view.with_axes(gate=_ONE_GATE) for name, view in projections.items()}
+        views |= tensors.views(["weights_peephole"], ["direction", "gate", "unit"])
 
         sequences, states = ("src_layer", "dst_layer"), SOURCES[1:] + RESULTS[1:]
         lead = ["batch", "time"] if self.batch_first else ["time", "batch"]

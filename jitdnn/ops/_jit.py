@@ -84,6 +84,13 @@ class Jitted:
             self._recent = _Recent(structure, tuning_records.revision, attempt, compiled.structure)
         return compiled.run(program, arrays, leaves)
 
+    def __again__(self, leaves: Sequence[Any]) -> list[Array] | None:
+        """The outputs in a flat list, if the leaves are like those of the latest call."""
+        recent = self._recent
+        if recent is None or recent.revision != tuning_records.revision:
+            return None
+        return recent.attempt(leaves) if watcher.get() is None else None
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 

@@ -1,5 +1,6 @@
 """ONNX's own tests of its operators, from the installed package. `--stress` runs them all."""
 
+import copy
 import random
 import warnings
 
@@ -38,10 +39,23 @@ def is_close(found, expected, case):
 def in_float32(case, feed):
     """ONNX works out its f16 results in f16, so ours may be further from those than from right."""
     wide = {name: x.astype(np.float32) if x.dtype == np.float16 else x for name, x in feed.items()}
-    return [each.astype(np.float16) for each in ReferenceEvaluator(case.model).run(None, wide)]
+    model = copy.deepcopy(case.model)
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        if attribute.name == "to" and attribute.i == onnx.TensorProto.FLOAT16:
+            attribute.i = onnx.TensorProto.FLOAT
+        if attribute.t.data_type == onnx.TensorProto.FLOAT16:
+            attribute.t.CopyFrom(onnx.numpy_helper.from_array(as_array(attribute.t).astype("f")))
+    return ReferenceEvaluator(model).run(None, wide)
+
+
+def is_closer(found, expected, better, case):
+    """To a result with more digits: within the tolerance of that, and nearer than ONNX's own."""
+    own, theirs = (np.linalg.norm(x.astype(float) - better) for x in (found, expected))
+    return is_close(found, better.astype(np.float16), case) and own < theirs
 
 
 def outcome(case):
+    verdict = "passed"
     try:
         session = InferenceSession(case.model.SerializeToString())
         for inputs, outputs in case.data_sets:
@@ -51,19 +65,21 @@ def outcome(case):
             for place, (own, right) in enumerate(zip(found, expected, strict=True)):
                 if is_close(own, right, case):
                     continue
-                if own.dtype == np.float16 and is_close(own, in_float32(case, feed)[place], case):
-                    return "closer than expected"
-                return "wrong"
+                if own.dtype != np.float16 or right.dtype != np.float16:
+                    return "wrong"
+                if not is_closer(own, right, in_float32(case, feed)[place], case):
+                    return "wrong"
+                verdict = "closer than expected"
     except jitdnn.UnimplementedError:
         return "refused"
-    return "passed"
+    return verdict
 
 
 def outcomes(cases):
     found = {"passed": [], "refused": [], "closer than expected": [], "wrong": []}
     for case in cases:
         found[outcome(case)].append(case.name)
-    print({kind: len(names) for kind, names in found.items()})
+    print({kind: len(names) for kind, names in found.items()}, found["closer than expected"])
     return found
 
 

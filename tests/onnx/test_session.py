@@ -111,3 +111,15 @@ def test_external_data_is_read_from_the_models_folder(tmp_path):
     onnx.save(models.mlp(), path, save_as_external_data=True, size_threshold=0, location="data")
     expected = session_of(models.mlp()).run(None, feed)[0]
     np.testing.assert_array_equal(InferenceSession(path).run(None, feed)[0], expected)
+
+
+def test_a_feed_that_follows_a_right_one_is_checked_too():
+    session, x = session_of(models.mlp()), normal(2, 8)
+    first = session.run(None, {"x": x})
+    for wrong in {"z": x}, {"x": x, "z": x}, {}, {"x": x.astype(float)}, {"x": x.T}, {"x": None}:
+        with pytest.raises(jitdnn.InvalidArgumentsError):
+            session.run(None, wrong)
+    for same in x, x.astype(">f4"), x, np.asfortranarray(x), x.tolist(), x:
+        [y, _] = session.run(None, {"x": same})
+        np.testing.assert_allclose(y, first[0], rtol=1e-5)
+        assert not np.shares_memory(y, first[0])

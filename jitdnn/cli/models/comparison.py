@@ -47,12 +47,12 @@ def compare(
     for name in names:
         try:
             run = peers.PEERS[name](subject, threads)
-            differences[name], runs[name] = _difference(ours, run()), run
+            differences[name], runs[name] = difference_of(ours, run()), run
         except Exception as failure:  # Each library has exceptions of its own.
             click.echo(f"jitdnn: going on without {name}: {_one_line(failure)}", err=True)
     if check and not differences:
         try:
-            differences["reference"] = _difference(ours, peers.reference(subject, threads)())
+            differences["reference"] = difference_of(ours, peers.reference(subject, threads)())
         except Exception as failure:
             raise BadInputError(f"--check: ONNX's evaluator failed: {_one_line(failure)}") from None
     times = {}
@@ -71,7 +71,7 @@ def _one_line(failure: Exception) -> str:
     return " ".join(str(failure).split())[:300]
 
 
-def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
+def difference_of(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
     """The largest of the outputs' relative errors, each by its norm."""
     errors = [0.0]
     for found, expected in zip(ours, theirs, strict=True):

@@ -15,4 +15,5 @@ from jitdnn.onnx.table import (  # noqa: F401
     reductions,
     resizing,
     shapes,
+    sorting,
 )

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from jitdnn import ops
 from jitdnn.core.data_types import wide_type
 from jitdnn.core.errors import UnimplementedError
+from jitdnn.graph.arrays import creation
 from jitdnn.onnx.table.shapes import flatten
 from jitdnn.onnx.translation import choice, translates
 from jitdnn.onnx.types import numpy_type
@@ -25,7 +26,20 @@ def _from_axis_on(function: Callable[..., Any], x: Any, *, axis: int = 1) -> Any
     return function(flatten(x, axis=axis), 1).reshape(x.shape)
 
 
-for _name, _function in ("Softmax", ops.softmax), ("LogSoftmax", ops.log_softmax):
+def _hardmax(x: Any, axis: int) -> Any:
+    if not x.size:
+        return x
+    rows = np.moveaxis(x, axis, -1)
+    is_first = creation.arange(rows.shape[-1]) == rows.argmax(-1, keepdims=True)
+    return np.moveaxis(is_first.astype(x.dtype), -1, axis)
+
+
+_OF_ROWS: dict[str, Callable[..., Any]] = {
+    "Softmax": ops.softmax,
+    "LogSoftmax": ops.log_softmax,
+    "Hardmax": _hardmax,
+}
+for _name, _function in _OF_ROWS.items():
     translates(_name)(partial(_from_axis_on, _function))
     translates(_name, since=13)(partial(_along_axis, _function))
 

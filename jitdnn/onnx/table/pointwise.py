@@ -8,19 +8,16 @@ import numpy as np
 
 from jitdnn import ops
 from jitdnn.core import traced_math
-from jitdnn.core.data_types import is_float
+from jitdnn.core.data_types import is_float, wide_type
 from jitdnn.graph.arrays.computing import compute
 from jitdnn.onnx.translation import Role, choice, translates
 
+_AS_IN_NUMPY = (
+    "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp IsNaN Log Reciprocal Sign Sin Sinh Tan"
+)
+_LARGEST = float(np.finfo(np.float32).max)
 _UNARY: dict[str, Callable[[Any], Any]] = {
-    **{
-        name: getattr(np, name.lower())
-        for name in "Cos Cosh Exp Expm1 Log Log1p Reciprocal Sign Sin Sinh Tan IsNaN".split()  # noqa: SIM905
-    },
-    **{
-        name: getattr(np, name.lower())
-        for name in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh")
-    },
+    **{name: getattr(np, name.lower()) for name in _AS_IN_NUMPY.split()},
     **{name: getattr(ops, name.lower()) for name in ("Sigmoid", "Tanh", "Softsign", "Mish")},
     "Round": np.rint,
     "BitwiseNot": np.invert,
@@ -80,7 +77,12 @@ for _name, _two in ("Max", np.maximum), ("Min", np.minimum), ("Sum", np.add):
 
 @translates("Mean")
 def mean(*inputs: Any) -> Any:
-    return reduce(np.add, inputs) / len(inputs)
+    wide = (x.astype(wide_type(x.dtype), copy=False) for x in inputs)
+    return (reduce(np.add, wide) / len(inputs)).astype(inputs[0].dtype, copy=False)
+
+
+def _quotient_of_sizes(a: int, b: int) -> int:
+    return abs(a) // abs(b) if (a < 0) == (b < 0) else -(abs(a) // abs(b))
 
 
 @translates("Div", role=Role.FOLDS)
@@ -89,7 +91,7 @@ def divide(a: Any, b: Any) -> Any:
     if is_float(a.dtype):
         return a / b
     if object in (a.dtype, b.dtype):
-        return np.where((a < 0) == (b < 0), abs(a) // abs(b), -(abs(a) // abs(b)))
+        return np.frompyfunc(_quotient_of_sizes, 2, 1)(a, b)
     return (a - np.fmod(a, b)) // b
 
 
@@ -100,9 +102,10 @@ def remainder(a: Any, b: Any, *, fmod: int = 0) -> Any:
 
 @translates("Pow")
 def power(base: Any, exponent: Any) -> Any:
-    if is_float(base.dtype):
-        return base ** exponent.astype(base.dtype, copy=False)
-    return (base**exponent).astype(base.dtype, copy=False)
+    dtype = base.dtype
+    if is_float(dtype) and exponent.dtype != dtype:  # In 16 bits, an odd exponent may become even.
+        base, exponent = (x.astype(wide_type(dtype), copy=False) for x in (base, exponent))
+    return (base**exponent).astype(dtype, copy=False)
 
 
 @translates("BitShift")
@@ -132,10 +135,15 @@ def is_infinite(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -
     return ((x == np.inf) & bool(detect_positive)) | ((x == -np.inf) & bool(detect_negative))
 
 
-@translates("Clip", role=Role.FOLDS)
+@translates("Clip", since=11, role=Role.FOLDS)
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     x = x if min is None else np.maximum(x, min)
     return x if max is None else np.minimum(x, max)
+
+
+@translates("Clip")
+def clip_to_attributes(x: Any, *, min: float = -_LARGEST, max: float = _LARGEST) -> Any:
+    return clip(x.astype(wide_type(x.dtype), copy=False), min, max).astype(x.dtype, copy=False)
 
 
 @translates("LeakyRelu")

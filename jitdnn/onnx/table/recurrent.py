@@ -27,6 +27,7 @@ def _layer(
     states: Sequence[Any],
     direction: str,
     layout: int,
+    peepholes: Any = None,
 ) -> list[Any]:
     suffixes = choice(
         "direction",
@@ -40,6 +41,9 @@ def _layer(
         if bias is not None:
             own["bias_ih"], own["bias_hh"] = np.split(bias[number], 2)
         weights |= {name + suffix: _reordered(each, gates) for name, each in own.items()}
+    if peepholes is not None:
+        rows = _reordered(peepholes.T, (0, 2, 1)).T
+        weights["weights_peephole"] = rows.reshape(rows.shape[0], 3, -1)
 
     def in_order(sequence: Any) -> Any:
         if direction != "reverse":
@@ -54,6 +58,8 @@ def _layer(
         lengths = weights["seq_lengths"] = np.clip(lengths, 0, x.shape[0]).astype(np.int32)
     tensors = dict(zip(SOURCES, [in_order(x), *states], strict=False)) | weights
     y, *finals = x.trace.apply(RecurrentLayer(cell), tensors, RESULTS[: 1 + len(states)]).values()
+    if lengths is not None:  # As in ONNX Runtime, a sequence of no steps ends in zeros.
+        finals = [np.where(lengths[:, None] > 0, each, np.zeros((), y.dtype)) for each in finals]
     y = in_order(y).reshape(*y.shape[:2], len(suffixes), y.shape[2] // len(suffixes))
     if layout:
         return [y.swapaxes(0, 1), *(each.swapaxes(0, 1) for each in finals)]
@@ -84,10 +90,10 @@ def lstm(
 ) -> Any:
     _check_activations(activations, ["sigmoid", "tanh", "tanh"])
     choice("input_forget", input_forget, {0: 0})
-    if peepholes is not None:
-        raise UnimplementedError("jitdnn lacks peepholes in ONNX models")
-    states = hidden, cell
-    return _layer("lstm", (0, 2, 3, 1), x, (w, r, bias), lengths, states, direction, layout)
+    kind, states = "lstm" if peepholes is None else "lstm_peephole", (hidden, cell)
+    return _layer(
+        kind, (0, 2, 3, 1), x, (w, r, bias), lengths, states, direction, layout, peepholes
+    )
 
 
 @translates("GRU")

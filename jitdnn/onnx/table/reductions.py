@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from jitdnn.core.data_types import is_float, wide_type
-from jitdnn.graph.arrays import creation
 from jitdnn.onnx.translation import Role, listed, number, translates
 
 
@@ -82,13 +81,6 @@ def _position(
 
 translates("ArgMax")(partial(_position, np.argmax))
 translates("ArgMin")(partial(_position, np.argmin))
-
-
-@translates("Hardmax", since=13)
-def hardmax(x: Any, *, axis: int = -1) -> Any:
-    rows = np.moveaxis(x, axis, -1)
-    is_first = creation.arange(rows.shape[-1]) == rows.argmax(-1, keepdims=True)
-    return np.moveaxis(is_first.astype(x.dtype), -1, axis)
 
 
 @translates("CumSum", known="axis")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitdnn.core.data_types import is_float, wide_type
-from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.graph.arrays.lookups import gather
 from jitdnn.graph.arrays.shaping import expand_dims
 from jitdnn.onnx.translation import check_size, choice, lifted, listed, translates
@@ -33,11 +33,11 @@ class _Axis(NamedTuple):
     def scale(self) -> float:
         return self.factor or self.outputs / self.size
 
-    def places(self, transformation: str) -> Any:
+    def places(self, transformation: str, dtype: Any) -> Any:
         """Where each output lies among the inputs."""
         size, count, scale, (low, high) = int(self.size), int(self.outputs), self.scale, self.region
         check_size([count, math.ceil(1 / scale)], is_known=True)
-        outputs, length = np.arange(count, dtype=np.float64), scale * size
+        outputs, length = np.arange(count, dtype=dtype), scale * size
         centred = (outputs + 0.5) / scale - 0.5
         along = outputs / (count - 1) if count > 1 else None
         ways = {
@@ -85,11 +85,13 @@ def resize(
         if mode == "nearest"
         else x.astype(wide_type(x.dtype) if is_float(x.dtype) else np.float32)
     )
+    # Exporters mean a scale of 1.2 to take output 6 to input 5, and only in f32 does it.
+    precision = np.float32 if mode == "nearest" else np.float64
     is_outside: Any = np.False_
     for number, axis in enumerate(whole):
         if axis.outputs == axis.size and axis.factor is None and not crops:
             continue
-        places, inner = axis.places(transformation), (1,) * (x.ndim - number - 1)
+        places, inner = axis.places(transformation, precision), (1,) * (x.ndim - number - 1)
         if crops:
             is_outside = is_outside | ((places < 0) | (places > axis.size - 1)).reshape(-1, *inner)
         if mode == "nearest":
@@ -108,6 +110,9 @@ def resize(
 
 @translates("Upsample", "Resize", known="scales")
 def upsample(x: Any, scales: Any, *, mode: str = "nearest") -> Any:
+    if mode == "nearest" and min(listed(scales)) < 1:
+        # The specification does not say how that rounds, and its implementations disagree.
+        raise UnimplementedError("jitdnn lacks shrinking by nearest neighbours before opset 11")
     way = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return resize(x, None, np.array(scales, np.float32), mode=mode, **way)  # type: ignore[arg-type]
 
@@ -116,17 +121,20 @@ def _axes(shape: Sequence[int], scales: Any, sizes: Any, policy: str) -> list[_A
     if sizes is None or not sizes.size:
         if scales is None or not (scales > 0).all():
             raise InvalidArgumentsError("it needs sizes, or scales above 0")
-        pairs = zip(shape, listed(scales), strict=True)
-        # A whole factor keeps a size symbolic.
-        return [
-            _Axis(n, n * int(f), None) if f == int(f) else _Axis(n, int(n * f), f) for n, f in pairs
-        ]
+        return [_scaled(size, factor) for size, factor in zip(shape, listed(scales), strict=True)]
     axes = [_Axis(size, count, None) for size, count in zip(shape, listed(sizes), strict=True)]
     if policy == "stretch":
         return axes
     pick = choice("keep_aspect_ratio_policy", policy, {"not_larger": min, "not_smaller": max})
     scale = pick(axis.scale for axis in axes)
     return [_Axis(size, int(scale * size + 0.5), scale) for size in shape]
+
+
+def _scaled(size: int, factor: float) -> _Axis:
+    if factor == int(factor):  # The size stays symbolic.
+        return _Axis(size, size * int(factor), None)
+    # The product is rounded to f32, so that 0.7 of 10 is 7.
+    return _Axis(size, int(np.float32(size * factor)), factor)
 
 
 def _kernel_for(
