@@ -59,7 +59,9 @@ def _rounded(weight: Any, own: Quantization, has_zero_points: bool) -> dict[str,
         high = np.maximum(groups.max(-1, keepdims=True), 0)
         scales = (high / 2 - low / 2) / (top + 0.5)
     divisors = np.where(scales > 0, scales, 1)
-    integers = np.rint(groups / divisors)
+    # The nearest step may lie beyond the largest number of the weights' type.
+    most = np.floor(_largest_finite(weight.dtype) / divisors)
+    integers = np.clip(np.rint(groups / divisors), -most, most)
     if has_zero_points:
         zeros = np.rint(-low / divisors) - (top + 1)
         integers = integers + zeros
@@ -70,6 +72,12 @@ def _rounded(weight: Any, own: Quantization, has_zero_points: bool) -> dict[str,
         "scales": in_panels(scales[..., 0]),
         "is_finite": np.isfinite(largest).all(),
     }
+
+
+def _largest_finite(dtype: Any) -> np.float32:
+    """In `dtype` and in f32. Its bits are one less than those of infinity."""
+    infinity = np.array(np.inf, dtype if dtype.itemsize < 4 else np.float32)
+    return np.float32((infinity.view(f"u{infinity.itemsize}") - 1).view(infinity.dtype))
 
 
 def in_words(integers: Any, own: Quantization) -> Any:

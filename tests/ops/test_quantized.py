@@ -218,3 +218,10 @@ def test_several_long_k_blocks_give_equal_bits_on_any_threads(
         jitdnn.set_num_threads(before)
     np.testing.assert_array_equal(*found)
     np.testing.assert_allclose(found[0], exact(x, weight), atol=0.05)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_the_largest_weights_stay_finite(dtype):
+    weight = np.finfo(dtype).max * np.array([[1, -1, 0], [1, -0.3, 0.1]], dtype)
+    restored = ops.quantize(weight, zero_points=True).dequantize()
+    np.testing.assert_allclose(restored.astype(float), weight, atol=weight.max() / 100)
