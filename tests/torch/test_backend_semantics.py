@@ -366,6 +366,17 @@ def test_autocast():
     assert_close(*outcomes, atol=0.03, rtol=0.03)
 
 
+@pytest.mark.parametrize(
+    "product", [lambda x, w: F.linear(x, w.bfloat16()), lambda x, w: x @ w.T.bfloat16()]
+)
+def test_only_autocast_lets_weights_go_unrounded(product):
+    x, w = torch.ones(1, 2, dtype=torch.bfloat16), torch.tensor([[1 + 2**-10, -1]] * 3)
+    f = compiled(product)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(f(x, w), torch.full((1, 3), 2**-10, dtype=torch.bfloat16), atol=0, rtol=0)
+    assert not f(x, w).any()
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @slow
 def test_checkpointing_inside_recomputes_the_same_dropout(reentrant):

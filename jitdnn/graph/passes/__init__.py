@@ -23,7 +23,7 @@ from jitdnn.graph.passes.ordering import hoist_equations
 from jitdnn.graph.passes.padding import fold_padding
 from jitdnn.graph.passes.products import choose_products
 from jitdnn.graph.passes.quantization import convert_sums, use_integers
-from jitdnn.graph.passes.rounding import round_factors
+from jitdnn.graph.passes.rounding import keep_weights_wide, round_factors
 from jitdnn.graph.passes.scales import fold_scales
 from jitdnn.graph.passes.shared_loops import share_loops
 from jitdnn.graph.passes.siblings import merge_siblings
@@ -71,10 +71,12 @@ PASSES: tuple[Pass, ...] = (
 
 
 def optimized(graph: Graph, math_mode: str = "strict") -> Graph:
+    """`math_mode` is "strict", "bf16" or "autocast"."""
     passes = list(PASSES)
-    if math_mode == "bf16":
+    if math_mode != "strict":
         # Scales are then folded in f32, and the casts still join the kernels before them.
-        passes.insert(passes.index(fuse_formulas), round_factors)
+        rounding = round_factors if math_mode == "bf16" else keep_weights_wide
+        passes.insert(passes.index(fuse_formulas), rounding)
     return _after(passes, graph, for_gradient=False)
 
 

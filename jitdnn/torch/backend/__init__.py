@@ -42,6 +42,8 @@ def compile_with(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options, cut: Cut
 ) -> Callable[..., Any]:
     """`cut` does what `with_parts` does."""
+    if options.math_mode == "strict" and torch.is_autocast_enabled("cpu"):
+        options = options._replace(math_mode="autocast")
     compiler = partial(_compiled, options, cut, unversioned_state(inputs))
     inference = Bypass(partial(compiler, role="inference"), module, inputs)
     backend = aot_autograd(
