@@ -10,29 +10,25 @@ once. Otherwise some values are computed first, into scratch:
 - sums of rows that are many short runs in memory, which `stages.py` cuts in two.
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.formula import is_elementary
 from jitdnn.codegen.index import Index, product
 from jitdnn.codegen.reduction import Reduction
-from jitdnn.codegen.view import INDICES, Axis, View, scalar, scratch
+from jitdnn.codegen.view import INDICES, Axis, View, scratch
 from jitdnn.core import traced_reductions as along
 from jitdnn.core.data_types import data_type
 from jitdnn.core.traced_math import maximum
 from jitdnn.core.tracing import Formula, Number, Reduce, Traced, apply
 from jitdnn.kernels import costs
 from jitdnn.kernels.rows.stages import LONGEST_RUN, in_stages, short_run
-from jitdnn.kernels.rows.step import MOMENTS, Rows, steps_behind
+from jitdnn.kernels.rows.step import MOMENTS, Rows
+from jitdnn.kernels.rows.values import Axes, Result, Values
 from jitdnn.kernels.schedule import Schedule
-
-Axes = frozenset[str]
 
 # Rows that lie side by side in memory are cut into parts if they are longer than this.
 _LONGEST_STRIDED_ROW = 1024
@@ -82,7 +78,7 @@ def plan_rows(
         then = then and then.viewed(_squeezed)
         formula = in_stages(formula, partial(_run_of, schedule, views[0]))
         planner = _Planner(schedule, formula, views, dtype, rounds_products)
-        wanted = map(_Result, formula.results, views[len(inputs) :])
+        wanted = map(Result, formula.results, views[len(inputs) :])
         planner.compute([each for each in wanted if schedule.elements(each.view)], then)
 
 
@@ -106,13 +102,8 @@ def _squeezed(view: View) -> View:
     return view.at(**{axis: 0 for axis, size in view.sizes.items() if size == 1})
 
 
-class _Result(NamedTuple):
-    number: int
-    view: View
-
-
 class _Planner:
-    """Values go by the number of their step in the formula."""
+    """Decides which values each step finds, and adds the steps to the schedule."""
 
     def __init__(
         self,
@@ -122,51 +113,43 @@ class _Planner:
         dtype: data_type | None,
         rounds_products: bool,
     ) -> None:
-        self._rounds_products = rounds_products
         self._schedule, self._given_dtype, self._guide = schedule, dtype, views[0]
         self._dtype = dtype or compute_type(self._guide.dtype)
         self._sizes: dict[str, Index] = {}
         for view in views:
             self._sizes |= view.sizes
-        self._steps: list[tuple[Any, ...]] = []
-        # The axes along which each value varies.
-        self._axes: list[Axes] = []
-        # The values that are in memory by now: the inputs, and what earlier steps have stored.
-        self._stored: dict[int, View] = {}
-        for operation, *operands in formula.steps:
-            if operation == "input":
-                self._stored[len(self._steps)] = views[operands[0]]
-            elif isinstance(operation, Reduce):
-                operation = operation._replace(axes=operation.axes.intersection(self._sizes))
-                length = product(self._sizes[axis] for axis in operation.axes)
-                if operation.kind == "count" or length == 0:
-                    self._stored[len(self._steps)] = scalar(length)
-            self._append(operation, *operands)
+        self._values = Values(formula, views, self._sizes, rounds_products)
 
-    def compute(self, results: Sequence[_Result], then: Epilogue | None = None) -> None:
+    def compute(self, results: Sequence[Result], then: Epilogue | None = None) -> None:
         """Adds steps for the results. The last of them writes the first result."""
-        results = [each for each in results if self._stored.get(each.number) != each.view]
+        results = [each for each in results if self._values.stored.get(each.number) != each.view]
         if not results:
             return None
-        over, axes = self._rows_of(results[0]), Axes(results[0].view.axes)
+        over, axes = self._values.rows_of(results[0]), Axes(results[0].view.axes)
         if over is None:
             over = self._rows_beside(results[0], results[1:])
-        reductions = self._reductions([each.number for each in results], over)
+        reductions = self._values.reductions([each.number for each in results], over)
         if over is not None:
-            axes = axes.union(over, *(self._axes[self._steps[n][1]] for n in reductions))
+            axes = axes.union(
+                over, *(self._values.axes[self._values.steps[n][1]] for n in reductions)
+            )
             if parts := self._needing_parts(reductions, over, axes):
                 rest = [each for each in results[1:] if each.number not in parts]
-                is_elementwise = self._rows_of(results[0]) is None and not (rest or then)
+                is_elementwise = self._values.rows_of(results[0]) is None and not (rest or then)
                 self._reduce_in_parts(parts, over, axes, results[:1] if is_elementwise else [])
                 return self.compute(results[1:] if is_elementwise else results, then)
 
         shapes = axes, axes - (over or Axes())
-        now = [r for r in results if self._rows_of(r) in (over, None) and {*r.view.axes} in shapes]
+        now = [
+            r
+            for r in results
+            if self._values.rows_of(r) in (over, None) and {*r.view.axes} in shapes
+        ]
         now = [results[0], *(each for each in now if each is not results[0])]
         tallied = self._tallied([each for each in results if each not in now], over, axes)
-        numbers = [each.number for each in now] + [self._steps[n][1] for n, _ in tallied]
+        numbers = [each.number for each in now] + [self._values.steps[n][1] for n, _ in tallied]
         earlier = [each for each in results if each not in now + tallied]
-        earlier += self._hoisted(numbers, self._reductions(numbers, over), axes, over)
+        earlier += self._hoisted(numbers, self._values.reductions(numbers, over), axes, over)
         if earlier:
             self._store(earlier)
             return self.compute(now + tallied, then)
@@ -179,86 +162,33 @@ class _Planner:
 
     # What the formula needs.
 
-    def _append(self, operation: Any, *operands: Any) -> int:
-        number = len(self._steps)
-        if number in self._stored:
-            axes = Axes(self._stored[number].axes)
-        elif operation == "constant":
-            axes = Axes()
-        else:
-            axes = Axes().union(*(self._axes[operand] for operand in operands))
-            axes -= operation.axes if isinstance(operation, Reduce) else Axes()
-        self._steps.append((operation, *operands))
-        self._axes.append(axes)
-        return number
-
-    def _pending(self, numbers: Collection[int]) -> list[int]:
-        """The steps that are still to run for these."""
-        return steps_behind(self._steps, numbers, {*self._stored})
-
-    def _reductions(self, numbers: Collection[int], over: Axes | None) -> list[int]:
-        pending = [n for n in self._pending(numbers) if isinstance(self._steps[n][0], Reduce)]
-        return [number for number in pending if self._steps[number][0].axes == over]
-
-    def _rows_of(self, result: _Result) -> Axes | None:
-        """The axes of the last reduction that a result waits for, if there is one.
-
-        A rare reduction counts only for a result that is uniform along its axes. For any other,
-        it is hoisted, so that the usual case stays a plain elementwise loop. So is a reduction
-        that the result would repeat along an axis which its terms lack.
-        """
-        repeated = {
-            number
-            for number in self._pending([result.number])
-            if isinstance(self._steps[number][0], Reduce)
-            and self._axes[self._steps[number][1]] < {*result.view.axes}
-        }
-        for number in reversed(
-            steps_behind(self._steps, [result.number], {*self._stored, *repeated})
-        ):
-            operation = self._steps[number][0]
-            if not isinstance(operation, Reduce):
-                continue
-            if not self._is_rare(number) or operation.axes.isdisjoint(result.view.axes):
-                return operation.axes
-        return None
-
-    def _rows_beside(self, result: _Result, others: Sequence[_Result]) -> Axes | None:
+    def _rows_beside(self, result: Result, others: Sequence[Result]) -> Axes | None:
         """Rows in which an elementwise result can share its pass with a sum of as many terms."""
         axes = Axes(result.view.axes)
         for number, _ in others:
-            operation, *operands = self._steps[number]
-            if self._is_pending_sum(number) and self._axes[operands[0]] == axes:
+            operation, *operands = self._values.steps[number]
+            if self._values.is_pending_sum(number) and self._values.axes[operands[0]] == axes:
                 is_across = operation.axes.isdisjoint(self._guide.by_stride()[-1:])
                 return axes.difference(operation.axes) if is_across else Axes(operation.axes)
         return None
 
-    def _is_pending_sum(self, number: int) -> bool:
-        operation = self._steps[number][0]
-        is_sum = isinstance(operation, Reduce) and operation.kind == "sum"
-        return is_sum and number not in self._stored
-
-    def _is_rare(self, number: int) -> bool:
-        """Whether it is a reduction with the condition `only_if` beside its element."""
-        operation, *operands = self._steps[number]
-        return isinstance(operation, Reduce) and len(operands) == 2
-
     def _hoisted(
         self, numbers: Sequence[int], own: Collection[int], axes: Axes, over: Axes | None
-    ) -> list[_Result]:
+    ) -> list[Result]:
         """What to store before a step with loops over `axes`, which finds the reductions `own`."""
-        pending, behind = self._pending(numbers), self._work_behind(numbers)
+        pending, behind = self._values.pending(numbers), self._values.work_behind(numbers)
         hoisted, needed = [], set(numbers)
         for number in reversed(pending):
-            operation, *operands = self._steps[number]
+            operation, *operands = self._values.steps[number]
             if number not in needed or operation == "constant":
                 continue
-            (reductions, is_costly), varying = behind[number], self._axes[number]
+            (reductions, is_costly), varying = behind[number], self._values.axes[number]
             if isinstance(operation, Reduce):  # The step cannot find any but its own.
                 hoists = number not in own
             elif reductions:  # What follows from others alone is stored whole, if it is as small.
                 hoists = all(
-                    n not in own and varying.isdisjoint(self._steps[n][0].axes) for n in reductions
+                    n not in own and varying.isdisjoint(self._values.steps[n][0].axes)
+                    for n in reductions
                 )
             else:  # The step would repeat it along the axes that it lacks, unless once for a row.
                 hoists = (
@@ -271,21 +201,10 @@ class _Planner:
             else:
                 needed.update(operands)
         # Storing rare reductions too spares later steps the code of their passes.
-        rare = [n for n in self._pending(hoisted) if n not in hoisted and self._is_rare(n)]
-        return [_Result(number, self._scratch(number)) for number in [*reversed(hoisted), *rare]]
-
-    def _work_behind(self, numbers: Sequence[int]) -> dict[int, tuple[set[int], bool]]:
-        """For each pending step, the reductions that it waits for and whether it is costly."""
-        behind: dict[int, tuple[set[int], bool]] = {}
-        for number in self._pending(numbers):
-            operation, *operands = self._steps[number]
-            reductions = {number} if isinstance(operation, Reduce) else set()
-            is_costly = operation == "divide" or is_elementary(operation)
-            for operand in behind.keys() & operands:
-                reductions |= behind[operand][0]
-                is_costly |= behind[operand][1]
-            behind[number] = reductions, is_costly
-        return behind
+        rare = [
+            n for n in self._values.pending(hoisted) if n not in hoisted and self._values.is_rare(n)
+        ]
+        return [Result(number, self._scratch(number)) for number in [*reversed(hoisted), *rare]]
 
     def _needing_parts(self, reductions: Sequence[int], over: Axes, axes: Axes) -> list[int]:
         """If the rows would make poor tasks, the reductions of the first pass over them.
@@ -293,8 +212,8 @@ class _Planner:
         Long strided rows would not stay in the cache, and a few long rows would leave threads idle.
         Rows with a maximum stay whole, since their exponentials are kept from pass to pass.
         """
-        usual = [number for number in reductions if not self._is_rare(number)]
-        kinds = [self._steps[number][0].kind for number in usual]
+        usual = [number for number in reductions if not self._values.is_rare(number)]
+        kinds = [self._values.steps[number][0].kind for number in usual]
         if not usual or not over or "max" in kinds:
             return []
         length, rows = self._size(over), self._size(axes - over)
@@ -309,20 +228,22 @@ class _Planner:
         alike = [n for n, kind in zip(usual, kinds, strict=True) if kind == kinds[0]]
         if kinds[0] in MOMENTS:
             moments = [n for n, kind in zip(usual, kinds, strict=True) if kind in MOMENTS]
-            return [n for n in moments if self._steps[n][1:] == self._steps[usual[0]][1:]]
-        return [n for n in alike if {*self._pending([n])}.intersection(usual) == {n}]
+            return [
+                n for n in moments if self._values.steps[n][1:] == self._values.steps[usual[0]][1:]
+            ]
+        return [n for n in alike if {*self._values.pending([n])}.intersection(usual) == {n}]
 
-    def _tallied(self, results: Sequence[_Result], over: Axes | None, axes: Axes) -> list[_Result]:
+    def _tallied(self, results: Sequence[Result], over: Axes | None, axes: Axes) -> list[Result]:
         """The sums across rows that a step can gather as it goes, and so read each row once."""
         if not over or over.isdisjoint(self._guide.by_stride()[-1:]):
             return []
         # Two results may be one value, which is tallied once.
         found = {
-            number: _Result(number, view)
+            number: Result(number, view)
             for number, view in results
-            if self._is_pending_sum(number)
-            and self._steps[number][0].axes == axes - over
-            and self._axes[self._steps[number][1]] == axes
+            if self._values.is_pending_sum(number)
+            and self._values.steps[number][0].axes == axes - over
+            and self._values.axes[self._values.steps[number][1]] == axes
             and {*view.axes} == over
         }
         if not found:
@@ -336,19 +257,19 @@ class _Planner:
 
     # Steps.
 
-    def _store(self, results: Sequence[_Result]) -> None:
+    def _store(self, results: Sequence[Result]) -> None:
         self.compute(results)
         for number, view in results:
             if view.buffer == self._scratch(number).buffer:
-                self._stored[number] = view
+                self._values.stored[number] = view
 
     def _scratch(self, number: int) -> View:
         order = dict.fromkeys([*self._guide.by_stride(), *self._sizes])
-        sizes = {axis: self._sizes[axis] for axis in order if axis in self._axes[number]}
+        sizes = {axis: self._sizes[axis] for axis in order if axis in self._values.axes[number]}
         return scratch(f"value{number}", self._dtype, sizes)
 
-    def _add_map(self, result: _Result, then: Epilogue | None) -> None:
-        function, inputs = self._function([result.number])
+    def _add_map(self, result: Result, then: Epilogue | None) -> None:
+        function, inputs = self._values.as_function([result.number])
         inputs = self._spread(inputs, Axes(), Axes(result.view.axes))
         self._schedule.map(
             lambda *each: function(*each)[0],
@@ -360,14 +281,14 @@ class _Planner:
 
     def _add_rows(
         self,
-        results: Sequence[_Result],
-        tallied: Sequence[_Result],
+        results: Sequence[Result],
+        tallied: Sequence[Result],
         over: Axes,
         axes: Axes,
         then: Epilogue,
     ) -> None:
-        terms = [self._steps[each.number][1] for each in tallied]
-        function, inputs = self._function([*(each.number for each in results), *terms])
+        terms = [self._values.steps[each.number][1] for each in tallied]
+        function, inputs = self._values.as_function([*(each.number for each in results), *terms])
         inputs = self._spread(inputs, over, axes)
         outputs = {f"result{index}": each.view for index, each in enumerate(results)}
         operands = {f"operand{index}": view for index, view in enumerate(then.operands)}
@@ -380,26 +301,27 @@ class _Planner:
             self._pool(partial(_pooled, "sum"), tallies, whole, totals, [*whole.kept, "part"])
 
     def _reduce_in_parts(
-        self, numbers: Sequence[int], over: Axes, axes: Axes, beside: Sequence[_Result]
+        self, numbers: Sequence[int], over: Axes, axes: Axes, beside: Sequence[Result]
     ) -> None:
         """One step reduces each part, which is compact in memory, and a second pools the parts.
 
         The first also stores the elementwise results `beside` them.
         """
-        first, element = self._steps[numbers[0]]
+        first, element = self._values.steps[numbers[0]]
         pool: Callable[..., list[Traced]] = partial(_pooled, first.kind)
         extra = []
         if first.kind in MOMENTS:
-            kinds = {self._steps[number][0].kind: number for number in numbers}
+            kinds = {self._values.steps[number][0].kind: number for number in numbers}
             numbers = [
-                kinds.get(kind) or self._append(Reduce(kind, over), element) for kind in MOMENTS
+                kinds.get(kind) or self._values.append(Reduce(kind, over), element)
+                for kind in MOMENTS
             ]
-            pool, extra = _pooled_moments, [self._append(Reduce("count", over))]
+            pool, extra = _pooled_moments, [self._values.append(Reduce("count", over))]
         own = [*numbers, *extra]
         wanted = [*(each.number for each in beside), *own]
         self._store(self._hoisted(wanted, own, axes, over))
 
-        function, inputs = self._function(wanted)
+        function, inputs = self._values.as_function(wanted)
         outputs = {f"result{index}": each.view for index, each in enumerate(beside)}
         inputs = self._spread(inputs, over, axes)
         totals = {f"total{number}": self._scratch(number) for number in numbers}
@@ -411,7 +333,7 @@ class _Planner:
         self._add(Rows(formula, parts, (*inputs,), (*outputs, *partials)))
 
         self._pool(pool, partials, whole, totals, [*whole.over, "part"])
-        self._stored.update(zip(numbers, totals.values(), strict=True))
+        self._values.stored.update(zip(numbers, totals.values(), strict=True))
 
     def _pool(
         self,
@@ -468,45 +390,6 @@ class _Planner:
         schedule, elements = self._schedule, self._schedule.elements(step.reduction.guide)
         step = replace(step, reduction=step.reduction.fitted(schedule.value))
         schedule.add(step, costs.rows_cycles(schedule.target, elements))
-
-    def _function(
-        self, numbers: Sequence[int]
-    ) -> tuple[Callable[..., list[Traced]], dict[str, View]]:
-        """These values as a function of those in memory, and the views of its arguments."""
-        pending = self._pending(numbers)
-        computed = [number for number in pending if self._steps[number][0] != "constant"]
-        uses = Counter([*numbers, *(each for n in computed for each in self._steps[n][1:])])
-        loaded = sorted(number for number in uses if number in self._stored)
-        products = {n for n in computed if self._steps[n][0] == "multiply" and uses[n] == 1}
-        if self._rounds_products:
-            products.clear()
-
-        def function(*arguments: Traced) -> list[Traced]:
-            values = dict(zip(loaded, arguments, strict=True))
-            for number in pending:
-                operation, *operands = self._steps[number]
-                if operation == "constant":
-                    values[number] = Traced(operation, *operands)
-                elif operation in ("add", "subtract") and products.intersection(operands):
-                    values[number] = self._multiply_add(number, products, values)
-                else:
-                    values[number] = apply(operation, *(values[each] for each in operands))
-            return [values[number] for number in numbers]
-
-        return function, {f"input{number}": self._stored[number] for number in loaded}
-
-    def _multiply_add(
-        self, number: int, products: set[int], values: Mapping[int, Traced]
-    ) -> Traced:
-        """A sum or difference, fused with a product that nothing else uses."""
-        operation, left, right = self._steps[number]
-        term, other = (left, right) if left in products else (right, left)
-        a, b = (values[each] for each in self._steps[term][1:])
-        if operation == "add":
-            return apply("multiply_add", a, b, values[other])
-        if term == left:
-            return apply("multiply_add", a, b, -values[other])
-        return apply("multiply_add", a, -b, values[other])
 
 
 def _pooled(kind: str, axes: Sequence[str], *partials: Traced) -> list[Traced]:
