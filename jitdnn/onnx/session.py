@@ -1,12 +1,14 @@
 """`InferenceSession`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 
+from jitdnn.core.buffers import as_values
+from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import InvalidArgumentsError, speaking_of
 from jitdnn.graph.graph import Graph
 from jitdnn.graph.profile import Profile
@@ -16,7 +18,7 @@ from jitdnn.onnx.options import PROVIDER, RunOptions, SessionOptions
 from jitdnn.onnx.reading import Source
 from jitdnn.onnx.segments import Call, Segment
 from jitdnn.onnx.translation import Name, identity_node
-from jitdnn.operators.eager import Array
+from jitdnn.operators.eager import Array, DType
 from jitdnn.runtime.lowered import Lowered
 from jitdnn.runtime.openmp import own_threads
 
@@ -39,6 +41,8 @@ class InferenceSession:
         with speaking_of(subject):
             self._model = Model(path_or_bytes)
         self._options = sess_options or SessionOptions()
+        if not hasattr(self._options, "intra_op_num_threads"):
+            raise InvalidArgumentsError(f"sess_options is {sess_options!r}, not a SessionOptions")
         self._threads = self._options.intra_op_num_threads
         if not isinstance(self._threads, int) or self._threads < 0:
             raise InvalidArgumentsError(
@@ -54,8 +58,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Array]:
         """The outputs of these names, or with None all of them, as new arrays."""
-        names = tuple(output_names) if output_names else ()
-        segment = self._segments.get(names) or self._segment(names)
+        segment = self._segment(() if output_names is None else _as_names(output_names))
         if not self._threads:
             return self._run(segment, input_feed)
         with own_threads(self._threads):
@@ -122,12 +125,14 @@ class InferenceSession:
     def _segment(self, names: tuple[str, ...]) -> Segment:
         if (segment := self._segments.get(names)) is None:
             outputs = [port.name for port in self._model.outputs]
+            types = {port.name: port.dtype for port in self._model.outputs}
             for name in names:
                 if name not in outputs:
                     raise InvalidArgumentsError(f"there is no output {name!r}, but only {outputs}")
             # Each gets a new array, even if it is an input or is asked for twice.
             copies = {(-1 - place, name): name for place, name in enumerate(names or outputs)}
-            nodes = [*self._model.nodes, *(identity_node(name, c) for c, name in copies.items())]
+            nodes = [*self._model.nodes]
+            nodes += [identity_node(name, copy, types[name]) for copy, name in copies.items()]
             segment = self._segments.setdefault(
                 names, Segment(nodes, list(copies), order=[*self._inputs])
             )
@@ -143,7 +148,9 @@ class InferenceSession:
                     f"there is no input {name!r}, but only {[*self._inputs]}"
                 )
             port, dtype = self._inputs[name]
-            array = np.asarray(given, dtype if isinstance(given, list | tuple) else None)
+            array = as_values(given, f"the input {name!r}")
+            if isinstance(given, list | tuple):
+                array = _in_type(array, dtype)
             if array.dtype != dtype and array.dtype.newbyteorder() != dtype:
                 raise InvalidArgumentsError(
                     f"the input {name!r} has type {array.dtype}, but must be {dtype}; use astype"
@@ -155,6 +162,23 @@ class InferenceSession:
             missing = [name for name in self._inputs if name not in values]
             raise InvalidArgumentsError(f"input_feed lacks {', '.join(map(repr, missing))}")
         return values
+
+
+def _as_names(given: Any) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (None,)
+    for name in names:
+        if not isinstance(name, str):
+            raise InvalidArgumentsError(f"output_names is {given!r}, but must be a list of names")
+    return cast(tuple[str, ...], names)
+
+
+def _in_type(numbers: Array, dtype: DType) -> Array:
+    """Python's numbers have no type of their own, so they take any that can hold them."""
+    if numbers.dtype.kind not in "biuf":
+        return numbers
+    with np.errstate(all="ignore"):
+        converted = numbers.astype(dtype)
+    return converted if is_float(dtype) or np.array_equal(converted, numbers) else numbers
 
 
 def _check_shape(port: Port, shape: tuple[int, ...]) -> None:

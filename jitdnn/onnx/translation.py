@@ -143,8 +143,10 @@ def constant_node(name: Name, value: Value) -> Node:
     return Node(f"initializer {name!r}", TABLE["", "Constant"][1], (), (name,), {"value": value})
 
 
-def identity_node(source: Name, name: Name) -> Node:
-    return Node(f"output {name!r}", TABLE["", "Identity"][1], (source,), (name,), {})
+def identity_node(source: Name, name: Name, declared: Any = None) -> Node:
+    """`declared` is the type that the source must have, if any."""
+    entry = TABLE["", "Identity"][1]
+    return Node(f"output {source!r}", entry, (source,), (name,), {"declared": declared})
 
 
 def translate(node: Node, values: dict[Name, Any], is_folded: bool) -> None:

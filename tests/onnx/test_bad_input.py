@@ -108,3 +108,37 @@ def test_a_newer_opset_is_not_guessed_at():
     model.opset_import[0].version = onnx.defs.onnx_opset_version() + 100
     with refused("opset 1", jitdnn.error):
         InferenceSession(model.SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("names", "x", "message"),
+    [
+        (None, [1.5, 2], "has type float64"),
+        (None, [2**40, 2], "has type int64"),
+        (None, ["1", "2"], "has type <U1"),
+        (None, [[1], [1, 2]], "'x' cannot be read as an array"),
+        (None, np.ma.array(np.int32([1, 2]), mask=[1, 0]), "masked"),
+        ("y", [1, 2], "list of names"),
+        (3, [1, 2], "list of names"),
+        ([["y"]], [1, 2], "list of names"),
+    ],
+)
+def test_a_run_changes_no_value_to_make_it_fit(names, x, message):
+    model = model_of("g (int32[2] x) => (int32[2] y) { y = Neg(x) }")
+    session = InferenceSession(model.SerializeToString())
+    assert session.run(None, {"x": np.int32([1, 2])})[0].tolist() == [-1, -2]
+    with pytest.raises(jitdnn.InvalidArgumentsError, match=message):
+        session.run(names, {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("y = Add(x, zero)", "output 'y': it is declared as float32"),
+        ("own = Shape(x) shape = Div(own, zero) y = Reshape(x, shape)", "divide by zero"),
+    ],
+)
+def test_a_model_that_contradicts_itself(nodes, message):
+    model = model_of(f"g (float[2] x) => (float[2] y) {{ {nodes} }}", zero=np.int64([0]))
+    with pytest.raises(jitdnn.InvalidArgumentsError, match=message):
+        InferenceSession(model.SerializeToString()).run(None, {"x": np.float32([1, 2])})

@@ -12,9 +12,9 @@ from jitdnn.core.data_types import is_float, wide_type
 from jitdnn.graph.arrays.computing import compute
 from jitdnn.onnx.translation import Role, choice, translates
 
-_AS_IN_NUMPY = (
-    "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp IsNaN Log Reciprocal Sign Sin Sinh Tan"
-)
+_AS_IN_NUMPY = """
+    Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Expm1 IsNaN Log Log1p Reciprocal Sign Sin Sinh Tan
+"""
 _LARGEST = float(np.finfo(np.float32).max)
 _UNARY: dict[str, Callable[[Any], Any]] = {
     **{name: getattr(np, name.lower()) for name in _AS_IN_NUMPY.split()},
@@ -92,12 +92,13 @@ def divide(a: Any, b: Any) -> Any:
         return a / b
     if object in (a.dtype, b.dtype):
         return np.frompyfunc(_quotient_of_sizes, 2, 1)(a, b)
-    return (a - np.fmod(a, b)) // b
+    return (a - remainder(a, b, fmod=1)) // b
 
 
 @translates("Mod", role=Role.FOLDS)
 def remainder(a: Any, b: Any, *, fmod: int = 0) -> Any:
-    return np.fmod(a, b) if fmod else a % b
+    with np.errstate(divide="raise"):  # It concerns the integers that decide shapes.
+        return np.fmod(a, b) if fmod else a % b
 
 
 @translates("Pow")

@@ -36,7 +36,9 @@ def size_of(x: Any) -> Any:
 
 
 @translates("Identity", role=Role.REARRANGES)
-def identity(x: Any) -> Any:
+def identity(x: Any, *, declared: Any = None) -> Any:
+    if declared is not None and x.dtype != declared:
+        raise InvalidArgumentsError(f"it is declared as {declared}, but its nodes give {x.dtype}")
     return x
 
 
