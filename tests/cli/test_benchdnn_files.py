@@ -94,7 +94,7 @@ def test_options_that_ask_for_nothing_change_nothing(listed, driver, options):
     ("driver", "text", "reason"),
     [
         ("conv", f"--dt=f8_e4m3 {CONV}", "the type f8_e4m3"),
-        ("conv", f"--dt=u8:s8:bf16 {CONV}", "the supported types are"),
+        ("conv", f"--dt=u8:s8:f64 {CONV}", "the supported types are"),
         ("conv", f"--attr-post-ops=relu+dw:k3s1p1 {CONV}", "the post-op dw"),
         ("conv", f"--attr-post-ops=dw_k3s1p1:s8 {CONV}", "the post-op dw"),
         ("conv", f"--dt=s8 --attr-post-ops=sum:1:0:u8 {CONV}", "reads dst in another type"),
