@@ -35,8 +35,9 @@ def test_errors_survive_pickling(raised, builtin, code):
 def test_every_key_is_exported_and_gradients_are_128_above():
     assert set(keys.__all__) == {name for name in vars(keys) if name.isupper()}
     for name in keys.__all__:
-        if name.startswith("DIFF_"):
+        if name.startswith("DIFF_") and name not in ("DIFF_SCALE", "DIFF_SHIFT"):
             assert getattr(keys, name) == getattr(keys, name.removeprefix("DIFF_")) + 128
+    assert (keys.DIFF_SCALE, keys.DIFF_SHIFT) == (255, 256), "oneDNN's own exceptions"
     assert keys.ATTR_MULTIPLE_POST_OP(1) | keys.SRC_1 == 32770
 
 
