@@ -11,9 +11,10 @@ not depend on the threads. Nor do they depend on which of two ways is taken:
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from operator import add
+from functools import partial
 
 from jitdnn.codegen.conversion import accumulator_type
+from jitdnn.codegen.formula import compute
 from jitdnn.codegen.index import Index, clamp, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import sweep
@@ -21,6 +22,7 @@ from jitdnn.codegen.tile import TileShape, TileVariable
 from jitdnn.codegen.tiling import Blocks, Tiles, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.data_types import data_type
+from jitdnn.core.tracing import Formula, apply
 from jitdnn.kernels import costs
 from jitdnn.kernels.gather import LOOKUP_STEPS, load_integer, positions, store_integer
 from jitdnn.kernels.schedule import SERVER_CORES, Schedule
@@ -31,6 +33,10 @@ _SUM_VECTORS = 8
 # as many as they have together.
 _SHORT_TERM, _DENSE = 8, 8
 _END = -1
+# How a term that goes by itself joins its target. All but the first always go that way.
+_JOINS = {
+    name: Formula.of(partial(apply, name), 2) for name in ("add", "multiply", "maximum", "minimum")
+}
 # A place's record: the number of its target, the offsets of that and of its term, the next place.
 _KEY, _TARGET, _TERM, _NEXT = range(4)
 
@@ -167,7 +173,8 @@ class _OneByOne:
     indices: Mapping[str, View]
     result: View
     tasks: Mapping[str, Blocks]
-    adds: bool
+    # None if a term replaces its target.
+    join: Formula | None
 
     def emit(self, k: KernelBuilder) -> None:
         places = [axis for axis in self.terms.axes if axis not in self.tasks or self._varies(axis)]
@@ -176,8 +183,9 @@ class _OneByOne:
             indices = {axis: view.at(**task) for axis, view in self.indices.items()}
             for where in k.nest({axis: terms[axis].size for axis in places}):
                 target = result.at(**where, **positions(k, result, indices, where))
-                if self.adds:
-                    sweep(k, target, target, terms.at(**where), function=add, dtype=target.dtype)
+                if self.join:
+                    join = partial(compute, self.join)
+                    sweep(k, target, target, terms.at(**where), function=join, dtype=target.dtype)
                 else:
                     sweep(k, target, terms.at(**where))
 
@@ -199,7 +207,7 @@ def plan_scatter(
 ) -> None:
     """The reverse of `plan_gather`. With no base, it starts from zeros.
 
-    The method is "add", "mean" or "set". The target with the number `skipped` gets no terms.
+    The method is "set", "mean" or one of `_JOINS`. The target numbered `skipped` gets no terms.
     """
     if not (schedule.elements(terms) and schedule.elements(result)):
         schedule.copy(base, result)
@@ -208,8 +216,11 @@ def plan_scatter(
     columns = {a: result[a].size for a in result.by_stride() if a not in indexed.union(indices)}
     is_short = schedule.value(product(columns.values())) <= _SHORT_TERM
     is_dense = schedule.elements(result) <= _DENSE * schedule.elements(terms)
-    if is_short and skipped is None and (method == "set" or (method == "add" and is_dense)):
-        _plan_one_by_one(schedule, base, indices, terms, result, method == "add")
+    is_quicker = (
+        is_short and skipped is None and (method == "set" or (method == "add" and is_dense))
+    )
+    if is_quicker or method not in ("add", "mean", "set"):
+        _plan_one_by_one(schedule, base, indices, terms, result, _JOINS.get(method))
         return
     schedule.copy(base, result)
     places = {axis: size for axis, size in terms.sizes.items() if axis not in columns}
@@ -237,10 +248,10 @@ def _plan_one_by_one(
     indices: Mapping[str, View],
     terms: View,
     result: View,
-    adds: bool,
+    join: Formula | None,
 ) -> None:
     sums, wide, order = result, accumulator_type(result.dtype), result.by_stride()
-    if adds and wide is not result.dtype:
+    if join and wide is not result.dtype:
         sums = scratch("sums", wide, {axis: result[axis].size for axis in order})
     if base and sums is not result:
         schedule.map(lambda value: value, sums, base, dtype=wide)
@@ -250,6 +261,6 @@ def _plan_one_by_one(
     each = schedule.elements(terms) // schedule.value(product(shared.values()))
     tasks = in_tasks(schedule, shared, max(TASK_ELEMENTS // each, _SHORT_TERM))
     cycles = costs.formula_cycles(schedule.target, schedule.elements(terms), LOOKUP_STEPS)
-    schedule.add(_OneByOne(terms, indices, sums, tasks, adds), cycles)
+    schedule.add(_OneByOne(terms, indices, sums, tasks, join), cycles)
     if sums is not result:
         schedule.map(lambda value: value, result, sums, dtype=wide)

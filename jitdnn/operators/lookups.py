@@ -108,7 +108,7 @@ class Scatter(_Lookup):
     """
 
     shape: Ints
-    # "add", "set", or with no src "mean".
+    # "add", "set", or with no src "mean"; or, with no gradient, "multiply", "maximum" or "minimum".
     method: str = "add"
     # For an embedding's gradient: the row that takes no updates.
     padding: int | None = None
@@ -141,7 +141,7 @@ class Scatter(_Lookup):
         plan_scatter(schedule, base, indices, terms, dst, self.method, self.padding)
 
     def gradient(self, apply: Apply, tensors: Values, wanted: Collection[str]) -> Values:
-        if self.method == "mean":
+        if self.method not in ("add", "set"):
             return {}
         indices, updates, diff_dst = (
             self._indices_in(tensors),

@@ -93,4 +93,4 @@ def test_a_sample(cases):
 def test_all(cases):
     found = outcomes(cases)
     assert found["wrong"] == []
-    assert len(found["passed"]) >= 1750
+    assert len(found["passed"]) >= 1770

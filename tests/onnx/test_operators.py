@@ -77,6 +77,19 @@ def test_top_k_takes_nan_first(length):
     assert run(model, x).tolist() == [2, 4, 1]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize(
+    ("name", "ufunc"), [("mul", np.multiply), ("max", np.maximum), ("min", np.minimum)]
+)
+def test_a_scatter_joins_repeated_targets(name, ufunc, dtype):
+    x, terms = ((9 * normal(rows, 19)).astype(dtype) for rows in (4, 3))
+    places, expected = np.int64([1, -3, 0]), x.copy()
+    ufunc.at(expected, places, terms)
+    nodes = f'y = ScatterND<reduction = "{name}">(x, places, terms)'
+    found = run(model_with(nodes, x, 18, places=places[:, None], terms=terms), x)
+    np.testing.assert_allclose(found, expected, rtol=1e-6, strict=True)
+
+
 def four_bits(nodes, x, **options):
     model = model_with(nodes, x, 21, **options)
     model.graph.initializer.append(

@@ -112,7 +112,7 @@ def add_at(a: Any, key: Any, b: Any) -> None:
 
 
 def updated(a: Tracer, key: Any, b: Any, method: str) -> Tracer:
-    """A new array, in which `b` was added to `a[key]` or set there: `method` is "add" or "set"."""
+    """A new array, in which `b` was set at `a[key]` or joined to it, by a method of `Scatter`."""
     trace, own = a.trace, _Key(a, key)
     indices, sizes = own.indices(), list(own.x.shape)
     table = own.widened(own.x)
@@ -133,7 +133,7 @@ def updated(a: Tracer, key: Any, b: Any, method: str) -> Tracer:
     if indices:
         return reshape(scatter(table, indices, terms, method), a.shape)
     terms = terms.astype(a.dtype)
-    return reshape(table + terms if method == "add" else terms, a.shape)
+    return reshape(terms if method == "set" else getattr(np, method)(table, terms), a.shape)
 
 
 def _keeps_axes(part: Any) -> bool:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.arrays import creation
 from jitdnn.graph.arrays.indexing import updated
 from jitdnn.onnx.translation import Role, choice, number, translates
 
-_UPDATES = {"none": "set", "add": "add"}
+_UPDATES = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def _picked(x: Any, indices: Any, axis: int = 0) -> Any:
@@ -43,19 +44,24 @@ def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
     return x[*batch, *np.unstack(indices, axis=-1)]
 
 
+def _scattered(x: Any, key: Any, updates: Any, reduction: str) -> Any:
+    if x.dtype == np.uint64 and reduction in ("max", "min"):  # The kernel compares with signs.
+        raise UnimplementedError(f"jitdnn lacks reduction={reduction!r} for uint64")
+    return updated(x, key, updates, choice("reduction", reduction, _UPDATES))
+
+
 @translates("ScatterElements", "Scatter")
 def scatter_elements(
     x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none"
 ) -> Any:
     key = _coordinates(indices.shape, indices.ndim)
     key[axis] = indices
-    return updated(x, tuple(key), updates, choice("reduction", reduction, _UPDATES))
+    return _scattered(x, tuple(key), updates, reduction)
 
 
 @translates("ScatterND")
 def scatter_nd(x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
-    key = tuple(np.unstack(indices, axis=-1))
-    return updated(x, key, updates, choice("reduction", reduction, _UPDATES))
+    return _scattered(x, tuple(np.unstack(indices, axis=-1)), updates, reduction)
 
 
 def _count_true(*inputs: Any) -> Any:
