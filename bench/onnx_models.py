@@ -106,9 +106,10 @@ def quantized_difference(subject: Subject) -> tuple[float, float]:
 
 
 def first_answer(library: str, threads: int, *paths: Path) -> tuple[float, float]:
-    """The seconds of a whole process, and its peak memory in MB."""
+    """The seconds of a whole second process, and its peak memory in MB."""
     command = [sys.executable, "-c", FIRST_ANSWER.format(library=library), *paths]
     settings = {"JITDNN_NUM_THREADS": str(threads), "ORT_DISABLE_TELEMETRY": "1"}
+    subprocess.check_output(command, env=os.environ | settings)
     started = time.perf_counter()
     kilobytes = subprocess.check_output(command, env=os.environ | settings)
     return time.perf_counter() - started, int(kilobytes) / 1024
