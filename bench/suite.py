@@ -20,7 +20,9 @@ PARTS = {
 }
 
 
-def problems(part: str, match: str = "", seed: int = SEED, **options: Sequence[str]) -> Iterator[Problem]:
+def problems(
+    part: str, match: str = "", seed: int = SEED, **options: Sequence[str]
+) -> Iterator[Problem]:
     """`options` are those of `jitdnn bench`. Each applies to the drivers that have it."""
     for name in PARTS[part]:
         reader = _reader(name.partition("_")[0], match, options)
@@ -39,3 +41,7 @@ def _reader(driver: str, match: str, options: dict[str, Sequence[str]]) -> Reade
         own |= {"dir": ("fwd", "bwd"), "alg": ("vanilla_lstm",)}
     known = DRIVERS[driver].options
     return Reader(DRIVERS[driver], {k: tuple(v) for k, v in own.items() if k in known}, match)
+
+
+def label(problem: Problem) -> str:
+    return f"{problem.driver} {problem.name or problem.text} {problem.settings.dir}"

@@ -23,7 +23,7 @@ from jitdnn.codegen.view import Axis, View
 from jitdnn.core.data_types import data_type
 
 _TASK_ELEMENTS = 1 << 14
-_WIDEST_TRANSPOSE = 16
+_WIDEST_TRANSPOSE, _THINNEST_EDGE = 16, 4
 
 
 def sweep(
@@ -85,18 +85,31 @@ def finish(k: KernelBuilder, result: View, sums: View, then: Epilogue) -> None:
 
 
 def sweep_sum(
-    k: KernelBuilder, phase: str, out: View, terms: View, then: Epilogue, in_order: bool = False
+    k: KernelBuilder,
+    out: View,
+    terms: View,
+    then: Epilogue,
+    in_order: bool,
+    parts: Mapping[str, Blocks],
 ) -> None:
-    """A phase that sums `terms` over the axes that `out` lacks, in f64. See `contract`."""
+    """A phase that sums `terms` over the axes that `out` lacks, in f64. See `contract`.
+
+    Each block of `parts` has a sum of its own, along the axis "part" of `out`.
+    """
     lanes = (terms.by_stride() or list(terms.axes))[-1]
     over = sorted(
         terms.axes.keys() - out.axes.keys(), key=lambda n: (n == lanes, -_step(terms, n), n)
     )
-    tiled = lanes if lanes in out.axes else min(out.axes, key=lambda name: _step(terms, name))
+    kept = [name for name in out.axes if not (parts and name == "part")]
+    tiled = lanes if lanes in kept else min(kept, key=lambda name: _step(terms, name))
     # Eight independent sums hide the latency of an addition.
     cut = tiles(out[tiled].size, 8 * (k.target.lanes(data_type.f64) if tiled == lanes else 1))
-    others = {name: size for name, size in out.sizes.items() if name != tiled}
-    for where in k.parallel(phase, **others, **{tiled: cut.in_runs(1)}):
+    grid = out.sizes | {tiled: cut.in_runs(1)}
+    # Neighbouring tasks read neighbouring terms.
+    gaps = {name: magnitude(terms[name].stride) for name in grid}
+    order = sorted(grid, key=lambda name: (name in kept, -gaps[name], name == tiled))
+    for where in k.parallel("sum", **{name: grid[name] for name in order}):
+        where |= k.point(parts, where.get("part", 0))
         for span in k.tiles(tiled, where[tiled].tiles):
             part, place = terms.at(**where).at(**{tiled: span}), {tiled: span}
             sums = contract(k, [part], over, lanes, data_type.f64, in_order=in_order)
@@ -207,9 +220,10 @@ class _Nest:
             yield from self._descend(k, narrowed, {**cuts, name: cut}, inner)
 
     def _spans(self, k: KernelBuilder, name: str, cut: Tiles) -> Iterator[Span]:
-        """A transpose takes its edges a line at a time, since each kind of tile is much code."""
+        """A transpose takes an edge a line at a time if that is thin, or has a run-time size."""
         for span in k.tiles(name, cut):
-            if self.tiled[1:] and span.size != cut.size and cut.full_count != 0:
+            is_tile = isinstance(span.size, int) and span.size >= min(cut.size, _THINNEST_EDGE)
+            if self.tiled[1:] and not is_tile and cut.full_count != 0:
                 yield from (Span(span.start + line, 1) for line in k.range(name, span.size))
             else:
                 yield span

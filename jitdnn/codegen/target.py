@@ -1,6 +1,8 @@
 """The machine that code is generated for. This is the one file that names x86 or Arm features."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field, replace
 
 from jitdnn.codegen.dots import Dot, NibbleDot
@@ -143,6 +145,15 @@ class Target:
         """Whether a vector has two halves, within which bytes move faster than between them."""
         return self.vector_bytes == 32
 
+    @property
+    def at_half_width(self) -> Target | None:
+        """The same CPU with vectors of half the size, if it multiplies twice as many of those."""
+        rates = _typical_rates(self.vector_bytes // 2)
+        if rates.multiply_adds < 2 * self.rates.multiply_adds:
+            return None
+        half = self.vector_bytes // 2
+        return replace(self, vector_bytes=half, dots=(), nibble_dot=None, rates=rates)
+
     def lanes(self, dtype: Element) -> int:
         return self.vector_bytes // dtype.itemsize
 
@@ -183,6 +194,14 @@ def _typical_rates(vector_bytes: int) -> Rates:
         l3_bandwidth=vector_bytes / 3,
         memory_bandwidth=vector_bytes / 12,
     )
+
+
+def rates_on(target: Target, features: Set[str]) -> Rates:
+    """On a CPU with these features. Zen 4, which they single out, takes 512 bits in two turns."""
+    is_zen_4 = "sse4a" in features and "avx512vp2intersect" not in features
+    if not is_zen_4 or target.vector_bytes < 64:
+        return target.rates
+    return replace(_typical_rates(32), multiply_adds=1, loads=1, stores=0.5, shuffles=1)
 
 
 _KB = 1024

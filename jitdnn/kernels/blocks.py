@@ -4,14 +4,38 @@ import math
 from collections.abc import Mapping
 from typing import Any, cast
 
-from jitdnn.codegen.index import Index, evaluate, minimum
+from jitdnn.codegen.index import Index, ceil_div, clamp, evaluate, maximum, minimum
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.tiling import Blocks, Tiles
+from jitdnn.kernels.schedule import FEW_TASKS, SERVER_CORES, WANTED_TASKS
+
+# So many tasks keep all of a server's cores busy for nearly the same time.
+_PLENTY = 2 * SERVER_CORES
 
 
 def at_most(axis: Tiles, length: int) -> Blocks:
     """An axis of constant size in near-equal blocks, of at most `length` or else of one tile."""
     return axis.in_blocks(math.ceil(cast(int, axis.count) / max(1, length // axis.size)))
+
+
+def more_tasks(blocks: Blocks, other_tasks: Index, wanted: Index = WANTED_TASKS) -> Blocks:
+    """The same blocks, or smaller ones if the other axes give too few tasks for the workers."""
+    tasks = other_tasks * blocks.count
+    if blocks.count == blocks.tiles.count or (isinstance(tasks, int) and tasks >= _PLENTY):
+        return blocks
+    count = clamp(ceil_div(wanted, other_tasks), blocks.count, blocks.tiles.count)
+    return blocks.tiles.in_blocks(count)
+
+
+def count_parts(terms: Index, shortest: int, tasks: Index) -> Index:
+    """Into how many parts to cut a sum, so that a large server has work.
+
+    A part of `shortest` terms repays storing and adding up its own results. Idle cores cost more
+    than that, so the first few parts may be shorter. The thread count has no say, as it must not
+    change the order of summation.
+    """
+    few = minimum(terms // max(1, shortest // 8), FEW_TASKS // tasks)
+    return maximum(1, maximum(few, minimum(terms // shortest, SERVER_CORES // tasks)))
 
 
 def longest(blocks: Blocks) -> int:

@@ -14,17 +14,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, Sizes, evaluate, maximum, minimum, product, symbol
-from jitdnn.codegen.kernel import WORKERS, Step
+from jitdnn.codegen.kernel import WORKERS, Step, points
 from jitdnn.codegen.target import Target
-from jitdnn.codegen.view import Axis, Buffer, View
+from jitdnn.codegen.tiling import tiles
+from jitdnn.codegen.view import Axis, Buffer, View, scratch
 from jitdnn.core.choices import Choices
 from jitdnn.core.data_types import data_type
 from jitdnn.core.tracing import Formula
 from jitdnn.kernels import costs
-from jitdnn.kernels.steps import Copy, Map, Repeat, Sum, When
+from jitdnn.kernels.steps import Copy, Map, Repeat, Retargeted, Sum, When
 
-# Plans aim to have work for this many threads.
-SERVER_CORES = 64
+# Plans aim to have work for this many threads, and give up some efficiency for the first few.
+SERVER_CORES, FEW_TASKS = 64, 8
 # Several tasks for each worker leave some to steal, when one core is slower than the rest.
 WANTED_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 4 * WORKERS)
 # An output of this size would not stay in the last cache until it is read.
@@ -274,14 +275,23 @@ class Schedule:
             cycles = costs.copy_cycles(self.target, elements * destination.dtype.itemsize)
             self.add(Copy(source, destination, portion), cycles)
 
-    def sum(self, terms: View, total: View | None) -> None:
-        """Appends a sum over the axes that `total` lacks, if that is wanted."""
+    def sum(self, terms: View, total: View | None, runs: Mapping[str, int] | None = None) -> None:
+        """Appends a sum over the axes that `total` lacks, if that is wanted.
+
+        For more tasks than few totals give, boxes with the lengths in `runs` are summed first.
+        """
         if total is None:
             return
-        if elements := self.elements(terms):
-            self.add(Sum(terms, total), costs.sum_cycles(self.target, elements))
-        else:
+        if not (elements := self.elements(terms)):
             self.copy(None, total)
+        elif runs:
+            parts = {name: tiles(terms[name].size, 1).in_runs(run) for name, run in runs.items()}
+            sizes = {"part": points(parts), **total.sizes}
+            sums = scratch(f"parts_{total.buffer.name}", data_type.f64, sizes)
+            self.add(Sum(terms, sums, parts=parts), costs.sum_cycles(self.target, elements))
+            self.sum(sums, total)
+        else:
+            self.add(Sum(terms, total), costs.sum_cycles(self.target, elements))
 
     def map(
         self,
@@ -332,6 +342,19 @@ class Schedule:
         if count > 1:
             self.steps[first:] = [Repeat(name, count, tuple(self.steps[first:]))]
             self.cycles += (self.cycles - cycles) * (count - 1)
+
+    @contextmanager
+    def retargeted(self, target: Target) -> Iterator[None]:
+        """Plans the steps added meanwhile, and their preparation, for other vectors."""
+        usual, first, prepared = self.target, len(self.steps), len(self.preparation.steps)
+        self.target = target
+        yield
+        self.target = usual
+        self.steps[first:] = [Retargeted(target, tuple(self.steps[first:]))]
+        steps, result = self.preparation
+        if steps[prepared:]:
+            steps = *steps[:prepared], Retargeted(target, steps[prepared:])
+            self.preparation = Preparation(steps, result)
 
     @contextmanager
     def when(self, condition: Index) -> Iterator[None]:

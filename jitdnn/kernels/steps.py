@@ -9,6 +9,8 @@ from jitdnn.codegen.formula import compute
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.kernel import KernelBuilder, Step
 from jitdnn.codegen.sweep import sweep, sweep_sum
+from jitdnn.codegen.target import Target
+from jitdnn.codegen.tiling import Blocks
 from jitdnn.codegen.view import View
 from jitdnn.core.data_types import data_type
 from jitdnn.core.tracing import Formula
@@ -44,9 +46,11 @@ class Sum:
     then: Epilogue = field(default_factory=Epilogue)
     # Whether terms are added one after another, however few the totals are.
     in_order: bool = False
+    # Blocks of the summed axes. If there are any, `total` has a `part` for each.
+    parts: Mapping[str, Blocks] = field(default_factory=dict)
 
     def emit(self, k: KernelBuilder) -> None:
-        sweep_sum(k, "sum", self.total, self.terms, self.then, self.in_order)
+        sweep_sum(k, self.total, self.terms, self.then, self.in_order, self.parts)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         over = ", ".join(name for name in self.terms.axes if name not in self.total.axes)
@@ -88,6 +92,24 @@ class Repeat:
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         return "\n".join([f"{self.count} times:", *(step.describe(sizes) for step in self.steps)])
+
+
+@dataclass(frozen=True)
+class Retargeted:
+    """Steps that were planned for another width of vector than the rest of their kernel."""
+
+    target: Target
+    steps: tuple[Step, ...]
+
+    def emit(self, k: KernelBuilder) -> None:
+        usual, k.target = k.target, self.target
+        for step in self.steps:
+            step.emit(k)
+        k.target = usual
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        steps = (step.describe(sizes) for step in self.steps)
+        return "\n".join([f"With vectors of {8 * self.target.vector_bytes} bits:", *steps])
 
 
 @dataclass(frozen=True)

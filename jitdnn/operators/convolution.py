@@ -45,6 +45,8 @@ from jitdnn.operators.weighted import (
 _POOR_FILL = 0.7
 # A general kernel has scratch for every subgrid, even if an image is shorter than its stride.
 _LONGEST_STRIDE = 32
+# By the number of spatial axes, how much of the first a task sums for a deconvolution's bias.
+_BIAS_RUNS = {1: 512, 2: 16, 3: 2}
 
 
 @dataclass(frozen=True)
@@ -176,7 +178,7 @@ class Convolution(Weighted):
         elif roles is BACKWARD_DATA:
             then = tensors.epilogue(src)
         if is_gradient and self.transposed:
-            schedule.sum(dst, bias)
+            schedule.sum(dst, bias, {"batch": 1, windows[0].name: _BIAS_RUNS[len(windows)]})
             bias = None
         if roles is BACKWARD_DATA or (is_gradient and self.transposed):
             src, dst, weights = dst, src, weights.renamed(input="output", output="input")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import takewhile
 
-from jitdnn.codegen.target import OPTIONAL_FEATURES, TARGETS, Target
+from jitdnn.codegen.target import OPTIONAL_FEATURES, TARGETS, Target, rates_on
 from jitdnn.core import system
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.runtime import llvm, settings
@@ -81,6 +81,7 @@ def _native_targets() -> dict[str, Target]:
         isa: replace(
             target,
             cpu=host.cpu,
+            rates=rates_on(target, host.features),
             l1_bytes=l1_bytes or target.l1_bytes,
             l2_bytes=l2_bytes or target.l2_bytes,
         )

@@ -20,7 +20,7 @@ from jitdnn.codegen.contract import accumulate, contract, fewest_loops, share_of
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.prefetch import Prefetcher, prefetch_tile
+from jitdnn.codegen.prefetch import Prefetcher, prefetch_lines, prefetch_tile
 from jitdnn.codegen.sweep import finish, pack
 from jitdnn.codegen.tile import Tile
 from jitdnn.codegen.tiling import Block, Blocks, Span, Tiles, even_tiles, loop_count, tiles
@@ -44,6 +44,8 @@ class DirectConvolution:
     # The blocks that make the tasks, and the K blocks.
     grid: Mapping[str, Blocks]
     inputs: Blocks
+    # If blocks are too few for the workers, so many tasks share the register tiles of each.
+    shares: Index
     # The axes that a register tile spans, flattened into one that is called pixel.
     pixel_axes: tuple[str, ...]
     pixels_per_tile: int
@@ -56,6 +58,8 @@ class DirectConvolution:
     lookahead: int
     # Whether it prefetches the whole of the next block of src and dst.
     prefetches: bool
+    # The cache lines of each that one pass of the micro-kernel would then fetch; 0 if it may not.
+    lines_ahead: tuple[int, int]
     # A task's scratch for its weights, and for its outputs by subgrid; None to work in place.
     packed_weights: View | None
     packed_dst: View | None
@@ -66,7 +70,8 @@ class DirectConvolution:
 
     def emit(self, k: KernelBuilder) -> None:
         split = partial(split_subgrids, windows=self.layer.windows)
-        for task in k.parallel("convolve", **self.grid):
+        for task in k.parallel("convolve", **self.grid, share=self.shares):
+            share = task.pop("share")
             if self.packed_dst:
                 sums = self.packed_dst.resized({name: block.size for name, block in task.items()})
                 then = Epilogue()
@@ -74,12 +79,12 @@ class DirectConvolution:
                 sums = split(self.layer.dst).at(**task)
                 then = self.layer.then.viewed(split).at(**task)
             for inputs in k.blocks("input", self.inputs):
-                self._add_k_block(k, task, inputs, sums, then)
+                self._add_k_block(k, task, share, inputs, sums, then)
             if self.packed_dst:
                 self._unpack(k, sums, task)
 
     def _add_k_block(
-        self, k: KernelBuilder, task: Task, inputs: Block, sums: View, then: Epilogue
+        self, k: KernelBuilder, task: Task, share: Index, inputs: Block, sums: View, then: Epilogue
     ) -> None:
         channels = {name: task[name] for name in ("batch", "group", "output")} | {"input": inputs}
         zero = self.layer.zero_point
@@ -92,7 +97,7 @@ class DirectConvolution:
             src, weights = _of_subgrid(patch, panels, taps)
             src, results = self._flattened(src), self._flattened(sums.at(**subgrid))
             epilogue = then.at(**subgrid).viewed(self._flattened)
-            for tile in self._register_tiles(k, task, pixels):
+            for tile in self._register_tiles(k, task, pixels.in_blocks(self.shares)[share]):
                 if self.lookahead:
                     self._prefetch_pixels(k, src, results, tile)
                 if self.vector_axis == "output":
@@ -101,20 +106,29 @@ class DirectConvolution:
                 where = (
                     tile | self._real_taps(task, tile, taps) if self.layer.skips_padding else tile
                 )
-                part = self._multiply(k, [src.at(**where), weights.at(**where)], tile, pixels)
+                factors = [src.at(**where), weights.at(**where)]
+                part = self._multiply(k, factors, tile, pixels, prefetcher)
                 if zero:
                     part = zero.at(**task).at(**tile).taken_off(part, inputs.start < 1)
                 accumulate(part, results.at(**tile), inputs.start > 0, is_last, epilogue.at(**tile))
 
-    def _multiply(self, k: KernelBuilder, factors: list[View], tile: Place, pixels: Tiles) -> Tile:
+    def _multiply(
+        self,
+        k: KernelBuilder,
+        factors: list[View],
+        tile: Place,
+        pixels: Tiles,
+        prefetcher: Prefetcher,
+    ) -> Tile:
         factors, over = fewest_loops(factors, [*self.layer.taps, "input"])
-        ahead = None  # The tiles that use one panel of weights prefetch the next.
+        ahead: list[View | None] = [*prefetcher.flows(over[-1], factors[0][over[-1]].size)]
+        # The tiles that use one panel of weights prefetch the next.
         if self.vector_axis == "output" and not self.packed_weights:
             next_panel = factors[1].at(output=Span(tile["output"].size, tile["output"].size))
-            ahead = share_of_panel(next_panel, "input", tile["pixel"], pixels, self.unroll)
+            ahead.append(share_of_panel(next_panel, "input", tile["pixel"], pixels, self.unroll))
         # A pixel at an edge has a run-time count of taps, which is too short to unroll.
         unroll = 1 if self.layer.windows[-1].name in tile else self.unroll
-        return contract(k, factors, over, self.vector_axis, self.layer.sum_type, unroll, [ahead])
+        return contract(k, factors, over, self.vector_axis, self.layer.sum_type, unroll, ahead)
 
     def _flattened(self, view: View) -> View:
         return view.flattened("pixel", self.pixel_axes)
@@ -128,7 +142,7 @@ class DirectConvolution:
         dst = split_subgrids(self.layer.dst, self.layer.windows).at(**later)
         outer, inner = self._loops(task)
         turns = loop_count({**outer, **inner, "pixel": self._pixels(task), **self._subgrids})
-        return Prefetcher(k, [src, dst], turns)
+        return Prefetcher(k, [src, dst], turns, self.lines_ahead)
 
     def _pixels(self, task: Task) -> Tiles:
         pixels = product(task[name].size for name in self.pixel_axes)
@@ -147,24 +161,25 @@ class DirectConvolution:
             return {"group": groups.size, **rows}, {"output": outputs.tiles}
         return {"output": outputs.size, **rows}, {"group": groups.tiles}
 
-    def _register_tiles(self, k: KernelBuilder, task: Task, pixels: Tiles) -> Iterator[Place]:
+    def _register_tiles(self, k: KernelBuilder, task: Task, pixels: Block) -> Iterator[Place]:
         outer_loops, inner_loops = self._loops(task)
         for outer in k.nest(outer_loops):
             for span in self._pixel_spans(k, task, pixels):
                 for inner in k.nest(inner_loops):
                     yield outer | span | inner
 
-    def _pixel_spans(self, k: KernelBuilder, task: Task, pixels: Tiles) -> Iterator[Place]:
+    def _pixel_spans(self, k: KernelBuilder, task: Task, pixels: Block) -> Iterator[Place]:
         row = self.layer.windows[-1]
         if self.patch.space or not row.reads_padding:
-            yield from k.nest({"pixel": pixels})
+            yield from ({"pixel": s.moved(pixels.start)} for s in k.tiles("pixel", pixels.tiles))
             return
         # With no patch, tiles cover the pixels that read no padding. The rest go one at a time.
         interior = row.interior(task[row.name])
-        covered = interior.size // pixels.size * pixels.size
-        for tile in k.range("pixel", covered // pixels.size):
-            yield {"pixel": Span(interior.start + tile * pixels.size, pixels.size)}
-        for edge in k.range("edge", pixels.extent - covered):
+        size = self.pixels_per_tile
+        covered = interior.size // size * size
+        for tile in k.range("pixel", covered // size):
+            yield {"pixel": Span(interior.start + tile * size, size)}
+        for edge in k.range("edge", pixels.size - covered):
             position = edge + (edge >= interior.start) * covered  # This skips the covered pixels.
             yield {"pixel": Span(position, 1), row.name: position}
 
@@ -185,12 +200,11 @@ class DirectConvolution:
         return spans
 
     def _prefetch_pixels(self, k: KernelBuilder, patch: View, sums: View, tile: Place) -> None:
-        # Only a window's last tap reads an input that no earlier pixel has read.
-        newest = patch.at(**{w.tap: patch[w.tap].size - 1 for w in self.layer.windows})
-        for pixel in range(tile["pixel"].size):
-            place = {**tile, "pixel": tile["pixel"].start + self.lookahead + pixel}
-            k.prefetch(newest.at(**place))
-            k.prefetch(sums.at(**place))
+        # Only a window's last few taps read inputs that no earlier pixel has read.
+        newest = patch.at(**{w.tap: w.new_shifts(patch[w.tap].size) for w in self.layer.windows})
+        later = {**tile, "pixel": tile["pixel"].moved(self.lookahead)}
+        for view in newest, sums:
+            prefetch_lines(k, view.at(**later, input=0), "group")
 
     def _unpack(self, k: KernelBuilder, sums: View, task: Task) -> None:
         """Takes a task's sums from scratch to dst, interleaving the subgrids."""

@@ -8,12 +8,13 @@ from typing import NamedTuple, cast
 
 from jitdnn.codegen.contract import can_accumulate
 from jitdnn.codegen.elements import operand_type
-from jitdnn.codegen.index import Index, clamp, symbol
-from jitdnn.codegen.kernel import points
+from jitdnn.codegen.index import Index, ceil_div, clamp, symbol
+from jitdnn.codegen.kernel import WORKERS, points
+from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Blocks, Span, can_cover, even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.kernels import costs
-from jitdnn.kernels.blocks import at_most, longest
+from jitdnn.kernels.blocks import at_most, longest, more_tasks
 from jitdnn.kernels.convolution.blocking import block_pixels
 from jitdnn.kernels.convolution.direct import DirectConvolution, split_subgrids
 from jitdnn.kernels.convolution.form import FORM_CONSTRAINT, Candidate, Form, block_scratch, forms
@@ -26,7 +27,7 @@ from jitdnn.kernels.register_tiles import (
     tile_widths,
     unroll_for,
 )
-from jitdnn.kernels.schedule import SERVER_CORES, Schedule
+from jitdnn.kernels.schedule import FEW_TASKS, SERVER_CORES, WANTED_TASKS, Schedule
 from jitdnn.kernels.words import in_words
 
 # The length of a K block, in inputs times taps, for each vector axis. With vectors of pixels each
@@ -39,14 +40,16 @@ _MOST_PIXEL_VECTORS = 8
 _FEW_PLANES = 4
 # Each pixel of a tile that reads only a few of its groups is a stream of memory of its own.
 _MOST_SPARSE_PIXELS = 4
-# A depthwise layer's loop over a row of so few taps is unrolled whole, for up to so many pixels.
-_FEW_TAPS, _MOST_SHARING_PIXELS = 3, 6
+# A depthwise layer's loop over a row of taps is unrolled so far, for up to so many pixels.
+_MOST_UNROLLED_TAPS, _MOST_SHARING_PIXELS = 8, 7
+# A depthwise tile that reads in place prefetches for the tile so far ahead.
+_TILES_AHEAD = 3
 # Pixels are blocked before the register tile is known, assuming this many vectors of outputs for
 # a task, and this many in the cache at once.
 _TASK_VECTORS, _BLOCK_VECTORS = 8, 4
 # Fewer pixels in a block do not repay fetching the weights, or a halo, once more. But idle cores
 # cost more, so a small layer's blocks go down to a quarter of that to give a few tasks.
-_FEWEST_PIXELS, _FEW_TASKS = 192, 8
+_FEWEST_PIXELS = 192
 # Blocks of inputs are multiples of this, so that vectors of any width stay whole.
 _INPUT_GRAIN = 16
 
@@ -100,8 +103,8 @@ class _Candidate(Candidate):
     """Decides in turn the blocks of inputs, groups and pixels, the tile, and what to pack."""
 
     def __init__(self, schedule: Schedule, layer: Layer, form: Form, has_patch: bool) -> None:
-        super().__init__(schedule, layer, form)
-        schedule, self.has_patch = self.schedule, has_patch
+        super().__init__(schedule, layer, form, has_patch)
+        schedule = self.schedule
         self.is_specialised = not schedule.ranges
         self.patch_axis = "input" if self.vector_axis == "output" else self.along
         # Weights that overflow L2 are fetched again for each block, so blocks should be large.
@@ -140,7 +143,7 @@ class _Candidate(Candidate):
     def step(self) -> DirectConvolution:
         layer, blocks = self.layer, self.blocks
         grid = {"batch": blocks.grid["batch"], "group": self.groups, **blocks.grid}
-        grid["output"] = self.output_blocks(points(grid))
+        grid["output"] = more_tasks(self.outputs, points(grid))
         patch, packed_dst, packed_weights = Patch(self.windows, None), None, None
         if self.has_patch:
             patch = self.patch(self.channels("group", "input"), self.unfolding(blocks.largest))
@@ -158,21 +161,42 @@ class _Candidate(Candidate):
             patch,
             grid,
             self.inputs,
+            self._shares(points(grid)),
             self.pixel_axes,
             self.tile.pixels,
             self.is_specialised,
             self.vector_axis,
             unroll=self._unroll(),
-            lookahead=2 * self.tile.pixels if self.has_sparse_pixels and is_far else 0,
+            lookahead=_TILES_AHEAD * self.tile.pixels if self.slides and is_far else 0,
             prefetches=self.schedule.prefetches(self.has_large_data and not self.has_large_weights),
+            lines_ahead=self._lines_ahead(),
             packed_weights=packed_weights,
             packed_dst=packed_dst,
         )
 
+    def _lines_ahead(self) -> tuple[int, int]:
+        if self.vector_axis != "output":
+            return 0, 0
+        layer, inputs = self.layer, longest(self.inputs)
+        panels = math.ceil(longest(self.outputs) / self.tile.outputs)
+        read = inputs * math.prod(w.step for w in self.windows) / panels * layer.src.dtype.itemsize
+        written = self.tile.outputs * layer.dst.dtype.itemsize
+        each = self.tile.pixels * self._unroll() / inputs / CACHE_LINE
+        return math.ceil(read * each), math.ceil(written * each)
+
+    def _shares(self, tasks: Index) -> Index:
+        """Each share would repeat any packing, and whatever fills the patch."""
+        has_edges = not self.has_patch and self.row.reads_padding
+        packs = not self.writes_in_place or self.packs_weights_in_tasks
+        if has_edges or packs or not self.is_specialised:
+            return 1
+        wanted = WORKERS if self.has_patch else WANTED_TASKS
+        return clamp(ceil_div(wanted, tasks), 1, max(1, min(self.counts) // self.tile.pixels))
+
     def _unroll(self) -> int:
         layer = self.layer
         if self.shares_loads:
-            return self.row.taps
+            return even_size(self.row.taps, _MOST_UNROLLED_TAPS)
         usual_width = panel_vectors(self.target) * self.lanes
         is_usual = self.vector_axis == "output" and self.tile.outputs == usual_width
         return unroll_for(self.target, layer.src.dtype) if is_usual and layer.inputs > 1 else 1
@@ -251,22 +275,21 @@ class _Candidate(Candidate):
     @property
     def has_sparse_pixels(self) -> bool:
         """Whether a tile reads only a few of each pixel's groups, which hardware cannot foresee."""
-        is_in_place = self.vector_axis == "group" and not self.has_patch
-        return is_in_place and longest(self.groups) > self.groups.tiles.size
+        return self.slides and longest(self.groups) > self.groups.tiles.size
 
     @property
     def shares_loads(self) -> bool:
         """Whether a depthwise row's taps are unrolled, so that neighbouring pixels share loads."""
         is_depthwise = self.vector_axis == "group" and self.layer.inputs == 1
-        is_short = self.row.subgrids == 1 and 1 < self.row.taps <= _FEW_TAPS
-        return is_depthwise and is_short and not (self.has_patch and self.spans_rows)
+        has_overlap = self.row.subgrids == 1 and self.row.taps > 1
+        return is_depthwise and has_overlap and not (self.has_patch and self.spans_rows)
 
     def _fewest_pixels(self) -> Index:
         """How small blocks may be cut for more tasks."""
         if self.has_large_weights:
             return _FEWEST_PIXELS
         panels = math.ceil(self.layer.outputs / (panel_vectors(self.target) * self.lanes))
-        share = self.pixels * self.groups.count * panels // _FEW_TASKS
+        share = self.pixels * self.groups.count * panels // FEW_TASKS
         return clamp(share, _FEWEST_PIXELS // 4, _FEWEST_PIXELS)
 
     def _fits(self, block: Mapping[str, int]) -> bool:
@@ -320,7 +343,7 @@ class _Candidate(Candidate):
         addressing = costs.PIXEL_ADDRESS.cycles(target, addresses) / (layer.inputs * self.taps)
         # Groups share no operand, so each of their multiply-adds has a load of its own.
         load = costs.UNSHARED_LOAD.cycles(target) if is_group else 0
-        if is_group and not self.has_patch:
+        if self.slides:
             load += costs.widening_cycles(target, layer.src.dtype)
         load /= self.row.taps if self.shares_loads else 1
         for rows in range(most, 0, -1):

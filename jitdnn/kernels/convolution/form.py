@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from jitdnn.codegen.elements import Element, operand_type
-from jitdnn.codegen.index import Index, ceil_div, clamp, product
+from jitdnn.codegen.index import Index, product
 from jitdnn.codegen.tiling import Blocks, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.kernels import costs
@@ -13,7 +13,7 @@ from jitdnn.kernels.blocks import at_most, longest
 from jitdnn.kernels.convolution.blocking import PixelBlocks
 from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.patch import Patch
-from jitdnn.kernels.schedule import WANTED_TASKS, Schedule
+from jitdnn.kernels.schedule import Schedule
 
 FORM_CONSTRAINT = "forms follow from the groups, the rank and the layouts"
 # Where groups lie side by side, a task takes enough of them to read this many channels in a row.
@@ -48,7 +48,7 @@ class Candidate:
     blocks: PixelBlocks
     patch_axis: str
 
-    def __init__(self, schedule: Schedule, layer: Layer, form: Form) -> None:
+    def __init__(self, schedule: Schedule, layer: Layer, form: Form, has_patch: bool) -> None:
         self.schedule, self.target = schedule.trial(), schedule.target
         self.layer, self.windows = layer, layer.windows
         self.vector_axis, self.spans_rows = form
@@ -56,6 +56,9 @@ class Candidate:
         self.row = layer.windows[-1]
         # Vectors of pixels lie along the rows of the image.
         self.along = self.row.name if self.vector_axis == "pixel" else self.vector_axis
+        self.has_patch = has_patch
+        # Whether the window slides along vectors of groups, as they lie in the source.
+        self.slides = self.along == "group" and not has_patch
         self.pixels = layer.src["batch"].size * product(w.positions for w in self.windows)
         # Prefetching repays its instructions only for data that is far larger than L2.
         self.has_large_data = schedule.overflows_l2(layer.src, layer.dst, times=12)
@@ -64,11 +67,6 @@ class Candidate:
         """The most that a task has of each of these axes: group, input or output."""
         blocks = {"group": self.groups, "input": self.inputs, "output": self.outputs}
         return {name: longest(blocks[name]) for name in names}
-
-    def output_blocks(self, other_tasks: Index) -> Blocks:
-        """The blocks of outputs, cut smaller if the other axes give too few tasks."""
-        axis, wanted = self.outputs.tiles, ceil_div(WANTED_TASKS, other_tasks)
-        return axis.in_blocks(clamp(wanted, self.outputs.count, axis.count))
 
     @property
     def unfolded(self) -> list[str]:

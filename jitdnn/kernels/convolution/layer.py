@@ -72,6 +72,12 @@ class Layer:
         """Scratch for so many partial gradients of the weights."""
         return scratch("weight_parts", self.sum_type, {"part": count, **self.weight_sizes}, panel)
 
+    def bias_parts(self, count: Index) -> View | None:
+        """The same for the bias, or the bias itself if sums can build up in it."""
+        if not self.bias or (count == 1 and self.bias.dtype is self.sum_type):
+            return self.bias
+        return scratch("bias_parts", self.sum_type, {"part": count, **self.bias.sizes})
+
     def vector_axes(self) -> list[str]:
         """The axes that may lie along the vectors."""
         return ["output", "pixel", "group"] if self.groups > 1 else ["output", "pixel"]

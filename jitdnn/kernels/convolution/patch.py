@@ -3,11 +3,11 @@
 A kernel that reads a patch has no edge cases, and no source layout to care about.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jitdnn.codegen.epilogue import Epilogue
-from jitdnn.codegen.index import Index
+from jitdnn.codegen.index import Index, magnitude
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import sweep
 from jitdnn.codegen.tiling import Span
@@ -38,9 +38,9 @@ class Patch:
         """Copies what the block reads, with zeros for padding, and returns `over` it."""
         if self.space:
             patch = self._sized(self.space, source)
-            if any(w.reads_padding for w in self.windows):
-                clear = zero.fill if zero else sweep
-                clear(k, self.space.resized(self._used(patch, block)))
+            clear = zero.fill if zero else sweep
+            for padding in self._padding(k, self.space.resized(self._used(patch, block)), block):
+                clear(k, padding)
             unfolded = {w.tap: w.used_shifts for w in self.windows if w.tap in patch.axes}
             for shifts in k.nest(unfolded):
                 sweep(k, *self._overlap(patch, [source], block, shifts))
@@ -97,6 +97,21 @@ class Patch:
         sizes = {w: block[w.name].size for w in self.windows}
         used = {w.name: n if w.tap in patch.axes else w.reach(n) for w, n in sizes.items()}
         return used | {"batch": patch["batch"].size}
+
+    def _padding(self, k: KernelBuilder, used: View, block: Mapping[str, Span]) -> Iterator[View]:
+        """Boxes of the patch that cover its padding. Thin ones pay only if they hold vectors."""
+        padded = [w for w in self.windows if w.reads_padding]
+        is_unfolded = any(w.tap in used.axes for w in self.windows)
+        is_thin = magnitude(used[self.windows[-1].name].stride) < k.target.lanes(used.dtype)
+        if padded and (is_unfolded or is_thin):
+            yield used
+            return
+        for w in padded:
+            size = used[w.name].size
+            inside = w.inside(w.first_input(block[w.name].start), 1, size)
+            for is_end in k.range("end", 2):
+                length = inside.start + is_end * (size - inside.stop - inside.start)
+                yield used.at(**{w.name: Span(is_end * inside.stop, length)})
 
     def _overlap(
         self,

@@ -17,6 +17,8 @@ from jitdnn.kernels.product.planner import plan_product
 from jitdnn.kernels.schedule import Schedule
 
 _LARGE_IMAGE = 128
+# With more outputs than fill so many half vectors, one half-empty vector counts for little.
+_MOST_HALF_VECTORS = 3
 
 
 def plan_convolution(schedule: Schedule, layer: Layer, algorithm: str, is_gradient: bool) -> None:
@@ -44,7 +46,23 @@ def plan_convolution(schedule: Schedule, layer: Layer, algorithm: str, is_gradie
             then.viewed(lambda view: _over_all_pixels(regular(view, "output"), dst)),
             layer.zero_point and layer.zero_point.viewed(lambda view: regular(view, "output")),
         )
-        _plan_best_method(schedule, grouped, algorithm, is_gradient)
+        with _best_width(schedule, grouped):
+            _plan_best_method(schedule, grouped, algorithm, is_gradient)
+
+
+def _best_width(schedule: Schedule, layer: Layer) -> AbstractContextManager[None]:
+    """Half vectors, if they cost half as much, suit outputs that leave a whole one half empty."""
+    half = schedule.target.at_half_width
+    if half is None or {layer.src.dtype, layer.weights.dtype} != {layer.sum_type}:
+        return nullcontext()
+    lanes = half.lanes(layer.sum_type)
+    count = math.ceil(layer.outputs / lanes)
+    if count % 2 == 0 or count > _MOST_HALF_VECTORS or layer.outputs <= lanes / 2:
+        return nullcontext()
+    lies_along = layer.groups > 1 or layer.dst["output"].step == 1
+    widths = ["half", "whole"] if lies_along else ["whole", "half"]
+    is_half = schedule.choose.among("vectors", widths, "those are the widths") == "half"
+    return schedule.retargeted(half) if is_half else nullcontext()
 
 
 def _plan_best_method(schedule: Schedule, layer: Layer, algorithm: str, is_gradient: bool) -> None:

@@ -5,21 +5,22 @@ It is a matrix product, in which rows are inputs and taps, columns are outputs, 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jitdnn.codegen.contract import accumulate, contract, fewest_loops
-from jitdnn.codegen.index import Index, clamp, evaluate, product
+from jitdnn.codegen.index import Index, evaluate, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.prefetch import Prefetcher
+from jitdnn.codegen.prefetch import Prefetcher, Walk, in_lines
 from jitdnn.codegen.sweep import pack, sweep
 from jitdnn.codegen.tile import Tile
 from jitdnn.codegen.tiling import Blocks, Span, Tiles, even_tiles, loop_count
-from jitdnn.codegen.view import View
+from jitdnn.codegen.view import Axis, View
 from jitdnn.kernels.blocks import describe_block, next_k_block
 from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.patch import Patch
+from jitdnn.kernels.convolution.window import Window
 
 Place = Mapping[str, Any]
 
@@ -45,6 +46,8 @@ class WeightGradient:
     unroll: int
     # Whether it prefetches the next block of src and dst.
     prefetches: bool
+    # If micro-kernels do that as they go along the pixels, the lines of each in one pass.
+    lines_ahead: tuple[int, int] | None
     # The scratch to which a task packs its block of each tensor; None to work on that in place.
     packed_dst: View | None
     packed_weights: View | None
@@ -64,12 +67,27 @@ class WeightGradient:
             if self.packed_weights:
                 sweep(k, weights, sums)
 
-    def _footprints(self, k: KernelBuilder, task: Place, step: Index) -> list[View]:
-        """What the next K block reads of src and dst."""
+    def _prefetchers(
+        self, k: KernelBuilder, task: Place, step: Index, block: Place, turns: Index
+    ) -> tuple[Prefetcher, list[Walk]]:
+        """For the next K block: what tiles fetch before they start, and as they go along K."""
+        if not self.prefetches:
+            return Prefetcher(k, [], 1), []
         later, number = next_k_block(k, step + 1, self.parts[task["part"]].size, self.parts)
-        block = k.point(self.pixels, number)
-        src = self.layer.src.at(**later, batch=block["batch"])
-        return [self.patch.footprint(src, block), self.layer.dst.at(**later, **block)]
+        coming = k.point(self.pixels, number)
+        src, dst = self.layer.src.at(**later, batch=coming["batch"]), self.layer.dst.at(**later)
+        if not self.lines_ahead:
+            return Prefetcher(k, [self.patch.footprint(src, coming), dst.at(**coming)], turns), []
+        windows, walks = self.layer.windows, []
+        src = Patch(windows, None).over(src, coming)
+        # Only a window's last few taps read inputs that no earlier pixel has read.
+        newest = {w.tap: w.new_shifts(w.taps) for w in windows}
+        for view, lines in zip((src.at(**newest), dst.at(**coming)), self.lines_ahead, strict=True):
+            view = view.resized({name: span.size for name, span in block.items()})
+            view = view.with_axes(unrolled=Axis(self.unroll, view[windows[-1].name].stride))
+            of_one_pass = in_lines(view.at(**dict.fromkeys(block, 0)))
+            walks += [Walk(k, of_one_pass, {name: view[name] for name in block})] * lines
+        return Prefetcher(k, [], 1), walks
 
     def _add_k_block(self, k: KernelBuilder, task: Place, step: Index, sums: View) -> View:
         """Returns the block of dst, which it may have packed."""
@@ -80,34 +98,33 @@ class WeightGradient:
         rows = even_tiles(product(patch[name].size for name in self.row_axes), self.rows_per_tile)
         inputs = {} if "input" in self.row_axes else {"input": task["input"].size}
         last = self.layer.windows[-1]
-        # With no patch, register tiles take only the pixels of a row that read no padding.
-        has_edges = self.patch.space is None and last.reads_padding
+        # With no patch, a tile of several taps takes the pixels at the ends of a row one by one.
+        has_edges = self.patch.space is None and last.reads_padding and last.tap in self.row_axes
         interior = {last.name: last.interior(block[last.name])} if has_edges else {}
         by_row, row_sums = (view.flattened("row", self.row_axes) for view in (patch, sums))
         loops = {**self._channel_loops(task), **taps, **inputs}
-        coming = self._footprints(k, task, step) if self.prefetches else []
-        prefetcher = Prefetcher(k, coming, loop_count(loops) * rows.count)
+        prefetcher, walks = self._prefetchers(k, task, step, block, loop_count(loops) * rows.count)
         for outer in k.nest(loops):
-            pixels = self._real_pixels(block, outer) | interior
+            pixels = self._real_pixels(block, outer)
+            views = [view.at(**outer) for view in (row_sums, by_row, dst)]
             for row in k.tiles("row", rows):
                 prefetcher.take_turn()
-                factors = [view.at(**outer, **pixels, row=row) for view in (by_row, dst)]
-                accumulate(self._sum(k, factors), row_sums.at(**outer, row=row), step > 0)
-            if not has_edges:
-                continue
-            # The pixels at the two ends of a row add to only some taps, one tap at a time.
-            for edge in k.nest({last.tap: last.taps, "end": 2}):
-                pixels = self._real_pixels(block, outer | edge)
-                pixels[last.name] = _beside(interior[last.name], pixels[last.name], edge["end"])
-                factors = [view.at(**outer, **edge, **pixels) for view in (patch, dst)]
-                over = list(reversed(list(self.pixels)))
-                columns = contract(k, factors, over, self.vector_axis, sums.dtype)
-                accumulate(columns, sums.at(**outer, **edge), True)
+                ahead = [walk.next() for walk in walks]
+                self._add(k, [*views, *ahead], pixels | interior | {"row": row}, step > 0)
+                if has_edges:
+                    for edge in _edges(k, last, block[last.name], row):
+                        self._add(k, views, pixels | edge, True)
         return dst
 
-    def _sum(self, k: KernelBuilder, factors: list[View]) -> Tile:
-        factors, over = fewest_loops(factors, list(self.pixels))
-        return contract(k, factors, over, self.vector_axis, self.layer.sum_type, self.unroll)
+    def _add(self, k: KernelBuilder, views: list[View], tile: Place, continues: Index) -> None:
+        """`views` has the sums, the two factors, and then anything to prefetch."""
+        sums, src, dst, *ahead = (view.at(**tile) for view in views)
+        accumulate(self._sum(k, [src, dst], ahead), sums, continues)
+
+    def _sum(self, k: KernelBuilder, factors: list[View], ahead: Sequence[View] = ()) -> Tile:
+        views, over = fewest_loops([*factors, *ahead], list(self.pixels))
+        factors, ahead = views[: len(factors)], views[len(factors) :]
+        return contract(k, factors, over, self.vector_axis, self.layer.sum_type, self.unroll, ahead)
 
     def _channel_loops(self, task: Place) -> dict[str, Index | Tiles]:
         if self.vector_axis == "group":
@@ -139,8 +156,13 @@ class WeightGradient:
         return text
 
 
-def _beside(middle: Span, whole: Span, is_after: Index) -> Span:
-    """The part of `whole` that lies before `middle`, or after it if `is_after` is 1 at run time."""
-    before, after = (clamp(edge, whole.start, whole.stop) for edge in (middle.start, middle.stop))
-    start = whole.start + is_after * (after - whole.start)
-    return Span(start, before + is_after * (whole.stop - before) - start)
+def _edges(k: KernelBuilder, w: Window, block: Span, taps: Span) -> Iterator[dict[str, Span]]:
+    """Each position of a block that reads padding, with those of a tile's taps that do not."""
+    interior = w.interior(block)
+    for edge in k.range("edge", block.size - interior.size):
+        position = edge + (edge >= interior.start) * interior.size  # This skips the interior.
+        first = w.first_input(block.start + position) + taps.start * w.spacing
+        real = w.inside(first, w.spacing, taps.size)
+        count = minimum(k.index("taps", k.integer(real.size)), taps.size)
+        with k.when(count):
+            yield {w.name: Span(position, 1), "row": Span(taps.start + real.start, count)}

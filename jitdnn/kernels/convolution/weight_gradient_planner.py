@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import cached_property
 
 from jitdnn.codegen.elements import operand_type
-from jitdnn.codegen.index import maximum, minimum
+from jitdnn.codegen.index import Index, maximum, minimum, upper_bound
 from jitdnn.codegen.kernel import points
 from jitdnn.codegen.target import CACHE_LINE
-from jitdnn.codegen.tiling import even_size, even_tiles, tiles
+from jitdnn.codegen.tiling import Blocks, even_size, even_tiles, tiles
 from jitdnn.codegen.view import View, scratch
 from jitdnn.kernels import costs
-from jitdnn.kernels.blocks import at_most, longest
+from jitdnn.kernels.blocks import at_most, count_parts, longest, more_tasks
 from jitdnn.kernels.convolution.blocking import block_pixels
 from jitdnn.kernels.convolution.form import FORM_CONSTRAINT, Candidate, Form, forms
 from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
@@ -21,15 +21,23 @@ from jitdnn.kernels.convolution.weight_gradient import WeightGradient
 from jitdnn.kernels.register_tiles import most_rows, panel_vectors, unroll_for
 from jitdnn.kernels.schedule import SERVER_CORES, Schedule
 
-# The steps in a K block of pixels. Each may read a new cache line, which L1 must keep.
-_DEPTH = 256
+# The steps in a K block of pixels. Each may read a new cache line, which L1 must keep. With many
+# channels those lines lie far apart, and crowd a few of the caches' sets.
+_DEPTH, _WIDE_DEPTH = 256, 128
+# A block of dst is not worth packing for so few register tiles.
+_FEW_READERS = 16
 _FEWEST_CHANNELS, _MOST_CHANNELS = 16, 256
 # With fewer inputs than this, a register tile's rows span the taps too, each with its own address.
 _FEW_INPUTS, _MOST_ADDRESSES = 24, 9
 # A part with fewer pixels would not repay storing and adding up its own copy of the weights.
-_SHORTEST_PART = 1024
+_SHORTEST_PART = 512
 # The most outputs in a register tile of dot products.
 _DOT_COLUMNS = 4
+# A depthwise tile has up to so many taps, and takes so many pixels at once to share their loads.
+_MOST_TAPS, _SHARING_PIXELS = 7, 4
+# A tile that asks for more cache lines of a tensor in one pass waits for them.
+_MOST_LINES_AHEAD = 4
+_IN_PLACE = "_in_place"
 
 
 def plan_weight_gradient(schedule: Schedule, layer: Layer) -> None:
@@ -39,12 +47,18 @@ def plan_weight_gradient(schedule: Schedule, layer: Layer) -> None:
         for w in layer.windows
     )
     layer = replace(layer, windows=windows)
-    candidates = {
-        form.name: _Candidate(schedule, layer, form)
-        for form in forms(layer)
-        if form.vector_axis == "pixel" or not form.spans_rows
-    }
-    best = schedule.cheapest("form", candidates, FORM_CONSTRAINT, order_of=str)
+    candidates = {}
+    for form in forms(layer):
+        if form.spans_rows and form.vector_axis != "pixel":
+            continue
+        is_readable = _is_readable(layer, form, schedule.target.lanes(layer.sum_type))
+        has_patch = not (is_readable and form.vector_axis == "group")
+        candidates[form.name] = _Candidate(schedule, layer, form, has_patch)
+        if is_readable and has_patch:
+            candidates[f"{form.name}{_IN_PLACE}"] = _Candidate(schedule, layer, form, False)
+    best = schedule.cheapest(
+        "form", candidates, FORM_CONSTRAINT, lambda name: name.removesuffix(_IN_PLACE)
+    )
     step = best.step()
     schedule.adopt(best.schedule)
     schedule.add(step, best.cycles)
@@ -53,17 +67,29 @@ def plan_weight_gradient(schedule: Schedule, layer: Layer) -> None:
             schedule.sum(parts, total)
 
 
+def _is_readable(layer: Layer, form: Form, lanes: int) -> bool:
+    """Whether the micro-kernel can read the source as it lies, with no patch."""
+    src = layer.src
+    if form.vector_axis == "group":
+        return src["group"].holds_vectors(lanes)
+    if form.vector_axis != "output" or src.dtype is not layer.sum_type or src["input"].blocks:
+        return False
+    if layer.inputs < _FEW_INPUTS:
+        return not any(w.reads_padding for w in layer.windows)
+    return src["input"].step == 1
+
+
 class _Candidate(Candidate):
     """Decides in turn the register tile, the blocks of channels and of pixels, and what to pack."""
 
-    def __init__(self, schedule: Schedule, layer: Layer, form: Form) -> None:
-        super().__init__(schedule, layer, form)
+    def __init__(self, schedule: Schedule, layer: Layer, form: Form, has_patch: bool) -> None:
+        super().__init__(schedule, layer, form, has_patch)
         self.capacity = self.schedule.block_room(layer.sum_type, 1 / 2)
-        self.depth = self.schedule.depth(_DEPTH)
+        is_wide = self.vector_axis == "output" and layer.inputs >= _FEW_INPUTS
+        self.depth = self.schedule.depth(_WIDE_DEPTH if is_wide else _DEPTH)
         # Pixels are summed over, so vectors of them make dot products.
         self.is_dot = self.vector_axis == "pixel"
         self.patch_axis = self._patch_axis()
-        self.reads_in_place = self.along == "group" and layer.src["group"].holds_vectors(self.lanes)
 
         # A tile's columns are single outputs for dot products, or else vectors of channels.
         self.columns, outputs = 1, tiles(layer.outputs, 1)
@@ -73,16 +99,19 @@ class _Candidate(Candidate):
         elif self.vector_axis == "output":
             self.columns = min(panel_vectors(self.target), math.ceil(layer.outputs / self.lanes))
             outputs = tiles(layer.outputs, self.columns * self.lanes)
-        elif self.reads_in_place:
+        elif self.slides:
             self.columns = min(GROUP_VECTORS, math.ceil(layer.groups / self.lanes))
         self.panel = None if self.is_dot else (self.vector_axis, self.columns * self.lanes)
 
         # Its rows are taps, inputs, or both.
         most, taps = most_rows(self.target, self.columns), math.prod(layer.taps.values())
         self.row_axes: tuple[str, ...]
-        if self.reads_in_place:
+        if self.slides:
             self.row_axes, self.row_count = (self.row.tap,), self.row.taps
-            self.rows, inputs = even_size(self.row_count, most), tiles(layer.inputs, 1)
+            self.rows, inputs = (
+                even_size(self.row_count, min(most, _MOST_TAPS)),
+                tiles(layer.inputs, 1),
+            )
         elif layer.inputs < _FEW_INPUTS and layer.inputs % most:
             self.row_axes, self.row_count = (*layer.taps, "input"), layer.inputs * taps
             self.rows = even_size(self.row_count, min(self._tallest(most), _MOST_ADDRESSES))
@@ -114,41 +143,90 @@ class _Candidate(Candidate):
         # With fewer blocks of weights than a large server has cores, pixels are split into parts.
         blocks, tasks = points(self.blocks.grid), self.groups.count * self.inputs.count
         count = minimum(self.pixels // _SHORTEST_PART, SERVER_CORES // (tasks * self.outputs.count))
-        count = maximum(1, minimum(count, blocks))
+        finest = self.groups.count * self.inputs.tiles.count * self.outputs.tiles.count
+        count = minimum(maximum(count, count_parts(self.pixels, _SHORTEST_PART, finest)), blocks)
         count = self.schedule.settle("parts", count if self.schedule.value(count) > 1 else 1)
         parts = tiles(blocks, 1).in_blocks(self.schedule.define("parts", count))
-        outputs = self.output_blocks(parts.count * tasks)
+        inputs, outputs = self._channel_blocks(parts.count * self.groups.count)
 
-        weights, bias, packed_weights = layer.weights, layer.bias, None
+        weights, bias, packed_weights = layer.weights, layer.bias_parts(parts.count), None
         has_vectors = self.is_dot or weights[self.vector_axis].holds_vectors(self.lanes)
         if parts.count != 1:
             weights = layer.weight_parts(parts.count, self.panel)
         elif weights["input"].blocks or not has_vectors or weights.dtype is not dtype:
             own = layer.weight_sizes | self.channels("group", "output", "input")
             packed_weights = scratch(f"packed_{weights.buffer.name}", dtype, own, self.panel, True)
-        if bias and (parts.count != 1 or bias.dtype is not dtype):
-            bias = scratch("bias_parts", dtype, {"part": parts.count, **bias.sizes})
         return WeightGradient(
             replace(layer, weights=weights, bias=bias),
-            Patch(self.windows, None) if self.reads_in_place else self._padded_patch(),
+            self._padded_patch() if self.has_patch else Patch(self.windows, None),
             self.blocks.grid,
             parts,
-            {"group": self.groups, "input": self.inputs, "output": outputs},
+            {"group": self.groups, "input": inputs, "output": outputs},
             self.row_axes,
             self.rows,
             self.along,
-            unroll_for(self.target, dtype) if self.vector_axis == "output" else 1,
-            self.schedule.prefetches(self.has_large_data and not self.reads_in_place),
+            self._unroll(),
+            self.schedule.prefetches(self._repays_prefetching()),
+            self.lines_ahead,
             self.packed_dst,
             packed_weights,
         )
+
+    def _channel_blocks(self, other_tasks: Index) -> tuple[Blocks, Blocks]:
+        """Those of inputs and of outputs, cut smaller if there would be too few tasks.
+
+        Each block of outputs copies the source anew, and each block of inputs packs dst anew.
+        """
+        if self.packed_dst:
+            outputs = more_tasks(self.outputs, other_tasks * self.inputs.count)
+            return more_tasks(self.inputs, other_tasks * outputs.count), outputs
+        inputs = more_tasks(self.inputs, other_tasks * self.outputs.count)
+        return inputs, more_tasks(self.outputs, other_tasks * inputs.count)
+
+    @property
+    def readers(self) -> int:
+        """How many register tiles of a task read each element of dst."""
+        return math.ceil(longest(self.inputs) * math.prod(self.layer.taps.values()) / self.rows)
+
+    def _repays_prefetching(self) -> bool:
+        """A flow of single lines costs little, unless the micro-kernel is bound by its loads."""
+        if self.lines_ahead and not self.slides:
+            return self.schedule.overflows_l2(self.layer.src, self.layer.dst, times=2)
+        return self.has_large_data
+
+    @cached_property
+    def lines_ahead(self) -> tuple[int, int] | None:
+        """None unless channels lie side by side, so that each step along K reads new lines."""
+        layer, (groups, inputs, outputs) = (
+            self.layer,
+            self.channels("group", "input", "output").values(),
+        )
+        for view, channels in (layer.src, layer.inputs), (layer.dst, layer.outputs):
+            if self.is_dot or (view[self.row.name].step == 1 and layer.groups * channels > 1):
+                return None
+        along, across = (groups, outputs) if self.along == "group" else (outputs, groups)
+        turns = math.ceil(along / (self.columns * self.lanes)) * across * self.readers
+
+        def share(runs: int, channels: int) -> int:
+            size = self._unroll() * groups * channels * layer.sum_type.itemsize
+            return min(math.ceil(runs * math.ceil(size / CACHE_LINE) / turns), _MOST_LINES_AHEAD)
+
+        *others, last = (upper_bound(w.new_shifts(w.taps).size) for w in self.windows)
+        return share(math.prod(others), last * inputs), share(1, outputs)
+
+    def _unroll(self) -> int:
+        if self.vector_axis == "output":
+            return unroll_for(self.target, self.layer.sum_type)
+        # Beside its sums, each tap needs registers for what the next pixel reads again.
+        has_room = (2 * self.rows + 1) * self.columns <= self.target.registers
+        return _SHARING_PIXELS if self.slides and has_room else 1
 
     @cached_property
     def cycles(self) -> float:
         layer, schedule = self.layer, self.schedule
         products = schedule.value(self.pixels) * schedule.elements(layer.weights)
         cycles = products * self._real_share() * self._product_cycles()
-        if not self.reads_in_place:
+        if self.has_patch:
             cycles += self.patch_cycles(self.blocks.shapes[-1][self.row.name])
         if self.packed_dst:
             copied = schedule.elements(layer.dst) * schedule.value(self.inputs.count)
@@ -193,8 +271,10 @@ class _Candidate(Candidate):
         """Scratch for a block of dst, unless that already holds vectors close together."""
         dst = self.layer.dst
         gap = abs(self.schedule.value(dst[self.row.name].step))
-        is_near = self.is_dot or gap <= 2 * self.columns * self.lanes
-        is_ready = self.reads_in_place or (is_near and operand_type(dst.dtype) is dst.dtype)
+        is_near = (
+            self.is_dot or gap <= 2 * self.columns * self.lanes or self.readers <= _FEW_READERS
+        )
+        is_ready = self.slides or (is_near and operand_type(dst.dtype) is dst.dtype)
         if is_ready and dst[self.along].holds_vectors(self.lanes):
             return None
         sizes = {**self.channels("group", "output"), **self.blocks.longest}
@@ -211,5 +291,9 @@ class _Candidate(Candidate):
     def _fits(self, block: Mapping[str, int]) -> bool:
         pixels, patch = math.prod(block.values()), self.patch_pixels(block)
         elements = patch * longest(self.inputs) + pixels * longest(self.outputs)
+        if self.slides and pixels > block[self.row.name]:
+            # Each row of taps passes over the block with few products, so L1 must keep it.
+            room = self.target.l1_bytes // self.layer.sum_type.itemsize
+            return elements * self.columns * self.lanes <= room
         most_pixels = self.depth if self.vector_axis == "output" else self.depth * self.lanes
         return elements * longest(self.groups) <= self.capacity and pixels <= most_pixels

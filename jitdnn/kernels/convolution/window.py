@@ -114,6 +114,11 @@ class Window:
         """How many taps the subgrid with the most has."""
         return math.ceil(self.taps / abs(self.weight_step))
 
+    def new_shifts(self, count: Index) -> Span:
+        """Those of so many shifts that read inputs which the position before does not."""
+        new = min(self.shifts, self.step)
+        return Span(count - new, new)
+
     @cached_property
     def reads_padding(self) -> bool:
         """For run-time sizes, whether it may."""

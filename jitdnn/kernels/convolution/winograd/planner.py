@@ -6,30 +6,37 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import cast
 
-from jitdnn.codegen.index import Index, ceil_div, clamp, maximum, minimum, product, round_up
-from jitdnn.codegen.kernel import WORKERS
+from jitdnn.codegen.index import Index, ceil_div, clamp, minimum, product, round_up
+from jitdnn.codegen.kernel import WORKERS, points
 from jitdnn.codegen.tiling import Blocks, can_cover, tiles
 from jitdnn.codegen.view import Axis, View, odd_lines, scratch
 from jitdnn.kernels import costs
-from jitdnn.kernels.blocks import at_most, longest
+from jitdnn.kernels.blocks import at_most, count_parts, longest, more_tasks
 from jitdnn.kernels.convolution.blocking import block_pixels
 from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.patch import Patch
-from jitdnn.kernels.convolution.winograd.sampling import Sampling, residues, samplings, subgrids
+from jitdnn.kernels.convolution.winograd.sampling import (
+    Sampling,
+    residues,
+    samplings,
+    subgrids,
+)
 from jitdnn.kernels.convolution.winograd.side import Side
 from jitdnn.kernels.convolution.winograd.step import BLOCKS, Cuts, SharedTransform, Winograd
 from jitdnn.kernels.convolution.winograd.tiles import CONSTRAINT, Tiling, class_factor, tilings
 from jitdnn.kernels.register_tiles import most_rows, panel_width, tile_heights, unroll_for
-from jitdnn.kernels.schedule import SERVER_CORES, Schedule
+from jitdnn.kernels.schedule import Schedule
 
 # A block has enough Winograd tiles to repay fetching the transformed weights, or their sums.
-_TILES = 30
+_TILES, _MOST_TILES = 30, 96
 # A K block has enough inputs to repay adding to the sums.
 _INPUTS = 64
 # Larger blocks of channels would repeat fewer transforms, but crowd the cache.
 _OUTPUTS, _GRADIENT_CHANNELS = 256, 128
-# A part has enough tiles to repay transforming and adding up its own copy of the weights.
-_SHORTEST_PART = 96
+# The share of a part's time that may go to its own copy of the weights.
+_PART_OVERHEAD = 0.05
+# A micro-kernel with so many passes can prefetch its share of the next block.
+_LONG_SUM = 8
 # A direct sum is more accurate and compiles sooner, so it wins unless this is clearly faster.
 _MARGIN = 1.15
 # How much scratch the caches serve well, in multiples of L2: for one task, and shared by all.
@@ -79,6 +86,10 @@ class _Candidate:
         self.inputs = at_most(tiles(layer.inputs, self.lanes), inputs)
         self.outputs = at_most(tiles(layer.outputs, self.panel), outputs)
         self.most_positions = max(1, most_tiles // self.residues)
+        image = schedule.typical(product(s.window.positions for s in self.of_src))
+        if image * self.residues >= _TILES and not self.is_gradient:
+            # Blocks of rows can be cut for more workers, where blocks of a few images cannot.
+            self.most_positions = min(self.most_positions, 2 * image - 1)
         self.blocks = block_pixels(
             self.schedule,
             layer.src["batch"].size,
@@ -101,7 +112,7 @@ class _Candidate:
             sums = self.tiling.points * dst_subgrids * self.panel * self.dtype.itemsize
             sizes |= {
                 "outputs": self.panel,
-                "tiles": max(_TILES, self.target.l2_bytes // 2 // sums),
+                "tiles": min(max(_TILES, self.target.l2_bytes // 2 // sums), _MOST_TILES),
             }
         choose, constraint = self.schedule.choose, "it is the most in a block"
         return [
@@ -165,19 +176,32 @@ class _Candidate:
         if self.is_gradient:
             tasks = self.layer.groups * self.inputs.count * self.outputs.count
             positions = product(s.window.positions for s in self.of_src)
-            count = self.layer.src["batch"].size * positions * self.residues // _SHORTEST_PART
-            count = maximum(1, minimum(minimum(count, SERVER_CORES // tasks), self.counts["tile"]))
+            terms = self.layer.src["batch"].size * positions * self.residues
+            count = count_parts(terms, self._shortest_part(), tasks)
+            count = minimum(count, self.counts["tile"])
             count = self.schedule.settle("parts", count if self.schedule.value(count) > 1 else 1)
         return tiles(self.counts[self.k_axis], 1).in_blocks(self.schedule.define("parts", count))
 
+    def _shortest_part(self) -> int:
+        """In tiles. Each part transforms its own copy of the weights, which is then added up."""
+        tiling, weights = self.tiling, self.schedule.elements(self.layer.weights)
+        own = tiling.result.cycles + costs.sum_cycles(self.target, weights)
+        work = tiling.product_cycles + tiling.src.cycles + tiling.right.cycles
+        return math.ceil(own / _PART_OVERHEAD / work * tiling.tiles)
+
     @cached_property
-    def outputs_per_task(self) -> Blocks:
-        """Smaller blocks repeat the source's transform, so they are only for idle workers."""
-        axis = self.outputs.tiles
-        if self.outputs.count == axis.count:
-            return self.outputs
-        others = self.layer.groups * self.parts.count * self.counts[self.m_axis]
-        return axis.in_blocks(clamp(ceil_div(WORKERS, others), self.outputs.count, axis.count))
+    def cuts(self) -> Cuts:
+        """Smaller blocks repeat a factor's transform, so they are only for idle workers."""
+        inputs, grid, cut = self.inputs, dict(self.blocks.grid), self.blocks.cut
+        others = self.layer.groups * self.parts.count
+        outputs = more_tasks(self.outputs, others * self.counts[self.m_axis], WORKERS)
+        others *= outputs.count
+        if self.is_gradient:
+            inputs = more_tasks(inputs, others, WORKERS)
+        else:
+            others *= points({name: blocks for name, blocks in grid.items() if name != cut})
+            grid[cut] = more_tasks(grid[cut], others, WORKERS)
+        return Cuts(self.layer.groups, grid, inputs, outputs)
 
     def add_steps(self, margin: float) -> None:
         layer, schedule, weights = self.layer, self.schedule, self.layer.weights
@@ -187,22 +211,24 @@ class _Candidate:
         right, result = (as_image, self.of_weights), (layer.dst, self.of_dst)
         if self.is_gradient:
             right, result = result, right
-            schedule.sum(layer.dst, layer.bias)
-        cuts = Cuts(layer.groups, self.blocks.grid, self.inputs, self.outputs_per_task)
-        rows = self._register_rows()
+        bias = layer.bias_parts(self.parts.count)
+        cuts, rows = self.cuts, self._register_rows()
+        has_fixed_rows = self.is_gradient or not schedule.ranges
         step = Winograd(
             self._side(layer.src, self.of_src, (self.m_axis, self.k_axis), "src" in self.shared),
             self._side(*right, ("output", self.k_axis), "weights" in self.shared),
             self._side(*result, (self.m_axis, "output"), is_shared=False),
             layer.then,
+            bias,
             self.m_axis,
             self.k_axis,
             cuts,
             self.parts,
             rows,
-            self.is_gradient or not schedule.ranges,
+            has_fixed_rows and cuts.counts[self.m_axis] == self.counts[self.m_axis],
             self._unroll(rows),
             schedule.prefetches(schedule.overflows_l2(layer.src, layer.weights, layer.dst)),
+            self.is_gradient or layer.inputs >= _LONG_SUM * self._unroll(rows),
         )
         if step.left.is_shared:
             schedule.add(SharedTransform(step.left, cuts, ("tile", "input")), 0)
@@ -218,6 +244,8 @@ class _Candidate:
         schedule.add(step, margin * self.cycles)
         if self.parts.count != 1:
             schedule.sum(weights, layer.weights)
+        if bias and bias is not layer.bias:
+            schedule.sum(bias, layer.bias)
 
     def _register_rows(self) -> int:
         """The tallest register tile that, with one a row shorter, covers every block."""
@@ -264,10 +292,10 @@ class _Candidate:
 
         shared: dict[str, Index] = {}
         if is_shared:
-            counts = self.counts | {"output": self.outputs.tiles.count}
+            counts = self.cuts.counts | {"output": self.outputs.tiles.count}
             shared = {"group": self.layer.groups, **{BLOCKS[n]: counts[n] for n in matrix}}
-        by_stride = {s.way_axis: s.ways for s in axes if s.has_subgrids}
-        by_dilation = {s.way_axis: s.ways for s in axes if s.ways > 1 and not s.has_subgrids}
+        by_stride = {name: count for s in axes for name, count in s.subgrids.items()}
+        by_dilation = {name: count for s in axes for name, count in s.residues.items()}
         # The right factor is read in panels, and weights are transformed a panel at a time.
         has_panels = matrix[0] == "output" or not is_data
         if (
@@ -290,11 +318,11 @@ class _Candidate:
         # number of lines between the matrices keeps those in different cache sets.
         length = odd_lines(cast(Index, space.buffer.length), self.dtype)
         sizes = {**shared, **{s.point: len(s.matrix) for s in axes}, "element": length}
-        points = scratch(f"points_{name}", self.dtype, sizes, per_worker=not is_shared)
-        points = points.at(element=0).with_axes(**layout.axes)
+        whole = scratch(f"points_{name}", self.dtype, sizes, per_worker=not is_shared)
+        whole = whole.at(element=0).with_axes(**layout.axes)
         if is_by_panel:
-            stride = points[BLOCKS["output"]].stride
+            stride = whole[BLOCKS["output"]].stride
             outputs = Axis(self.outputs.tiles.count * self.panel, stride, ((self.panel, 1),))
-            points = points.at(**{BLOCKS["output"]: 0}).with_axes(output=outputs)
+            whole = whole.at(**{BLOCKS["output"]: 0}).with_axes(output=outputs)
         vectors = 0 if is_data else self.panel // self.lanes
-        return Side(view, tuple(axes), Patch(windows, patch), along, vectors, points, is_shared)
+        return Side(view, tuple(axes), Patch(windows, patch), along, vectors, whole, is_shared)

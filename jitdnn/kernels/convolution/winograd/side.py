@@ -65,6 +65,10 @@ class Side:
             then = then.viewed(lambda operand: self._tiled(operand, block))
             self._transform(k, self._tiled(view, block), self.points, then, is_inverse=True)
 
+    def elements(self, block: Mapping[str, Span]) -> View:
+        """What `to_points` has transformed of a block, tile by tile."""
+        return self._tiled(self._channels(self.view, block), block)
+
     def footprint(self, block: Mapping[str, Span]) -> View:
         block = self._own(block)
         return self.patch.footprint(self._channels(self.view, block), block)
@@ -86,7 +90,10 @@ class Side:
             stride = patch[s.window.tap].stride
             elements = Axis(len(s.matrix[0]), stride * s.ways)
             axes = {s.way_axis: Axis(s.ways, stride), s.point: elements}
-            patch = patch.at(**{s.window.tap: 0}).with_axes(**axes)
+            if s.pieces > 1:
+                axes[s.piece_axis] = Axis(s.pieces, stride * s.piece_step)
+            first = (s.pieces - 1) * max(-s.piece_step, 0)
+            patch = patch.at(**{s.window.tap: first}).with_axes(**axes)
         return patch
 
     def _transform(

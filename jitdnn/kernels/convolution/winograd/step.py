@@ -82,6 +82,8 @@ class Winograd:
     right: Side
     result: Side
     then: Epilogue
+    # The gradient of the weights may come with that of a bias, which sums the right factor.
+    bias: View | None
     m_axis: str
     k_axis: str
     cuts: Cuts
@@ -92,6 +94,8 @@ class Winograd:
     unroll: int
     # Whether it prefetches what it will transform next.
     prefetches: bool
+    # Whether its micro-kernels run long enough to do that, a line in each pass.
+    has_long_sums: bool
 
     def emit(self, k: KernelBuilder) -> None:
         own = [side for side in (self.left, self.right) if not side.is_shared]
@@ -102,10 +106,23 @@ class Winograd:
                 numbers = {**task, BLOCKS[self.k_axis]: part.start + step}
                 for side in own:
                     side.to_points(k, self.cuts.block(k, numbers), side.points)
+                if self.bias:
+                    self._add_to_bias(k, self.bias, self.cuts.block(k, numbers), step > 0)
                 with k.routine("multiply"):
                     coming = self._coming(k, own, numbers, step) if self.prefetches else []
                     self._multiply(k, numbers, step > 0, coming)
             self.result.from_points(k, self.cuts.block(k, task), self.then)
+
+    def _add_to_bias(
+        self, k: KernelBuilder, bias: View, block: Mapping[str, Any], continues: Index
+    ) -> None:
+        terms, bias = self.right.elements(block), bias.at(**block)
+        over = [name for name in terms.axes if name != "output"]
+        # Tasks that differ only in their inputs have the same bias, so one sums it.
+        with k.when(block["input"].start < 1), k.routine("bias"):
+            for span in k.tiles("output", block["output"].tiles):
+                sums = contract(k, [terms.at(output=span)], over, "output", bias.dtype)
+                accumulate(sums, bias.at(output=span), continues)
 
     def _coming(
         self, k: KernelBuilder, own: list[Side], numbers: Numbers, step: Index
@@ -130,17 +147,22 @@ class Winograd:
         rows = even_tiles(left[self.m_axis].size, self.register_rows, self.is_covered)
         outer = {name: sums[name].size for name in ("point", "subgrid") if name in sums.axes}
         loops = {**outer, "output": block["output"].rounded_up().tiles, self.m_axis: rows}
-        prefetcher = Prefetcher(k, coming, loop_count(loops))
+        prefetcher = Prefetcher(
+            k, coming, loop_count(loops), [int(self.has_long_sums)] * len(coming)
+        )
         outputs = self.cuts.outputs
         following = [*outer][-1] if outputs.count == outputs.tiles.count else "output"
         for place in k.nest(loops):
             prefetcher.take_turn()
-            factors, ahead = (left.at(**place), right.at(**place)), None
+            factors = left.at(**place), right.at(**place)
+            ahead: list[View | None] = [*prefetcher.flows(self.k_axis, left[self.k_axis].size)]
             # The register tiles that use one panel of shared weights prefetch the next.
             if self.right.is_shared:
                 panel = replace(factors[1], offset=factors[1].offset + right[following].stride)
-                ahead = share_of_panel(panel, self.k_axis, place[self.m_axis], rows, self.unroll)
-            products = contract(k, factors, over, "output", sums.dtype, self.unroll, [ahead])
+                ahead.append(
+                    share_of_panel(panel, self.k_axis, place[self.m_axis], rows, self.unroll)
+                )
+            products = contract(k, factors, over, "output", sums.dtype, self.unroll, ahead)
             accumulate(products, sums.at(**place), continues)
 
     def _matrices(self, side: Side, numbers: Numbers, block: Mapping[str, Any]) -> View:

@@ -23,6 +23,7 @@ from jitdnn.kernels.schedule import Schedule, class_mean
 _MOST_MAGNIFICATION = 40
 # Transforms are unrolled, so their code grows with the points.
 _MOST_POINTS_IN_ALL = 100
+_LONG_KERNEL = 5
 CONSTRAINT = "it has a size for each spatial axis, and is limited by accuracy and code size"
 # Frozen weights are kept as points up to so many bytes. Points are several times as large as the
 # weights, and more would multiply a network's memory for a few percent of its time.
@@ -136,12 +137,17 @@ def _estimator(
 
 def _sizes(layer: Layer) -> Iterator[tuple[int, ...]]:
     taps = [sampling.taps_per_subgrid(w) for w in layer.windows]
-    # An axis with one tap has nothing to gain from a longer tile.
-    largest = [MOST_POINTS + 1 - count if count > 1 else 1 for count in taps]
-    for sizes in itertools.product(*(range(1, size + 1) for size in largest)):
+    for sizes in itertools.product(*(range(1, _longest_tile(count) + 1) for count in taps)):
         is_accurate = math.prod(map(magnification, sizes, taps)) <= _MOST_MAGNIFICATION
         if max(sizes) > 1 and is_accurate and _points(layer, sizes) <= _MOST_POINTS_IN_ALL:
             yield sizes
+
+
+def _longest_tile(taps: int) -> int:
+    """The last two points triple the error, and spare only long kernels many products."""
+    if taps == 1:
+        return 1
+    return (MOST_POINTS if taps >= _LONG_KERNEL else MOST_POINTS - 2) + 1 - taps
 
 
 def _points(layer: Layer, sizes: tuple[int, ...]) -> int:
