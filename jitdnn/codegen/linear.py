@@ -24,6 +24,18 @@ def multiply(matrix: Sequence[Row], values: Sequence[Value]) -> list[Value]:
     return [results[i] if i in results else _sum(row, values) for i, row in enumerate(rows)]
 
 
+def row_groups(matrix: Sequence[Row], most: int) -> list[list[int]]:
+    """The numbers of the rows, in groups of up to `most` that keep each butterfly whole."""
+    pairs = _mirrored(tuple(matrix))
+    lone = [(row,) for row in range(len(matrix)) if not any(row in pair for pair in pairs)]
+    groups: list[list[int]] = [[]]
+    for rows in (*pairs, *lone):
+        if len(groups[-1]) + len(rows) > max(most, 2):
+            groups.append([])
+        groups[-1] += rows
+    return groups
+
+
 @cache
 def _mirrored(rows: tuple[Row, ...]) -> list[tuple[int, int]]:
     """Disjoint pairs of rows that agree in some entries, and are opposite in the others."""

@@ -30,18 +30,18 @@ class Work(NamedTuple):
 MOVE = Work(stores=2)
 TRANSPOSED_MOVE = Work(stores=2, shuffles=3)
 # Copying one vector between a tensor and scratch, which takes a pass of its own.
-COPY = Work(stores=3)
-TRANSPOSED_COPY = Work(stores=3, shuffles=5)
+COPY = Work(stores=2.5)
+TRANSPOSED_COPY = Work(stores=2.5, shuffles=2.5)
 # Clearing one vector of a patch, for its padding.
-CLEAR = Work(stores=1)
+CLEAR = Work(stores=0.5)
 # Storing one element between those of a strided convolution's other subgrids.
-INTERLEAVE = Work(stores=1, shuffles=0.5)
+INTERLEAVE = Work(stores=0.5, shuffles=0.25)
 # Copying the partial vector at a row's end, if its length is a constant and if it is not.
 ROW_END = Work(instructions=24)
-RUN_TIME_ROW_END = Work(instructions=96)
+RUN_TIME_ROW_END = Work(instructions=48)
 # What a load adds if it may straddle two cache lines, and if only one multiply-add uses it.
 UNALIGNED_LOAD = Work(instructions=1)
-UNSHARED_LOAD = Work(instructions=0.5)
+UNSHARED_LOAD = Work(instructions=1)
 # Beginning and ending a register tile of pixels, and each of its loops over the inputs.
 TILE_START = Work(instructions=96)
 LOOP_START = Work(instructions=12)
@@ -84,6 +84,11 @@ def micro_kernel_cycles(target: Target, rows: float, vectors: float) -> float:
     busiest = max(rows * vectors / rates.multiply_adds, loads / rates.loads)
     # Loads run beside the multiply-adds, but each still delays them by an eighth of an instruction.
     return max(busiest, rates.multiply_add_latency) + loads / 8 / rates.instructions
+
+
+def striding_cycles(target: Target, step: float, distance: int) -> float:
+    """A step that reads `distance` bytes on. Half a page is as far as hardware prefetches."""
+    return max(step, target.rates.miss_latency) if distance > 2048 else step
 
 
 def decoding_micro_kernel_cycles(target: Target, rows: float, vectors: float) -> float:
@@ -134,13 +139,13 @@ def sharing_cycles(target: Target, vectors: int, readers: int) -> float:
 
 
 def reading_cycles(target: Target, vectors: int, readers: int) -> float:
-    """Reading overlaps with multiplying, so it costs a fifth of what writing does."""
-    return _writing_cycles(target, vectors) * readers / 5
+    """Reading overlaps with multiplying, so it costs an eighth of what writing does."""
+    return _writing_cycles(target, vectors) * readers / 8
 
 
 def spill_cycles(target: Target, vectors: int) -> float:
-    """Vectors of a task's own scratch that go out to L3 and come back."""
-    return vectors * target.vector_bytes / target.rates.l3_bandwidth
+    """Vectors of a task's own scratch that go out to L3 and come back. Products hide half."""
+    return vectors * target.vector_bytes / target.rates.l3_bandwidth / 2
 
 
 def _writing_cycles(target: Target, vectors: int) -> float:
@@ -173,11 +178,9 @@ def winograd_product_cycles(
     return product_cycles(target, rows_paid, vectors * (depth + 3)) * slowness
 
 
-def winograd_transform_cycles(target: Target, vectors: int, points: int, of_weights: bool) -> float:
+def winograd_transform_cycles(target: Target, vectors: int, points: int) -> float:
     """Transforming vectors to or from so many points. More points take more arithmetic each."""
-    each = (1.5 + points / 8) / target.rates.multiply_adds
-    # Weights have few taps to read, and are seldom copied to a patch first.
-    return vectors * (0.65 * each if of_weights else each)
+    return vectors * (1.75 + points / 11) / target.rates.multiply_adds
 
 
 def rows_cycles(target: Target, elements: int) -> float:

@@ -28,6 +28,7 @@ from jitdnn.kernels.steps import Copy, Map, Repeat, Retargeted, Sum, When
 SERVER_CORES, FEW_TASKS = 64, 8
 # Several tasks for each worker leave some to steal, when one core is slower than the rest.
 WANTED_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 4 * WORKERS)
+WANTED_SMALL_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 12 * WORKERS)
 # An output of this size would not stay in the last cache until it is read.
 _STREAMED_BYTES = 16 << 20
 # Where along an octave sizes are sampled. Uneven steps meet different remainders.

@@ -30,11 +30,14 @@ MACOS, WINDOWS = "apple-darwin23.0.0", "pc-windows-msvc"
 )
 def test_neon_multiplies_by_lane_without_spills(made):
     pd = typical(*made[:2], "neon")
-    # Winograd's transforms hold 36 values at once, which no CPU has the registers for.
+    # The transform back from Winograd's points holds more values than NEON has registers.
+    assert not any(loop.spills for loop in pd.hot_loops() if "transform_dst" not in loop.function)
     loops = [loop for loop in pd.hot_loops() if "transform" not in loop.function]
     by_lane = re.findall(r"fmla\s+v\d+\.4s, v\d+\.4s, v\d+\.s\[\d\]", pd.assembly())
     assert len(by_lane) == sum(loop.fmas for loop in loops) > 0
-    assert all(loop.spills == loop.stores == 0 and loop.fmas >= 2 * loop.loads for loop in loops)
+    assert not any(loop.stores for loop in loops)
+    # A tile of a single row, which takes what is left over, has no operand to share.
+    assert all(loop.fmas >= 2 * loop.loads for loop in loops if loop.fmas > 4)
 
 
 def layer_for(target):

@@ -167,7 +167,7 @@ def test_a_field_of_one_method_chooses_it(plan, method, kernels):
     ("geometry", "cause"),
     [
         ((1,), "the kernel is no larger than the stride"),
-        ((9,), "too large for an accurate result"),
+        ((7,), "too large for an accurate result"),
         ((3, 2, 1), "height is dilated, and also strided"),
         (((3, 1), 2), "the stride along width is larger than the kernel"),
     ],

@@ -27,7 +27,13 @@ from jitdnn.kernels.register_tiles import (
     tile_widths,
     unroll_for,
 )
-from jitdnn.kernels.schedule import FEW_TASKS, SERVER_CORES, WANTED_TASKS, Schedule
+from jitdnn.kernels.schedule import (
+    FEW_TASKS,
+    SERVER_CORES,
+    WANTED_SMALL_TASKS,
+    WANTED_TASKS,
+    Schedule,
+)
 from jitdnn.kernels.words import in_words
 
 # The length of a K block, in inputs times taps, for each vector axis. With vectors of pixels each
@@ -143,7 +149,7 @@ class _Candidate(Candidate):
     def step(self) -> DirectConvolution:
         layer, blocks = self.layer, self.blocks
         grid = {"batch": blocks.grid["batch"], "group": self.groups, **blocks.grid}
-        grid["output"] = more_tasks(self.outputs, points(grid))
+        grid["output"] = more_tasks(self.outputs, points(grid), self._wanted_tasks())
         patch, packed_dst, packed_weights = Patch(self.windows, None), None, None
         if self.has_patch:
             patch = self.patch(self.channels("group", "input"), self.unfolding(blocks.largest))
@@ -184,13 +190,17 @@ class _Candidate(Candidate):
         each = self.tile.pixels * self._unroll() / inputs / CACHE_LINE
         return math.ceil(read * each), math.ceil(written * each)
 
+    def _wanted_tasks(self) -> Index:
+        """Tasks that copy nothing lose nothing by being small, and then end more evenly."""
+        return WANTED_TASKS if self.has_patch else WANTED_SMALL_TASKS
+
     def _shares(self, tasks: Index) -> Index:
         """Each share would repeat any packing, and whatever fills the patch."""
         has_edges = not self.has_patch and self.row.reads_padding
         packs = not self.writes_in_place or self.packs_weights_in_tasks
         if has_edges or packs or not self.is_specialised:
             return 1
-        wanted = WORKERS if self.has_patch else WANTED_TASKS
+        wanted = WORKERS if self.has_patch else self._wanted_tasks()
         return clamp(ceil_div(wanted, tasks), 1, max(1, min(self.counts) // self.tile.pixels))
 
     def _unroll(self) -> int:

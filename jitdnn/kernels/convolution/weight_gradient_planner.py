@@ -19,7 +19,7 @@ from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
 from jitdnn.kernels.convolution.patch import Patch
 from jitdnn.kernels.convolution.weight_gradient import WeightGradient
 from jitdnn.kernels.register_tiles import most_rows, panel_vectors, unroll_for
-from jitdnn.kernels.schedule import SERVER_CORES, Schedule
+from jitdnn.kernels.schedule import SERVER_CORES, WANTED_SMALL_TASKS, WANTED_TASKS, Schedule
 
 # The steps in a K block of pixels. Each may read a new cache line, which L1 must keep. With many
 # channels those lines lie far apart, and crowd a few of the caches' sets.
@@ -177,11 +177,13 @@ class _Candidate(Candidate):
 
         Each block of outputs copies the source anew, and each block of inputs packs dst anew.
         """
+        of_inputs = WANTED_TASKS if self.packed_dst else WANTED_SMALL_TASKS
+        of_outputs = WANTED_TASKS if self.has_patch else WANTED_SMALL_TASKS
         if self.packed_dst:
-            outputs = more_tasks(self.outputs, other_tasks * self.inputs.count)
-            return more_tasks(self.inputs, other_tasks * outputs.count), outputs
-        inputs = more_tasks(self.inputs, other_tasks * self.outputs.count)
-        return inputs, more_tasks(self.outputs, other_tasks * inputs.count)
+            outputs = more_tasks(self.outputs, other_tasks * self.inputs.count, of_outputs)
+            return more_tasks(self.inputs, other_tasks * outputs.count, of_inputs), outputs
+        inputs = more_tasks(self.inputs, other_tasks * self.outputs.count, of_inputs)
+        return inputs, more_tasks(self.outputs, other_tasks * inputs.count, of_outputs)
 
     @property
     def readers(self) -> int:
@@ -249,6 +251,9 @@ class _Candidate(Candidate):
         target, shape = self.target, self.blocks.shapes[-1]
         height = self.row_count / math.ceil(self.row_count / self.rows)
         step = costs.micro_kernel_cycles(target, height, self.columns)
+        if not self.has_patch:
+            pitch = self.schedule.value(self.layer.src[self.row.name].step) * self.row.step
+            step = costs.striding_cycles(target, step, abs(pitch) * self.layer.src.dtype.itemsize)
         if not self.is_dot:
             channels = self.layer.groups if self.vector_axis == "group" else self.layer.outputs
             return step / height * (math.ceil(channels / (self.columns * self.lanes)) / channels)

@@ -99,6 +99,11 @@ def _outer_products(
         """For a scattered factor. Reading it in place goes with short K blocks, and only those."""
         return reuse > _SOME_REUSE if kept_depth is None else kept_depth != _STREAMED_DEPTH
 
+    def shares(factor: View) -> int:
+        """How many of the matrices in a batch have it in common, so that one copy serves all."""
+        others = (size for name, size in result.sizes.items() if name not in (*factor.axes, *"mn"))
+        return max(1, math.prod(map(schedule.value, others)))
+
     for rows, vectors in _tile_shapes(schedule, a, b, lanes, is_transposed):
         columns = vectors * lanes
         row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / columns)
@@ -125,12 +130,14 @@ def _outer_products(
             grain = vectors
         step = _step_cycles(schedule, m / row_tiles, b["n"].size, vectors, grain, lanes)
         cycles = row_tiles * k * step + m * n * _move_cycles(target, result, "n", "m", lanes)
+        if result["n"].step != 1:  # Sums go to scratch first.
+            cycles += costs.MOVE.cycles(target, m * n / lanes)
         if packs_b:
-            cycles += k * n * _move_cycles(target, b, "n", "k", lanes)
+            cycles += k * n * _move_cycles(target, b, "n", "k", lanes) / shares(b)
         else:
             cycles += k * n / lanes * row_tiles * costs.widening_cycles(target, b.dtype)
         if packs_a:
-            cycles += m * k * _move_cycles(target, a, "k", "m", lanes)
+            cycles += m * k * _move_cycles(target, a, "k", "m", lanes) / shares(a)
         else:
             cycles += m * k * column_tiles * costs.widening_cycles(target, a.dtype)
         row_bytes = schedule.value(a["m"].step) * a.dtype.itemsize

@@ -38,7 +38,7 @@ _PART_OVERHEAD = 0.05
 # A micro-kernel with so many passes can prefetch its share of the next block.
 _LONG_SUM = 8
 # A direct sum is more accurate and compiles sooner, so it wins unless this is clearly faster.
-_MARGIN = 1.15
+_MARGIN = 1.06
 # How much scratch the caches serve well, in multiples of L2: for one task, and shared by all.
 _MOST_OWN, _MOST_SHARED = 8, 128
 # Estimates count the work that is repeated to keep this many cores busy.
@@ -139,7 +139,7 @@ class _Candidate:
                 cycles += costs.reading_cycles(self.target, factor.vectors, readers)
             else:
                 cycles += factor.cycles + costs.sharing_cycles(self.target, factor.vectors, readers)
-        cycles += self._transposing_cycles()
+        cycles += self._transposing_cycles() + self._waiting_cycles()
         # A large dilation or stride can need many times the scratch that the caches serve.
         src_subgrids, dst_subgrids = subgrids(self.layer.windows)
         channels = longest(self.inputs) * src_subgrids + longest(self.outputs) * dst_subgrids
@@ -150,6 +150,14 @@ class _Candidate:
             cycles += costs.spill_cycles(self.target, spilled)
         elements = max(own / _MOST_OWN, shared_vectors * self.lanes / _MOST_SHARED)
         return costs.overflow_cycles(cycles, elements * self.dtype.itemsize / self.target.l2_bytes)
+
+    def _waiting_cycles(self) -> float:
+        """Only the products prefetch, and few channels make too few to hide a trip to memory."""
+        data, schedule = (self.layer.src, self.layer.dst), self.schedule
+        if not schedule.overflows_l2(*data, times=_MOST_OWN):
+            return 0
+        elements = sum(schedule.typical(product(view.sizes.values())) for view in data)
+        return costs.fetch_cycles(self.target, elements // self.lanes, self.tiling.product_cycles)
 
     def _transposing_cycles(self) -> float:
         """Vectors lie along the channels, so data with channels first is transposed in patches."""

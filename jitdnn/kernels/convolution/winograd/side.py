@@ -1,5 +1,6 @@
 """One of a convolution's three tensors, and its way to or from Winograd's points."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -117,10 +118,25 @@ class Side:
                 inputs, results = (Vectors(k, view.at(**where), axis) for view in (source, result))
                 load = partial(inputs.load, position=0, count=lanes, width=lanes, to=shape.dtype)
                 last = then.at(**where)
-                for place, vector in _transformed(load, {}, list(matrices.items())):
+                for place, vector in _in_passes(load, matrices, k.target.registers):
                     if last:
                         vector = last.at(**place)(shape.split(vector)).joined()
                     results.store(place, 0, lanes, vector)
+
+
+def _in_passes(
+    load: Callable[[Place], Value], matrices: Mapping[str, Matrix], registers: int
+) -> Iterator[tuple[Place, Value]]:
+    """Takes a few rows of the last matrix at a time. Loading again is cheaper than spilling."""
+    *outer, (axis, last) = matrices.items()
+    # The other half of the registers is for factors, and for the values within a stage.
+    room = registers // 2 // math.prod(len(matrix[0]) for _, matrix in outer)
+    # Fewer results than points would each need all the loads and butterflies again.
+    is_cut = len(last) >= len(last[0])
+    for rows in linear.row_groups(last, room if is_cut else len(last)):
+        own = tuple(last[row] for row in rows)
+        for place, vector in _transformed(load, {}, [*outer, (axis, own)]):
+            yield place | {axis: rows[place[axis]]}, vector
 
 
 def _transformed(

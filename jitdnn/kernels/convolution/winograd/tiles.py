@@ -105,16 +105,15 @@ def _estimator(
     outputs = math.ceil(layer.outputs / run) * run // lanes * dst_subgrids
     groups, depth = layer.groups, layer.inputs * src_subgrids
 
-    def transform(vectors: int, points: int, of_weights: bool = False) -> Transform:
+    def transform(vectors: int, points: int) -> Transform:
         vectors *= groups * points
-        cycles = costs.winograd_transform_cycles(target, vectors, points, of_weights)
-        return Transform(vectors, cycles)
+        return Transform(vectors, costs.winograd_transform_cycles(target, vectors, points))
 
     def estimate(sizes: tuple[int, ...]) -> Tiling:
         points = _points(layer, sizes)
         tiles = images * cast(int, product(map(sampling.periods, windows, sizes)))
         src, dst = transform(tiles * inputs, points), transform(tiles * outputs, points)
-        weights = transform(depth * outputs, points, not is_gradient)
+        weights = transform(depth * outputs, points)
         columns = groups * points * outputs
         if is_gradient:
             m, n, k = layer.inputs, columns * src_subgrids, tiles
