@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jitdnn.codegen.epilogue import Epilogue
+from jitdnn.codegen.formula import is_long
 from jitdnn.codegen.index import Index, Sizes, evaluate, maximum, minimum, product, symbol
 from jitdnn.codegen.kernel import WORKERS, Step, points
 from jitdnn.codegen.target import Target
@@ -224,12 +225,13 @@ class Schedule:
         ways = ["next_block", "none"] if proposed else ["none", "next_block"]
         return self.choose.among("prefetch", ways, "nothing else is fetched ahead") != "none"
 
-    def streamed_if_large(self, output: View) -> View:
-        """For an output that is written once, in order."""
+    def streamed_if_large(self, output: View, is_costly: bool = False) -> View:
+        """For an output that is written once, in order. Costly values hide a store's wait."""
         size = self.elements(output) * output.dtype.itemsize
         if output.buffer.length is not None or size < self.target.l2_bytes:
             return output
-        ways = ["streamed", "cached"] if size >= _STREAMED_BYTES else ["cached", "streamed"]
+        repays = size >= _STREAMED_BYTES and not is_costly
+        ways = ["streamed", "cached"] if repays else ["cached", "streamed"]
         is_streamed = self.choose.among("stores", ways, "those are the kinds of store") != "cached"
         return replace(output, buffer=replace(output.buffer, is_streamed=is_streamed))
 
@@ -312,7 +314,7 @@ class Schedule:
         if elements := self.elements(destination):
             sources += then.operands if then else ()
             formula = Formula.of(whole, len(sources))
-            destination = self.streamed_if_large(destination)
+            destination = self.streamed_if_large(destination, is_long(formula))
             self.add(
                 Map(formula, sources or (destination,), destination, dtype),
                 costs.formula_cycles(self.target, elements, len(formula.steps)),

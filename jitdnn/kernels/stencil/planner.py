@@ -23,6 +23,7 @@ _LONGEST_F32_SUM = 1024
 _TILE_VECTORS, _PATCH_VECTORS = 8, 4
 # With channels last, a task takes this many of them, to read long runs of memory.
 _TASK_CHANNELS = 512
+_FEWEST_LANES = 4
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,11 @@ def _add_steps(schedule: Schedule, job: _Job, dtype: data_type) -> int:
     """Gives the width of their vectors."""
     target, source, result = schedule.target, job.source, job.result
     channels = schedule.value(result["channel"].size)
-    width = _width(target.lanes(dtype), channels, source, result)
+    images = _images_in_a_vector(schedule, target.lanes(dtype), source, result)
+    width = _width(target.lanes(dtype), images * channels, source, result)
     stage_source, stage_result = (
-        width > 1 and schedule.elements(view) > 0 and not view["channel"].holds_vectors(width)
+        images > 1
+        or (width > 1 and schedule.elements(view) > 0 and not view["channel"].holds_vectors(width))
         for view in (source, result)
     )
     is_staged = stage_source or stage_result
@@ -91,7 +94,7 @@ def _add_steps(schedule: Schedule, job: _Job, dtype: data_type) -> int:
     cut = tiles(channels, even_size(math.ceil(channels / width), most) * width)
     is_channels_last = not (is_staged or source["channel"].blocks or result["channel"].blocks)
     groups = cut.in_runs(max(1, _TASK_CHANNELS // cut.size) if is_channels_last else 1)
-    pixel_bytes = min(schedule.value(groups.longest), channels) * dtype.itemsize
+    pixel_bytes = images * min(schedule.value(groups.longest), channels) * dtype.itemsize
     lengths = _task_lengths(schedule, job.reads, target.l2_bytes // 2 // pixel_bytes)
 
     axes = []
@@ -110,15 +113,24 @@ def _add_steps(schedule: Schedule, job: _Job, dtype: data_type) -> int:
         axes.append(StencilAxis(own.name, reads, blocks, reach, weights, divisor, shares))
 
     def patch(name: str, stored: Element, box: dict[str, Index]) -> View:
-        return scratch(name, stored, {**box, "channel": cut.size}, per_worker=True)
+        space = scratch(name, stored, {**box, "channel": cut.size}, per_worker=True)
+        return (
+            space.split("channel", {"batch": images, "channel": channels}) if images > 1 else space
+        )
 
-    source_patch = result_patch = None
+    source_patch = result_patch = winners_patch = None
     if stage_source:
         source_patch = patch("source_patch", source.dtype, {a.name: a.reach for a in axes})
     if stage_result:
         # The epilogue comes after this patch, and must see values that are not yet rounded.
         stored = dtype if job.then else result.dtype
         result_patch = patch("result_patch", stored, {a.name: a.blocks.longest for a in axes})
+    if job.winners and images > 1:
+        is_written = job.combine is Combine.MAX
+        box = {a.name: a.blocks.longest if is_written else a.reach for a in axes}
+        winners_patch = patch("winners_patch", job.winners.dtype, box)
+    if not is_staged and job.combine is Combine.BLEND and not job.then.reads(result):
+        result = schedule.streamed_if_large(result)
     if tabulated := tuple(axis for axis in axes if axis.has_tables):
         schedule.add(Tabulate(tabulated), 0)
     step = Stencil(
@@ -127,15 +139,29 @@ def _add_steps(schedule: Schedule, job: _Job, dtype: data_type) -> int:
         result,
         job.winners,
         tuple(axes),
+        images,
         groups,
         width,
         dtype,
         source_patch,
         result_patch,
+        winners_patch,
         job.then,
     )
     schedule.add(step, 0)
     return width
+
+
+def _images_in_a_vector(schedule: Schedule, lanes: int, *views: View) -> int:
+    """Few channels that are transposed anyway share their vectors with those of other images."""
+    batch, channels = (schedule.value(views[0][name].size) for name in ("batch", "channel"))
+    for view in views:
+        is_planar = channels == 1 or (view["channel"].step != 1 and not view["channel"].blocks)
+        if not is_planar or view["batch"].blocks or not schedule.elements(view):
+            return 1
+    images = even_size(batch, max(1, lanes // channels))
+    # Two transposes cost more than a few elements that go one by one.
+    return images if images * channels >= _FEWEST_LANES else 1
 
 
 def _width(lanes: int, channels: int, *views: View) -> int:

@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.index import Index, evaluate, product
 from jitdnn.codegen.kernel import KernelBuilder
 from jitdnn.codegen.sweep import pack, sweep
 from jitdnn.codegen.tile import Tile, TileShape, TileVariable
-from jitdnn.codegen.tiling import Blocks, Span
+from jitdnn.codegen.tiling import Blocks, Span, tiles
 from jitdnn.codegen.value import Value
-from jitdnn.codegen.view import View
+from jitdnn.codegen.view import Axis, View
 from jitdnn.core.data_types import data_type
 from jitdnn.kernels.stencil.axis import StencilAxis
 from jitdnn.kernels.stencil.reads import Run
@@ -52,37 +52,61 @@ class Stencil:
     result: View
     winners: View | None
     axes: tuple[StencilAxis, ...]
+    # How many images lie side by side in a vector, if channels are few.
+    images: int
     channels: Blocks
     width: int
     dtype: data_type
     source_patch: View | None
     result_patch: View | None
+    winners_patch: View | None
     then: Epilogue
 
     def emit(self, k: KernelBuilder) -> None:
         grid = {axis.name: axis.blocks for axis in self.axes}
         batch = self.result["batch"].size
-        for task in k.parallel("stencil", batch=batch, **grid, channel=self.channels):
-            planes = {name: task[name] for name in ("batch", "channel")}
-            source = self._fetch(k, self.source.at(**planes), task)
+        images = tiles(batch, 1).in_runs(self.images) if self.images > 1 else batch
+        for task in k.parallel("stencil", batch=images, **grid, channel=self.channels):
+            source = self._fetch(k, self.source, self.source_patch, task)
             result, then = self.result.at(**task), self.then.at(**task)
             out = self.result_patch.resized(result.sizes) if self.result_patch else result
             # Winners have the shape of a maximum's result, and of its gradient's source.
-            where = task if self.combine is Combine.MAX else planes
-            winners = self.winners.at(**where) if self.winners else None
-            for pixel, box in _outputs(k, self.axes, task):
-                for span in k.tiles("channel", task["channel"].tiles):
-                    shape = TileShape(k, {"channel": span.size}, "channel", self.width, self.dtype)
-                    place, inputs = {**pixel, "channel": span}, source.at(channel=span)
-                    if self.combine is Combine.MAX:
-                        tile = _maximum(shape, box, inputs, winners and winners.at(**place))
-                    else:
-                        tile = self._sum(shape, box, inputs, winners and winners.at(channel=span))
-                    if not self.result_patch:
-                        tile = then.at(**place)(tile)
-                    tile.store(out.at(**place))
+            winners = None
+            if self.winners and self.combine is Combine.MAX:
+                winners = self.winners_patch or self.winners.at(**task)
+            elif self.winners:
+                winners = self._fetch(k, self.winners, self.winners_patch, task)
+            self._combine(k, task, source, out, winners, Epilogue() if self.result_patch else then)
             if self.result_patch:
                 sweep(k, result, out, *then.operands, function=then.function)
+            if self.winners and self.winners_patch and self.combine is Combine.MAX:
+                own = self.winners.at(**task)
+                sweep(k, own, self.winners_patch.resized(own.sizes))
+
+    def _combine(
+        self,
+        k: KernelBuilder,
+        task: Mapping[str, Any],
+        source: View,
+        out: View,
+        winners: View | None,
+        then: Epilogue,
+    ) -> None:
+        cut = task["channel"].tiles
+        if self.images > 1:
+            # All three are then patches. The lanes of images past the batch's end are never used.
+            cut = tiles(self.images * cut.extent, self.width)
+            source, out = (_as_one_image(view, cut.extent) for view in (source, out))
+            winners = winners and _as_one_image(winners, cut.extent)
+        for pixel, box in _outputs(k, self.axes, task):
+            for span in k.tiles("channel", cut):
+                shape = TileShape(k, {"channel": span.size}, "channel", self.width, self.dtype)
+                place, inputs = {**pixel, "channel": span}, source.at(channel=span)
+                if self.combine is Combine.MAX:
+                    tile = _maximum(shape, box, inputs, winners and winners.at(**place))
+                else:
+                    tile = self._sum(shape, box, inputs, winners and winners.at(channel=span))
+                then.at(**place)(tile).store(out.at(**place))
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         source, result = self.source.buffer.name, self.result.buffer.name
@@ -95,11 +119,16 @@ class Stencil:
         for name, patch in (source, self.source_patch), (result, self.result_patch):
             if patch:
                 text += f" It transposes {name}, to make channels contiguous."
+        if self.images > 1:
+            text += f" A vector has the channels of {self.images} images."
         return text
 
-    def _fetch(self, k: KernelBuilder, planes: View, task: Mapping[str, Span]) -> View:
-        """Copies what the task reads to the patch, and views that with the source's positions."""
-        if not (patch := self.source_patch):
+    def _fetch(
+        self, k: KernelBuilder, tensor: View, patch: View | None, task: Mapping[str, Span]
+    ) -> View:
+        """Copies what the task reads to the patch, and views that with the tensor's positions."""
+        planes = tensor.at(batch=task["batch"], channel=task["channel"])
+        if not patch:
             return planes
         box = {axis.name: axis.inputs_of(k, task[axis.name]) for axis in self.axes}
         copy = pack(k, planes.at(**box), patch)
@@ -128,6 +157,10 @@ class Stencil:
         count = k.integer(product(_divisor(k, output) for output in box))
         divisor = count.cast("sitofp", shape.vector_type.element).broadcast(shape.width)
         return total.get().map(lambda value: value / divisor)
+
+
+def _as_one_image(patch: View, channels: Index) -> View:
+    return patch.at(batch=0).with_axes(channel=Axis(channels, 1))
 
 
 def _divisor(k: KernelBuilder, output: _Output) -> Index:
