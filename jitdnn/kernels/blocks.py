@@ -27,14 +27,14 @@ def more_tasks(blocks: Blocks, other_tasks: Index, wanted: Index = WANTED_TASKS)
     return blocks.tiles.in_blocks(count)
 
 
-def count_parts(terms: Index, shortest: int, tasks: Index) -> Index:
+def count_parts(terms: Index, shortest: int, tasks: Index, finest_tasks: Index) -> Index:
     """Into how many parts to cut a sum, so that a large server has work.
 
     A part of `shortest` terms repays storing and adding up its own results. Idle cores cost more
-    than that, so the first few parts may be shorter. The thread count has no say, as it must not
-    change the order of summation.
+    than that, so a few parts may be shorter if the other axes, cut finest, give hardly any tasks.
+    The thread count has no say, as it must not change the order of summation.
     """
-    few = minimum(terms // max(1, shortest // 8), FEW_TASKS // tasks)
+    few = minimum(terms // max(1, shortest // 8), FEW_TASKS // finest_tasks)
     return maximum(1, maximum(few, minimum(terms // shortest, SERVER_CORES // tasks)))
 
 

@@ -7,7 +7,7 @@ code does for each thing counted. They were fitted to profiles, and only serve t
 from typing import NamedTuple
 
 from jitdnn.codegen.elements import Element, is_word, operand_type
-from jitdnn.codegen.target import Target
+from jitdnn.codegen.target import CACHE_LINE, Target
 from jitdnn.core.data_types import data_type
 
 
@@ -38,7 +38,7 @@ CLEAR = Work(stores=0.5)
 INTERLEAVE = Work(stores=0.5, shuffles=0.25)
 # Copying the partial vector at a row's end, if its length is a constant and if it is not.
 ROW_END = Work(instructions=24)
-RUN_TIME_ROW_END = Work(instructions=48)
+RUN_TIME_ROW_END = Work(instructions=80)
 # What a load adds if it may straddle two cache lines, and if only one multiply-add uses it.
 UNALIGNED_LOAD = Work(instructions=1)
 UNSHARED_LOAD = Work(instructions=1)
@@ -87,8 +87,10 @@ def micro_kernel_cycles(target: Target, rows: float, vectors: float) -> float:
 
 
 def striding_cycles(target: Target, step: float, distance: int) -> float:
-    """A step that reads `distance` bytes on. Half a page is as far as hardware prefetches."""
-    return max(step, target.rates.miss_latency) if distance > 2048 else step
+    """A step that reads `distance` bytes on. Hardware prefetches no further than half a page."""
+    if distance <= 2 * CACHE_LINE or step >= target.rates.miss_latency:
+        return step
+    return target.rates.miss_latency if distance >= 2048 else step + 2 / target.rates.instructions
 
 
 def decoding_micro_kernel_cycles(target: Target, rows: float, vectors: float) -> float:

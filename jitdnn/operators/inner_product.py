@@ -10,7 +10,7 @@ from jitdnn.codegen.index import magnitude
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.tags import Blocks
-from jitdnn.kernels.convolution.planner import plan_linear_gradient
+from jitdnn.kernels.convolution.linear import plan_linear_gradient, suits_linear_gradient
 from jitdnn.kernels.product.planner import plan_product
 from jitdnn.kernels.register_tiles import panel_width
 from jitdnn.kernels.schedule import Schedule
@@ -99,7 +99,7 @@ class InnerProduct(Weighted):
             elif roles is BACKWARD_DATA:
                 dst, w = tensors.factors(dst, w, x, along=("output", "output"))
                 plan_product(schedule, dst, w, x, Epilogue(), axes=("batch", "feature", "output"))
-            elif _has_panels(schedule, x, dst, w):
+            elif suits_linear_gradient(schedule, x, dst, w):
                 plan_linear_gradient(schedule, x, dst, w, bias)
             else:
                 plan_product(schedule, x, dst, w, Epilogue(), axes=("feature", "output", "batch"))
@@ -113,15 +113,6 @@ class InnerProduct(Weighted):
 
     def notation(self, shapes: Shapes) -> str:
         return f"{spelled_image(shapes['src'])}oc{shapes['weights'][0]}"
-
-
-def _has_panels(schedule: Schedule, src: View, dst: View, weights: View) -> bool:
-    """Whether the weights lie in panels of outputs, and the data in rows, as `any` gives them."""
-    has_rows = all(
-        view[name].step == 1 and not (view[name].blocks or view["batch"].blocks)
-        for view, name in ((src, "feature"), (dst, "output"))
-    )
-    return has_rows and bool(weights["output"].blocks and schedule.elements(src))
 
 
 def _feature_order(features: list[str], *views: View) -> list[str]:

@@ -12,7 +12,6 @@ from jitdnn.kernels import costs
 from jitdnn.kernels.convolution.direct_planner import plan_direct
 from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.weight_gradient_planner import plan_weight_gradient
-from jitdnn.kernels.convolution.window import Window
 from jitdnn.kernels.convolution.winograd.planner import plan_winograd
 from jitdnn.kernels.convolution.winograd.tiles import obstacle as winograd_obstacle
 from jitdnn.kernels.product.planner import plan_product
@@ -53,22 +52,6 @@ def plan_convolution(schedule: Schedule, layer: Layer, algorithm: str, is_gradie
     # Every method reads and writes the data once. It counts when the threads are decided.
     size = sum(schedule.elements(view) * view.dtype.itemsize for view in (layer.src, dst))
     schedule.cycles += costs.copy_cycles(schedule.target, size // 2)
-
-
-def plan_linear_gradient(
-    schedule: Schedule, src: View, dst: View, weights: View, bias: View | None
-) -> None:
-    """A linear layer's, as that of one tap along the batch. It needs no pass to pack or to sum.
-
-    The axes are batch, feature and output.
-    """
-    rows = src["batch"].size
-    window, one = Window("width", rows, rows, taps=1, stride=1, dilation=1, padding=0), Axis(1, 0)
-    src, dst = (view.renamed(batch="width").with_axes(batch=one, group=one) for view in (src, dst))
-    weights = weights.with_axes(group=one, **{window.tap: one})
-    src, weights = (view.renamed(feature="input") for view in (src, weights))
-    bias = bias and bias.with_axes(group=one)
-    plan_weight_gradient(schedule, Layer((window,), src, weights, dst, bias, Epilogue()))
 
 
 def _best_width(schedule: Schedule, layer: Layer) -> AbstractContextManager[None]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from jitdnn.codegen.elements import operand_type
-from jitdnn.codegen.index import Index, maximum, minimum, upper_bound
+from jitdnn.codegen.index import Index, minimum, product, upper_bound
 from jitdnn.codegen.kernel import points
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Blocks, even_size, even_tiles, tiles
@@ -19,13 +19,15 @@ from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
 from jitdnn.kernels.convolution.patch import Patch
 from jitdnn.kernels.convolution.weight_gradient import WeightGradient
 from jitdnn.kernels.register_tiles import most_rows, panel_vectors, unroll_for
-from jitdnn.kernels.schedule import SERVER_CORES, WANTED_SMALL_TASKS, WANTED_TASKS, Schedule
+from jitdnn.kernels.schedule import WANTED_SMALL_TASKS, WANTED_TASKS, Schedule
 
 # The steps in a K block of pixels. Each may read a new cache line, which L1 must keep. With many
 # channels those lines lie far apart, and crowd a few of the caches' sets.
-_DEPTH, _WIDE_DEPTH = 256, 128
+_DEPTH, _WIDE_DEPTH = 256, 80
 # A block of dst is not worth packing for so few register tiles.
 _FEW_READERS = 16
+# Copies that wait for memory count for little beside so many products for each element.
+_MANY_USES = 160
 _FEWEST_CHANNELS, _MOST_CHANNELS = 16, 256
 # With fewer inputs than this, a register tile's rows span the taps too, each with its own address.
 _FEW_INPUTS, _MOST_ADDRESSES = 24, 9
@@ -141,10 +143,9 @@ class _Candidate(Candidate):
     def step(self) -> WeightGradient:
         layer, dtype = self.layer, self.layer.sum_type
         # With fewer blocks of weights than a large server has cores, pixels are split into parts.
-        blocks, tasks = points(self.blocks.grid), self.groups.count * self.inputs.count
-        count = minimum(self.pixels // _SHORTEST_PART, SERVER_CORES // (tasks * self.outputs.count))
-        finest = self.groups.count * self.inputs.tiles.count * self.outputs.tiles.count
-        count = minimum(maximum(count, count_parts(self.pixels, _SHORTEST_PART, finest)), blocks)
+        blocks, cuts = points(self.blocks.grid), (self.groups, self.inputs, self.outputs)
+        tasks, finest = product(c.count for c in cuts), product(c.tiles.count for c in cuts)
+        count = minimum(count_parts(self.pixels, _SHORTEST_PART, tasks, finest), blocks)
         count = self.schedule.settle("parts", count if self.schedule.value(count) > 1 else 1)
         parts = tiles(blocks, 1).in_blocks(self.schedule.define("parts", count))
         inputs, outputs = self._channel_blocks(parts.count * self.groups.count)
@@ -191,10 +192,13 @@ class _Candidate(Candidate):
         return math.ceil(longest(self.inputs) * math.prod(self.layer.taps.values()) / self.rows)
 
     def _repays_prefetching(self) -> bool:
-        """A flow of single lines costs little, unless the micro-kernel is bound by its loads."""
-        if self.lines_ahead and not self.slides:
-            return self.schedule.overflows_l2(self.layer.src, self.layer.dst, times=2)
-        return self.has_large_data
+        """A flow of lines costs a few percent, or more if the micro-kernel is bound by loads."""
+        layer = self.layer
+        if not self.lines_ahead or self.slides:
+            return self.has_large_data
+        uses = self.schedule.elements(layer.weights) / layer.groups / (layer.inputs + layer.outputs)
+        waits_seldom = self.has_patch and uses > _MANY_USES
+        return self.schedule.overflows_l2(layer.src, layer.dst, times=2) and not waits_seldom
 
     @cached_property
     def lines_ahead(self) -> tuple[int, int] | None:

@@ -185,7 +185,8 @@ class _Candidate:
             tasks = self.layer.groups * self.inputs.count * self.outputs.count
             positions = product(s.window.positions for s in self.of_src)
             terms = self.layer.src["batch"].size * positions * self.residues
-            count = count_parts(terms, self._shortest_part(), tasks)
+            finest = self.layer.groups * self.inputs.count * self.outputs.tiles.count
+            count = count_parts(terms, self._shortest_part(), tasks, finest)
             count = minimum(count, self.counts["tile"])
             count = self.schedule.settle("parts", count if self.schedule.value(count) > 1 else 1)
         return tiles(self.counts[self.k_axis], 1).in_blocks(self.schedule.define("parts", count))

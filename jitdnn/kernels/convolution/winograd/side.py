@@ -132,7 +132,7 @@ def _in_passes(
     # The other half of the registers is for factors, and for the values within a stage.
     room = registers // 2 // math.prod(len(matrix[0]) for _, matrix in outer)
     # Fewer results than points would each need all the loads and butterflies again.
-    is_cut = len(last) >= len(last[0])
+    is_cut = room > 1 and len(last) >= len(last[0])
     for rows in linear.row_groups(last, room if is_cut else len(last)):
         own = tuple(last[row] for row in rows)
         for place, vector in _transformed(load, {}, [*outer, (axis, own)]):
