@@ -66,6 +66,10 @@ def check_both(*sizes, src=None, isa=None, **options):
         (MAX, (1, 3, 20, 20), (17, 2), ("nhwc", "nhwc"), "f32"),
         (MAX, (2, 11, 3, 4, 5), ((3, 4, 5),), ("ncdhw", "ncdhw"), "f32"),
         (MAX, (2, 1, 5), (2, 1, 3), ("ncw", "ncw"), "f32"),
+        # Several images share a vector, and the last task has fewer.
+        (MAX, (7, 3, 21, 18), (3, 2, 1), ("nchw", "nchw"), "f32"),
+        (MAX, (19, 1, 18, 18), (17, 1, 2), ("nchw", "nchw"), "f64"),
+        (EXCLUDE, (11, 2, 9, 30), (3, 1, 1), ("nchw", "nchw"), "f32"),
         (INCLUDE, (2, 5, 4, 5, 6), (2, (1, 2, 3), 2), ("ncdhw", "ndhwc"), "f64"),
         (EXCLUDE, (1, 32, 131, 90), (3, 2, 1), ("nchw", "nchw"), "f32"),
         (EXCLUDE, (3, 600, 7, 7), (7,), ("nhwc", "nhwc"), "f32"),

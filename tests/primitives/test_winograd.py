@@ -50,6 +50,26 @@ def test_typical_layers(direction, problem, options):
     assert pd.impl_info_str().startswith("jit_winograd")
 
 
+@every_direction
+@pytest.mark.parametrize(
+    ("problem", "options"),
+    [
+        (((2, 20, 90), 24, 11, 1, 2, 15), {"tags": ANY}),
+        (((2, 17, 40), 16, 13, 1, 0, 2, 9), {"tags": PLAIN, "family": "deconvolution"}),
+        (((1, 16, 14, 19), 16, (3, 9), 1, 0, (1, 4)), {"tags": LAST, "dtype": "f64"}),
+    ],
+)
+def test_long_kernels_are_cut_into_pieces(direction, problem, options):
+    check_winograd(direction, *problem, **options)
+
+
+@every_direction
+def test_seven_taps_take_ten_points(direction):
+    problem = (2, 24, 5, 17), 32, (1, 7), 1, 0, (0, 3)
+    pd = check_winograd(direction, *problem, tags=ANY, plan={"tile": "1x4"})
+    assert "1 x 10 points" in " ".join(pd.explain().split())
+
+
 @st.composite
 def problems(draw):
     def each(values):

@@ -107,8 +107,12 @@ def conv(rng, transposed=False):
     ic, oc = (size(rng, 2 if groups > 3 else 70 // (groups or 1)) for _ in range(2))
     options["alg"], geometry = rng.choice(("auto", "direct")), windows(rng, axes, transposed)
     if options["dtype"] in ("f32", "f64") and rng.random() < 0.2:
-        options["alg"], axes, groups = "wino", "hw", 0
-        geometry = "".join(f"_i{a}{size(rng, 18, 3)}k{a}3p{a}{rng.randint(0, 1)}" for a in axes)
+        options["alg"], axes, groups = "wino", rng.choice(("w", "hw", "hw")), 0
+        taps = rng.choice((3, 5, 7, 8, 11, 16) if axes == "w" else (3, 3, 3, 5, 9))
+        geometry = "".join(
+            f"_i{a}{taps - 1 + size(rng, longest(axes))}k{a}{taps}p{a}{rng.randint(0, taps // 2)}"
+            for a in axes
+        )
     rank, times = 2 + len(axes), groups or 1
     options |= layouts(rng, stag=rank, wtag=rank + bool(groups), dtag=rank)
     channels = f"{f'g{groups}' * bool(groups)}ic{ic * times}oc{max(oc * times, 2)}"
