@@ -56,6 +56,10 @@ class Choices:
         self.made[field] = Choice(value, tuple(others))
         return int(value)
 
+    def forced(self, field: str) -> Setting | None:
+        """What the next decision of this name must be, if anything."""
+        return self._forced.get(self._numbered(field))
+
     def unused(self) -> list[str]:
         """The forced fields that no decision has asked for."""
         return [field for field in self._forced if field not in self.made]

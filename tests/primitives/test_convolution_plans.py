@@ -9,13 +9,16 @@ import pytest
 
 import jitdnn
 from jitdnn.codegen.target import TARGETS, rates_on
+from jitdnn.reference import inner_product
 from jitdnn.runtime import host
 from tests.check import (
+    check,
     check_convolution,
     convolution_desc,
     desc_of,
     describe,
     guarded,
+    inner_product_desc,
     random_values,
     threads,
 )
@@ -63,6 +66,14 @@ def test_the_weights_gradient_reads_channels_last_in_place(problem):
 )
 def test_depthwise_layers_with_long_rows_of_taps(direction, problem):
     check_convolution(direction, *problem, tags=ANY, groups=32)
+
+
+def test_a_linear_layers_gradient_takes_the_forms_of_both_steps():
+    kind, desc = inner_product_desc("backward_weights", (64, 24), 128, ("any",) * 3)
+    of_product = describe(*inner_product_desc("backward_weights", (64, 24), 128)).plan["form"]
+    for form in "outputs", "outputs_in_place", of_product:
+        pd = check(kind, describe(kind, desc, plan={"form": form}), inner_product.backward_weights)
+        assert pd.plan["form"] == form
 
 
 def test_only_zen_4_gains_from_half_vectors():

@@ -10,6 +10,7 @@ from jitdnn.kernels import costs
 from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.weight_gradient_planner import plan_weight_gradient
 from jitdnn.kernels.convolution.window import Window
+from jitdnn.kernels.product.form import is_form_forced
 from jitdnn.kernels.register_tiles import most_rows, panel_vectors
 from jitdnn.kernels.schedule import Schedule
 
@@ -18,13 +19,19 @@ _TOLERANCE = 1.05
 
 
 def suits_linear_gradient(schedule: Schedule, src: View, dst: View, weights: View) -> bool:
-    """Whether the weights lie in panels, and the data in rows that are cheap to step through."""
+    """Whether the weights lie in panels, and the data in rows that are cheap to step through.
+
+    A plan that names a form of the matrix product gets that product.
+    """
     has_blocks = any(axis.blocks for view in (src, dst) for axis in view.axes.values())
     has_rows = src["feature"].step == dst["output"].step == 1 and not has_blocks
     if not (has_rows and weights["output"].blocks and schedule.elements(src)):
         return False
+    if is_form_forced(schedule):
+        return False
     target, vectors = schedule.target, panel_vectors(schedule.target)
     step = costs.micro_kernel_cycles(target, most_rows(target, vectors), vectors)
+    # A row's length stands in for its stride, which may vary within a size class.
     pitch = schedule.value(src["feature"].size) * src.dtype.itemsize
     return costs.striding_cycles(target, step, pitch) <= _TOLERANCE * step
 

@@ -1,6 +1,7 @@
 """Chooses the register tile of a matrix product, and what to pack, by estimating each way."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -63,6 +64,11 @@ class Form:
         return self.depth == _STREAMED_DEPTH
 
 
+def is_form_forced(schedule: Schedule) -> bool:
+    """Whether the plan names a form of the matrix product, which no other step then has."""
+    return bool(re.fullmatch(r"[a-z]+_\d+x\d+", str(schedule.choose.forced("form"))))
+
+
 def best_form(schedule: Schedule, a: View, b: View, result: View, adds_to_result: bool) -> Form:
     forms = [
         *_outer_products(schedule, a, b, result, is_transposed=False),
@@ -99,7 +105,7 @@ def _outer_products(
         """For a scattered factor. Reading it in place goes with short K blocks, and only those."""
         return reuse > _SOME_REUSE if kept_depth is None else kept_depth != _STREAMED_DEPTH
 
-    def shares(factor: View) -> int:
+    def sharers(factor: View) -> int:
         """How many of the matrices in a batch have it in common, so that one copy serves all."""
         others = (size for name, size in result.sizes.items() if name not in (*factor.axes, *"mn"))
         return max(1, math.prod(map(schedule.value, others)))
@@ -133,11 +139,11 @@ def _outer_products(
         if result["n"].step != 1:  # Sums go to scratch first.
             cycles += costs.MOVE.cycles(target, m * n / lanes)
         if packs_b:
-            cycles += k * n * _move_cycles(target, b, "n", "k", lanes) / shares(b)
+            cycles += k * n * _move_cycles(target, b, "n", "k", lanes) / sharers(b)
         else:
             cycles += k * n / lanes * row_tiles * costs.widening_cycles(target, b.dtype)
         if packs_a:
-            cycles += m * k * _move_cycles(target, a, "k", "m", lanes) / shares(a)
+            cycles += m * k * _move_cycles(target, a, "k", "m", lanes) / sharers(a)
         else:
             cycles += m * k * column_tiles * costs.widening_cycles(target, a.dtype)
         row_bytes = schedule.value(a["m"].step) * a.dtype.itemsize
