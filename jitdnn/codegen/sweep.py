@@ -23,7 +23,9 @@ from jitdnn.codegen.view import Axis, View
 from jitdnn.core.data_types import data_type
 
 _TASK_ELEMENTS = 1 << 14
-_WIDEST_TRANSPOSE, _THINNEST_EDGE = 16, 4
+_WIDEST_TRANSPOSE = 16
+# Each kind of tile is much code, which a thinner edge of a transpose would not repay.
+_THINNEST_EDGE = 4
 
 
 def sweep(

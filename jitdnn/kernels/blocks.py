@@ -11,6 +11,8 @@ from jitdnn.kernels.schedule import FEW_TASKS, SERVER_CORES, WANTED_TASKS
 
 # So many tasks keep all of a server's cores busy for nearly the same time.
 _PLENTY = 2 * SERVER_CORES
+# For the first few tasks, a part of a sum may be so many times shorter than would repay.
+_SHORTENING = 8
 
 
 def at_most(axis: Tiles, length: int) -> Blocks:
@@ -34,7 +36,7 @@ def count_parts(terms: Index, shortest: int, tasks: Index, finest_tasks: Index) 
     than that, so a few parts may be shorter if the other axes, cut finest, give hardly any tasks.
     The thread count has no say, as it must not change the order of summation.
     """
-    few = minimum(terms // max(1, shortest // 8), FEW_TASKS // finest_tasks)
+    few = minimum(terms // max(1, shortest // _SHORTENING), FEW_TASKS // finest_tasks)
     return maximum(1, maximum(few, minimum(terms // shortest, SERVER_CORES // tasks)))
 
 

@@ -29,6 +29,7 @@ from jitdnn.kernels.steps import Copy, Map, Repeat, Retargeted, Sum, When
 SERVER_CORES, FEW_TASKS = 64, 8
 # Several tasks for each worker leave some to steal, when one core is slower than the rest.
 WANTED_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 4 * WORKERS)
+# Tasks that repeat no work may be smaller still, and then end more evenly.
 WANTED_SMALL_TASKS = maximum(1, minimum(WORKERS - 1, 1) * 12 * WORKERS)
 # An output of this size would not stay in the last cache until it is read.
 _STREAMED_BYTES = 16 << 20

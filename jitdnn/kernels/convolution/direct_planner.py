@@ -181,6 +181,7 @@ class _Candidate(Candidate):
         )
 
     def _lines_ahead(self) -> tuple[int, int]:
+        """The cache lines of src and of dst that one pass of the micro-kernel uses up."""
         if self.vector_axis != "output":
             return 0, 0
         layer, inputs = self.layer, longest(self.inputs)
@@ -195,7 +196,7 @@ class _Candidate(Candidate):
         return WANTED_TASKS if self.has_patch else WANTED_SMALL_TASKS
 
     def _shares(self, tasks: Index) -> Index:
-        """Each share would repeat any packing, and whatever fills the patch."""
+        """How many tasks share a block. Each would repeat any packing, and fill its own patch."""
         has_edges = not self.has_patch and self.row.reads_padding
         packs = not self.writes_in_place or self.packs_weights_in_tasks
         if has_edges or packs or not self.is_specialised:

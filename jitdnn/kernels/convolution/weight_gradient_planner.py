@@ -39,6 +39,7 @@ _DOT_COLUMNS = 4
 _MOST_TAPS, _SHARING_PIXELS = 7, 4
 # A tile that asks for more cache lines of a tensor in one pass waits for them.
 _MOST_LINES_AHEAD = 4
+# It ends the name of a form that reads the source with no patch, and so rounds as that form does.
 _IN_PLACE = "_in_place"
 
 
@@ -110,10 +111,8 @@ class _Candidate(Candidate):
         self.row_axes: tuple[str, ...]
         if self.slides:
             self.row_axes, self.row_count = (self.row.tap,), self.row.taps
-            self.rows, inputs = (
-                even_size(self.row_count, min(most, _MOST_TAPS)),
-                tiles(layer.inputs, 1),
-            )
+            self.rows = even_size(self.row_count, min(most, _MOST_TAPS))
+            inputs = tiles(layer.inputs, 1)
         elif layer.inputs < _FEW_INPUTS and layer.inputs % most:
             self.row_axes, self.row_count = (*layer.taps, "input"), layer.inputs * taps
             self.rows = even_size(self.row_count, min(self._tallest(most), _MOST_ADDRESSES))
@@ -202,11 +201,12 @@ class _Candidate(Candidate):
 
     @cached_property
     def lines_ahead(self) -> tuple[int, int] | None:
-        """None unless channels lie side by side, so that each step along K reads new lines."""
-        layer, (groups, inputs, outputs) = (
-            self.layer,
-            self.channels("group", "input", "output").values(),
-        )
+        """The cache lines of src and of dst that a pass of the micro-kernel would prefetch.
+
+        It is None unless channels lie side by side, so that each step along K reads new lines.
+        """
+        layer = self.layer
+        groups, inputs, outputs = self.channels("group", "input", "output").values()
         for view, channels in (layer.src, layer.inputs), (layer.dst, layer.outputs):
             if self.is_dot or (view[self.row.name].step == 1 and layer.groups * channels > 1):
                 return None

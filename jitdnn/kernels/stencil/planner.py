@@ -23,6 +23,7 @@ _LONGEST_F32_SUM = 1024
 _TILE_VECTORS, _PATCH_VECTORS = 8, 4
 # With channels last, a task takes this many of them, to read long runs of memory.
 _TASK_CHANNELS = 512
+# Images share a vector only if they fill so many lanes, since it takes two transposes.
 _FEWEST_LANES = 4
 
 
@@ -160,7 +161,6 @@ def _images_in_a_vector(schedule: Schedule, lanes: int, *views: View) -> int:
         if not is_planar or view["batch"].blocks or not schedule.elements(view):
             return 1
     images = even_size(batch, max(1, lanes // channels))
-    # Two transposes cost more than a few elements that go one by one.
     return images if images * channels >= _FEWEST_LANES else 1
 
 

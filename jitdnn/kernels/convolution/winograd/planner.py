@@ -15,19 +15,15 @@ from jitdnn.kernels.blocks import at_most, count_parts, longest, more_tasks
 from jitdnn.kernels.convolution.blocking import block_pixels
 from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.patch import Patch
-from jitdnn.kernels.convolution.winograd.sampling import (
-    Sampling,
-    residues,
-    samplings,
-    subgrids,
-)
+from jitdnn.kernels.convolution.winograd.sampling import Sampling, residues, samplings, subgrids
 from jitdnn.kernels.convolution.winograd.side import Side
 from jitdnn.kernels.convolution.winograd.step import BLOCKS, Cuts, SharedTransform, Winograd
 from jitdnn.kernels.convolution.winograd.tiles import CONSTRAINT, Tiling, class_factor, tilings
 from jitdnn.kernels.register_tiles import most_rows, panel_width, tile_heights, unroll_for
 from jitdnn.kernels.schedule import Schedule
 
-# A block has enough Winograd tiles to repay fetching the transformed weights, or their sums.
+# A block has enough Winograd tiles to repay fetching the transformed weights, or their sums. Where
+# the cache has room it takes more, up to the second number.
 _TILES, _MOST_TILES = 30, 96
 # A K block has enough inputs to repay adding to the sums.
 _INPUTS = 64

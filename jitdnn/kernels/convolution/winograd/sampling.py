@@ -12,7 +12,8 @@ from jitdnn.codegen.index import Index, ceil_div
 from jitdnn.kernels.convolution.window import Window
 from jitdnn.kernels.convolution.winograd.matrices import Matrix, transforms
 
-# A kernel with more taps than the first is cut into pieces of up to the second.
+# With more taps than the first, the points would leave too few outputs in a tile. Such a kernel is
+# cut into pieces of up to the second.
 _LONGEST_WHOLE, _LONGEST_PIECE = 7, 6
 
 

@@ -23,6 +23,7 @@ from jitdnn.kernels.schedule import Schedule, class_mean
 _MOST_MAGNIFICATION = 40
 # Transforms are unrolled, so their code grows with the points.
 _MOST_POINTS_IN_ALL = 100
+# Only a kernel with at least so many taps may use the last two points.
 _LONG_KERNEL = 5
 CONSTRAINT = "it has a size for each spatial axis, and is limited by accuracy and code size"
 # Frozen weights are kept as points up to so many bytes. Points are several times as large as the
