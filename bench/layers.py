@@ -18,10 +18,26 @@ from jitdnn.cli.bench import PEERS
 from jitdnn.cli.errors import PeerError
 from jitdnn.cli.measure.results import FASTEST
 from jitdnn.cli.measure.run import Benchmark
+from jitdnn.cli.peers.onednn_library import NeedsPreloadError
 from jitdnn.cli.problems.plans import DEFAULT_PLAN
 from jitdnn.cli.problems.problem import Problem
 
-_CAP, _NOISE, _LONGER = 4, 0.95, 4
+# The most that a ratio counts for in a mean.
+_CAP = 4
+# A ratio under this is behind by more than noise, and is timed again for so many times as long.
+_NOISE, _LONGER = 0.95, 4
+
+
+def load_peers(layout: str) -> list:
+    """PyTorch has no layouts of its own choosing, so it competes only on C-ordered arrays."""
+    try:
+        return [
+            PEERS[name]() for name in (["onednn", "torch"] if layout == "plain" else ["onednn"])
+        ]
+    except NeedsPreloadError as need:
+        need.restart()
+    except PeerError as error:
+        raise click.ClickException(str(error)) from None
 
 
 def against_peers(peers: list, check: bool, problem: Problem, seconds: float) -> float:
@@ -54,28 +70,32 @@ def summary(ratios: dict[str, float]) -> str:
 @click.option("--alg", default="auto", type=click.Choice(["auto", "direct"]), show_default=True)
 @click.option("--match", default="", help="A regular expression that picks problems.")
 @click.option("--seed", default=suite.SEED, show_default=True, help="Of the held-back sample.")
-@click.option("--seconds", default=0.4, show_default=True, help="For each problem.")
+@click.option(
+    "--seconds",
+    default=0.4,
+    type=click.FloatRange(0, 3600, min_open=True),
+    show_default=True,
+    help="For each problem.",
+)
 @click.option("--check", is_flag=True, help="Compare every side with the float64 reference.")
 @click.option("--tuning", is_flag=True, help="Compare with the best plan found in that time.")
 def main(parts, layout, alg, match, seed, seconds, check, tuning) -> None:
+    if check and tuning:
+        raise click.UsageError("--check compares the peers' results, and --tuning has no peers")
+    problems = suite.selected(parts, match, seed, layout=[layout], alg=[alg])
     ratio_of: Callable[[Problem, float], float] = against_tuning
     if tuning:
         os.environ["JITDNN_CACHE_DIR"] = ""  # So that no record is read or left behind.
     else:
-        try:
-            peers = [PEERS[name]() for name in ["onednn", "torch"][: 1 + (layout == "plain")]]
-        except PeerError as error:
-            raise click.ClickException(str(error)) from None
-        ratio_of = partial(against_peers, peers, check)
+        ratio_of = partial(against_peers, load_peers(layout), check)
     found: dict[str, dict[str, float]] = {}
-    for part in parts or suite.PARTS:
-        for problem in suite.problems(part, match, seed, layout=[layout], alg=[alg]):
-            ratio = ratio_of(problem, seconds)
-            if ratio < _NOISE and not tuning:
-                ratio = ratio_of(problem, _LONGER * seconds)
-            click.echo(f"{ratio:5.2f}  {suite.label(problem)}")
-            for group in part, problem.driver, "all":
-                found.setdefault(group, {})[f"{suite.label(problem)} ({part})"] = ratio
+    for part, problem in problems:
+        ratio = ratio_of(problem, seconds)
+        if ratio < _NOISE and not tuning:
+            ratio = ratio_of(problem, _LONGER * seconds)
+        click.echo(f"{ratio:5.2f}  {suite.label(problem)}")
+        for group in part, problem.driver, "all":
+            found.setdefault(group, {})[f"{suite.label(problem)} ({part})"] = ratio
     for group in sorted(found, key=lambda group: (group == "all", group not in suite.PARTS)):
         click.echo(f"{group}: {summary(found[group])}")
 

@@ -24,6 +24,7 @@ from jitdnn.runtime import launch
 _WORD, _POINTER = ctypes.c_int64, ctypes.c_void_p
 _TASKS = ctypes.CFUNCTYPE(None, _POINTER, _WORD, _WORD, _WORD)
 _PARALLEL = ctypes.CFUNCTYPE(None, _POINTER, _TASKS, _POINTER, _WORD, _WORD)
+# What the end of a phase is assumed to cost on a large server.
 _BARRIER_SECONDS = 2e-6
 _RUNS = 3
 
@@ -87,8 +88,8 @@ def simulate(call: Callable[[], object], workers: int) -> Simulated:
     return Simulated(seconds, len(max(phases, key=sum)), busy, seconds / total)
 
 
-@click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(list(suite.PARTS)))
+@click.command(help=f"{__doc__}\nThe parts are {', '.join(suite.PARTS)}; by default all.")
+@click.argument("parts", nargs=-1, type=click.Choice(list(suite.PARTS)), metavar="[PART]...")
 @click.option("--match", default="", help="A regular expression that picks problems.")
 @click.option("--workers", default=64, show_default=True, type=click.IntRange(2, 1024))
 @click.option(
@@ -99,7 +100,7 @@ def simulate(call: Callable[[], object], workers: int) -> Simulated:
 )
 def main(parts: tuple[str, ...], match: str, workers: int, least: float) -> None:
     found = []
-    for problem in (each for part in parts or suite.PARTS for each in suite.problems(part, match)):
+    for _, problem in suite.selected(parts, match):
         call = own_side(problem, create(problem)[0], random_inputs(problem)).call
         if sum(map(sum, task_times(call, 2))) >= least:
             found.append(each := simulate(call, workers))
@@ -107,13 +108,14 @@ def main(parts: tuple[str, ...], match: str, workers: int, least: float) -> None
                 f"{each.tasks:5} tasks {each.busy:4.0%} busy {each.speedup:5.1f} times one core  "
                 f"{suite.label(problem)}"
             )
-    if found:
-        speedups = [each.speedup for each in found]
-        click.echo(
-            f"{len(found)} problems: {statistics.geometric_mean(speedups):.1f} times one core in "
-            f"the mean, and {min(speedups):.1f} at worst. "
-            f"{sum(each.tasks < workers for each in found)} have fewer tasks than workers."
-        )
+    if not found:
+        raise click.ClickException(f"no layer takes {least:g} seconds; lower --least")
+    speedups = [each.speedup for each in found]
+    click.echo(
+        f"{len(found)} problems: {statistics.geometric_mean(speedups):.1f} times one core in "
+        f"the mean, and {min(speedups):.1f} at worst. "
+        f"{sum(each.tasks < workers for each in found)} have fewer tasks than workers."
+    )
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import click
 from held_back import sample
 
 from jitdnn.cli.drivers import DRIVERS
+from jitdnn.cli.errors import BadInputError
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.selection.batch import Reader
 
@@ -18,6 +20,23 @@ PARTS = {
     "large_batches": ("conv_large_batches",),
     HELD_BACK: (),
 }
+
+
+def selected(
+    parts: Sequence[str], match: str, seed: int = SEED, **options: Sequence[str]
+) -> list[tuple[str, Problem]]:
+    """What a command's arguments pick, each with its part. With no parts, it picks from all."""
+    try:
+        found = [
+            (part, problem)
+            for part in dict.fromkeys(parts or PARTS)
+            for problem in problems(part, match, seed, **options)
+        ]
+    except BadInputError as error:
+        raise click.UsageError(str(error)) from None
+    if not found:
+        raise click.UsageError(f"--match: {match!r} picks no problem")
+    return found
 
 
 def problems(

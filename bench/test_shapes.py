@@ -1,4 +1,4 @@
-"""jitdnn alone on every listed shape, to compare one commit with another."""
+"""jitdnn alone on the listed shapes, to compare one commit with another."""
 
 from pathlib import Path
 
@@ -14,11 +14,15 @@ from jitdnn.tuning.timing import wait_for_idle_workers
 VARIANTS = {"dir": ("fwd", "bwd_d", "bwd_w"), "layout": ("any", "plain")}
 MEMORY_BOUND_VARIANTS = {"dir": ("fwd", "bwd"), "layout": ("plain", "last")}
 RNN_VARIANTS = VARIANTS | {"dir": ("fwd", "bwd")}
+# Files with these endings would make a run three times as long, so they are left to layers.py.
+WIDER_SUITE = "_kinds", "_networks", "_large_batches"
 
 
 def listed_problems():
     """Each file in shapes/ begins with the name of its driver, but for gru.txt."""
     for path in sorted(Path(__file__).with_name("shapes").glob("*.txt")):
+        if path.stem.endswith(WIDER_SUITE):
+            continue
         driver = DRIVERS["rnn" if path.stem == "gru" else path.stem.partition("_")[0]]
         variants = RNN_VARIANTS if driver.driver == "rnn" else VARIANTS
         if issubclass(driver, MemoryBound):
