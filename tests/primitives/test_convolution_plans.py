@@ -14,6 +14,7 @@ from jitdnn.runtime import host
 from tests.check import (
     check,
     check_convolution,
+    check_general,
     convolution_desc,
     desc_of,
     describe,
@@ -74,6 +75,17 @@ def test_a_linear_layers_gradient_takes_the_forms_of_both_steps():
     for form in "outputs", "outputs_in_place", of_product:
         pd = check(kind, describe(kind, desc, plan={"form": form}), inner_product.backward_weights)
         assert pd.plan["form"] == form
+
+
+def test_a_linear_layers_general_gradient_gives_the_same_bits():
+    kind, desc = inner_product_desc("backward_weights", (1100, 24), 128, ("any",) * 3)
+    check_general(kind, desc, inner_product.backward_weights)
+
+
+@pytest.mark.parametrize("options", [{"algorithm": "winograd"}, {"family": "deconvolution"}])
+def test_a_bias_summed_in_parts_has_the_same_bits_in_a_general_kernel(options):
+    problem = (5, 16, 37, 21), 16, 3, 1, 0, 1
+    check_general(*convolution_desc("backward_weights", *problem, tags=LAST, **options))
 
 
 def test_only_zen_4_gains_from_half_vectors():

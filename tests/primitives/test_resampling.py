@@ -56,6 +56,20 @@ def test_a_general_kernel_gives_the_same_bits():
     check_general(resampling_backward, resampling_backward.desc(LINEAR, SOURCE, dst), reference)
 
 
+@pytest.mark.parametrize("tag", ["nhwc", "nChw16c"])
+def test_a_streamed_result(tag):
+    src, dst = (memory.desc((2, 19, *sizes), "f32", tag) for sizes in ((9, 10), (18, 25)))
+    with small_tasks():
+        pd = describe(
+            resampling_forward, forward_desc(LINEAR, src, dst), plan={"stores": "streamed"}
+        )
+    check(
+        resampling_forward,
+        pd,
+        partial(resampling.forward, algorithm=LINEAR.name, dst_dims=dst.dims),
+    )
+
+
 def test_post_ops():
     desc = forward_desc(LINEAR, (2, 0.5), SOURCE)
     reference = partial(resampling.forward, algorithm=LINEAR.name, dst_dims=(2, 11, 8, 5))

@@ -121,11 +121,14 @@ def test_post_ops(size):
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward_weights"])
-def test_the_largest_tile_is_accurate_on_data_of_one_sign(direction):
+@pytest.mark.parametrize(
+    ("image", "taps", "tile"), [((30, 30), 3, "6x5"), ((200,), 5, "6"), ((200,), 7, "3")]
+)
+def test_the_largest_tile_is_accurate_on_data_of_one_sign(direction, image, taps, tile):
     kind, desc, reference = convolution_desc(
-        direction, (4, 256, 30, 30), 16, 3, 1, 0, 1, bias=False, algorithm="winograd"
+        direction, (4, 256, *image), 16, taps, 1, 0, 1, bias=False, algorithm="winograd"
     )
-    pd, rng = describe(kind, desc, plan={"tile": "6x5"}), np.random.default_rng(0)
+    pd, rng = describe(kind, desc, plan={"tile": tile}), np.random.default_rng(0)
     src, other = (pd.query_md(jitdnn.query.exec_arg_md, key).dims for key in pd.inputs)
     values = rng.uniform(3, 4, src).astype(np.float32), rng.normal(size=other).astype(np.float32)
     [result] = run_guarded(kind, pd, dict(zip(pd.inputs, values, strict=True))).values()
