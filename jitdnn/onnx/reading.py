@@ -103,6 +103,10 @@ def _parsed(content: bytes) -> ModelProto:
         raise InvalidArgumentsError("it is truncated, or is not an ONNX model") from None
     if not model.HasField("graph"):
         raise InvalidArgumentsError("it has no graph, so it is truncated or is not an ONNX model")
+    # Protocol Buffers gives a name as bytes if it cannot decode it.
+    for each in *model.graph.input, *model.graph.output, *model.graph.initializer:
+        if isinstance(each.name, bytes):
+            raise InvalidArgumentsError(f"the name {each.name!r} is not UTF-8 text")
     return model
 
 

@@ -30,6 +30,13 @@ def test_a_file_that_is_no_model(tmp_path, content, message):
         InferenceSession(tmp_path / "bad.onnx")
 
 
+def test_a_name_that_is_not_text():
+    model = onnx.load_from_string(WHOLE)
+    model.graph.initializer[0].name = "caf?"
+    with refused("the name b'caf.xe9' is not UTF-8 text"):
+        InferenceSession(model.SerializeToString().replace(b"caf?", b"caf\xe9"))
+
+
 def test_a_cycle():
     model = model_of("g (float[1] x) => (float[1] y) { y = Add(x, z)  z = Neg(y) }")
     with refused("a cycle through '[yz]'"):
