@@ -23,7 +23,7 @@ from tests.check import (
     random_values,
     threads,
 )
-from tests.primitives.test_convolution import ANY, LAST, PLAIN, every_direction
+from tests.primitives.test_convolution import ANY, LAST, every_direction
 from tests.targets import every_float_target
 
 
@@ -107,7 +107,7 @@ def test_half_vectors(direction, algorithm):
     channels = 3 * target.vector_bytes // 8
     with mock.patch.object(host, "host_target", return_value=target):
         problem = (2, channels, 9, 10), channels, 3, 1, 0, 1
-        pd = check_convolution(direction, *problem, groups=3, tags=PLAIN, algorithm=algorithm)
+        pd = check_convolution(direction, *problem, groups=3, tags=LAST, algorithm=algorithm)
     assert f"With vectors of {4 * target.vector_bytes} bits" in pd.explain()
 
 
@@ -140,3 +140,16 @@ def test_a_large_layer_has_a_task_for_each_of_64_workers(direction, algorithm, k
         text = describe(kind, desc).explain()
     [tasks] = re.findall(r"(?:convolve|weight_gradient|winograd), tasks: ([\d,]+)", text)
     assert int(tasks.replace(",", "")) >= 64
+
+
+@every_float_target
+@pytest.mark.parametrize(
+    ("direction", "problem"),
+    [
+        ("backward_weights", ((2, 3, 224, 224), 64, 3, 1, 0, 1)),
+        ("forward", ((16, 1, 28, 28), 16, 4, 2, 0, 1)),
+    ],
+)
+def test_auto_keeps_a_layer_with_very_few_inputs_direct(direction, problem, kernels):
+    kind, desc, _ = convolution_desc(direction, *problem, tags=ANY, algorithm="auto")
+    assert describe(kind, desc).plan["method"] == "direct"

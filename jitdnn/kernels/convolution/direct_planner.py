@@ -150,6 +150,10 @@ class _Candidate(Candidate):
         layer, blocks = self.layer, self.blocks
         grid = {"batch": blocks.grid["batch"], "group": self.groups, **blocks.grid}
         grid["output"] = more_tasks(self.outputs, points(grid), self._wanted_tasks())
+        if blocks.cut not in self.pixel_axes and not self.packs_weights_in_tasks:
+            # No register tile crosses this axis, so idle workers can have any part of it.
+            others = points({name: cut for name, cut in grid.items() if name != blocks.cut})
+            grid[blocks.cut] = more_tasks(grid[blocks.cut], others, WORKERS)
         patch, packed_dst, packed_weights = Patch(self.windows, None), None, None
         if self.has_patch:
             patch = self.patch(self.channels("group", "input"), self.unfolding(blocks.largest))

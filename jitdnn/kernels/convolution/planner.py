@@ -47,14 +47,14 @@ def plan_convolution(schedule: Schedule, layer: Layer, algorithm: str, is_gradie
             then.viewed(lambda view: _over_all_pixels(regular(view, "output"), dst)),
             layer.zero_point and layer.zero_point.viewed(lambda view: regular(view, "output")),
         )
-        with _best_width(schedule, grouped):
+        with _best_width(schedule, grouped, algorithm):
             _plan_best_method(schedule, grouped, algorithm, is_gradient)
     # Every method reads and writes the data once. It counts when the threads are decided.
     size = sum(schedule.elements(view) * view.dtype.itemsize for view in (layer.src, dst))
     schedule.cycles += costs.copy_cycles(schedule.target, size // 2)
 
 
-def _best_width(schedule: Schedule, layer: Layer) -> AbstractContextManager[None]:
+def _best_width(schedule: Schedule, layer: Layer, algorithm: str) -> AbstractContextManager[None]:
     """Half vectors, if they cost half as much, suit outputs that leave a whole one half empty."""
     half = schedule.target.at_half_width
     if half is None or {layer.src.dtype, layer.weights.dtype} != {layer.sum_type}:
@@ -63,7 +63,9 @@ def _best_width(schedule: Schedule, layer: Layer) -> AbstractContextManager[None
     count = math.ceil(layer.outputs / lanes)
     if count % 2 == 0 or count > _MOST_HALF_VECTORS or layer.outputs <= lanes / 2:
         return nullcontext()
-    lies_along = layer.groups > 1 or layer.dst["output"].step == 1
+    # With channels first a direct sum has pixels along its vectors, and fills whole ones.
+    may_transform = layer.groups > 1 and algorithm != "direct" and not winograd_obstacle(layer)
+    lies_along = may_transform or layer.dst["output"].step == 1
     widths = ["half", "whole"] if lies_along else ["whole", "half"]
     is_half = schedule.choose.among("vectors", widths, "those are the widths") == "half"
     return schedule.retargeted(half) if is_half else nullcontext()

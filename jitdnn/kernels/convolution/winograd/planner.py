@@ -34,7 +34,10 @@ _PART_OVERHEAD = 0.05
 # A micro-kernel with so many passes can prefetch its share of the next block.
 _LONG_SUM = 8
 # A direct sum is more accurate and compiles sooner, so it wins unless this is clearly faster.
+# A strided one already has the benefit of an estimate that leaves out its wider reads.
 _MARGIN = 1.06
+# With so few inputs, or outputs that leave vectors half empty, copies take most of the time.
+_FEW_INPUTS, _THIN_MARGIN = 4, 1.6
 # How much scratch the caches serve well, in multiples of L2: for one task, and shared by all.
 _MOST_OWN, _MOST_SHARED = 8, 128
 # Estimates count the work that is repeated to keep this many cores busy.
@@ -52,8 +55,17 @@ def plan_winograd(schedule: Schedule, layer: Layer, is_gradient: bool) -> None:
             del ways["both"]
         candidates = {name: _Candidate(schedule, layer, tiling, way) for name, way in ways.items()}
         best = schedule.cheapest("shares", candidates, "those are the two factors")
-    best.add_steps(_MARGIN * class_factor(schedule, layer, is_gradient, tiling))
+    best.add_steps(
+        _margin(schedule, layer, is_gradient) * class_factor(schedule, layer, is_gradient, tiling)
+    )
     schedule.adopt(best.schedule)
+
+
+def _margin(schedule: Schedule, layer: Layer, is_gradient: bool) -> float:
+    has_few_outputs = not is_gradient and 2 * layer.outputs <= schedule.target.lanes(layer.sum_type)
+    if has_few_outputs or layer.inputs * subgrids(layer.windows)[0] <= _FEW_INPUTS:
+        return _THIN_MARGIN
+    return 1 if any(w.stride > 1 for w in layer.windows) else _MARGIN
 
 
 class _Candidate:
