@@ -153,3 +153,13 @@ def test_a_large_layer_has_a_task_for_each_of_64_workers(direction, algorithm, k
 def test_auto_keeps_a_layer_with_very_few_inputs_direct(direction, problem, kernels):
     kind, desc, _ = convolution_desc(direction, *problem, tags=ANY, algorithm="auto")
     assert describe(kind, desc).plan["method"] == "direct"
+
+
+@every_float_target
+def test_a_depthwise_layers_code_does_not_grow_with_its_stride(kernels):
+    def lines(stride):
+        problem = (2, 64, 512, 512), 64, stride, stride
+        kind, desc, _ = convolution_desc("forward", *problem, tags=ANY, groups=64)
+        return describe(kind, desc).llvm_ir().count("\n")
+
+    assert lines(32) < 2 * lines(8)

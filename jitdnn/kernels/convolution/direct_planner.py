@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from jitdnn.codegen.contract import can_accumulate
 from jitdnn.codegen.elements import operand_type
-from jitdnn.codegen.index import Index, ceil_div, clamp, symbol
+from jitdnn.codegen.index import Index, ceil_div, clamp, symbol, upper_bound
 from jitdnn.codegen.kernel import WORKERS, points
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Blocks, Span, can_cover, even_size, even_tiles, tiles
@@ -50,6 +50,8 @@ _MOST_SPARSE_PIXELS = 4
 _MOST_UNROLLED_TAPS, _MOST_SHARING_PIXELS = 8, 7
 # A depthwise tile that reads in place prefetches for the tile so far ahead.
 _TILES_AHEAD = 3
+# That code is unrolled over the inputs that are new to each pixel, which long strides make many.
+_MOST_NEW_INPUTS = 8
 # Pixels are blocked before the register tile is known, assuming this many vectors of outputs for
 # a task, and this many in the cache at once.
 _TASK_VECTORS, _BLOCK_VECTORS = 8, 4
@@ -165,7 +167,6 @@ class _Candidate(Candidate):
             packed_weights = self._panels(self.channels("group", "output", "input"))
         elif self.packs_weights:
             layer = replace(layer, weights=self._panels({}))
-        is_far = self.schedule.overflows_l2(layer.src, layer.dst, times=4)
         return DirectConvolution(
             layer,
             patch,
@@ -177,12 +178,18 @@ class _Candidate(Candidate):
             self.is_specialised,
             self.vector_axis,
             unroll=self._unroll(),
-            lookahead=_TILES_AHEAD * self.tile.pixels if self.slides and is_far else 0,
+            lookahead=self._lookahead(),
             prefetches=self.schedule.prefetches(self.has_large_data and not self.has_large_weights),
             lines_ahead=self._lines_ahead(),
             packed_weights=packed_weights,
             packed_dst=packed_dst,
         )
+
+    def _lookahead(self) -> int:
+        new = math.prod(upper_bound(w.new_shifts(w.shifts).size) for w in self.windows)
+        is_far = self.schedule.overflows_l2(self.layer.src, self.layer.dst, times=4)
+        repays = self.slides and is_far and new <= _MOST_NEW_INPUTS
+        return _TILES_AHEAD * self.tile.pixels if repays else 0
 
     def _lines_ahead(self) -> tuple[int, int]:
         """The cache lines of src and of dst that one pass of the micro-kernel uses up."""
