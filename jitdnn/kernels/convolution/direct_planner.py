@@ -17,7 +17,14 @@ from jitdnn.kernels import costs
 from jitdnn.kernels.blocks import at_most, longest, more_tasks
 from jitdnn.kernels.convolution.blocking import block_pixels
 from jitdnn.kernels.convolution.direct import DirectConvolution, split_subgrids
-from jitdnn.kernels.convolution.form import FORM_CONSTRAINT, Candidate, Form, block_scratch, forms
+from jitdnn.kernels.convolution.form import (
+    FORM_CONSTRAINT,
+    IN_PLACE,
+    Candidate,
+    Form,
+    block_scratch,
+    forms,
+)
 from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
 from jitdnn.kernels.convolution.patch import Patch
 from jitdnn.kernels.register_tiles import (
@@ -76,7 +83,7 @@ def plan_direct(schedule: Schedule, layer: Layer) -> None:
             candidates[form.name] = _Candidate(schedule, layer, form, has_patch=True)
         is_readable = _is_readable(layer.src, form, lanes, _FEW_PLANES)
         if is_readable and (not reads_padding or (layer.skips_padding and not form.spans_rows)):
-            candidates[f"{form.name}_in_place"] = _Candidate(schedule, layer, form, has_patch=False)
+            candidates[form.name + IN_PLACE] = _Candidate(schedule, layer, form, has_patch=False)
     best = schedule.cheapest(
         "form", candidates, FORM_CONSTRAINT, lambda name: candidates[name].k_blocks
     )
@@ -151,7 +158,8 @@ class _Candidate(Candidate):
     def step(self) -> DirectConvolution:
         layer, blocks = self.layer, self.blocks
         grid = {"batch": blocks.grid["batch"], "group": self.groups, **blocks.grid}
-        grid["output"] = more_tasks(self.outputs, points(grid), self._wanted_tasks())
+        wanted = WANTED_TASKS if self.has_patch else WANTED_SMALL_TASKS
+        grid["output"] = more_tasks(self.outputs, points(grid), wanted)
         if blocks.cut not in self.pixel_axes and not self.packs_weights_in_tasks:
             # No register tile crosses this axis, so idle workers can have any part of it.
             others = points({name: cut for name, cut in grid.items() if name != blocks.cut})
@@ -202,17 +210,13 @@ class _Candidate(Candidate):
         each = self.tile.pixels * self._unroll() / inputs / CACHE_LINE
         return math.ceil(read * each), math.ceil(written * each)
 
-    def _wanted_tasks(self) -> Index:
-        """Tasks that copy nothing lose nothing by being small, and then end more evenly."""
-        return WANTED_TASKS if self.has_patch else WANTED_SMALL_TASKS
-
     def _shares(self, tasks: Index) -> Index:
         """How many tasks share a block. Each would repeat any packing, and fill its own patch."""
         has_edges = not self.has_patch and self.row.reads_padding
         packs = not self.writes_in_place or self.packs_weights_in_tasks
         if has_edges or packs or not self.is_specialised:
             return 1
-        wanted = WORKERS if self.has_patch else self._wanted_tasks()
+        wanted = WORKERS if self.has_patch else WANTED_SMALL_TASKS
         return clamp(ceil_div(wanted, tasks), 1, max(1, min(self.counts) // self.tile.pixels))
 
     def _unroll(self) -> int:

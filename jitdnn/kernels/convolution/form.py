@@ -16,6 +16,8 @@ from jitdnn.kernels.convolution.patch import Patch
 from jitdnn.kernels.schedule import Schedule
 
 FORM_CONSTRAINT = "forms follow from the groups, the rank and the layouts"
+# It ends the name of a form that reads the source with no patch.
+IN_PLACE = "_in_place"
 # Where groups lie side by side, a task takes enough of them to read this many channels in a row.
 _CHANNEL_RUN = 256
 

@@ -9,6 +9,7 @@ from jitdnn.codegen.index import Index
 from jitdnn.codegen.view import View, scratch
 from jitdnn.core.data_types import data_type
 from jitdnn.kernels.convolution.window import Window
+from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.zero_points import ZeroPoint
 
 # With groups along the vectors every product needs a load, so a wider tile would gain nothing.
@@ -77,6 +78,12 @@ class Layer:
         if not self.bias or (count == 1 and self.bias.dtype is self.sum_type):
             return self.bias
         return scratch("bias_parts", self.sum_type, {"part": count, **self.bias.sizes})
+
+    def sum_parts(self, schedule: Schedule, weights: View, bias: View | None) -> None:
+        """Adds up what a step wrote for the weights and the bias, if that was scratch."""
+        for parts, total in (weights, self.weights), (bias, self.bias):
+            if parts and parts is not total:
+                schedule.sum(parts, total)
 
     def vector_axes(self) -> list[str]:
         """The axes that may lie along the vectors."""

@@ -14,7 +14,7 @@ from jitdnn.codegen.view import View, scratch
 from jitdnn.kernels import costs
 from jitdnn.kernels.blocks import at_most, count_parts, longest, more_tasks
 from jitdnn.kernels.convolution.blocking import block_pixels
-from jitdnn.kernels.convolution.form import FORM_CONSTRAINT, Candidate, Form, forms
+from jitdnn.kernels.convolution.form import FORM_CONSTRAINT, IN_PLACE, Candidate, Form, forms
 from jitdnn.kernels.convolution.layer import GROUP_VECTORS, Layer
 from jitdnn.kernels.convolution.patch import Patch
 from jitdnn.kernels.convolution.weight_gradient import WeightGradient
@@ -39,8 +39,6 @@ _DOT_COLUMNS = 4
 _MOST_TAPS, _SHARING_PIXELS = 7, 4
 # A tile that asks for more cache lines of a tensor in one pass waits for them.
 _MOST_LINES_AHEAD = 4
-# It ends the name of a form that reads the source with no patch, and so rounds as that form does.
-_IN_PLACE = "_in_place"
 
 
 def plan_weight_gradient(schedule: Schedule, layer: Layer) -> None:
@@ -58,16 +56,15 @@ def plan_weight_gradient(schedule: Schedule, layer: Layer) -> None:
         has_patch = not (is_readable and form.vector_axis == "group")
         candidates[form.name] = _Candidate(schedule, layer, form, has_patch)
         if is_readable and has_patch:
-            candidates[f"{form.name}{_IN_PLACE}"] = _Candidate(schedule, layer, form, False)
+            candidates[form.name + IN_PLACE] = _Candidate(schedule, layer, form, False)
+    # A patch changes no bit of the sums.
     best = schedule.cheapest(
-        "form", candidates, FORM_CONSTRAINT, lambda name: name.removesuffix(_IN_PLACE)
+        "form", candidates, FORM_CONSTRAINT, lambda name: name.removesuffix(IN_PLACE)
     )
     step = best.step()
     schedule.adopt(best.schedule)
     schedule.add(step, best.cycles)
-    for parts, total in (step.layer.weights, layer.weights), (step.layer.bias, layer.bias):
-        if parts and parts is not total:
-            schedule.sum(parts, total)
+    layer.sum_parts(schedule, step.layer.weights, step.layer.bias)
 
 
 def _is_readable(layer: Layer, form: Form, lanes: int) -> bool:
@@ -177,12 +174,11 @@ class _Candidate(Candidate):
 
         Each block of outputs copies the source anew, and each block of inputs packs dst anew.
         """
-        of_inputs = WANTED_TASKS if self.packed_dst else WANTED_SMALL_TASKS
         of_outputs = WANTED_TASKS if self.has_patch else WANTED_SMALL_TASKS
         if self.packed_dst:
             outputs = more_tasks(self.outputs, other_tasks * self.inputs.count, of_outputs)
-            return more_tasks(self.inputs, other_tasks * outputs.count, of_inputs), outputs
-        inputs = more_tasks(self.inputs, other_tasks * self.outputs.count, of_inputs)
+            return more_tasks(self.inputs, other_tasks * outputs.count), outputs
+        inputs = more_tasks(self.inputs, other_tasks * self.outputs.count, WANTED_SMALL_TASKS)
         return inputs, more_tasks(self.outputs, other_tasks * inputs.count, of_outputs)
 
     @property

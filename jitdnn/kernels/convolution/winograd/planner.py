@@ -259,10 +259,7 @@ class _Candidate:
             ):
                 schedule.add(SharedTransform(step.right, panels, ("output", "input")), 0)
         schedule.add(step, margin * self.cycles)
-        if self.parts.count != 1:
-            schedule.sum(weights, layer.weights)
-        if bias and bias is not layer.bias:
-            schedule.sum(bias, layer.bias)
+        layer.sum_parts(schedule, weights, bias)
 
     def _register_rows(self) -> int:
         """The tallest register tile that, with one a row shorter, covers every block."""
