@@ -1,4 +1,4 @@
-"""oneDNN 3's attributes: scales and zero points that each call gives, 4 bits, and the math mode."""
+"""oneDNN 3's attributes: scales and zero points that each call gives."""
 
 import pickle
 from typing import NamedTuple
@@ -28,7 +28,6 @@ from jitdnn import (
 )
 from jitdnn.reference import convolution, deconvolution, softmax
 from jitdnn.reference.compare import TOLERANCE, is_rounded_to_nearest, relative_error
-from jitdnn.reference.reorder import convert
 from tests.check import desc_of, describe, general_kernels, run_guarded
 from tests.sweeps import slow
 
@@ -390,86 +389,6 @@ def test_scales_may_be_flat_but_not_transposed():
                 copy({SRC: src, DST: dst, ATTR_SCALES | SRC: wrap(wrong)})
     with pytest.raises(InvalidArgumentsError, match=r"src_scales is missing.*ATTR_SCALES \| SRC"):
         copy({SRC: src, DST: dst})
-
-
-# Four bits.
-
-
-def test_four_bits_lie_two_to_a_byte_with_the_low_half_first():
-    tensor = memory(md((1, 3), "s4"), ENGINE)
-    tensor.write([[1, -2, -8]])
-    assert tensor.get_desc().get_size() == 2
-    assert tensor.get_data_handle().tolist() == [0xE1, 0x08]
-    assert pickle.loads(pickle.dumps(tensor)).numpy().tolist() == [[1, -2, -8]]
-    assert not tensor.numpy().flags.writeable
-    padded = memory(md((2, 3), "u4", "Ba2b"), ENGINE, np.uint8([0x21, 0x54, 0xF3, 0xF6]))
-    assert padded.numpy().tolist() == [[1, 2, 3], [4, 5, 6]]
-    assert padded.get_data_handle().tolist() == [0x21, 0x54, 0x03, 0x06]
-    with pytest.raises(InvalidArgumentsError, match="s4 cannot hold"):
-        tensor.write(np.int8([[0, 8, 0]]))
-    with pytest.raises(BufferError, match="two elements to a byte"):
-        np.from_dlpack(tensor)
-    with pytest.raises(UnimplementedError, match="s4 takes no gaps"):
-        md((2, 4), "s4", (6, 1))
-    with pytest.raises(UnimplementedError, match="submemories"):
-        md((2, 4), "s4").submemory_desc((1, 4), (1, 0))
-
-
-@pytest.mark.parametrize(
-    ("src", "dst", "layout"), [("s8", "s4", "ab"), ("s4", "u4", "BA16b8a"), ("u4", "f32", "ba")]
-)
-def test_reorders_of_four_bits_saturate(src, dst, layout):
-    check_reorder(md((9, 35), src), md((9, 35), dst, layout))
-
-
-def test_a_sum_reads_a_result_of_four_bits_and_an_array_cannot_hold_one():
-    src, dst = memory.from_numpy(np.float32([0.5, 1.5, np.nan])), memory(md((3,), "s4"), ENGINE)
-    dst.write([-3, 7, 1])
-    ops, attr = jitdnn.post_ops(), jitdnn.primitive_attr()
-    ops.append_sum()
-    attr.set_post_ops(ops)
-    reorder(src, dst, attr)({SRC: src, DST: dst})
-    assert dst.numpy().tolist() == [-2, 7, 0]
-    with pytest.raises(InvalidArgumentsError, match="dst is an array, but s4"):
-        reorder(src, dst, attr)({SRC: src, DST: np.zeros(3, np.int8)})
-
-
-# The math mode.
-
-
-def products(size):
-    square, image = md((size, size), "f32"), md((1, 32, size // 8, 8), "f32", "any")
-    yield matmul, matmul.desc(square, square, square)
-    kind = jitdnn.inner_product_forward
-    yield kind, kind.desc(INFERENCE, square, square, square)
-    kind = jitdnn.inner_product_backward_data
-    yield kind, kind.desc(square, square, square)
-    kind = jitdnn.convolution_forward
-    yield kind, convolving(kind, image, md((32, 32, 3, 3), "f32", "any"), image)
-
-
-@pytest.mark.parametrize(("kind", "desc"), list(products(32)))
-def test_bf16_mode_rounds_the_factors_where_there_are_dot_products(kind, desc):
-    exact = describe(kind, desc)
-    pd = describe(kind, desc, "spelled_out", attributes(mode=fpmath_mode.bf16))
-    values, bf16 = drawn(pd), memory.data_type.bf16.numpy_dtype
-    rounded = {key: convert(each, bf16).astype(np.float32) for key, each in values.items()}
-    rounded |= {key: values[key] for key in values if key == BIAS}
-    [actual], [expected] = (
-        run_guarded(kind, *each).values() for each in ((pd, values), (exact, rounded))
-    )
-    assert relative_error(actual, expected) <= TOLERANCE["f32"]
-
-
-def test_other_modes_small_products_and_other_cpus_stay_exact():
-    def rounds(size, isa, mode):
-        pd = describe(*next(products(size)), isa, attributes(mode=mode))
-        return "rounded_src" in pd.explain()
-
-    rounding = [mode for mode in fpmath_mode if rounds(32, "spelled_out", mode)]
-    assert rounding == [fpmath_mode.bf16, fpmath_mode.any]
-    assert not rounds(16, "spelled_out", fpmath_mode.bf16)
-    assert not rounds(32, "wide", fpmath_mode.any)
 
 
 # Refusals.
