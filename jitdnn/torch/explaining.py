@@ -1,6 +1,7 @@
 """`explain` compiles a copy of a model, and times its calls."""
 
 import copy
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -53,7 +54,7 @@ def explain(model: Callable[..., Any], *inputs: Any, **options: Any) -> Explanat
     # These have no line, but say more, and include the functions that Dynamo skipped whole.
     for cause in counters["unimplemented"] - refused:
         breaks.append(f"Dynamo's words: {cause.strip().splitlines()[0]}")
-    return Explanation(min(totals), kernels, fallbacks, tuple(dict.fromkeys(breaks)))
+    return Explanation(statistics.median(totals), kernels, fallbacks, tuple(dict.fromkeys(breaks)))
 
 
 def _seconds(model: Callable[..., Any], inputs: Sequence[Any]) -> float:
@@ -84,13 +85,18 @@ def _leaves(results: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _merged(runs: Sequence[list[Work]]) -> tuple[Work, ...]:
-    """Equal work as one row, with its least time, since other programs only ever add to it."""
+    """Equal work as one row, with its median time.
+
+    A kernel's time is a difference, so the least would be that of a disturbed run, and often 0.
+    """
     times = defaultdict[Work, dict[int, float]](lambda: defaultdict(float))
     for number, run in enumerate(runs):
         for work in run:
             times[work._replace(seconds=0)][number] += work.seconds
     counts = Counter(work._replace(seconds=0) for work in runs[-1])
-    rows = [w._replace(calls=n, seconds=min(times[w].values())) for w, n in counts.items()]
+    rows = [
+        w._replace(calls=n, seconds=statistics.median(times[w].values())) for w, n in counts.items()
+    ]
     return tuple(sorted(rows, key=lambda work: -work.seconds))
 
 
