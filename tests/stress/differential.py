@@ -1,62 +1,67 @@
 """Random problems against the reference: `python -m tests.stress.differential --help`."""
 
 import faulthandler
+import json
 import multiprocessing
 import os
-import random
 import time
 import traceback
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import click
 
-from tests.stress.differential_case import draw_case, fault_of, with_random_plan
-from tests.stress.differential_problems import KINDS, draw_kind
+import jitdnn
+from tests.stress.differential_draw import SHARES, Draw, fault_of, features_of
 
-HANG_SECONDS = 180
+HANG_SECONDS = 600
 
 
 @dataclass(frozen=True)
 class Trial:
+    seed: int
     number: int
     kind: str
+    isa: str
     line: str = "(not drawn yet)"
+    features: tuple[str, ...] = ()
     fault: str | None = None
-    """None while it runs, and empty if it passed."""
+    """None while it runs, and empty if it passed or was refused."""
+    refusal: str = ""
     seconds: float = 0.0
 
 
-def _work(pipe, seed, examine):
+def _work(pipe, examine):
     """Tries each problem that it is sent, and sends the line before anything that might crash."""
     os.environ["JITDNN_CACHE_DIR"] = ""
     faulthandler.enable()
     while trial := pipe.recv():
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-        rng, start = random.Random(f"{seed} {trial.number}"), time.process_time()
+        draw, start = Draw(trial.seed, trial.number), time.process_time()
         try:
-            case = draw_case(trial.kind, rng)
+            case = draw.case()
             pipe.send(trial := replace(trial, line=str(case)))
-            case = with_random_plan(case, rng)
-            pipe.send(trial := replace(trial, line=str(case)))
-            fault = examine(case)
+            case = draw.with_random_plan(case)
+            pipe.send(trial := replace(trial, line=str(case), features=features_of(case)))
+            trial = replace(trial, fault=examine(case))
+        except jitdnn.UnimplementedError as refusal:
+            trial = replace(trial, fault="", refusal=str(refusal))
         except Exception:
-            fault = traceback.format_exc(limit=-2).strip()
-        pipe.send(replace(trial, fault=fault, seconds=time.process_time() - start))
+            trial = replace(trial, fault=traceback.format_exc(limit=-2).strip())
+        pipe.send(replace(trial, seconds=time.process_time() - start))
 
 
-def run(kinds, seed, jobs, examine=fault_of):
-    """Yields a finished trial for each of `kinds`. A worker that dies is replaced."""
+def run(draws, jobs, examine=fault_of):
+    """Yields a finished trial for each draw. A worker that dies is replaced."""
     context = multiprocessing.get_context("spawn")
-    waiting = [Trial(number, kind) for number, kind in enumerate(kinds)][::-1]
+    waiting = [Trial(draw.seed, draw.number, draw.kind, draw.isa) for draw in draws][::-1]
     workers, running = {}, {}
     while waiting or running:
         while waiting and len(workers) < jobs:
             pipe, far_end = context.Pipe()
-            workers[pipe] = context.Process(
-                target=_work, args=(far_end, seed, examine), daemon=True
-            )
+            workers[pipe] = context.Process(target=_work, args=(far_end, examine), daemon=True)
             workers[pipe].start()
             far_end.close()
         for pipe in workers:
@@ -80,34 +85,68 @@ def run(kinds, seed, jobs, examine=fault_of):
         pipe.close()
 
 
+def _logged(log, seed):
+    """The latest trial of each number."""
+    lines = log.read_text().splitlines() if log and log.exists() else []
+    trials = [Trial(**json.loads(line)) for line in lines]
+    return {trial.number: trial for trial in trials if trial.seed == seed}
+
+
+def _report(trial):
+    if trial.fault or trial.refusal:
+        verdict = f"FAILED: {trial.fault}" if trial.fault else f"REFUSED: {trial.refusal}"
+        repeat = f"--seed {trial.seed} --first {trial.number} --count 1"
+        click.echo(f"{verdict}\n  {trial.line}\n  python -m tests.stress.differential {repeat}")
+
+
+def _print_table(title, trials, rows_of):
+    rows = defaultdict(list)
+    for trial in trials:
+        for row in rows_of(trial):
+            rows[row].append(trial)
+    click.echo(f"\n{title:<30}{'problems':>9}{'refused':>9}{'failed':>8}{'CPU s':>8}")
+    for row, own in sorted(rows.items()):
+        refused, failed = sum(bool(x.refusal) for x in own), sum(bool(x.fault) for x in own)
+        seconds = sum(x.seconds for x in own)
+        click.echo(f"{row:<30}{len(own):>9}{refused:>9}{failed:>8}{seconds:>8.1f}")
+
+
 @click.command()
-@click.option("--count", type=click.IntRange(1), default=5000, show_default=True)
+@click.option("--count", type=click.IntRange(1), default=20_000, show_default=True)
+@click.option("--first", type=click.IntRange(0), default=0, help="The first problem's number.")
 @click.option("--seed", default=0, show_default=True)
 @click.option("--jobs", type=click.IntRange(1), default=os.cpu_count(), help="Worker processes.")
-@click.option("--kind", "only", type=click.Choice(KINDS), multiple=True, help="Only this driver.")
-def main(count, seed, jobs, only):
+@click.option("--kind", "only", type=click.Choice(SHARES), multiple=True, help="Skip other kinds.")
+@click.option(
+    "--log",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Add each result to this file. Problems that it shows as passed are not run again.",
+)
+def main(count, first, seed, jobs, only, log):
     """Check random problems against the reference, between guard pages.
 
-    Each failure prints a command that repeats it. That command has no guard pages and gives a
-    small problem one thread, so a stray access or a race may need this run, with the same seed.
+    A problem follows from the seed, its number and the CPU's instruction sets. Each failure prints
+    the nearest `jitdnn bench` command, which has no guard pages, and one that repeats it exactly.
     """
-    rng, start = random.Random(seed), time.monotonic()
-    kinds = [rng.choice(only) if only else draw_kind(rng) for _ in range(count)]
-    tried, failed, seconds = Counter(), Counter(), Counter()
-    for done, trial in enumerate(run(kinds, seed, jobs), 1):
-        tried[trial.kind] += 1
-        seconds[trial.kind] += trial.seconds
-        if trial.fault:
-            failed[trial.kind] += 1
-            click.echo(f"FAILED problem {trial.number}: {trial.fault}\n  {trial.line}")
-        if done % 100 == 0:
-            elapsed = time.monotonic() - start
-            click.echo(f"{done}/{count}, {failed.total()} failed, {elapsed:.0f} s", err=True)
-    click.echo(f"{'kind':<12}{'problems':>9}{'failed':>8}{'CPU s':>8}")
-    rows = [(kind, tried[kind], failed[kind], seconds[kind]) for kind in sorted(tried)]
-    for row in *rows, ("all", count, failed.total(), seconds.total()):
-        click.echo("{:<12}{:>9}{:>8}{:>8.1f}".format(*row))
-    raise SystemExit(1 if failed else 0)
+    draws = [Draw(seed, number) for number in range(first, first + count)]
+    draws = [draw for draw in draws if not only or draw.kind in only]
+    logged = _logged(log, seed)
+    passed = {number for number, trial in logged.items() if not (trial.fault or trial.refusal)}
+    trials = [logged[draw.number] for draw in draws if draw.number in passed]
+    for trial in run([draw for draw in draws if draw.number not in passed], jobs):
+        trials.append(trial)
+        _report(trial)
+        if log:
+            with log.open("a") as file:
+                print(json.dumps(vars(trial)), file=file)
+        if len(trials) % 500 == 0:
+            click.echo(f"{len(trials)}/{len(draws)}", err=True)
+    _print_table("Kind", trials, lambda trial: [trial.kind])
+    _print_table("Instruction set", trials, lambda trial: [trial.isa])
+    _print_table("Feature", trials, lambda trial: trial.features)
+    _print_table("", trials, lambda _: ["All"])
+    # Only what the manual promises is drawn, so a refusal is a fault too.
+    raise SystemExit(1 if any(trial.fault or trial.refusal for trial in trials) else 0)
 
 
 if __name__ == "__main__":

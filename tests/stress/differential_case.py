@@ -1,135 +1,122 @@
-"""One problem of the differential run: drawing its plan, and checking it between guard pages."""
+"""A problem of the differential run that `jitdnn bench` can state, with its variations."""
 
 import shlex
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import product
-from unittest import mock
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 
 import click
 
 import jitdnn
-from jitdnn.cli.errors import PlanError
 from jitdnn.cli.measure import own_side
 from jitdnn.cli.measure.check import judge, random_inputs
-from jitdnn.cli.problems import tensor
-from jitdnn.cli.problems.plans import PlanRequest, takes_plans
+from jitdnn.cli.problems.notation import NIBBLES
+from jitdnn.cli.problems.plans import PlanRequest
 from jitdnn.cli.selection.arguments import selects_problems
-from jitdnn.runtime import launch
-from tests.check import general_kernels, guarded_bytes, threads
-from tests.stress.differential_isa import command_for, draw_isa, using
+from tests.check import general_kernels
+from tests.stress import differential_variations as variations
+from tests.stress.differential_isa import command_for
 from tests.stress.differential_problems import draw_arguments
-
-THREADS = 3
-# A small problem is cut into several blocks only by values far below the planner's.
-SMALL_VALUES = {"room": (1, 2, 4, 8), "depth": (16, 32, 64)}
+from tests.stress.differential_runs import THREADS, fault_among
 
 
 @click.command()
 @selects_problems
-@takes_plans
-def _read(selection, plans):
-    return *selection.read(), *plans
+def _read(selection):
+    [problem] = selection.read()
+    return problem
+
+
+@lru_cache(maxsize=1)
+def _parsed(arguments):
+    problem = _read.main(list(arguments), standalone_mode=False)
+    return type(problem), problem.text, problem.settings
 
 
 @dataclass(frozen=True)
 class Case:
     isa: str
     arguments: tuple[str, ...]
+    plan: dict = field(default_factory=dict)
+    steps: dict = field(default_factory=dict)
+    """For each input with negative strides, the steps of the slice that it is."""
+    has_lengths: bool = False
+    open_dims: str = ""
+
+    @classmethod
+    def draw(cls, kind, isa, rng):
+        case = cls(isa, tuple(draw_arguments(kind, rng)))
+        while "nothing to average" in case.problem().skip_reason:
+            case = cls(isa, tuple(draw_arguments(kind, rng)))
+        case = replace(case, has_lengths=kind == "rnn" and rng.random() < 0.5)
+        problem = case.problem()
+        if kind in ("matmul", "reorder") and rng.random() < 0.3:
+            case = replace(case, open_dims=variations.draw_open_dims(rng, problem))
+        if rng.random() < 0.3:
+            inputs = variations.reversible(problem)
+            chosen = rng.sample(list(inputs), min(len(inputs), rng.choice((1, 2, 9))))
+            steps = {name: variations.draw_steps(rng, inputs[name]) for name in chosen}
+            case = replace(case, steps={name: each for name, each in steps.items() if each})
+        return case
 
     def __str__(self):
-        """The shell command that repeats it."""
-        options = "--check", "--time=0", f"--threads=1,{THREADS}", "--no-tuned"
-        return f"{command_for(self.isa)} bench {shlex.join((*options, *self.arguments))}"
+        """The nearest shell command, with what that leaves out as a comment."""
+        options = ["--check", "--time=0", f"--threads=1,{THREADS}", "--no-tuned", *self.arguments]
+        options += [f"--plan={PlanRequest(self.plan)}"] * bool(self.plan)
+        varied = {name: getattr(self, name) for name in ("steps", "has_lengths", "open_dims")}
+        comment = "".join(f" # {name}={value}" for name, value in varied.items() if value)
+        return f"{command_for(self.isa)} bench {shlex.join(options)}{comment}"
 
-    @contextmanager
-    def opened(self):
-        """The problem and the plan, as that command reads them."""
-        with using(self.isa):
-            yield _read.main([*self.arguments, "--no-tuned"], standalone_mode=False)
+    @property
+    def takes_plan(self):
+        return not self.open_dims
 
+    def problem(self):
+        driver, text, settings = _parsed(self.arguments)
+        problem = (variations.RnnWithLengths if self.has_lengths else driver)(text, settings)
+        for name, steps in self.steps.items():
+            variations.reverse(problem, name, steps)
+        return problem
 
-def draw_case(kind, rng):
-    while True:
-        case = Case(draw_isa(rng), tuple(draw_arguments(kind, rng)))
-        with case.opened() as (problem, _):
-            if "nothing to average" not in problem.skip_reason:
-                return case
+    def lowered(self):
+        return PlanRequest(self.plan).primitive_desc(self.problem(), jitdnn.engine()).__lowered__
 
+    def features(self):
+        problem = self.problem()
+        settings, weights = problem.settings, problem.inputs.get("weights")
+        is_product = problem.driver in ("conv", "deconv", "ip", "matmul")
+        weights_type = weights.dtype if is_product and weights else ""
+        is_quantized = weights_type in ("s8", "u8", *NIBBLES)
+        scales, zero_points = problem.attributes.scales, problem.attributes.zero_points
+        groups = scales["weights"].groups if "weights" in scales else ()
+        return {
+            "binary post-ops": any(op.is_binary for op in problem.post_ops),
+            "sequence lengths": self.has_lengths,
+            "RUNTIME_DIM_VAL": self.open_dims,
+            "weights in 8 bits": is_quantized and weights_type not in NIBBLES,
+            "weights in 4 bits": weights_type in NIBBLES,
+            "weights in groups": is_quantized and max(groups, default=1) > 1,
+            "weights with zero points": "weights" in zero_points,
+            "integer activations": is_quantized and problem.inputs["src"].dtype in ("s8", "u8"),
+            "RMS norm": "M" in settings.flags,
+            "LSTM peepholes": settings.with_peephole,
+            "LSTM projection": settings.with_projection,
+        }
 
-def with_random_plan(case, rng):
-    """Forces up to four fields, each to a value that the planner allows given the others."""
-    with case.opened() as (problem, plan):
-        pd = plan.primitive_desc(problem, jitdnn.engine())
-        for _ in range(rng.randint(0, 4)):
-            offers = {field: _offers(field, each) for field, each in pd.__lowered__.choices.items()}
-            if fields := [field for field in offers if offers[field] and field not in plan.fields]:
-                [field] = rng.choices(fields, [len(offers[each]) for each in fields])
-                wish = PlanRequest(plan.fields | {field: rng.choice(offers[field])})
-                with suppress(PlanError):
-                    pd, plan = wish.primitive_desc(problem, jitdnn.engine()), wish
-    return replace(case, arguments=(*case.arguments, f"--plan={plan}")) if plan.fields else case
-
-
-def _offers(field, choice):
-    return SMALL_VALUES.get(field.rstrip("0123456789"), ()) * 2 + choice.alternatives
-
-
-class _GuardedScratch:
-    """Never has room, so that each call gets exactly the bytes that it asks for."""
-
-    space = -1, 0, None
-
-    def __init__(self, allocate):
-        self._allocate = allocate
-
-    def grow(self, size):
-        scratch = self._allocate(size)
-        return size, scratch.ctypes.data, scratch
-
-
-@contextmanager
-def _guard_pages(at_end):
-    """Puts the benchmark's tensors, workspace and scratch against a page that faults."""
-    allocate = partial(guarded_bytes, at_end=at_end)
-    with (
-        mock.patch.object(tensor, "allocate", allocate),
-        mock.patch.object(own_side, "allocate", allocate),
-        mock.patch.object(launch, "_scratch", _GuardedScratch(allocate)),
-    ):
-        yield
-
-
-def fault_of(case):
-    """What is wrong with the results, or nothing. Each kernel runs against each guard.
-
-    Under the default plan, the specialised kernel and the general one must give the same bits.
-    """
-    with case.opened() as (problem, plan), threads(THREADS):
-        primitives = {"specialised": own_side.create(problem, plan)[0]}
-        if not plan.fields:
+    def fault(self):
+        problem, plan = self.problem(), PlanRequest(self.plan)
+        kernels = {"specialised": own_side.create(problem, plan)[0]}
+        if self.open_dims:
+            sized = kernels["specialised"]
+            kernels["open"] = variations.OpenPrimitive.beside(problem, sized, self.open_dims)
+        if not self.plan:
             with general_kernels():
-                primitives["general"] = own_side.create(problem, plan)[0]
-        originals = random_inputs(problem)
-        expected, bits = problem.reference(originals), []
-        for kernel, (count, at_end) in product(primitives, [(THREADS, True), (1, False)]):
-            jitdnn.set_num_threads(count)
-            with _guard_pages(at_end):
-                inputs = random_inputs(problem)
-                side = own_side.own_side(problem, primitives[kernel], inputs)
-                outputs = side.outputs()
-            error, limit = judge(problem, side.implementation, outputs, expected)
-            run = f"the {kernel} kernel with {count} thread(s)"
-            if not error <= limit:
-                return f"error {error:.3g} is over {limit:.3g} in {run}"
-            if _bits(inputs) != _bits(originals):
-                return f"an input was overwritten by {run}"
-            bits.append(_bits(outputs))
-            if bits[-1] != bits[0]:
-                return f"{run} gives other bits than the specialised one with {THREADS}"
-    return ""
+                kernels["general"] = own_side.create(problem, plan)[0]
+        expected = problem.reference(random_inputs(problem))
 
+        def run(primitive, inputs):
+            return own_side.own_side(problem, primitive, inputs).outputs()
 
-def _bits(arrays):
-    return [array.tobytes() for array in arrays.values()]
+        def judged(primitive, outputs):
+            return judge(problem, primitive.get_primitive_desc().impl_info_str(), outputs, expected)
+
+        return fault_among(kernels, partial(random_inputs, problem), run, judged)

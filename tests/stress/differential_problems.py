@@ -12,6 +12,9 @@ ALL_TYPES = (*FLOATS, *BYTES, "s32")
 POST_OPS = ("sum", "sum:0.5", "relu:0.25", "abs", "linear:0.5:0.25", "elu:1", "clip:-20:30")
 FLOAT_POST_OPS = (*POST_OPS, "relu", "tanh", "logistic", "gelu", "gelu_erf", "swish:1")
 FLOAT_POST_OPS += ("hardsigmoid:0.25:0.5", "select:f32.per_oc")
+BINARY_POST_OPS = ("add", "sub", "mul", "div", "min", "max")
+# Only a result with no rounding error is sure to fall on the reference's side of a bound.
+COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
 
 
 def size(rng, most, least=1):
@@ -44,6 +47,32 @@ def tag(rng, rank, may_be_any=False):
         return outer + "".join(f"{rng.choice((2, 3, 4, 8, 8, 16, 16))}{axis}" for axis in blocked)
     last = axes[0] + axes[2:] + axes[1:2]
     return {"plain": axes, "last": last, "shuffled": shuffled, "any": "any"}[style]
+
+
+def strided_tag(rng, rank):
+    axes = string.ascii_lowercase[:rank]
+    return rng.choice((axes, "".join(rng.sample(axes, rank))))
+
+
+def binary_post_op(rng, rank, names=BINARY_POST_OPS):
+    """Its operand has any type and layout, and broadcasts along any dims."""
+    mask = rng.choice((0, 2 % 2**rank, 2**rank - 1, rng.randrange(2**rank)))
+    return f"{rng.choice(names)}:{rng.choice(ALL_TYPES)}:{mask}:{tag(rng, rank, may_be_any=True)}"
+
+
+def chain(rng, rank, others, lengths=(0, 0, 1, 2, 3)):
+    entries = [
+        binary_post_op(rng, rank) if rng.random() < 0.45 else rng.choice(others)
+        for _ in range(rng.choice(lengths))
+    ]
+    return {"post-ops": "+".join(entries) or "none"}
+
+
+def with_chain(rng, rank, options):
+    """Gives post-ops to some of the passes for inference of a primitive without weights."""
+    if options.get("dir", "FWD_I") != "FWD_I":
+        return options
+    return options | chain(rng, rank, POST_OPS, (0, 1, 1, 2))
 
 
 def layouts(rng, **ranks):
@@ -80,34 +109,79 @@ def image(rng, axes):
     return f"mb{size(rng, 6)}ic{size(rng, 50, 2)}{sizes}"
 
 
-def product(rng, directions=("fwd", "FWD_I", "bwd_d", "bwd_d", "bwd_w", "BWD_W", "fwd")):
+def product(rng, rank, directions=("fwd", "FWD_I", "bwd_d", "bwd_d", "bwd_w", "BWD_W", "fwd")):
     direction, dtype = rng.choice(directions), rng.choice(FLOATS)
     if not direction.lower().startswith("fwd"):
         return {"dir": direction, "dtype": dtype}
-    post_ops = FLOAT_POST_OPS
     if rng.random() < 0.3:
-        dst = rng.choice((*BYTES, "s32", "f32"))
-        dtype = f"{rng.choice(BYTES)}:s8:{dst}"
-        post_ops = ("sum", "relu") if dst == "s32" else POST_OPS  # An s32 must be exact.
-    elif dtype in ("bf16", "f16") and rng.random() < 0.3:
+        return {"dir": direction} | integer_product(rng, rank)
+    if dtype in ("bf16", "f16") and rng.random() < 0.3:
         dtype = f"{dtype}:{dtype}:f32"
-    chain = "+".join(rng.choices(post_ops, k=rng.choice((0, 0, 1, 2, 3))))
-    return {"dir": direction, "dtype": dtype, "post-ops": chain or "none"}
+    return {"dir": direction, "dtype": dtype} | chain(rng, rank, FLOAT_POST_OPS)
 
 
-def differentiable(rng, rank, forward_types=()):
+def integer_product(rng, rank):
+    dst = rng.choice((*BYTES, "s32", "f32"))
+    options = {"dtype": f"{rng.choice(BYTES)}:s8:{dst}"}
+    if dst == "s32":  # It must be exact.
+        entries = rng.choices(("sum", "relu", "add:s8:per_oc"), k=rng.choice((0, 0, 1, 2)))
+        return options | {"post-ops": "+".join(entries) or "none"}
+    if rng.random() < 0.5:
+        options["attr-scales"] = some(rng, "src:common:0.5", "wei:per_oc", "dst:common:2")
+        options["attr-zero-points"] = some(rng, "src:common:3", "wei:common:-1", "dst:common:2")
+    return options | chain(rng, rank, POST_OPS)
+
+
+def some(rng, *entries):
+    return "+".join(rng.sample(entries, rng.randint(1, len(entries))))
+
+
+def quantized_weights(rng, rank, weights, summed):
+    """Integer weights of these dims, whose scales and zero points may vary along any of them."""
+
+    def form(dims, along, *types):
+        mask = rng.choice((2 ** len(dims) - 1, rng.randrange(2 ** len(dims))))
+        groups = [1, 1]
+        for dim in -2, -1:
+            if mask >> (len(dims) + dim) & 1 and (dim == along or rng.random() < 0.2):
+                divisors = [n for n in range(1, dims[dim] + 1) if dims[dim] % n == 0]
+                groups[dim] = rng.choice(divisors + [n for n in divisors if n % 8 == 0] * 3)
+        return f"{mask}:{rng.choice(types)}:{spell(groups)}"
+
+    src, stored = (
+        rng.choice(("f32", "f32", "bf16", "f16", *BYTES)),
+        rng.choice((*BYTES, "s4", "u4")),
+    )
+    if src in BYTES:
+        stored = rng.choice(("s4", "u4"))
+    options = {"dir": "FWD_I", "dtype": f"{src}:{stored}:{rng.choice(('f32', 'f32', 'bf16'))}"}
+    options["attr-scales"] = f"wei:{form(weights, summed, 'f32', 'f16', 'bf16')}"
+    if rng.random() < 0.5:
+        options["attr-zero-points"] = f"wei:{form(weights, summed, 's32', *BYTES, 's4', 'u4')}"
+    # Sums are large here, and a function that flattens them would magnify the error of small ones.
+    return options | chain(rng, rank, ("sum", "relu:0.25", "abs"), (0, 0, 1))
+
+
+def quantized_depth(rng):
+    return size(rng, 100) if rng.random() < 0.25 else 8 * size(rng, 160)
+
+
+def differentiable(rng, rank, forward_types=(), computes=True):
     direction = rng.choice(("fwd", "FWD_I", "bwd"))
     dtype = rng.choice(FLOATS + (forward_types if direction == "FWD_I" else ()))
-    return {"dir": direction, "dtype": dtype, "tag": tag(rng, rank)}
+    options = {"dir": direction, "dtype": dtype, "tag": tag(rng, rank)}
+    return with_chain(rng, rank, options) if computes else options
 
 
 def conv(rng, transposed=False):
-    axes, options = spatial_axes(rng), product(rng)
+    axes, is_winograd = spatial_axes(rng), rng.random() < 0.2
+    axes = rng.choice(("w", "hw", "hw")) if is_winograd else axes
+    options = product(rng, 2 + len(axes))
     groups = rng.choice((0, 0, 0, 1, 2, 3, size(rng, 40)))
     ic, oc = (size(rng, 2 if groups > 3 else 70 // (groups or 1)) for _ in range(2))
     options["alg"], geometry = rng.choice(("auto", "direct")), windows(rng, axes, transposed)
-    if options["dtype"] in ("f32", "f64") and rng.random() < 0.2:
-        options["alg"], axes, groups = "wino", rng.choice(("w", "hw", "hw")), 0
+    if options["dtype"] in ("f32", "f64") and is_winograd:
+        options["alg"], groups = "wino", 0
         taps = rng.choice((3, 5, 7, 8, 11, 16) if axes == "w" else (3, 3, 3, 5, 9))
         geometry = "".join(
             f"_i{a}{taps - 1 + size(rng, longest(axes))}k{a}{taps}p{a}{rng.randint(0, taps // 2)}"
@@ -124,10 +198,14 @@ def deconv(rng):
 
 
 def ip(rng):
+    if rng.random() < 0.25:
+        weights = size(rng, 100, 4), quantized_depth(rng)
+        options = quantized_weights(rng, 2, weights, -1) | layouts(rng, stag=2, wtag=2, dtag=2)
+        return f"mb{size(rng, 60)}ic{weights[1]}oc{weights[0]}", options
     axes = rng.choice(("", "", "", "w", "hw", "dhw"))
     features = f"ic{size(rng, 30 if axes else 300, 2)}"
     features += "".join(f"i{axis}{size(rng, 4)}" for axis in axes)
-    options = product(rng) | layouts(rng, stag=2 + len(axes), wtag=2 + len(axes), dtag=2)
+    options = product(rng, 2) | layouts(rng, stag=2 + len(axes), wtag=2 + len(axes), dtag=2)
     return f"mb{size(rng, 100)}{features}oc{size(rng, 150, 4)}", options
 
 
@@ -136,7 +214,11 @@ def matmul(rng):
     left, right = ([rng.choice((each, each, 1)) for each in batch] for _ in range(2))
     m, n = rng.sample((size(rng, 100), size(rng, 150, 8)), 2)
     k, rank = size(rng, 300), 2 + len(batch)
-    options = product(rng, ("fwd", "FWD_D")) | layouts(rng, stag=rank, wtag=rank, dtag=rank)
+    options = product(rng, rank, ("fwd", "FWD_D"))
+    if rng.random() < 0.3:
+        k = quantized_depth(rng)
+        options = quantized_weights(rng, rank, [*right, k, n], -2)
+    options |= layouts(rng, stag=rank, wtag=rank, dtag=rank)
     return f"{spell([*left, m, k])}:{spell([*right, k, n])}", options
 
 
@@ -144,7 +226,7 @@ def rnn(rng):
     layers, units, dtype = rng.choice((1, 1, 2, 3)), size(rng, 40, 3), rng.choice(FLOATS)
     options = {
         "dir": rng.choice(("fwd", "FWD_I", "bwd")),
-        "alg": rng.choice(ALGORITHMS["rnn"]),
+        "alg": rng.choice((*ALGORITHMS["rnn"], "vanilla_lstm")),
         "direction": rng.choice(("left2right", "right2left", "concat", "sum")),
         # A state that rounds across ReLU's kink has quite another gradient.
         "activation": rng.choice(("tanh", "logistic", *["relu"] * (dtype in ("f32", "f64")))),
@@ -162,6 +244,8 @@ def rnn(rng):
 def reorder(rng):
     sizes = dims(rng)
     types = {option: rng.choice(ALL_TYPES) for option in ("sdt", "ddt")}
+    if rng.random() < 0.15 and "s32" not in types.values():
+        types["post-ops"] = binary_post_op(rng, len(sizes), BINARY_POST_OPS + COMPARISONS)
     return spell(sizes), types | {option: tag(rng, len(sizes)) for option in ("stag", "dtag")}
 
 
@@ -218,7 +302,7 @@ def gnorm(rng):
     if rng.random() < 0.3:
         options["tag"] += f":{tag(rng, 2 + len(axes))}"
     if options["dir"] == "FWD_I":
-        options["post-ops"] = rng.choice((*FLOAT_POST_OPS, "add:f32:per_oc", "mul:f32:per_tensor"))
+        options |= chain(rng, 2 + len(axes), FLOAT_POST_OPS, (1,))
     return f"g{groups}mb{size(rng, 4)}ic{groups * size(rng, 20)}{sizes}", options
 
 
@@ -237,7 +321,7 @@ def prelu(rng):
 def reduction(rng):
     rank, text = whole_and_part(rng)
     options = {"alg": rng.choice(ALGORITHMS["reduction"]), "p": rng.choice((1, 2, 2, 3, 1.3))}
-    options |= {"eps": rng.choice((0, 0.5)), "post-ops": rng.choice(("none", "none", *POST_OPS))}
+    options |= {"eps": rng.choice((0, 0.5))} | chain(rng, rank, POST_OPS, (0, 1, 1))
     return text, options | combining(rng, rank)
 
 
@@ -245,8 +329,8 @@ def shuffle(rng):
     sizes, group = dims(rng), size(rng, 6)
     axis = rng.randrange(len(sizes))
     sizes[axis] = -(-sizes[axis] // group) * group
-    options = {"axis": axis, "group": group} | differentiable(rng, len(sizes), (*BYTES, "s32"))
-    return spell(sizes), options
+    options = differentiable(rng, len(sizes), (*BYTES, "s32"), computes=False)
+    return spell(sizes), options | {"axis": axis, "group": group}
 
 
 def resampling(rng):
@@ -266,7 +350,7 @@ def binary(rng):
     sizes = dims(rng)
     sources = [[1 if rng.random() < share else each for each in sizes] for share in (0.1, 0.3)]
     options = {"alg": rng.choice(ALGORITHMS["binary"])} | combining(rng, len(sizes))
-    return ":".join(map(spell, sources)), options
+    return ":".join(map(spell, sources)), with_chain(rng, len(sizes), options)
 
 
 def weighted_sum(rng):
@@ -286,8 +370,8 @@ KINDS = {
     "conv": (conv, 9),
     "deconv": (deconv, 3),
     "ip": (ip, 5),
-    "matmul": (matmul, 5),
-    "rnn": (rnn, 1.5),
+    "matmul": (matmul, 6),
+    "rnn": (rnn, 3),
     "reorder": (reorder, 14),
     "eltwise": (eltwise, 12),
     "softmax": (softmax, 5),
@@ -304,10 +388,6 @@ KINDS = {
     "sum": (weighted_sum, 6),
     "concat": (concat, 5),
 }
-
-
-def draw_kind(rng):
-    return rng.choices(list(KINDS), [share for _, share in KINDS.values()])[0]
 
 
 def draw_arguments(kind, rng):
