@@ -1,7 +1,7 @@
 """Brings the next block into the cache a few lines at a time, while this one is multiplied."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from jitdnn.codegen.index import Index, ceil_div, magnitude, maximum, product, upper_bound
 from jitdnn.codegen.kernel import KernelBuilder
@@ -34,10 +34,11 @@ class Prefetcher:
         lines_per_pass: Sequence[int] = (),
     ) -> None:
         self._k, self._turns = k, maximum(turns, 1)
-        self._bursts: list[Walk] = []
-        self._flows: list[Walk] = []
+        self._bursts: list[_Walk] = []
+        self._flows: list[_Walk] = []
+        self._tracks: list[_Walk] = []
         for view, count in zip(views, lines_per_pass or [0] * len(views), strict=True):
-            lines = in_lines(view)
+            lines = _in_lines(view)
             run = lines["digit0"]
             is_long = len(lines.axes) == 1 or (isinstance(run.size, int) and run.size >= _LONG_RUN)
             if is_long and run.stride == _line_of(view) and 0 < count <= _MOST_LINES_IN_A_PASS:
@@ -47,6 +48,14 @@ class Prefetcher:
             else:
                 length = even_size(run.size, _BURST) if isinstance(run.size, int) else _BURST
                 self._bursts.append(_in_stretches(k, lines, length))
+
+    def track(self, view: View, along: Collection[str], lines: int) -> None:
+        """For a view that has the micro-kernel's own loops, `along`, however short its runs are.
+
+        Each tile then takes so many of the lines that the other axes span, all along those loops.
+        """
+        of_one_pass = _in_lines(view.at(**dict.fromkeys(along, 0)))
+        self._tracks += [_Walk(self._k, of_one_pass, {name: view[name] for name in along})] * lines
 
     def take_turn(self) -> None:
         """Each tile calls this before it starts."""
@@ -64,8 +73,12 @@ class Prefetcher:
             views.append(stretch.at(line=0).with_axes(**{along: Axis(steps, pace)}))
         return views
 
+    def tracks(self) -> list[View]:
+        """What a tile has `contract` prefetch of the views that were given to `track`."""
+        return [walk.next() for walk in self._tracks]
 
-class Walk:
+
+class _Walk:
     """Goes round the positions of a view, whose first axis moves fastest. Each has `kept` axes."""
 
     def __init__(self, k: KernelBuilder, view: View, kept: Mapping[str, Axis]) -> None:
@@ -85,10 +98,10 @@ class Walk:
         return self._view.at(**where).with_axes(**self._kept)
 
 
-def _in_stretches(k: KernelBuilder, lines: View, length: Index) -> Walk:
+def _in_stretches(k: KernelBuilder, lines: View, length: Index) -> _Walk:
     run = lines["digit0"]
     stretches = lines.with_axes(digit0=Axis(ceil_div(run.size, length), run.stride * length))
-    return Walk(k, stretches, {"line": Axis(length, run.stride)})
+    return _Walk(k, stretches, {"line": Axis(length, run.stride)})
 
 
 def prefetch_tile(k: KernelBuilder, views: Sequence[View], rows: str, columns: str) -> None:
@@ -113,7 +126,7 @@ def _line_of(view: View) -> int:
     return CACHE_LINE // view.dtype.itemsize
 
 
-def in_lines(view: View) -> View:
+def _in_lines(view: View) -> View:
     """The same memory with the fewest axes, innermost first. The first steps by cache lines."""
     digits = []
     for name in view.by_stride():

@@ -20,7 +20,6 @@ from jitdnn.codegen.tile import INTERLEAVED, TileShape
 from jitdnn.codegen.tiling import Blocks, Span, Tiles, tiles
 from jitdnn.codegen.value import Value
 from jitdnn.codegen.view import Axis, View
-from jitdnn.core.data_types import data_type
 
 _TASK_ELEMENTS = 1 << 14
 _WIDEST_TRANSPOSE = 16
@@ -84,39 +83,6 @@ def finish(k: KernelBuilder, result: View, sums: View, then: Epilogue) -> None:
     """Takes whole sums from scratch to their place, through the epilogue."""
     dtype = finishing_type(sums.dtype, result.dtype)
     sweep(k, result, sums, *then.operands, function=then.function, dtype=dtype)
-
-
-def sweep_sum(
-    k: KernelBuilder,
-    out: View,
-    terms: View,
-    then: Epilogue,
-    in_order: bool,
-    parts: Mapping[str, Blocks],
-) -> None:
-    """A phase that sums `terms` over the axes that `out` lacks, in f64. See `contract`.
-
-    Each block of `parts` has a sum of its own, along the axis "part" of `out`.
-    """
-    lanes = (terms.by_stride() or list(terms.axes))[-1]
-    over = sorted(
-        terms.axes.keys() - out.axes.keys(), key=lambda n: (n == lanes, -_step(terms, n), n)
-    )
-    kept = [name for name in out.axes if not (parts and name == "part")]
-    tiled = lanes if lanes in kept else min(kept, key=lambda name: _step(terms, name))
-    # Eight independent sums hide the latency of an addition.
-    cut = tiles(out[tiled].size, 8 * (k.target.lanes(data_type.f64) if tiled == lanes else 1))
-    grid = out.sizes | {tiled: cut.in_runs(1)}
-    # Neighbouring tasks read neighbouring terms.
-    gaps = {name: magnitude(terms[name].stride) for name in grid}
-    order = sorted(grid, key=lambda name: (name in kept, -gaps[name], name == tiled))
-    for where in k.parallel("sum", **{name: grid[name] for name in order}):
-        where |= k.point(parts, where.get("part", 0))
-        for span in k.tiles(tiled, where[tiled].tiles):
-            part, place = terms.at(**where).at(**{tiled: span}), {tiled: span}
-            sums = contract(k, [part], over, lanes, data_type.f64, in_order=in_order)
-            tile = then.at(**where).at(**place)(sums)
-            tile.store(out.at(**where).at(**place))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from jitdnn.codegen.epilogue import Epilogue
 from jitdnn.codegen.formula import compute
 from jitdnn.codegen.index import Index
 from jitdnn.codegen.kernel import KernelBuilder, Step
-from jitdnn.codegen.sweep import sweep, sweep_sum
+from jitdnn.codegen.summation import sum_phase
+from jitdnn.codegen.sweep import sweep
 from jitdnn.codegen.target import Target
 from jitdnn.codegen.tiling import Blocks
 from jitdnn.codegen.view import View
@@ -50,7 +51,7 @@ class Sum:
     parts: Mapping[str, Blocks] = field(default_factory=dict)
 
     def emit(self, k: KernelBuilder) -> None:
-        sweep_sum(k, self.total, self.terms, self.then, self.in_order, self.parts)
+        sum_phase(k, self.total, self.terms, self.then, self.in_order, self.parts)
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         over = ", ".join(name for name in self.terms.axes if name not in self.total.axes)

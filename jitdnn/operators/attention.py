@@ -14,8 +14,8 @@ from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.kernels.attention.planner import Settings, plan_attention, plan_attention_backward
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.operators.layouts import row_major
-from jitdnn.operators.operator import Descs, Operator, Pass, Shapes, spelled_dims
+from jitdnn.operators.layouts import row_major, spelled_dims
+from jitdnn.operators.operator import Descs, Operator, Pass, Shapes
 from jitdnn.operators.size_classes import DimNames, octave
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import common_float_type

@@ -12,7 +12,7 @@ from jitdnn.codegen.view import View, scratch
 from jitdnn.core.layout import block_sizes
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.elementwise import numbered_sources
-from jitdnn.operators.layouts import any_axes, like, row_major
+from jitdnn.operators.layouts import any_axes, like, row_major, spelled_dims
 from jitdnn.operators.operator import (
     AnyShape,
     Apply,
@@ -21,7 +21,6 @@ from jitdnn.operators.operator import (
     Pass,
     Shapes,
     Values,
-    spelled_dims,
 )
 from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors

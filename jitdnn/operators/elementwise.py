@@ -29,8 +29,8 @@ from jitdnn.core.traced_math import where
 from jitdnn.core.tracing import Formula, Number, Traced
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.attributes import check_broadcasts
-from jitdnn.operators.layouts import any_axes, like, row_major
-from jitdnn.operators.operator import AnyShape, Descs, Names, Pass, Shapes, spelled_dims
+from jitdnn.operators.layouts import any_axes, like, row_major, spelled_dims
+from jitdnn.operators.operator import AnyShape, Descs, Names, Pass, Shapes
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import BYTES, check_types
 

@@ -1,6 +1,6 @@
 """Layouts for the tensors whose callers leave them open, and names for a tensor's axes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 from jitdnn.core.descriptor import MemoryDesc
@@ -22,6 +22,15 @@ def row_major(desc: MemoryDesc) -> MemoryDesc:
 def like(desc: MemoryDesc, model: MemoryDesc) -> MemoryDesc:
     """The descriptor itself, or if it is `any`, one with the order and blocks of `model`."""
     return MemoryDesc(desc.dims, desc.data_type, model.tag) if desc.is_any else desc
+
+
+def alike(tensors: Mapping[str, MemoryDesc]) -> dict[str, MemoryDesc]:
+    """Each `any` takes the layout of the first tensor that has one, if it has that rank."""
+    model = row_major(min(tensors.values(), key=lambda desc: desc.is_any))
+    return {
+        name: like(desc, model) if desc.ndims == model.ndims else row_major(desc)
+        for name, desc in tensors.items()
+    }
 
 
 def any_axes(rank: int) -> list[str]:
@@ -56,6 +65,11 @@ def is_channels_last(shape: Ints, strides: Ints) -> bool:
         if shape[axis] > 1 and abs(strides[axis]) <= channel:
             return False
     return channel > 0
+
+
+def spelled_dims(*shapes: Ints) -> str:
+    """In benchdnn's notation, such as "2x3:3x4"."""
+    return ":".join("x".join(map(str, shape)) for shape in shapes)
 
 
 def spelled_image(dims: Ints) -> str:

@@ -13,8 +13,8 @@ from jitdnn.core.layout import Ints, broadcast_dims
 from jitdnn.kernels.product.planner import plan_product
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.zero_points import less_zero_point, source_of_product
-from jitdnn.operators.layouts import row_major
-from jitdnn.operators.operator import Apply, Descs, Operator, Shapes, Values, spelled_dims
+from jitdnn.operators.layouts import row_major, spelled_dims
+from jitdnn.operators.operator import Apply, Descs, Operator, Shapes, Values
 from jitdnn.operators.size_classes import DimNames, octave
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_product_types

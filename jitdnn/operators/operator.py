@@ -17,7 +17,13 @@ from jitdnn.core.data_types import data_type
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.layout import Ints
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.operators.layouts import any_axes, channels_last, is_channels_last, like, row_major
+from jitdnn.operators.layouts import (
+    alike,
+    any_axes,
+    channels_last,
+    is_channels_last,
+    spelled_dims,
+)
 from jitdnn.operators.size_classes import DimNames, octave
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import common_float_type
@@ -325,17 +331,3 @@ class AnyShape(Operator):
 def first_equal(operator: Operator) -> Operator:
     """An equal one that has already worked out its key, where `Operator.of` cannot be used."""
     return operator
-
-
-def alike(tensors: Descs) -> dict[str, MemoryDesc]:
-    """Each `any` takes the layout of the first tensor that has one, if it has that rank."""
-    model = row_major(min(tensors.values(), key=lambda desc: desc.is_any))
-    return {
-        name: like(desc, model) if desc.ndims == model.ndims else row_major(desc)
-        for name, desc in tensors.items()
-    }
-
-
-def spelled_dims(*shapes: Ints) -> str:
-    """In benchdnn's notation, such as "2x3:3x4"."""
-    return ":".join("x".join(map(str, shape)) for shape in shapes)

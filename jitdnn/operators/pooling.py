@@ -18,8 +18,8 @@ from jitdnn.kernels.stencil.planner import plan
 from jitdnn.kernels.stencil.reads import Adaptive, Whole
 from jitdnn.kernels.stencil.step import Combine
 from jitdnn.kernels.stencil.window import Window
-from jitdnn.operators.layouts import channels_last, image_axes, spatial_axes
-from jitdnn.operators.operator import Descs, Operator, Pass, Shapes, alike
+from jitdnn.operators.layouts import alike, channels_last, image_axes, spatial_axes
+from jitdnn.operators.operator import Descs, Operator, Pass, Shapes
 from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import check_types

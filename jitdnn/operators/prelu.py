@@ -9,8 +9,8 @@ from jitdnn.core.tracing import Number, Traced
 from jitdnn.kernels.rows.planner import plan_rows
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.operators.attributes import check_broadcasts
-from jitdnn.operators.layouts import any_axes, like, row_major
-from jitdnn.operators.operator import AnyShape, Descs, Pass, Shapes, spelled_dims
+from jitdnn.operators.layouts import any_axes, like, row_major, spelled_dims
+from jitdnn.operators.operator import AnyShape, Descs, Pass, Shapes
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import INTEGERS, check_float_types
 

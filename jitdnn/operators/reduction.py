@@ -12,8 +12,8 @@ from jitdnn.core.traced_math import maximum
 from jitdnn.core.tracing import Number, Traced
 from jitdnn.kernels.rows.planner import plan_rows
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.operators.layouts import any_axes, like, row_major
-from jitdnn.operators.operator import AnyShape, Descs, Shapes, spelled_dims
+from jitdnn.operators.layouts import any_axes, like, row_major, spelled_dims
+from jitdnn.operators.operator import AnyShape, Descs, Shapes
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import INTEGERS, check_float_types
 

@@ -10,8 +10,8 @@ from jitdnn.core.traced_math import exp, exp_of_nonpositive, log1p, where
 from jitdnn.core.tracing import Traced
 from jitdnn.kernels.rows.planner import plan_rows
 from jitdnn.kernels.schedule import Schedule
-from jitdnn.operators.layouts import any_axes
-from jitdnn.operators.operator import Apply, Backward, Descs, Operator, Pass, Shapes, Values, alike
+from jitdnn.operators.layouts import alike, any_axes
+from jitdnn.operators.operator import Apply, Backward, Descs, Operator, Pass, Shapes, Values
 from jitdnn.operators.size_classes import DimNames
 from jitdnn.operators.tensors import Tensors
 from jitdnn.operators.types import BYTES, check_float_types

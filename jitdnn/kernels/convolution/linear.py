@@ -10,7 +10,7 @@ from jitdnn.kernels import costs
 from jitdnn.kernels.convolution.layer import Layer
 from jitdnn.kernels.convolution.weight_gradient_planner import plan_weight_gradient
 from jitdnn.kernels.convolution.window import Window
-from jitdnn.kernels.product.form import is_form_forced
+from jitdnn.kernels.product.planner import is_product_forced
 from jitdnn.kernels.register_tiles import most_rows, panel_vectors
 from jitdnn.kernels.schedule import Schedule
 
@@ -27,7 +27,7 @@ def suits_linear_gradient(schedule: Schedule, src: View, dst: View, weights: Vie
     has_rows = src["feature"].step == dst["output"].step == 1 and not has_blocks
     if not (has_rows and weights["output"].blocks and schedule.elements(src)):
         return False
-    if is_form_forced(schedule):
+    if is_product_forced(schedule, src, dst, weights, axes=("feature", "output", "batch")):
         return False
     target, vectors = schedule.target, panel_vectors(schedule.target)
     step = costs.micro_kernel_cycles(target, most_rows(target, vectors), vectors)

@@ -12,7 +12,7 @@ from typing import Any
 from jitdnn.codegen.contract import accumulate, contract, fewest_loops
 from jitdnn.codegen.index import Index, evaluate, minimum, product
 from jitdnn.codegen.kernel import KernelBuilder
-from jitdnn.codegen.prefetch import Prefetcher, Walk, in_lines
+from jitdnn.codegen.prefetch import Prefetcher
 from jitdnn.codegen.sweep import pack, sweep
 from jitdnn.codegen.tile import Tile
 from jitdnn.codegen.tiling import Blocks, Span, Tiles, even_tiles, loop_count
@@ -67,27 +67,26 @@ class WeightGradient:
             if self.packed_weights:
                 sweep(k, weights, sums)
 
-    def _prefetchers(
+    def _prefetcher(
         self, k: KernelBuilder, task: Place, step: Index, block: Place, turns: Index
-    ) -> tuple[Prefetcher, list[Walk]]:
+    ) -> Prefetcher:
         """For the next K block: what tiles fetch before they start, and as they go along K."""
         if not self.prefetches:
-            return Prefetcher(k, [], 1), []
+            return Prefetcher(k, [], 1)
         later, number = next_k_block(k, step + 1, self.parts[task["part"]].size, self.parts)
         coming = k.point(self.pixels, number)
         src, dst = self.layer.src.at(**later, batch=coming["batch"]), self.layer.dst.at(**later)
         if not self.lines_ahead:
-            return Prefetcher(k, [self.patch.footprint(src, coming), dst.at(**coming)], turns), []
-        windows, walks = self.layer.windows, []
+            return Prefetcher(k, [self.patch.footprint(src, coming), dst.at(**coming)], turns)
+        windows, prefetcher = self.layer.windows, Prefetcher(k, [], 1)
         src = Patch(windows, None).over(src, coming)
         # Only a window's last few taps read inputs that no earlier pixel has read.
         newest = {w.tap: w.new_shifts(w.taps) for w in windows}
         for view, lines in zip((src.at(**newest), dst.at(**coming)), self.lines_ahead, strict=True):
             view = view.resized({name: span.size for name, span in block.items()})
             view = view.with_axes(unrolled=Axis(self.unroll, view[windows[-1].name].stride))
-            of_one_pass = in_lines(view.at(**dict.fromkeys(block, 0)))
-            walks += [Walk(k, of_one_pass, {name: view[name] for name in block})] * lines
-        return Prefetcher(k, [], 1), walks
+            prefetcher.track(view, block, lines)
+        return prefetcher
 
     def _add_k_block(self, k: KernelBuilder, task: Place, step: Index, sums: View) -> View:
         """Returns the block of dst, which it may have packed."""
@@ -103,13 +102,13 @@ class WeightGradient:
         interior = {last.name: last.interior(block[last.name])} if has_edges else {}
         by_row, row_sums = (view.flattened("row", self.row_axes) for view in (patch, sums))
         loops = {**self._channel_loops(task), **taps, **inputs}
-        prefetcher, walks = self._prefetchers(k, task, step, block, loop_count(loops) * rows.count)
+        prefetcher = self._prefetcher(k, task, step, block, loop_count(loops) * rows.count)
         for outer in k.nest(loops):
             pixels = self._real_pixels(block, outer)
             views = [view.at(**outer) for view in (row_sums, by_row, dst)]
             for row in k.tiles("row", rows):
                 prefetcher.take_turn()
-                ahead = [walk.next() for walk in walks]
+                ahead = prefetcher.tracks()
                 self._add(k, [*views, *ahead], pixels | interior | {"row": row}, step > 0)
                 if has_edges:
                     for edge in _edges(k, last, block[last.name], row):

@@ -1,7 +1,6 @@
 """Chooses the register tile of a matrix product, and what to pack, by estimating each way."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -64,18 +63,17 @@ class Form:
         return self.depth == _STREAMED_DEPTH
 
 
-def is_form_forced(schedule: Schedule) -> bool:
-    """Whether the plan names a form of the matrix product, which no other step then has."""
-    return bool(re.fullmatch(r"[a-z]+_\d+x\d+", str(schedule.choose.forced("form"))))
-
-
-def best_form(schedule: Schedule, a: View, b: View, result: View, adds_to_result: bool) -> Form:
+def named_forms(schedule: Schedule, a: View, b: View, result: View) -> dict[str, Form]:
     forms = [
         *_outer_products(schedule, a, b, result, is_transposed=False),
         *_outer_products(schedule, transposed(b), transposed(a), transposed(result), True),
         *_dot_products(schedule, a, b),
     ]
-    named = {form.name: form for form in forms}
+    return {form.name: form for form in forms}
+
+
+def best_form(schedule: Schedule, a: View, b: View, result: View, adds_to_result: bool) -> Form:
+    named = named_forms(schedule, a, b, result)
 
     def order_of(name: str) -> object:
         # The old result comes first or last in a sum, as the way that the result lies allows.

@@ -15,7 +15,7 @@ from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.codegen.tiling import Blocks, Tiles, even_tiles, loop_count, tiles
 from jitdnn.codegen.view import View, odd_lines, scratch
 from jitdnn.kernels import costs
-from jitdnn.kernels.product.form import Form, best_form, transposed
+from jitdnn.kernels.product.form import Form, best_form, named_forms, transposed
 from jitdnn.kernels.product.quantized import Scaling
 from jitdnn.kernels.product.step import Product, type_of_sums
 from jitdnn.kernels.register_tiles import unroll_for
@@ -65,6 +65,18 @@ def plan_product(
         result, then = transposed(result), then.viewed(transposed)
         summed = tuple(each.viewed(transposed) for each in summed)
     plan_form(schedule, form, a, b, result, then, zeros=summed)
+
+
+def is_product_forced(
+    schedule: Schedule, a: View, b: View, result: View, *, axes: Sequence[str]
+) -> bool:
+    """Whether the plan names one of the forms that `plan_product` has for these views."""
+    if (forced := schedule.choose.forced("form")) is None:
+        return False
+    names, trial = dict(zip(axes, "mnk", strict=True)), schedule.trial()
+    a, b, result = (view.renamed(**names) for view in (a, b, result))
+    a, b = in_words(trial, a, b, "k", trial.value(a["k"].size))
+    return forced in named_forms(trial, a, b, result)
 
 
 def plan_form(
