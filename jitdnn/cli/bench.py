@@ -1,7 +1,6 @@
 """`jitdnn bench`"""
 
 import json
-import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 import jitdnn
 from jitdnn.cli.errors import BadInputError, PeerError, PlanError, blaming
+from jitdnn.cli.flags import comma_list, takes_json, takes_plot, takes_time
 from jitdnn.cli.measure import plot, tables
 from jitdnn.cli.measure.results import Report, Result
 from jitdnn.cli.measure.run import Benchmark, side_name
@@ -21,7 +21,7 @@ from jitdnn.cli.peers.peer import Peer
 from jitdnn.cli.problems.options import one_of
 from jitdnn.cli.problems.plans import TUNED_PLAN, PlanRequest, takes_plans
 from jitdnn.cli.problems.problem import Problem
-from jitdnn.cli.selection.arguments import Selection, comma_list, selects_problems
+from jitdnn.cli.selection.arguments import Selection, selects_problems
 
 
 def _load_torch() -> Peer:
@@ -50,22 +50,10 @@ def _peer_name(text: str) -> str:
     f"or {PREFIX}PATH for another checkout.",
 )
 @click.option("--check", is_flag=True, help="Compare every side with the float64 reference.")
-@click.option(
-    "--time",
-    "seconds",
-    type=click.FloatRange(min=0),
-    default=1.0,
-    metavar="SECONDS",
-    help="Time to spend measuring each row; 0 measures nothing.  [default: 1]",
-)
+@takes_time(1.0, "each row")
 @click.option("--list", "only_list", is_flag=True, help="Only parse and print the problems.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
-@click.option(
-    "--plot",
-    "plot_file",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Also draw the speeds in a .png, .svg or .pdf file.",
-)
+@takes_json
+@takes_plot
 def bench(
     selection: Selection,
     plans: list[PlanRequest],
@@ -93,14 +81,10 @@ def bench(
         listed = [str(problem) for problem in selection.read()]
         print(json.dumps(listed, indent=2) if as_json else "\n".join(listed))
         return 0
-    if not math.isfinite(seconds):
-        raise BadInputError(f"--time: expected a number of seconds, got {seconds}")
     if plot_file and not seconds:
         raise BadInputError("--plot has nothing to draw with --time 0")
     if plot_file:
         plot.check_possible(plot_file)
-    if as_json:
-        jitdnn.set_verbose(0)  # Its lines would go into the same stream.
 
     # Loading oneDNN may restart the command, so it comes before reading a batch from a pipe.
     peers = _load_peers(vs)

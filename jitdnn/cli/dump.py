@@ -10,6 +10,7 @@ import click
 
 import jitdnn
 from jitdnn.cli.errors import BadInputError, blaming
+from jitdnn.cli.flags import takes_output
 from jitdnn.cli.problems.plans import PlanRequest, takes_plans
 from jitdnn.cli.selection.arguments import Selection, selects_problems
 
@@ -59,17 +60,6 @@ def dump(selection: Selection, plans: list[PlanRequest], emit: str, isa: str | N
                 if (problem, threads, plan) == cases[-1] and not is_any_shown:
                     raise
                 print(f"skipped: {refusal}")
-
-
-def takes_output(command: Callable[..., None]) -> Callable[..., None]:
-    named = click.option("--name", help="The C function's name.  [default: that of the file]")
-    return click.option(
-        "--output",
-        "-o",
-        required=True,
-        type=click.Path(path_type=Path),
-        help="The object file, such as layer.o. The other files go beside it.",
-    )(named(command))
 
 
 @click.command()

@@ -8,6 +8,7 @@ import click
 
 import jitdnn
 from jitdnn.cli.errors import BadInputError, blaming
+from jitdnn.cli.flags import takes_json
 from jitdnn.cli.measure.interference import BUSY_NOTE, MOST_INTERFERENCE, Interference
 from jitdnn.cli.measure.results import Report, json_header, problem_json
 from jitdnn.cli.measure.tables import console, duration, table_of
@@ -31,7 +32,7 @@ Results = list[tuple[Problem, TuningResult, float]]
     metavar="SECONDS",
     help=f"Time to spend on each problem, compiles included.  [default: {DEFAULT_SECONDS:g}]",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@takes_json
 def tune(selection: Selection, seconds: float, as_json: bool) -> int:
     """Find each problem's fastest plan, and keep it for later.
 
@@ -44,8 +45,6 @@ def tune(selection: Selection, seconds: float, as_json: bool) -> int:
     if len(selection.threads) > 1:
         raise BadInputError("--threads: one plan serves every thread count, so name only one")
     jitdnn.set_num_threads(selection.threads[0])
-    if as_json:
-        jitdnn.set_verbose(0)  # Its lines would go into the same stream.
 
     results = _tune_all(selection.read(), seconds)
     if as_json:

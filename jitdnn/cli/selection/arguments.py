@@ -1,7 +1,6 @@
 """The arguments with which commands select problems."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +8,11 @@ import click
 
 import jitdnn
 from jitdnn.cli.drivers import DRIVERS
-from jitdnn.cli.errors import BadInputError, blaming
-from jitdnn.cli.problems.notation import parse_count, parse_list
+from jitdnn.cli.errors import BadInputError
+from jitdnn.cli.flags import Command, comma_list, takes_threads
 from jitdnn.cli.problems.options import IGNORED, OPTIONS, SPELLINGS
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.selection.batch import Reader
-
-Command = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -43,29 +40,8 @@ class Selection:
         raise BadInputError("no problems: write one, or name a file of them with --batch")
 
 
-def comma_list(*flags: str, parse: Callable[[str], Any], help: str) -> Callable[[Command], Command]:
-    """An option that takes `a,b`. Given twice, it takes both lists. Without help, it is hidden."""
-
-    def split(context: click.Context, parameter: click.Parameter, lists: tuple[str, ...]) -> Any:
-        with blaming(flags[0]):
-            return parse_list(",".join(lists), parse) if lists else ()
-
-    return click.option(
-        *flags, multiple=True, callback=split, metavar="LIST", help=help, hidden=not help
-    )
-
-
 def _flags_of(name: str) -> list[str]:
     return [f"--{spelling}" for spelling, field in SPELLINGS.items() if field == name]
-
-
-def _thread_count(text: str) -> int:
-    if (count := parse_count(text)) == 0:
-        raise BadInputError("got 0, expected 1 or more")
-    return count
-
-
-takes_threads = comma_list("--threads", parse=_thread_count, help="Thread counts.")
 
 
 def selects_problems(command: Command) -> Command:
