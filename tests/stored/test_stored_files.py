@@ -1,4 +1,7 @@
-"""What a release stored, made there by `make.py`. If these fail, mend the code, not the files."""
+"""What a release stored, by `make.py` and `make_version_2.py`.
+
+If these fail, mend the code, not the files.
+"""
 
 import json
 import pickle
@@ -7,23 +10,37 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jitdnn import engine, ops
+from jitdnn import InvalidArgumentsError, engine, ops
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.problems.options import Settings
-from tests.stored import make
+from tests.stored import make, make_version_2
 
 FOLDER = Path(__file__).with_name("615b373")
+VERSION_2 = Path(__file__).with_name("version_2")
 
 
-def test_every_kind_of_primitive_keeps_its_key_and_its_values():
-    stored = pickle.loads((FOLDER / "primitives.pickle").read_bytes())
-    assert len(stored) == 40
+@pytest.mark.parametrize(("folder", "count"), [(FOLDER, 40), (VERSION_2, 8)])
+def test_every_kind_of_primitive_keeps_its_key_and_its_values(folder, count):
+    stored = pickle.loads((folder / "primitives.pickle").read_bytes())
+    assert len(stored) == count
     for primitive, cache_key, outputs in stored:
         assert primitive.get_primitive_desc().cache_key == cache_key, primitive
         found = make.outputs(primitive)
         assert list(found) == list(outputs)
         for key, expected in outputs.items():
             np.testing.assert_allclose(found[key], expected, 1e-4, 1e-5, err_msg=repr(primitive))
+
+
+def test_a_matmul_with_run_time_rows_and_its_weights_of_four_bits():
+    primitive, arguments, expected = pickle.loads((VERSION_2 / "matmul.pickle").read_bytes())
+    np.testing.assert_allclose(make_version_2.product(primitive, arguments), expected, 1e-4, 1e-4)
+
+
+def test_a_later_version_is_refused():
+    pd = next(make_version_2.primitives()).get_primitive_desc()
+    later = pd.__getstate__() | {"version": 3}
+    with pytest.raises(InvalidArgumentsError, match="later release"):
+        object.__new__(type(pd)).__setstate__(later)
 
 
 def test_packed_weights_and_a_function():
@@ -44,10 +61,20 @@ def test_a_converted_model():
     torch.testing.assert_close(model(torch.from_numpy(make.numbers(2, 4, 6)))[0], expected)
 
 
-def test_saved_graphs_find_their_operators():
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_converted_layer_of_each_class():
+    torch = pytest.importorskip("torch")
+    layers, shapes, results = torch.load(VERSION_2 / "layers.pt", weights_only=False)
+    assert list(map(type, layers)) == list(map(type, make_version_2.layers()[0]))
+    for layer, shape, expected in zip(layers, shapes, results, strict=True):
+        np.testing.assert_allclose(make_version_2.first_result(layer, shape), expected, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("folder", [FOLDER, VERSION_2])
+def test_saved_graphs_find_their_operators(folder):
     torch = pytest.importorskip("torch")
     make.model()
-    for line in (FOLDER / "schemas.txt").read_text().splitlines():
+    for line in (folder / "schemas.txt").read_text().splitlines():
         old = torch._C.parse_schema(line)
         schema = getattr(torch.ops.jitdnn, old.name.partition("::")[2]).default._schema
         assert schema.is_backward_compatible_with(old)

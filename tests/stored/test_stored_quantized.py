@@ -25,6 +25,17 @@ def test_a_later_version_is_refused():
         restore(version + 1, *state)
 
 
+def test_a_model_or_a_state_of_a_later_version_is_refused():
+    pytest.importorskip("torch")
+    layer = make_quantized.model(seed=0)[0]
+    state = layer.state_dict()
+    state["format"][0] += 1
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="format version 2"):
+        layer.load_state_dict(state)
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="format version 2"):
+        layer.__setstate__(layer.__getstate__() | {"_format_version": 2})
+
+
 def test_a_model_and_its_state_keep_their_values():
     torch = pytest.importorskip("torch")
     (state, real), other = torch.load(FOLDER / "state.pt"), make_quantized.model(seed=1)
