@@ -30,7 +30,8 @@ def pull_back(
     """The gradient of each source, given those of some results of these equations."""
     varying = set(sources)
     for equation in equations:
-        if not varying.isdisjoint(equation.inputs.values()):
+        is_stopped = isinstance(equation.operator, Alias) and not equation.operator.passes_gradient
+        if not is_stopped and not varying.isdisjoint(equation.inputs.values()):
             varying.update(value for value in equation.results.values() if is_float(value.dtype))
 
     terms: dict[Value, list[_Term]] = defaultdict(list)

@@ -138,3 +138,13 @@ def test_vjp_inside_jit():
 def test_refusals(call, complaint):
     with pytest.raises(jitdnn.error, match=complaint):
         call()
+
+
+@either_way
+def test_stop_gradient_serves_for_a_tensor_that_has_no_gradient(wrap):
+    def normalized(x, mean):
+        return ops.batch_norm(x, ops.stop_gradient(mean), np.full(4, 4.0), eps=0).sum()
+
+    dx, dmean = wrap(grad(normalized, (0, 1)))(X, Y[0])
+    assert_allclose(dx, np.full_like(X, 0.5))
+    assert_array_equal(dmean, np.zeros(4))
