@@ -73,11 +73,12 @@ class Constant:
             pending = [self]  # A long chain of constants must not overflow Python's stack.
             while self._array is None:
                 if missing := [each for each in pending[-1]._sources if each._array is None]:
-                    pending.append(missing[0])
+                    pending += reversed(missing)
                     continue
                 ready = pending.pop()
-                ready._array = ready._make(*(each._array for each in ready._sources))
-                ready._sources = []
+                if ready._array is None:
+                    ready._array = ready._make(*(each._array for each in ready._sources))
+                    ready._sources = []
             return self._array
 
     def prepared(self, key: Hashable, make: Callable[[], T]) -> T:

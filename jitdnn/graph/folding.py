@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from jitdnn.core.layout import Ints
-from jitdnn.graph.constants import Constant
+from jitdnn.graph.constants import Constant, aligned_like
 from jitdnn.graph.graph import Equation
 from jitdnn.graph.sizes import is_symbolic
 from jitdnn.operators import eager
+from jitdnn.operators.copies import Concat
 from jitdnn.operators.eager import Array, DType
 from jitdnn.operators.operator import Backward, Names, Operator
 from jitdnn.operators.views import Broadcast, Strided, Viewing
@@ -48,6 +49,8 @@ def _evaluated(
 ) -> Array:
     if isinstance(operator, Viewing):
         return _viewed(operator, *arrays)
+    if isinstance(operator, Concat):  # A kernel for thousands of pieces takes seconds to compile.
+        return np.concatenate(arrays, operator.axis, aligned_like(Strided.dense(shape), dtype))
     tensors = dict(zip(names[:-1], map(np.atleast_1d, arrays), strict=True))
     return eager.apply(operator, tensors, names[-1:], dtype)[names[-1]].reshape(shape)
 

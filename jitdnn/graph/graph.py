@@ -182,7 +182,7 @@ class Graph:
 def spelled(equation: Equation, labels: Mapping[Value, str]) -> str:
     """Such as `v1: f32[n,10] = linear(v0, c0, c1) | add | relu with x1`."""
     results = ", ".join(f"{labels[value]}: {value.type}" for value in equation.results.values())
-    own = equation.operator.inputs
+    own = set(equation.operator.inputs)
     arguments = [labels[value] for name, value in equation.inputs.items() if name in own]
     operands = [labels[value] for name, value in equation.inputs.items() if name not in own]
     arguments += _settings(equation.operator)

@@ -23,18 +23,17 @@ from jitdnn.codegen.formula import is_elementary
 from jitdnn.core.data_types import data_type, data_type_of, is_float
 from jitdnn.core.layout import Ints
 from jitdnn.core.traced_math import sqrt, where
-from jitdnn.core.tracing import Cast, Formula, Number, Operation, Reduce, Traced, apply
+from jitdnn.core.tracing import Formula, Number, Operation, Reduce, Traced, apply
 from jitdnn.graph.graph import Equation, Graph, Value
+from jitdnn.graph.queries import is_same, number_in, widens
 from jitdnn.graph.sizes import is_symbolic
 from jitdnn.graph.tracer import Trace, Tracer
 from jitdnn.operators.compute import Compute
-from jitdnn.operators.eager import DType
 from jitdnn.operators.elementwise import Elementwise
 from jitdnn.operators.layouts import any_axes
 from jitdnn.operators.views import Alias
 
 ROW = ("row",)
-_LOAD = Formula.of(lambda x: x, 1).steps
 # NumPy's `x ** -0.5` is 1 / sqrt(x) but for -0.0 and -inf, which are not what a pattern is about.
 _PLAINER = {
     Formula.of(lambda x: where(x == -inf, 0, 1 / sqrt(x + 0)), 1): Formula.of(lambda x: x**-0.5, 1)
@@ -206,31 +205,6 @@ class Matcher:
             producer = self._trace.producers.get(node)
             self._opened[node] = _read(producer) if producer else number_in(node)
         return self._opened[node]
-
-
-def number_in(value: Value) -> float | None:
-    """The number that a constant of one element holds."""
-    if value.constant and not is_symbolic(value.shape) and prod(value.shape) == 1:
-        return float(value.constant.array.reshape(()))
-    return None
-
-
-def is_same(a: object, b: object) -> bool:
-    """Whether sizes or shapes are equal whatever the symbols are. It ties the graph to no size."""
-    return repr(a) == repr(b)
-
-
-def is_cast(equation: Equation) -> bool:
-    operator = equation.operator
-    if not isinstance(operator, Compute):
-        return False
-    return operator.formula.steps in (_LOAD, (*_LOAD, (Cast(operator.dtype), 0)))
-
-
-def widens(source: DType, target: DType) -> bool:
-    """Whether a floating-point type holds every value of another."""
-    both = is_float(source) and is_float(target)
-    return both and (source == target or source.itemsize < target.itemsize)
 
 
 def _read(equation: Equation) -> _Node | None:

@@ -14,7 +14,9 @@ def recognise(trace: Trace, start: int, results: Sequence[Value]) -> Sequence[Eq
     Tracers stay valid: a value that is needed gets an alias, and any other keeps its old equation.
     """
     needed = [*results, *trace.updates.values(), *(check.offender for check in trace.checks)]
-    old = Graph((), (*trace.equations[start:],), (*dict.fromkeys(needed),), ())
+    own = {value for each in trace.equations[start:] for value in each.results.values()}
+    outputs = dict.fromkeys(filter(own.__contains__, needed))
+    old = Graph((), (*trace.equations[start:],), (*outputs,), ())
     new = recognised(old)
     equations = [*new.equations]
     for before, after in zip(old.outputs, new.outputs, strict=True):

@@ -12,6 +12,9 @@ from jitdnn.graph.tracer import Trace, Tracer, trace_of
 from jitdnn.operators.operator import Operator
 from jitdnn.operators.views import Reshape, Transpose, merged_runs
 
+# A rule looks back through no more views than this, so that its work for one equation is bounded.
+MOST_VIEWS = 16
+
 
 class Rewrite(Trace):
     """The new graph so far. What a rule computes from constants alone is a constant at once."""
@@ -30,7 +33,7 @@ class Rewrite(Trace):
 
     def keep(self, equation: Equation) -> None:
         """Copies one of the old graph's equations, whose reads are counted already."""
-        super().add(equation)
+        self._append(equation)
 
     def release(self, equations: Iterable[Equation]) -> None:
         """Stops counting the reads of dead equations, and of those that only they kept alive."""
@@ -47,10 +50,10 @@ class Rewrite(Trace):
     def chain_to(self, value: Value) -> list[Equation]:
         """A kernel and the reshapes and transposes from its result to this value.
 
-        It is empty unless each of those values is read only once.
+        It is empty unless each of those values is read only once, and the views are few.
         """
         chain: list[Equation] = []
-        while self.uses[value] == 1 and value in self.producers:
+        while self.uses[value] == 1 and value in self.producers and len(chain) <= MOST_VIEWS:
             chain.append(self.producers[value])
             if not isinstance(chain[-1].operator, Reshape | Transpose):
                 return chain[::-1]

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
-import os
-import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from math import prod
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
@@ -19,10 +15,13 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from jitdnn.core.buffers import address_of
 from jitdnn.core.data_types import data_type_of
-from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
+from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
+from jitdnn.core.tags import MAX_RANK
+from jitdnn.graph import limits
 from jitdnn.graph.constants import Constant
 from jitdnn.graph.graph import Check, Equation, Graph, Value
+from jitdnn.graph.refusals import escape_error, unsupported, users_line
 from jitdnn.graph.sizes import Size, examples_of, is_size
 from jitdnn.operators.compute import Compute
 from jitdnn.operators.eager import Array, DType, result_layout
@@ -31,7 +30,6 @@ from jitdnn.operators.views import Strided, Viewing
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_LIBRARIES = f"{Path(__file__).parents[1]}{os.sep}", f"{Path(np.__file__).parent}{os.sep}"
 # What stands in for each of NumPy's functions, ufuncs and methods. `arrays/` fills it.
 _IMPLEMENTATIONS: dict[object, Callable[..., Any]] = {}
 
@@ -55,6 +53,7 @@ class Trace:
     def __init__(self, copies_arrays: bool = True) -> None:
         """Unless it `copies_arrays`, those that the function closes over are further inputs."""
         self.inputs: list[Value] = []
+        self._own_inputs: set[Value] = set()
         self.equations: list[Equation] = []
         self.producers: dict[Value, Equation] = {}
         self.checks: list[Check] = []
@@ -65,13 +64,15 @@ class Trace:
         # For each `x += y` and the like: the old x, the new one, and the user's line.
         self.assignments: list[tuple[Value, Value, str]] = []
         self.is_over = False
-        self._copies_arrays = copies_arrays
+        self._copies_arrays, self._depth = copies_arrays, 0
         # Each array is held, so that no other can take its address.
         self._seen: dict[Hashable, tuple[Array, Tracer]] = {}
 
     def input(self, shape: Ints, dtype: DType, order: Ints | None = None) -> Tracer:
         data_type_of(dtype)  # It refuses a type that kernels lack.
+        _check_rank(shape)
         self.inputs.append(Value(shape, dtype, order or tuple(range(len(shape)))))
+        self._own_inputs.add(self.inputs[-1])
         return Tracer(self, self.inputs[-1])
 
     def hidden_input(
@@ -99,9 +100,14 @@ class Trace:
         """Later uses of `target` see `new`, and so does the caller's array, if it is an input."""
         if target.aliased is not None:
             self.update(target.aliased, new)
-        elif target.origin in self.inputs:
+        elif target.origin in self._own_inputs:
             self.updates[target.origin] = new.value
         target.value = new.value
+
+    def updated_inputs(self) -> list[int]:
+        """The number of each input in `updates`."""
+        numbers = {value: number for number, value in enumerate(self.inputs)}
+        return [numbers[value] for value in self.updates]
 
     def freeze_hidden(self) -> dict[Value, Array]:
         """Asks now for the array of each hidden input, which then stays the same."""
@@ -150,6 +156,7 @@ class Trace:
         values: dict[str, Value] = {}
         for key in results:
             shape, stored, order = result_layout(operator, key, given, None if values else dtype)
+            _check_rank(shape)
             order = _natural_order(operator, given, shape) or order or tuple(range(len(shape)))
             values[key] = Value(shape, stored.numpy_dtype, order)
         name = name or (operator.name if isinstance(operator, Backward) else operator.kind)
@@ -157,8 +164,31 @@ class Trace:
         return {key: Tracer(self, value) for key, value in values.items()}
 
     def add(self, equation: Equation) -> None:
+        if len(self.equations) >= limits.MOST_OPERATIONS:
+            raise InvalidArgumentsError(
+                f"a traced function may have at most {limits.MOST_OPERATIONS:,} operations, with "
+                "those of its gradients; tracing unrolls each loop, so compile the body of a long "
+                f"loop and call that\n{users_line()}"
+            )
+        self._append(equation)
+
+    def _append(self, equation: Equation) -> None:
         self.equations.append(equation)
         self.producers.update(dict.fromkeys(equation.results.values(), equation))
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """For the time in which a function under `jit`, `grad` or `vjp` runs inside another."""
+        if self._depth >= limits.DEEPEST_CALL:
+            raise InvalidArgumentsError(
+                f"calls of jit, grad and vjp may nest at most {limits.DEEPEST_CALL} deep; does a "
+                f"function call itself without end?\n{users_line()}"
+            )
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -179,6 +209,11 @@ class Trace:
 def trace_of(*things: object) -> Trace:
     """That of the first tracer among them."""
     return next(each.trace for each in things if type(each) is Tracer)
+
+
+def all_lifted(*things: Any) -> list[Tracer]:
+    """As tracers of the trace that one of them has."""
+    return [*map(trace_of(*things).lifted, things)]
 
 
 class Tracer(NDArrayOperatorsMixin):
@@ -347,32 +382,20 @@ for _name in "neg", "pos", "abs", *(side + name for side in ("", "r", "i") for n
     setattr(Tracer, f"__{_name}__", _as_in_python(getattr(Tracer, f"__{_name}__")))
 
 
-def unsupported(what: str, advice: str = "") -> UnimplementedError:
-    advice = f"; {advice}" if advice else ""
-    return UnimplementedError(f"{what} is not supported on traced arrays{advice}\n{users_line()}")
-
-
-def escape_error() -> InvalidArgumentsError:
-    return InvalidArgumentsError(
-        "a traced array is used outside the call that traced it; return it from the function "
-        f"instead of storing it\n{users_line()}"
-    )
-
-
-def users_line() -> str:
-    """The innermost line on the stack that is neither jitdnn's nor NumPy's."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
-            return "".join(traceback.format_stack(frame, limit=1)).rstrip()
-    return ""
-
-
 def _call(name: str, original: object, args: Any, kwargs: dict[str, Any]) -> Any:
     if original not in _IMPLEMENTATIONS:
         raise unsupported(name)
     if kwargs.pop("out", None) is not None:
         raise unsupported(f"{name} with out, as in `array += traced`,", "use its result instead")
     return _IMPLEMENTATIONS[original](*args, **kwargs)
+
+
+def _check_rank(shape: Ints) -> None:
+    if len(shape) > MAX_RANK:
+        raise InvalidArgumentsError(
+            f"a traced array may have at most {MAX_RANK} axes, but one has {len(shape)}\n"
+            f"{users_line()}"
+        )
 
 
 def _identity(array: Array) -> Hashable:

@@ -10,7 +10,8 @@ import numpy as np
 
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.layout import Ints
-from jitdnn.graph.tracer import Tracer, trace_of, unsupported
+from jitdnn.graph.refusals import unsupported
+from jitdnn.graph.tracer import Tracer, trace_of
 from jitdnn.operators import eager
 from jitdnn.operators.eager import Array, DType
 from jitdnn.operators.elementwise import Elementwise

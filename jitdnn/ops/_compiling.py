@@ -12,7 +12,8 @@ from jitdnn.core.layout import Ints
 from jitdnn.graph import arrays as _arrays  # noqa: F401 (it registers NumPy's functions)
 from jitdnn.graph.passes import optimized
 from jitdnn.graph.program import Program, Programs
-from jitdnn.graph.tracer import Trace, Tracer, escape_error
+from jitdnn.graph.refusals import escape_error
+from jitdnn.graph.tracer import Trace, Tracer
 from jitdnn.operators.eager import Array
 from jitdnn.operators.views import Strided
 from jitdnn.ops._arguments import as_array, refusal
@@ -58,7 +59,7 @@ class Compiled:
         self.graph = optimized(trace.graph([*outputs, *trace.updates.values()]))
         self.hidden = list(trace.hidden.values())
         # The number of each input that a call updates. Their new values are the last outputs.
-        self.updated = [trace.inputs.index(value) for value in trace.updates]
+        self.updated = trace.updated_inputs()
         self._maker, self._programs = Programs(self.graph), cache.LruCache(_MOST_PROGRAMS)
 
     def program(self, sizes: Mapping[str, int], arrays: Sequence[Array]) -> Program:
@@ -71,7 +72,7 @@ class Compiled:
 
     def run(self, program: Program, arrays: Sequence[Array], leaves: Sequence[Any]) -> Any:
         """`arrays` has all the inputs, and `leaves` those that the caller passed, as they came."""
-        targets = [[*leaves, *arrays[len(leaves) :]][number] for number in self.updated]
+        targets = [(leaves if n < len(leaves) else arrays)[n] for n in self.updated]
         if not all(isinstance(each, np.ndarray) and each.flags.writeable for each in targets):
             raise refusal("jit", "running statistics are updated in place, so must be writable")
         outputs = program(arrays)
@@ -94,8 +95,7 @@ def run_trace(trace: Trace, result: Any) -> Any:
     structure = flatten(result, leaves)
     outputs = [trace.lifted(leaf) for leaf in leaves]
     graph = trace.graph([*(each.value for each in outputs), *trace.updates.values()])
-    updated = [trace.inputs.index(value) for value in trace.updates]
-    key = graph.fingerprint(), *updated
+    key = graph.fingerprint(), *trace.updated_inputs()
     compiled: Compiled = cache.primitives.get_or_create(key, lambda: Compiled(trace, outputs))
     compiled.hidden = []  # The cache must not keep this call's arrays alive.
     inputs = [trace.hidden[value]() for value in trace.inputs]

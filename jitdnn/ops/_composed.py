@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jitdnn.graph.tracer import Tracer, active, unsupported
+from jitdnn.graph.refusals import unsupported
+from jitdnn.graph.tracer import Tracer, active
 from jitdnn.ops._arguments import Array, checked_out
 from jitdnn.ops._gradients import vjp
 from jitdnn.ops._jit import jit

@@ -1,7 +1,7 @@
 """`vjp`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from types import FunctionType
 from typing import Any, TypeVar
@@ -10,8 +10,9 @@ import numpy as np
 
 from jitdnn.graph.tracer import active
 from jitdnn.ops._arguments import Array, floats, refusal
-from jitdnn.ops._differentiation import function_vjp
+from jitdnn.ops._function_vjp import function_vjp
 from jitdnn.ops._tape import Tape, Tracked, plain
+from jitdnn.ops._trees import flatten
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 
@@ -138,12 +139,9 @@ def _check_keeps_inputs(op: str, arguments: Mapping[str, Any]) -> None:
                 raise refusal(op, f"out overlaps {name}, which vjp needs for the gradient")
 
 
-def _arrays_in(value: object) -> Iterator[Array]:
-    if isinstance(value, np.ndarray):
-        yield value
-    elif isinstance(value, tuple | list | Mapping):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _arrays_in(each)
+def _arrays_in(value: object) -> list[Array]:
+    flatten(value, leaves := [])
+    return [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
 
 
 def _suits(gradient: object, result: Array) -> bool:

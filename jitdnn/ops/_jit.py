@@ -67,8 +67,9 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         structure = self._flatten(args, kwargs, leaves)
-        if active.get() is not None:  # It becomes part of the function that calls it.
-            return self._function(*args, **kwargs)
+        if (trace := active.get()) is not None:  # It becomes part of the function that calls it.
+            with trace.nested():
+                return self._function(*args, **kwargs)
         recent = self._recent
         if recent is not None and watcher.get() is None:
             known, revision, attempt, result = recent
@@ -179,7 +180,7 @@ class Jitted:
         shapes: list[Ints],
     ) -> Compiled:
         trace = Trace()
-        with trace.running():
+        with trace.running(), trace.nested():
             tracers = traced_inputs(trace, leaves, arrays, shapes)
             args, kwargs = (unflatten(part, tracers) for part in structure)
             return Compiled(trace, checked_result(self._function(*args, **kwargs)))

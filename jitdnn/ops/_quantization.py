@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jitdnn.graph.quantized_weight import QuantizedWeight, checked_quantization, from_parts
-from jitdnn.graph.tracer import Tracer, active, unsupported
+from jitdnn.graph.refusals import unsupported
+from jitdnn.graph.tracer import Tracer, active
 from jitdnn.operators.quantized_product import Quantization, QuantizedProduct, in_panels
 from jitdnn.ops._arguments import floats, refusal
 from jitdnn.ops._jit import jit

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jitdnn.core.data_types import wide_type
-from jitdnn.graph.tracer import Tracer, unsupported
+from jitdnn.graph.refusals import unsupported
+from jitdnn.graph.tracer import Tracer
 from jitdnn.operators.recurrent import RESULTS, SOURCES, in_layer
 from jitdnn.ops._apply import apply
 from jitdnn.ops._arguments import Array, checked_out, refusal

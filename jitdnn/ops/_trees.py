@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray  # Finding it in NumPy for each leaf would slow every call.
 
+from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.graph.limits import DEEPEST_TREE, MOST_LEAVES
 from jitdnn.graph.sizes import is_size
 from jitdnn.graph.tracer import Tracer
 
@@ -28,13 +30,22 @@ class Static(NamedTuple):
         return Static(_exact_kind(value), value)
 
 
-def _exact_kind(value: object) -> object:
+def _exact_kind(value: object, depth: int = 1) -> object:
     if isinstance(value, tuple):
-        return type(value), *map(_exact_kind, value)
+        if depth > DEEPEST_TREE:
+            raise _too_deep()
+        return type(value), *[_exact_kind(part, depth + 1) for part in value]
     return (type(value), value.hex()) if isinstance(value, float) else type(value)
 
 
-def flatten(tree: Any, leaves: list[Any]) -> Structure:
+def _too_deep() -> InvalidArgumentsError:
+    return InvalidArgumentsError(
+        f"arguments and results may nest at most {DEEPEST_TREE} deep; does a list or a dict "
+        "contain itself?"
+    )
+
+
+def flatten(tree: Any, leaves: list[Any], depth: int = 1) -> Structure:
     """Appends the arrays and numbers to `leaves`. Every call of a jitted function comes here."""
     kind = type(tree)
     if kind is tuple or kind is list:
@@ -45,13 +56,20 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
         keys, parts = None, tree
     else:
         return _leaf(tree, leaves)
+    if depth > DEEPEST_TREE:
+        raise _too_deep()
     structure = [kind, keys]
     for part in parts:
         if type(part) is ndarray:
             leaves.append(part)
             structure.append(ARRAY)
         else:
-            structure.append(flatten(part, leaves))
+            structure.append(flatten(part, leaves, depth + 1))
+    if len(leaves) > MOST_LEAVES:
+        raise InvalidArgumentsError(
+            f"arguments and results may each hold at most {MOST_LEAVES:,} arrays and numbers; "
+            "pass a long list of numbers as one array"
+        )
     return tuple(structure)
 
 

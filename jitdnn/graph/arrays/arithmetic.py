@@ -13,8 +13,9 @@ from jitdnn.core.tracing import Traced, apply
 from jitdnn.graph.arrays.computing import compute, literal, promoted, refuse, stand_in, type_of
 from jitdnn.graph.arrays.shaping import broadcast_to, viewed
 from jitdnn.graph.arrays.ufuncs import COMPARISONS, UFUNCS, Function, formula_of
+from jitdnn.graph.refusals import unsupported
 from jitdnn.graph.sizes import is_size
-from jitdnn.graph.tracer import Tracer, implements, trace_of, unsupported
+from jitdnn.graph.tracer import Tracer, implements, trace_of
 from jitdnn.operators.eager import DType
 from jitdnn.operators.views import Alias
 

@@ -10,8 +10,9 @@ from jitdnn.core import traced_math
 from jitdnn.core.data_types import data_type, data_type_of, is_float
 from jitdnn.core.tracing import Formula, Number, Traced
 from jitdnn.graph.arrays.shaping import with_rank
+from jitdnn.graph.refusals import unsupported
 from jitdnn.graph.sizes import is_size
-from jitdnn.graph.tracer import Tracer, trace_of, unsupported
+from jitdnn.graph.tracer import Tracer, trace_of
 from jitdnn.operators.compute import Compute
 from jitdnn.operators.eager import DType
 

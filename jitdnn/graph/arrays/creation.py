@@ -9,8 +9,9 @@ import numpy as np
 
 from jitdnn.graph.arrays.computing import refuse
 from jitdnn.graph.arrays.shaping import as_shape, broadcast_to, copy
+from jitdnn.graph.refusals import escape_error
 from jitdnn.graph.sizes import is_size, is_symbolic
-from jitdnn.graph.tracer import Trace, Tracer, active, escape_error, implements
+from jitdnn.graph.tracer import Trace, Tracer, active, implements
 from jitdnn.operators.scans import CumulativeSum
 
 

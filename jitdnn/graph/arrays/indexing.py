@@ -14,7 +14,8 @@ from jitdnn.graph.arrays.creation import counting
 from jitdnn.graph.arrays.lookups import as_indices, check_updatable, gather, gathered_shape, scatter
 from jitdnn.graph.arrays.shaping import broadcast_to, moveaxis, ravel, reshape, with_rank, with_size
 from jitdnn.graph.arrays.slicing import Positions, as_integer, sliced
-from jitdnn.graph.tracer import Tracer, implements, unsupported
+from jitdnn.graph.refusals import unsupported
+from jitdnn.graph.tracer import Tracer, implements
 from jitdnn.operators.compute import broadcast_shape
 
 

@@ -21,7 +21,7 @@ from jitdnn.graph.arrays.shaping import (
     with_size,
 )
 from jitdnn.graph.arrays.slicing import between, flip
-from jitdnn.graph.tracer import Tracer, implements, trace_of
+from jitdnn.graph.tracer import Tracer, all_lifted, implements
 from jitdnn.operators.copies import Concat
 from jitdnn.operators.views import Slice
 
@@ -33,7 +33,7 @@ _Piece = tuple[int, Tracer]
 def concatenate(
     arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Tracer:
-    pieces = _lifted(arrays)
+    pieces = all_lifted(*arrays)
     if axis is None:
         pieces, axis = [*map(ravel, pieces)], 0
     first = pieces[0]
@@ -59,7 +59,7 @@ def concatenate(
 
 @implements(np.stack)
 def stack(arrays: Iterable[Any], axis: int = 0, **types: Any) -> Tracer:
-    pieces = _lifted(arrays)
+    pieces = all_lifted(*arrays)
     for piece in pieces:
         if piece.shape != pieces[0].shape:
             raise InvalidArgumentsError(
@@ -70,18 +70,13 @@ def stack(arrays: Iterable[Any], axis: int = 0, **types: Any) -> Tracer:
 
 @implements(np.hstack)
 def hstack(tup: Iterable[Any], **types: Any) -> Tracer:
-    pieces = [with_rank(piece, 1) for piece in _lifted(tup)]
+    pieces = [with_rank(piece, 1) for piece in all_lifted(*tup)]
     return concatenate(pieces, 0 if pieces[0].ndim == 1 else 1, **types)
 
 
 @implements(np.vstack)
 def vstack(tup: Iterable[Any], **types: Any) -> Tracer:
-    return concatenate([with_rank(piece, 2) for piece in _lifted(tup)], 0, **types)
-
-
-def _lifted(arrays: Iterable[Any]) -> list[Tracer]:
-    arrays = list(arrays)
-    return [*map(trace_of(*arrays).lifted, arrays)]
+    return concatenate([with_rank(piece, 2) for piece in all_lifted(*tup)], 0, **types)
 
 
 def unsliced(terms: Sequence[tuple[Slice, Tracer]], shape: Ints, axis: int = 0) -> Tracer:

@@ -10,7 +10,8 @@ from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
 from jitdnn.graph.arrays.shaping import broadcast_to, ravel
 from jitdnn.graph.graph import Check
-from jitdnn.graph.tracer import Trace, Tracer, implements, trace_of, unsupported
+from jitdnn.graph.refusals import unsupported
+from jitdnn.graph.tracer import Trace, Tracer, implements, trace_of
 from jitdnn.operators.lookups import Gather, Scatter
 from jitdnn.operators.views import Alias, Viewing
 

@@ -15,14 +15,15 @@ from jitdnn.graph.arrays.arithmetic import astype, elementwise, where
 from jitdnn.graph.arrays.computing import refuse
 from jitdnn.graph.arrays.reductions import sum_
 from jitdnn.graph.arrays.shaping import reshape, transpose, with_rank
-from jitdnn.graph.tracer import Tracer, implements, trace_of, unsupported
+from jitdnn.graph.refusals import unsupported
+from jitdnn.graph.tracer import Tracer, all_lifted, implements
 from jitdnn.operators.matmul import MatMul
 
 
 @implements(np.matmul, np.linalg.matmul)
 def matmul(a: Any, b: Any, dtype: Any = None, **more: Any) -> Tracer:
     refuse("numpy.matmul", more)
-    a, b = _lifted(a, b)
+    a, b = all_lifted(a, b)
     if a.ndim == 0 or b.ndim == 0:
         raise InvalidArgumentsError("matmul takes no single numbers; use * for those")
     rank = max(a.ndim, b.ndim, 2)
@@ -50,11 +51,6 @@ def _product(a: Tracer, b: Tracer, dtype: np.dtype[Any]) -> Tracer:
     if not (a.dtype == b.dtype and is_float(a.dtype) and a.dtype.itemsize == 2 and dtype == "f4"):
         a, b = astype(a, dtype), astype(b, dtype)
     return a.trace.apply(MatMul(), {"src": a, "weights": b}, dtype=dtype)["dst"]
-
-
-def _lifted(*things: Any) -> list[Tracer]:
-    trace = trace_of(*things)
-    return [trace.lifted(each) for each in things]
 
 
 class _Labelled(NamedTuple):
@@ -101,7 +97,7 @@ def _contracted(a: _Labelled, b: _Labelled, kept: Sequence[Hashable], dtype: Any
 
 @implements(np.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tracer:
-    a, b = _lifted(a, b)
+    a, b = all_lifted(a, b)
     pair = axes if isinstance(axes, Sequence | np.ndarray) else (range(-axes, 0), range(axes))
     first, second = (normalize_axis_tuple(own, x.ndim) for own, x in zip(pair, (a, b), strict=True))
     if [a.shape[dim] for dim in first] != [b.shape[dim] for dim in second]:
@@ -117,25 +113,25 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tracer:
 @implements(np.dot, "dot")
 def dot(a: Any, b: Any, out: Any = None) -> Tracer:
     refuse("numpy.dot", {"out": out})
-    a, b = _lifted(a, b)
+    a, b = all_lifted(a, b)
     return tensordot(a, b, (-1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else 0)
 
 
 @implements(np.inner)
 def inner(a: Any, b: Any) -> Tracer:
-    a, b = _lifted(a, b)
+    a, b = all_lifted(a, b)
     return tensordot(a, b, (-1, -1) if a.ndim and b.ndim else 0)
 
 
 @implements(np.outer)
 def outer(a: Any, b: Any) -> Tracer:
-    a, b = (reshape(x, x.size) for x in _lifted(a, b))
+    a, b = (reshape(x, x.size) for x in all_lifted(a, b))
     return tensordot(a, b, 0)
 
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Tracer:
-    a, b = (reshape(x, x.size) for x in _lifted(a, b))
+    a, b = (reshape(x, x.size) for x in all_lifted(a, b))
     return tensordot(a, b, 1)
 
 
@@ -143,7 +139,7 @@ def vdot(a: Any, b: Any) -> Tracer:
 def vecdot(a: Any, b: Any, axis: int = -1, **more: Any) -> Any:
     """A product and a sum, which fuse. As matrices, the vectors would be single rows."""
     refuse("numpy.vecdot", {**more, "axis": None if axis == -1 else axis})
-    a, b = _lifted(a, b)
+    a, b = all_lifted(a, b)
     if not a.ndim or a.shape[-1:] != b.shape[-1:]:
         raise InvalidArgumentsError(f"vecdot: cannot multiply the shapes {a.shape} and {b.shape}")
     terms = a * b
@@ -158,7 +154,7 @@ def einsum(
     refuse("numpy.einsum", more)
     if not isinstance(subscripts, str):
         raise unsupported("numpy.einsum with lists of axes", "give the subscripts as a string")
-    arrays = _lifted(*operands)
+    arrays = all_lifted(*operands)
     dtype = np.result_type(*(x.dtype for x in arrays)) if dtype is None else dtype
     inputs, wanted = _parsed(subscripts, [x.ndim for x in arrays])
     sizes: dict[Hashable, int] = {}

@@ -11,7 +11,7 @@ from jitdnn.core.data_types import data_type, data_type_of
 from jitdnn.core.tracing import Formula, Traced, apply
 from jitdnn.graph.arrays.shaping import with_rank
 from jitdnn.graph.folding import as_constant
-from jitdnn.graph.patterns import number_in
+from jitdnn.graph.queries import number_in
 from jitdnn.graph.tracer import Tracer
 from jitdnn.operators.compute import Compute
 from jitdnn.operators.convolution import Convolution

@@ -21,7 +21,8 @@ from jitdnn.graph.arrays.shaping import (
     with_size,
 )
 from jitdnn.graph.arrays.slicing import as_integer, between, flip, sliced
-from jitdnn.graph.tracer import Tracer, implements, unsupported
+from jitdnn.graph.refusals import unsupported
+from jitdnn.graph.tracer import Tracer, implements
 
 _MODES = "constant", "edge", "reflect", "symmetric", "wrap"
 

@@ -20,7 +20,8 @@ from jitdnn.graph.arrays.arithmetic import astype, full_like
 from jitdnn.graph.arrays.computing import compute, refuse
 from jitdnn.graph.arrays.shaping import reshape, with_rank
 from jitdnn.graph.arrays.ufuncs import in_signed_order
-from jitdnn.graph.tracer import Tracer, implements, trace_of, unsupported
+from jitdnn.graph.refusals import unsupported
+from jitdnn.graph.tracer import Tracer, implements, trace_of
 from jitdnn.operators.eager import DType
 from jitdnn.operators.layouts import any_axes
 

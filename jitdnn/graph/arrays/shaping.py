@@ -10,8 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints, broadcast_dims
+from jitdnn.graph.refusals import unsupported
 from jitdnn.graph.sizes import is_size
-from jitdnn.graph.tracer import Tracer, implements, unsupported
+from jitdnn.graph.tracer import Tracer, implements
 from jitdnn.operators.views import Alias, Broadcast, Reshape, Transpose, Viewing
 
 

@@ -16,7 +16,7 @@ from jitdnn.core.layout import Ints
 from jitdnn.core.tracing import LEAVES
 from jitdnn.graph.arrays.shaping import broadcast_to, reshape, viewed, with_size
 from jitdnn.graph.graph import Equation, Graph, Value
-from jitdnn.graph.patterns import is_cast, is_same, number_in, widens
+from jitdnn.graph.queries import is_cast, is_same, number_in, widens
 from jitdnn.graph.rewriting import Rewrite, inputs_of, rewritten
 from jitdnn.graph.sizes import examples_of, index_of, is_symbolic
 from jitdnn.graph.tracer import Tracer

@@ -4,9 +4,15 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jitdnn.codegen.target import CACHE_LINE
 from jitdnn.graph.graph import Value
+
+# Buffers are compared in pairs, and so only this many at a time. Most programs have fewer.
+_BATCH = 4096
+
+_Numbers = NDArray[np.int64]
 
 
 class Arena(NamedTuple):
@@ -26,15 +32,37 @@ def plan_arena(uses: Sequence[Collection[Value]], needs: Mapping[Value, int]) ->
         for buffer in buffers:
             lives[buffer] = lives.get(buffer, (time,))[0], time
     room = {buffer: size + -size % CACHE_LINE for buffer, size in needs.items()}
-    by_size = sorted(lives, key=room.__getitem__, reverse=True)
-    first, last = np.array([lives[each] for each in by_size], np.int64).reshape(-1, 2).T
-    starts, ends = np.zeros((2, len(by_size)), np.int64)
-    for n, size in enumerate(map(room.__getitem__, by_size)):
+    # For each buffer, in the order of their first uses.
+    first, last = np.array([*lives.values()], np.int64).reshape(-1, 2).T
+    sizes = np.array([room[buffer] for buffer in lives], np.int64)
+    starts = np.zeros_like(sizes)
+    for begin in range(0, len(lives), _BATCH):
+        alive, batch = np.flatnonzero(last[:begin] >= first[begin]), slice(begin, begin + _BATCH)
+        taken = _joined(starts[alive], starts[alive] + sizes[alive])
+        starts[batch] = _fitted(first[batch], last[batch], sizes[batch], taken)
+    offsets = dict(zip(lives, starts.tolist(), strict=True))
+    return Arena(offsets, room, int((starts + sizes).max(initial=0)))
+
+
+def _joined(starts: _Numbers, ends: _Numbers) -> tuple[_Numbers, _Numbers]:
+    """The starts and ends of the unbroken runs that some ranges make, which do not overlap."""
+    starts, ends = starts[starts < ends], ends[starts < ends]
+    return np.setdiff1d(starts, ends), np.setdiff1d(ends, starts)
+
+
+def _fitted(
+    first: _Numbers, last: _Numbers, sizes: _Numbers, taken: tuple[_Numbers, _Numbers]
+) -> _Numbers:
+    """Where each buffer starts, outside the ranges that are `taken`."""
+    by_size = np.argsort(-sizes, kind="stable")
+    first, last = first[by_size], last[by_size]
+    starts, ends = np.zeros((2, len(sizes)), np.int64)
+    for n, size in enumerate(sizes[by_size]):
         neighbours = np.flatnonzero((first[:n] <= last[n]) & (last[:n] >= first[n]))
-        neighbours = neighbours[starts[neighbours].argsort()]
-        free_from = np.maximum.accumulate(np.append(0, ends[neighbours]))
-        fits = np.append(starts[neighbours] - free_from[:-1] >= size, True)
+        lows, highs = np.append(taken[0], starts[neighbours]), np.append(taken[1], ends[neighbours])
+        order = lows.argsort()
+        free_from = np.maximum.accumulate(np.append(0, highs[order]))
+        fits = np.append(lows[order] - free_from[:-1] >= size, True)
         starts[n] = free_from[fits.argmax()]
         ends[n] = starts[n] + size
-    offsets = dict(zip(by_size, starts.tolist(), strict=True))
-    return Arena(offsets, room, int(ends.max(initial=0)))
+    return starts[by_size.argsort()]

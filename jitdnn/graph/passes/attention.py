@@ -17,7 +17,8 @@ from jitdnn.graph.arrays import arithmetic
 from jitdnn.graph.arrays.shaping import broadcast_to, reshape, swapaxes, with_size
 from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.passes.masks import Mask, Masking, corner_of, masking_for
-from jitdnn.graph.patterns import Matcher, Pattern, is_cast, is_same, number_in, widens
+from jitdnn.graph.patterns import Matcher, Pattern
+from jitdnn.graph.queries import is_cast, is_same, number_in, widens
 from jitdnn.graph.rewriting import Rewrite, after_views, applied, inputs_of, rewritten
 from jitdnn.graph.sizes import examples_of
 from jitdnn.graph.tracer import Tracer

@@ -12,7 +12,7 @@ from jitdnn.core.data_types import data_type, data_type_of
 from jitdnn.core.tracing import Formula, Traced
 from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.passes.fusion import MOST_INPUTS, MOST_STEPS, as_stored
-from jitdnn.graph.patterns import is_same
+from jitdnn.graph.queries import is_same
 from jitdnn.graph.rewriting import Rewrite, after_views, before_views, rewritten
 from jitdnn.graph.tracer import Trace, Tracer
 from jitdnn.operators.compute import Compute

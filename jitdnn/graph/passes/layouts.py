@@ -53,10 +53,9 @@ class Placed(NamedTuple):
 
 class _Use(NamedTuple):
     user: Equation
-    # What it reads, how that lies, and the views that lead to it.
+    # What it reads, and how that lies.
     viewed: Value
     layout: Strided
-    path: Sequence[Equation]
 
 
 @dataclass(frozen=True)
@@ -92,6 +91,8 @@ class _Placer:
         self._arrays: dict[Value, Array] = {}
         self._equations: list[Equation] = []
         self._slots: dict[Equation, dict[str, Place]] = {}
+        # The first name that each part has in a concatenation whose slots are known.
+        self._part_names: dict[tuple[Equation, Value], str] = {}
 
     def placed(self) -> Placed:
         graph = self._graph
@@ -179,12 +180,12 @@ class _Placer:
 
     def _within_concat(self, value: Value, preferred: Strided) -> Place | None:
         """Its part of a concatenation, if its axes can keep their order and its vectors whole."""
-        for user, viewed, layout, path in self._uses(value, preferred):
-            if not isinstance(user.operator, Concat) or not _undone(path, layout):
+        for user, viewed, layout in self._uses(value, preferred):
+            if not isinstance(user.operator, Concat) or not self._undone(viewed, layout, value):
                 continue
-            name = next(name for name, each in user.inputs.items() if each is viewed)
-            buffer, slot = self._slots_of(user, user.operator, layout.order)[name]
-            own = _undone(path, slot)
+            slots = self._slots_of(user, user.operator, layout.order)
+            buffer, slot = slots[self._part_names[user, viewed]]
+            own = self._undone(viewed, slot, value)
             if own and own.order == preferred.order and _has_vectors(own):
                 return Place(buffer, own)
         return None
@@ -199,6 +200,7 @@ class _Placer:
             for name, value in equation.inputs.items():
                 part = Slice(tuple(starts), value.shape, (1,) * len(starts))
                 slots[name] = Place(buffer, part.viewed(whole))
+                self._part_names.setdefault((equation, value), name)
                 starts[concat.axis] += value.shape[concat.axis]
         return self._slots[equation]
 
@@ -232,27 +234,29 @@ class _Placer:
 
     def _sparing_copies(self, value: Value, preferred: Strided) -> Strided:
         """The layout that the first reshape after a kernel needs, if it cannot do with this one."""
-        for user, viewed, _, path in self._uses(value, preferred):
+        for user, viewed, _ in self._uses(value, preferred):
             if isinstance(user.operator, Reshape):
-                return _undone(path, Strided.dense(viewed.shape)) or preferred
+                return self._undone(viewed, Strided.dense(viewed.shape), value) or preferred
         return preferred
 
     def _uses(self, value: Value, layout: Strided) -> Iterator[_Use]:
         """The kernels and copies that read a value, if it has this layout, through any views."""
-        pending: list[tuple[Value, Strided, list[Equation]]] = [(value, layout, [])]
-        for viewed, own, path in pending:
+        pending = [(value, layout)]
+        for viewed, own in pending:
             for user in filter(None, self._users[viewed]):
                 if isinstance(user.operator, Viewing) and (onward := user.operator.viewed(own)):
-                    pending.append((user.result, onward, [*path, user]))
+                    pending.append((user.result, onward))
                 else:
-                    yield _Use(user, viewed, own, path)
+                    yield _Use(user, viewed, own)
 
-
-def _undone(views: Sequence[Equation], layout: Strided | None) -> Strided | None:
-    for view in reversed(views):
-        if layout and isinstance(view.operator, Viewing):
-            layout = view.operator.undone(layout, view.inputs["src"].shape)
-    return layout
+    def _undone(self, viewed: Value, layout: Strided | None, source: Value) -> Strided | None:
+        """How a value must lie for a view of it to have this layout, if that can be done."""
+        while layout and viewed is not source:
+            view = self._producers[viewed]
+            assert isinstance(view.operator, Viewing)
+            viewed = view.inputs["src"]
+            layout = view.operator.undone(layout, viewed.shape)
+        return layout
 
 
 def _convolutions_order(equation: Equation, name: str) -> Ints | None:

@@ -11,7 +11,7 @@ from jitdnn.core.layout import Ints
 from jitdnn.graph.constants import Constant
 from jitdnn.graph.folding import as_constant
 from jitdnn.graph.graph import Value
-from jitdnn.graph.patterns import is_same
+from jitdnn.graph.queries import is_same
 from jitdnn.graph.sizes import is_symbolic
 from jitdnn.graph.tracer import Trace, Tracer
 from jitdnn.operators.eager import Array, DType

@@ -15,7 +15,8 @@ from jitdnn.core.traced_math import sqrt
 from jitdnn.core.tracing import Traced
 from jitdnn.graph.arrays.arithmetic import elementwise
 from jitdnn.graph.graph import Equation, Graph
-from jitdnn.graph.patterns import ROW, Matcher, Pattern, is_same, number_in
+from jitdnn.graph.patterns import ROW, Matcher, Pattern
+from jitdnn.graph.queries import is_same, number_in
 from jitdnn.graph.rewriting import Rewrite, after_views, applied, before_views, inputs_of, rewritten
 from jitdnn.graph.sizes import examples_of
 from jitdnn.graph.tracer import Tracer

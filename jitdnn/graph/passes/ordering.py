@@ -8,16 +8,14 @@ from dataclasses import replace
 from math import prod
 
 from jitdnn.graph.graph import Graph, Value
+from jitdnn.graph.queries import with_viewed
 from jitdnn.graph.sizes import examples_of
 from jitdnn.operators.views import Viewing
 
 
 def hoist_equations(graph: Graph) -> Graph:
     # Outputs have their arrays from the start of a call, and views need none.
-    free = set(graph.outputs)
-    for equation in reversed(graph.equations):
-        if isinstance(equation.operator, Viewing) and equation.result in free:
-            free.add(equation.inputs["src"])
+    free = with_viewed(graph, graph.outputs)
     # For each value that a kernel computes, or that views one, the place after which it is ready.
     ready: dict[Value, int] = {}
     places = {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jitdnn.core.layout import Ints
 from jitdnn.graph.graph import Equation, Graph, Value
-from jitdnn.graph.patterns import number_in
+from jitdnn.graph.queries import number_in
 from jitdnn.graph.rewriting import Rewrite, after_views, inputs_of, rewritten
 from jitdnn.graph.sizes import examples_of, is_symbolic
 from jitdnn.graph.tracer import Tracer

@@ -9,8 +9,8 @@ from functools import partial
 from math import prod
 
 from jitdnn.graph.graph import Equation, Graph
-from jitdnn.graph.patterns import is_same
-from jitdnn.graph.rewriting import inputs_of, rewritten
+from jitdnn.graph.queries import is_same
+from jitdnn.graph.rewriting import MOST_VIEWS, inputs_of, rewritten
 from jitdnn.graph.tracer import Trace, Tracer
 from jitdnn.operators.compute import summed_to
 from jitdnn.operators.inner_product import InnerProduct
@@ -55,16 +55,16 @@ def _with_batch_axes_apart(trace: Trace, equation: Equation) -> list[Tracer] | N
     return [dst.reshape(equation.result.shape)]
 
 
-def _before_merging(x: Tracer) -> Tracer:
+def _before_merging(x: Tracer, views: int = MOST_VIEWS) -> Tracer:
     """The same matrices, with the batch axes that they had before any reshapes."""
     view = x.trace.producers.get(x.value)
-    if view is None or not isinstance(view.operator, Reshape | Transpose):
+    if not views or view is None or not isinstance(view.operator, Reshape | Transpose):
         return x
     src = Tracer(x.trace, view.inputs["src"])
     if isinstance(view.operator, Reshape):
-        return _before_merging(src) if is_same(src.shape[-2:], x.shape[-2:]) else x
+        return _before_merging(src, views - 1) if is_same(src.shape[-2:], x.shape[-2:]) else x
     swaps_last_two = view.operator.axes == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
-    return _before_merging(src).swapaxes(-1, -2) if swaps_last_two else x
+    return _before_merging(src, views - 1).swapaxes(-1, -2) if swaps_last_two else x
 
 
 def _linear_gradients(trace: Trace, equation: Equation) -> list[Tracer] | None:

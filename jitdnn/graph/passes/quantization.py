@@ -27,7 +27,7 @@ from jitdnn.graph.graph import Equation, Graph, Value
 from jitdnn.graph.passes.dead_code import remove_dead_code
 from jitdnn.graph.passes.padding import is_filled
 from jitdnn.graph.passes.views import simplify_views
-from jitdnn.graph.patterns import is_cast, is_same, number_in
+from jitdnn.graph.queries import is_cast, is_same, number_in
 from jitdnn.graph.rewriting import Rewrite, after_views, inputs_of, rewritten
 from jitdnn.graph.sizes import is_symbolic
 from jitdnn.graph.tracer import Tracer

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitdnn.core.data_types import data_type
 from jitdnn.graph.graph import Equation, Graph, Value
-from jitdnn.graph.patterns import is_cast, is_same, widens
+from jitdnn.graph.queries import is_cast, is_same, widens
 from jitdnn.graph.rewriting import Rewrite, after_views, inputs_of, rewritten
 from jitdnn.graph.sizes import examples_of
 from jitdnn.graph.tracer import Trace, Tracer

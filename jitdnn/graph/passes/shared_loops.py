@@ -4,6 +4,7 @@ So an optimiser's update reads each tensor once, and a value that must be stored
 still in a register. This runs after `epilogues.py`, since an epilogue has only one result.
 """
 
+from bisect import bisect_left, insort
 from collections import defaultdict
 from dataclasses import replace
 from typing import cast
@@ -33,11 +34,12 @@ class _Order:
     def __init__(self, graph: Graph) -> None:
         self.equations: dict[int, Equation] = {}
         self._writer: dict[Value, int] = {}
-        self._readers: dict[Value, set[int]] = defaultdict(set)
+        # In rising order, since a weight in an unrolled loop has thousands.
+        self._readers: dict[Value, list[int]] = defaultdict(list)
         for place, equation in enumerate(graph.equations):
             self._put(place, equation)
         for value in graph.needed:
-            self._readers[value].add(len(graph.equations))
+            self._readers[value].append(len(graph.equations))
 
     def neighbours(self, place: int) -> list[int]:
         """From the latest, the formulas that write what this one reads, or last read the same."""
@@ -45,21 +47,22 @@ class _Order:
         for value in inputs:
             found.add(self._writer.get(value, -1))
             if sizes_of(value) and sizes_of(value) == sizes_of(*inputs):
-                found.add(max((n for n in self._readers[value] if n < place), default=-1))
+                before = bisect_left(self._readers[value], place)
+                found.add(self._readers[value][before - 1] if before else -1)
         formulas = (n for n in found if n >= 0 and isinstance(self.equations[n].operator, Compute))
         return sorted(formulas, reverse=True)
 
     def join(self, earlier: int, later: int) -> int:
         """Joins the two if it can, and gives the place that the later one then has."""
         first, second = self.equations[earlier], self.equations[later]
-        if all(n >= later for value in first.results.values() for n in self._readers[value]):
+        if all(n >= later for value in first.results.values() for n in self._readers[value][:1]):
             place = later
         elif all(self._writer.get(value, -1) <= earlier for value in second.inputs.values()):
             place = earlier
         else:
             return later
         values = *second.results.values(), *first.results.values()
-        results = [value for value in values if self._readers[value] - {later}]
+        results = [value for value in values if any(n != later for n in self._readers[value])]
         group = Group()
         group.add(second)
         if len(results) > _MOST_RESULTS or not _have_one_loop(first, second, results):
@@ -68,16 +71,16 @@ class _Order:
             return later
         group.add(first)
         for old in earlier, later:
-            for value in self.equations.pop(old).inputs.values():
-                self._readers[value].discard(old)
+            for value in set(self.equations.pop(old).inputs.values()):
+                del self._readers[value][bisect_left(self._readers[value], old)]
         self._put(place, group.fused(results))
         return place
 
     def _put(self, place: int, equation: Equation) -> None:
         self.equations[place] = equation
         self._writer.update(dict.fromkeys(equation.results.values(), place))
-        for value in equation.inputs.values():
-            self._readers[value].add(place)
+        for value in set(equation.inputs.values()):
+            insort(self._readers[value], place)
 
 
 def _have_one_loop(first: Equation, second: Equation, results: list[Value]) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from jitdnn.graph.arrays.slicing import between
 from jitdnn.graph.constants import Constant
 from jitdnn.graph.graph import Equation, Graph, Value
+from jitdnn.graph.queries import with_viewed
 from jitdnn.graph.rewriting import Rewrite, rewritten
 from jitdnn.graph.sizes import examples_of
 from jitdnn.graph.tracer import Tracer
@@ -22,7 +23,6 @@ from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.operators.matmul import MatMul
 from jitdnn.operators.operator import Operator
 from jitdnn.operators.quantized_product import QuantizedProduct
-from jitdnn.operators.views import Viewing
 from jitdnn.operators.weighted import Weighted
 
 
@@ -44,10 +44,8 @@ def merge_siblings(graph: Graph) -> Graph:
 
 def _groups(graph: Graph) -> list[list[Equation]]:
     """Another input's product ends a group, so that no result is held long before its use."""
-    returned = set(graph.needed)  # These are written straight to the caller's arrays.
-    for equation in reversed(graph.equations):
-        if isinstance(equation.operator, Viewing) and equation.result in returned:
-            returned.add(equation.inputs["src"])
+    # These are written straight to the caller's arrays.
+    returned = with_viewed(graph, graph.needed)
     groups: list[list[Equation]] = []
     source, open_groups = None, dict[object, list[Equation]]()
     for equation in graph.equations:
