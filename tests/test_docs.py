@@ -1,10 +1,12 @@
-"""The manual's snippets run, its commands are valid, and its links lead somewhere."""
+"""The manual's snippets run, its commands work, and its links lead somewhere."""
 
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -38,11 +40,14 @@ def snippets(page, language):
     return ["\n" * (fence.map[0] + 1) + fence.content for fence in fences]
 
 
-def command_lines(page):
-    """The words after `jitdnn` on each shell line that has it."""
+def commands(page, program):
+    """The words after `program`, for each shell line that runs it."""
+    return [words[1:] for words in shell_lines(page) if words[0] == program]
+
+
+def shell_lines(page):
     lines = "".join(snippets(page, "sh")).replace("\\\n", " ").splitlines()
-    split = (shlex.split(line.replace("KIND", "pool"), comments=True) for line in lines)
-    return [words[words.index("jitdnn") + 1 :] for words in split if "jitdnn" in words]
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
 def links(page):
@@ -57,8 +62,12 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def for_pages(wanted=bool):
-    return pytest.mark.parametrize("page", list(filter(wanted, PAGES)), ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", list(filter(wanted, PAGES)), ids=name_of)
 
 
 @pytest.fixture
@@ -99,17 +108,66 @@ def test_the_snippets_run(page, monkeypatch):
 
 
 @pytest.mark.usefixtures("_scratch_checkout")
-@for_pages(command_lines)
-def test_the_commands_are_valid(page):
-    for command, *arguments in command_lines(page):
+@for_pages(lambda page: commands(page, "jitdnn"))
+def test_the_commands_run(page, stress):
+    """Layers of real sizes take minutes, so the short form only reads their options and sizes."""
+    for command, *arguments in commands(page, "jitdnn"):
         if "--plot" in arguments and not find_spec("matplotlib"):
             continue
-        if "model.onnx" in arguments:
-            arguments += ["--time", "0"] if command == "bench" else []
-        elif command in ("bench", "tune"):  # Their options and problems are read, but not timed.
+        if command in ("bench", "tune") and (stress or "model.onnx" in arguments):
+            arguments += ["--time", "0.01"]
+        elif command in ("bench", "tune"):
             cli.commands.commands[command].make_context(command, list(arguments))
             command, arguments = "bench", [*arguments, "--list"]
         assert cli.main([command, *arguments]) == 0, arguments
+
+
+@pytest.mark.usefixtures("_scratch_checkout")
+@for_pages(lambda page: snippets(page, "benchdnn"))
+def test_the_batch_files_are_read(page, capsys):
+    for text in snippets(page, "benchdnn"):
+        Path("layers.txt").write_text(text)
+        assert cli.main(["bench", "ip", "--batch", "layers.txt", "--list"]) == 0
+        assert capsys.readouterr().out
+
+
+@for_pages(lambda page: snippets(page, "dockerfile"))
+def test_the_settings_for_an_image_are_accepted(page, tmp_path):
+    for text in snippets(page, "dockerfile"):
+        keyword, *pairs = text.split()
+        assert keyword == "ENV"
+        settings = dict(pair.split("=") for pair in pairs)
+        assert all(name in (ROOT / "docs/runtime.md").read_text("utf-8") for name in settings)
+        environment = os.environ | settings | {"JITDNN_CACHE_DIR": str(tmp_path)}
+        subprocess.run([sys.executable, "-m", "jitdnn", "info"], env=environment, check=True)
+
+
+@for_pages(lambda page: commands(page, "python"))
+def test_the_scripts_exist_and_have_those_options(page):
+    for script, *arguments in commands(page, "python"):
+        assert (ROOT / script).is_file()
+        if options := [word for word in arguments if word.startswith("--")]:
+            pytest.importorskip("transformers")
+            usage = subprocess.check_output([sys.executable, ROOT / script, "--help"], text=True)
+            assert set(options) <= set(re.findall(r"--[\w-]+", usage))
+
+
+@for_pages(lambda page: commands(page, "pip") or commands(page, "make"))
+def test_the_extras_and_targets_exist(page):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for arguments in commands(page, "pip"):
+        for extras in re.findall(r"\[(.+?)\]", " ".join(arguments)):
+            assert set(extras.split(",")) <= set(project["optional-dependencies"])
+    for arguments in commands(page, "make"):
+        subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
+
+
+@for_pages()
+def test_no_code_block_escapes_these_tests(page):
+    """`text` is for output, formulas and diagrams."""
+    kinds = {token.info for token in tokens(page) if token.type in ("fence", "code_block")}
+    assert kinds <= {"python", "c", "sh", "benchdnn", "dockerfile", "text"}
+    assert {words[0] for words in shell_lines(page)} <= {"jitdnn", "python", "pip", "make"}
 
 
 @for_pages()
@@ -131,6 +189,6 @@ def test_the_source_files_that_are_named_exist():
     assert {name for name in names if not any(p.match(name) for p in paths)} <= made_at_run_time
 
 
-def test_the_readme_lists_every_page():
-    readme, *others = PAGES
-    assert {f"docs/{page.name}" for page in others} <= set(links(readme))
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    assert {page.name for page in PAGES} - {index.name} <= set(links(index))
