@@ -6,10 +6,10 @@ most that were ever needed at once.
 """
 
 import ctypes
-import threading
 import weakref
 from bisect import bisect
 from collections import deque
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -31,9 +31,9 @@ class Share:
     """The right to so many bytes in each call. The heap holds no more than all the shares allow."""
 
     def __init__(self, size: int) -> None:
-        self._heap = _heap()
-        self._heap.budgets[key := object()] = _CALLS_ALIVE * size
+        self._heap, key = _heap(), object()
         weakref.finalize(self, self._heap.withdraw, key).atexit = False
+        self._heap.budgets[key] = _CALLS_ALIVE * size
 
     def take(self, size: int, lasts: bool = False) -> Block | None:
         """Uninitialized, and on a cache line. None if the caller must allocate it another way.
@@ -57,12 +57,17 @@ class _Loan(weakref.ref[Block]):
 class _Heap:
     """One range of addresses, in which a block usually takes the lowest gap that it fits.
 
-    Nothing waits for the lock, since a signal handler or a forked child might wait for ever.
+    Nothing waits for its turn, since a signal handler might wait for ever. An interrupt or a fork
+    may cut a change short, and the next one then works out the gaps again from the loans.
     """
 
     def __init__(self, pages: system.Pages | None) -> None:
         self.budgets: dict[object, int] = {}
-        self._pages, self._lock = pages, threading.Lock()
+        self._pages, self._size = pages, 0
+        # The one key is None. Unlike a lock, it tells an interrupted caller whether it got in.
+        self._turn: dict[None, object] = {}
+        system.after_fork(self._turn.clear)
+        self._is_half_changed = False
         # The bytes in all blocks; and since the last trim, the most of those and the highest end.
         self._used = self._peak = self._top = 0
         # The numbers of the huge pages that blocks have touched.
@@ -70,39 +75,60 @@ class _Heap:
         self._loans: dict[int, _Loan] = {}
         # Blocks die at any time and in any thread, so they only leave word here.
         self._returned = deque[_Loan]()
-        self._gaps: list[tuple[int, int]] = []
         if pages is not None:
             address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
             self._skipped = -address % HUGE_PAGE
             self._base = address + self._skipped
-            self._gaps.append((0, len(pages) - self._skipped))
+            self._size = len(pages) - self._skipped
+        self._gaps = [(0, self._size)]
 
     def take(self, size: int, lasts: bool) -> Block | None:
-        if not self._lock.acquire(blocking=False):
-            return None
-        try:
-            self._collect()
-            size += -size % ALIGNMENT
-            found = self._fit(size, lasts)
-            return None if found is None else self._lend(*found, size)
-        finally:
-            self._lock.release()
+        return self._change(self._take, size + -size % ALIGNMENT, lasts)
 
     def withdraw(self, key: object) -> None:
-        del self.budgets[key]
+        self.budgets.pop(key, None)
         self.trim()
 
     def trim(self) -> None:
-        if not self._lock.acquire(blocking=False):
-            return
+        if self._pages is not None:
+            self._change(self._trim)
+
+    def _change(self, change: Callable[..., Block | None], *arguments: object) -> Block | None:
+        """Does nothing if another change is under way."""
+        own = object()
         try:
+            if self._turn.setdefault(None, own) is not own:
+                return None
+            if self._is_half_changed:
+                self._recount()
+            self._is_half_changed = True
             self._collect()
-            for start, stop in self._gaps:
-                self._discard(start, stop)
-            self._peak = self._used
-            self._top = max((loan.stop for loan in self._loans.values()), default=0)
+            result = change(*arguments)
+            self._is_half_changed = False
+            return result
         finally:
-            self._lock.release()
+            # Python runs signal handlers after calls, so there is none here.
+            if None in self._turn and self._turn[None] is own:
+                del self._turn[None]
+
+    def _take(self, size: int, lasts: bool) -> Block | None:
+        found = self._fit(size, lasts)
+        return None if found is None else self._lend(*found, size)
+
+    def _trim(self) -> None:
+        for start, stop in self._gaps:
+            self._discard(start, stop)
+        self._peak = self._used
+        self._top = max((loan.stop for loan in self._loans.values()), default=0)
+
+    def _recount(self) -> None:
+        starts = sorted(self._loans)
+        stops = [self._loans[start].stop for start in starts]
+        between = zip([0, *stops], [*starts, self._size], strict=True)
+        self._gaps = [(low, high) for low, high in between if low < high]
+        self._used = sum(stops) - sum(starts)
+        # A block may have left the queue and not yet the loans.
+        self._returned.extend([loan for loan in self._loans.values() if loan() is None])
 
     def _fit(self, size: int, lasts: bool) -> tuple[int, int] | None:
         """The number of a gap, and a place in it."""
@@ -150,6 +176,8 @@ class _Heap:
         while self._returned:
             loan = self._returned.popleft()
             start, stop = loan.start, loan.stop
+            if self._loans.get(start) is not loan:  # `_recount` has queued it twice.
+                continue
             del self._loans[start]
             self._used -= stop - start
             first = last = bisect(gaps, (start, stop))

@@ -1,4 +1,6 @@
 import gc
+import itertools
+import sys
 from ctypes import addressof
 
 import numpy as np
@@ -83,3 +85,43 @@ def test_a_view_keeps_a_result_alive_beyond_its_function(own_heap):
     del double
     gc.collect()
     assert (kept == 2).all()
+
+
+def is_interrupted(work, turn):
+    """Raises at one of the places in the heap's code where Python would run a signal handler."""
+    places = itertools.count()
+
+    def profiler(frame, event, _):
+        is_place = event in ("call", "c_return") and frame.f_code.co_filename == heap.__file__
+        if is_place and next(places) == turn:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profiler)
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def test_an_interrupt_anywhere_loses_no_block_and_frees_none(own_heap):
+    share = heap.Share(5 * UNIT)
+    dead, kept = share.take(UNIT), share.take(UNIT)
+    start = addressof(dead)
+    np.frombuffer(kept, np.uint8)[:] = 1
+    del dead
+
+    def work():
+        share.take(UNIT), share.take(2 * UNIT)
+        heap.trim()
+
+    for turn in itertools.count():
+        if not is_interrupted(work, turn):
+            break
+        rest = share.take(UNIT), share.take(8 * UNIT)
+        assert [addressof(each) - start for each in rest] == [0, 2 * UNIT]
+        del rest
+    assert turn > 20
+    assert np.frombuffer(kept, np.uint8).all()
