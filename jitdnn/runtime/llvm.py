@@ -9,7 +9,6 @@ import errno
 import os
 import re
 import struct
-import threading
 import weakref
 from contextlib import suppress
 from functools import cache
@@ -23,8 +22,8 @@ from jitdnn.core.errors import OutOfMemoryError, error, status
 from jitdnn.runtime import backend
 from jitdnn.runtime.shelter import sheltered
 
-# llvmlite's own lock has no fork handler. Holding this one over a fork keeps that one free.
-_lock = threading.RLock()
+# llvmlite takes this `RLock` for each call, Numba's too, and has no fork handler for it.
+_lock = binding.ffi.lib._lock._lock
 system.hold_over_forks(_lock)
 
 # Each object's engine, and the objects that have died since the last load. Their callback is no
@@ -150,8 +149,21 @@ def _check_executable_memory() -> None:
         ) from None
 
 
-@atexit.register
-def _finish_compiling() -> None:
-    """An interrupted caller leaves its compile running, and an exit destroys LLVM's globals."""
-    with _lock:
-        pass
+class _LastAtExit:
+    """Waits for any thread that is in LLVM and lets no other in, as an exit destroys its globals.
+
+    Exit handlers that run after ours may need those threads. So it acts when `atexit` drops it,
+    which is once they all have run. Finalizers still can compile, on the exiting thread.
+    """
+
+    _is_exiting = False
+
+    def __call__(self) -> None:
+        self._is_exiting = True
+
+    def __del__(self) -> None:
+        if self._is_exiting:  # A child of `multiprocessing` may drop the handlers as it starts.
+            _lock.acquire()
+
+
+atexit.register(_LastAtExit())

@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import llvmlite.binding
 import numpy as np
 import pytest
 
@@ -141,12 +142,44 @@ def exit_in_the_midst_of_work(pause):
     time.sleep(pause)
 
 
+def output_of(script):
+    """What a fresh interpreter prints, which must exit cleanly."""
+    command, root = [sys.executable, "-c", script], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
 def test_exit_while_threads_compile_and_workers_run(stress):
     for round in range(4 if stress else 1):
-        script = f"from {__name__} import *; exit_in_the_midst_of_work({0.007 * round})"
-        command, root = [sys.executable, "-c", script], Path(__file__).parents[2]
-        done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
-        assert (done.returncode, done.stderr) == (0, "")
+        output_of(f"from {__name__} import *; exit_in_the_midst_of_work({0.007 * round})")
+
+
+def enter_llvm_on_a_daemon_thread():
+    is_inside = threading.Event()
+
+    def stay():
+        with llvmlite.binding.ffi.lib._lock:  # Every call of LLVM does this, whoever makes it.
+            is_inside.set()
+            time.sleep(0.3)
+            print("left LLVM")
+
+    threading.Thread(target=stay, daemon=True).start()
+    assert is_inside.wait(60)
+
+
+def test_exit_waits_for_a_compile_that_begins_during_the_last_exit_handler():
+    register = "import atexit; atexit.register(lambda: enter_llvm_on_a_daemon_thread())"
+    assert output_of(f"{register}; from {__name__} import *") == "left LLVM\n"
+
+
+def fork_while_another_library_is_in_llvm():
+    enter_llvm_on_a_daemon_thread()
+    in_fork(lambda: check_copy(2))
+
+
+def test_fork_waits_for_other_users_of_llvmlite():
+    run(fork_while_another_library_is_in_llvm)
 
 
 def interrupt_calls(rounds):
