@@ -1,6 +1,7 @@
 """The folders keep their order, their modules form no circle, and none reads another's secrets."""
 
 import ast
+import re
 from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -22,8 +23,10 @@ LAYERS = [
     {"__main__"},
 ]
 HEIGHT = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
-# NamedTuple's methods, and what a PyTorch module holds.
-STANDARD = {"_replace", "_fields", "_make", "_asdict", "_parameters"}
+# NamedTuple's methods.
+STANDARD = {"_replace", "_fields", "_make", "_asdict"}
+# The one module that may use the private names of PyTorch.
+PYTORCHS = "jitdnn.torch.private"
 
 PATHS = {
     ".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.glob("jitdnn/**/*.py")
@@ -55,17 +58,21 @@ def imports(module):
                     yield source, alias.name
 
 
-@cache
-def own_names(folder):
-    """Those of its functions, classes, attributes and variables."""
+def defined_in(modules):
+    """The names of their functions, classes, attributes and variables."""
     names = set()
-    for module in (each for each in PATHS if folder_of(each) == folder):
+    for module in modules:
         for node in nodes(module):
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 names.add(node.name)
             elif isinstance(getattr(node, "ctx", None), ast.Store):
                 names.add(getattr(node, "attr", getattr(node, "id", "")))
     return names
+
+
+@cache
+def own_names(folder):
+    return defined_in(each for each in PATHS if folder_of(each) == folder)
 
 
 def test_a_folder_imports_only_from_lower_ones():
@@ -86,10 +93,6 @@ def test_kernels_know_no_descriptor_attribute_or_argument():
     assert [m for m in kernels if unknown & {source for source, _ in imports(m)}] == []
 
 
-def is_pytorchs(attribute):
-    return ast.unparse(attribute).startswith(("torch.", "aten."))
-
-
 @pytest.mark.parametrize("folder", sorted(HEIGHT))
 def test_no_folder_reads_the_private_names_of_another(folder):
     foreign, found = set().union(*map(own_names, HEIGHT)) - own_names(folder) - STANDARD, []
@@ -99,6 +102,30 @@ def test_no_folder_reads_the_private_names_of_another(folder):
                 found.append(f"{module} imports {name} from {source}")
         for node in nodes(module):
             is_foreign = isinstance(node, ast.Attribute) and node.attr in foreign
-            if is_foreign and is_private(node.attr) and not is_pytorchs(node):
+            if is_foreign and is_private(node.attr) and module != PYTORCHS:
                 found.append(f"{module}:{node.lineno} reads {node.attr}")
     assert found == []
+
+
+def private_words(node):
+    """The names with a leading underscore that it reads, imports or spells in a string."""
+    if isinstance(node, ast.Attribute):
+        words = [node.attr]
+    elif isinstance(node, ast.alias):
+        words = node.name.split(".")
+    elif isinstance(node, ast.ImportFrom):
+        words = node.module.split(".")
+    elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.:]+", str(node.value)):
+        words = re.findall(r"(?:^|[.:])(_[a-zA-Z]\w*)", str(node.value))
+    else:
+        words = []
+    return set(filter(is_private, words))
+
+
+def test_one_file_uses_the_private_names_of_pytorch():
+    """`tests/torch/test_private.py` checks that none of our own names is one of PyTorch's too."""
+    others = [m for m in PATHS if folder_of(m) == "torch" and m != PYTORCHS]
+    suffixes, our_keys = {"_backward", "_cell"}, {"_format_version", "_jitdnn_latest_call"}
+    allowed = STANDARD | defined_in(others) | suffixes | our_keys
+    found = {(m, word) for m in others for node in nodes(m) for word in private_words(node)}
+    assert {(module, word) for module, word in found if word not in allowed} == set()

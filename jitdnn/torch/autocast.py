@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jitdnn.torch import private
 from jitdnn.torch.tensors import accepts, is_intercepted
 
 _thread = threading.local()
@@ -36,7 +37,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     ):
         return tensor.to(dtype)
     casts = _casts_of_region()
-    state = dtype, tensor._version, tensor.data_ptr(), torch.is_grad_enabled()
+    state = dtype, private.version(tensor), tensor.data_ptr(), torch.is_grad_enabled()
     if tensor not in casts or casts[tensor][0] != state:
         casts[tensor] = state, tensor.to(dtype)
     return casts[tensor][1]

@@ -1,14 +1,14 @@
 """Batch normalization."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from jitdnn.operators.normalization import Normalization
+from jitdnn.torch import private
 from jitdnn.torch.gradient import Gradients
 from jitdnn.torch.layer import SLOWER, UNSUITED, Layer
 from jitdnn.torch.library import Fill, torch_operator
@@ -25,7 +25,10 @@ _INFERENCE_WORK = 1 / 4
 _MOST_CHANNELS_LAST = 64
 
 
-class _Norm(Layer, _BatchNorm):
+class _Norm(Layer, private.BatchNorm):
+    # Those that its input may have.
+    _ranks: ClassVar[tuple[int, ...]]
+
     def forward(self, input: Tensor) -> Any:
         if self._is_small(input, "batch_norm", 1 if self.training else _INFERENCE_WORK):
             return self._in_pytorch(input)
@@ -47,17 +50,18 @@ class _Norm(Layer, _BatchNorm):
 
     def _in_pytorch(self, x: Tensor) -> Any:
         """Inference is so quick that it must make up for `_is_small`, like `_weight_and_bias`."""
-        mean, variance = self._buffers.get("running_mean"), self._buffers.get("running_var")
-        if self.training or mean is None or variance is None:
+        own = private.buffers(self)
+        mean, variance = own.get("running_mean"), own.get("running_var")
+        if self.training or mean is None or variance is None or x.dim() not in self._ranks:
             return super().forward(x)
-        self._check_input_dim(x)  # type: ignore[no-untyped-call]
         return functional.batch_norm(x, mean, variance, *self._weight_and_bias(), eps=self.eps)
 
     def _objection(self, x: Tensor, *per_channel: Tensor | None) -> str | None:
         given = [each for each in per_channel if each is not None]
         if reason := objection(x) or (objection(*given) if given else None):
             return reason
-        self._check_input_dim(x)  # type: ignore[no-untyped-call]
+        if x.dim() not in self._ranks:
+            return UNSUITED
         channels, running = x.shape[1], [each for each in per_channel[2:] if each is not None]
         fits = (
             all(each.shape == (channels,) for each in given)
@@ -92,13 +96,19 @@ class _Norm(Layer, _BatchNorm):
 class BatchNorm1d(_Norm, nn.BatchNorm1d):
     """`nn.BatchNorm1d` on jitdnn."""
 
+    _ranks = 2, 3
+
 
 class BatchNorm2d(_Norm, nn.BatchNorm2d):
     """`nn.BatchNorm2d` on jitdnn."""
 
+    _ranks = (4,)
+
 
 class BatchNorm3d(_Norm, nn.BatchNorm3d):
     """`nn.BatchNorm3d` on jitdnn."""
+
+    _ranks = (5,)
 
 
 def _like(x: Tensor) -> Tensor:

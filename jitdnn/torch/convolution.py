@@ -1,17 +1,17 @@
 """Convolutions and transposed convolutions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from jitdnn.core.layout import Ints
 from jitdnn.operators import convolution
 from jitdnn.runtime.settings import convolution_algorithm
+from jitdnn.torch import private
 from jitdnn.torch.autocast import autocast
 from jitdnn.torch.gradient import PRODUCT_READS, Gradients
 from jitdnn.torch.layer import UNSUITED, Layer, per_axis, product_objection
@@ -24,7 +24,7 @@ _SETTINGS = (
 )
 
 
-class Convolution(Layer, _ConvNd):
+class Convolution(Layer, private.Convolution):
     """What convolutions and transposed convolutions share."""
 
     # `convert` sets it on a layer, and so it travels in copies and pickles.
@@ -59,13 +59,15 @@ class Convolution(Layer, _ConvNd):
 
 
 class _Conv(Convolution):
+    _in_pytorch: ClassVar[Callable[..., Tensor]]
+
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self._weight_and_bias()
         if not self._is_small_for(input):
             x, padding = self._padded(input, weight)
             if (y := self._convolve(x, weight, bias, padding, output_padding=0)) is not None:
                 return y
-        return self._conv_forward(input, weight, bias)
+        return self._in_pytorch(input, weight, bias)
 
     def _padded(self, x: Tensor, weight: Tensor) -> tuple[Tensor, int | Sequence[int]]:
         """The input, and the zeros that are still to be added at both ends of each axis."""
@@ -74,7 +76,7 @@ class _Conv(Convolution):
         if not accepts(x) or weight.dim() - x.dim() not in (0, 1):
             return x, 0  # The call will be declined.
         if self.padding_mode != "zeros":
-            return functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
+            return functional.pad(x, private.padding_widths(self), self.padding_mode), 0
         if self.padding == "valid":
             return x, 0
         kernel = weight.shape[2:]
@@ -85,7 +87,7 @@ class _Conv(Convolution):
         return functional.pad(x, odd) if any(odd) else x, before
 
 
-class _ConvTranspose(Convolution, _ConvTransposeNd):
+class _ConvTranspose(Convolution):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Any:
         if self._is_small_for(input) or self._declines(
             objection(input) if self.padding_mode == "zeros" else UNSUITED
@@ -95,7 +97,8 @@ class _ConvTranspose(Convolution, _ConvTransposeNd):
         stride, padding, dilation = [
             list(per_axis(each, axes)) for each in (self.stride, self.padding, self.dilation)
         ]
-        extra = self._output_padding(input, output_size, stride, padding, kernel, axes, dilation)
+        settings = stride, padding, kernel, axes, dilation
+        extra = private.output_padding(self, input, output_size, *settings)
         tensors = input, *self._weight_and_bias()
         if (y := self._convolve(*tensors, padding, extra)) is not None:
             return y
@@ -106,13 +109,19 @@ class _ConvTranspose(Convolution, _ConvTransposeNd):
 class Conv1d(_Conv, nn.Conv1d):
     """`nn.Conv1d` on jitdnn."""
 
+    _in_pytorch = private.stock_convolution(1)
+
 
 class Conv2d(_Conv, nn.Conv2d):
     """`nn.Conv2d` on jitdnn."""
 
+    _in_pytorch = private.stock_convolution(2)
+
 
 class Conv3d(_Conv, nn.Conv3d):
     """`nn.Conv3d` on jitdnn."""
+
+    _in_pytorch = private.stock_convolution(3)
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
@@ -185,9 +194,9 @@ def _gives_channels_last(x: Tensor, weight: Tensor, settings: _Settings) -> bool
         return has_odd_strides or is_channels_last(weight.unsqueeze(2))
     if not (is_channels_last(x) or is_channels_last(weight)):
         return False
-    backend = torch._C._select_conv_backend(x, weight, None, *settings[:6], None)
-    chosen = torch._C._conv_determine_backend_memory_format(x, weight, backend)
-    return chosen != torch.contiguous_format
+    backend = private.select_convolution(x, weight, None, *settings[:6], None)
+    chosen = private.convolution_format(x, weight, backend)
+    return bool(chosen != torch.contiguous_format)
 
 
 @torch_operator(f"convolution(Tensor input, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor")

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from jitdnn.torch import private
 from jitdnn.torch.explanation import Explanation, Work
 
 # It runs until it has both so many runs and so many seconds.
@@ -28,19 +28,17 @@ def explain(model: Callable[..., Any], *inputs: Any, **options: Any) -> Explanat
     under `torch.no_grad()`. The model, the inputs and the random generator stay as they were.
     """
     # These import Dynamo, which takes seconds that `convert` need not wait.
-    from torch._dynamo.utils import counters, graph_break_reasons
-
     from jitdnn.torch.backend.options import Options
     from jitdnn.torch.backend.watching import WatchedBackend
 
     if not callable(model):
         raise TypeError(f"explain: model is a {type(model).__name__}, which cannot be called")
-    model = _copied(getattr(model, "_orig_mod", model))
+    model = _copied(private.uncompiled(model))
     with ExitStack() as undo, torch.random.fork_rng(devices=[]):
         # A function's tensors cannot be copied with it, so they are put back afterwards.
         keep = _Keeper(undo).keep if not isinstance(model, nn.Module) else lambda tensors: None
-        backend, earlier = WatchedBackend(Options.of(options), keep), len(graph_break_reasons)
-        refused = Counter(counters["unimplemented"])
+        backend = WatchedBackend(Options.of(options), keep)
+        earlier, refused = len(private.graph_breaks()), private.refusals()
         fast = torch.compile(model, backend=backend, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
         _seconds(fast, inputs)
         totals, runs, started = list[float](), list[Any](), perf_counter()
@@ -50,9 +48,9 @@ def explain(model: Callable[..., Any], *inputs: Any, **options: Any) -> Explanat
                 _seconds(fast, inputs)
             runs.append(run)
     kernels, fallbacks = (_merged(each) for each in zip(*runs, strict=True))
-    breaks = [*map(_spelled_break, graph_break_reasons[earlier:])]
+    breaks = [_spelled_break(*each) for each in private.graph_breaks()[earlier:]]
     # These have no line, but say more, and include the functions that Dynamo skipped whole.
-    for cause in counters["unimplemented"] - refused:
+    for cause in private.refusals() - refused:
         breaks.append(f"Dynamo's words: {cause.strip().splitlines()[0]}")
     return Explanation(statistics.median(totals), kernels, fallbacks, tuple(dict.fromkeys(breaks)))
 
@@ -61,7 +59,7 @@ def _seconds(model: Callable[..., Any], inputs: Sequence[Any]) -> float:
     """Of one call and its backward pass, which adds to no `grad`."""
     own = _copied(inputs)
     started = perf_counter()
-    results = tree_leaves(model(*own))
+    results = private.tree_leaves(model(*own))
     seconds = perf_counter() - started
     results = [each for each in results if isinstance(each, Tensor) and each.grad_fn]
     if results and torch.is_grad_enabled():
@@ -100,11 +98,11 @@ def _merged(runs: Sequence[list[Work]]) -> tuple[Work, ...]:
     return tuple(sorted(rows, key=lambda work: -work.seconds))
 
 
-def _spelled_break(found: Any) -> str:
-    cause = found.reason.strip().splitlines()[0].replace("step_unsupported", "it cannot be traced")
-    if not found.user_stack:
-        return str(cause)
-    frame = found.user_stack[-1]
+def _spelled_break(reason: str, stack: Sequence[Any]) -> str:
+    cause = reason.strip().splitlines()[0].replace("step_unsupported", "it cannot be traced")
+    if not stack:
+        return cause
+    frame = stack[-1]
     return f"{Path(frame.filename).name}:{frame.lineno}, in {frame.name}: {cause}"
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
+from jitdnn.torch import private
 from jitdnn.torch.tensors import accepts, check_storages, is_intercepted
 
 Gradients = Sequence[Tensor | None]
@@ -58,7 +58,7 @@ class Gradient(NamedTuple):
         if not is_intercepted():
             check_storages(*given, *saved)
         needed = ctx.needs_input_grad[: len(self.reads)]
-        if not torch.is_grad_enabled() and (accepts(*given) or is_fake(given[0])):
+        if not torch.is_grad_enabled() and (accepts(*given) or private.is_fake(given[0])):
             found = self.backward(needed, *incoming, *saved[len(ctx.read) :], *arguments)
         else:
             for i in ctx.layouts:

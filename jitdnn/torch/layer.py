@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _get_tracing_state
 from torch.compiler import is_dynamo_compiling
 
+from jitdnn.torch import private
 from jitdnn.torch.tensors import objection
 
 # With less work, PyTorch's own kernel is done before ours has made up for its longer way through
@@ -69,9 +69,9 @@ class Layer(nn.Module):
         The backend gets stock operators at any size, since it can fuse those.
         """
         is_eager = not is_dynamo_compiling()
-        if not is_eager and _compiles_for_jitdnn():
+        if not is_eager and private.compiles_for_jitdnn():
             return True
-        if is_eager and (type(input) is not Tensor or _get_tracing_state()):
+        if is_eager and (type(input) is not Tensor or private.is_jit_tracing()):
             return False
         work = input.numel() * work_per_element
         if work >= LEAST_WORK[kind]:
@@ -88,23 +88,16 @@ class Layer(nn.Module):
             self.__dict__[LATEST_CALL] = reason
         return reason is not None
 
-    def _weight_and_bias(self) -> tuple[Any, Any]:
-        """Read them once in a call, as a parametrization may have side effects.
-
-        Going round `Module.__getattr__` saves about the time that `_is_small` takes.
-        """
-        own = self._parameters
-        if "weight" in own and "bias" in own:
-            return own["weight"], own["bias"]
-        return self.weight, self.bias
+    # Read them once in a call, as a parametrization may have side effects.
+    _weight_and_bias = private.weight_and_bias
 
     def __getstate__(self) -> Any:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
         state.pop(LATEST_CALL, None)
         return state
 
-    def _get_name(self) -> str:
-        return f"jitdnn.{super()._get_name()}"  # type: ignore[no-untyped-call]
+    def __repr__(self) -> str:
+        return f"jitdnn.{super().__repr__()}"
 
 
 def product_objection(first: Tensor, *others: Tensor | None) -> str | None:
@@ -117,17 +110,6 @@ def product_objection(first: Tensor, *others: Tensor | None) -> str | None:
 
 def _is_narrow(x: Tensor) -> bool:
     return x.dtype.itemsize == 2 or torch.is_autocast_enabled("cpu")
-
-
-def _compiles_for_jitdnn() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    backend = InstructionTranslator.current_tx().output.compiler_fn
-    return getattr(backend, "_compiler_name", None) == "jitdnn"
-
-
-# Dynamo then calls it while it traces. `assume_constant_result` would import Dynamo for everyone.
-vars(_compiles_for_jitdnn)["_dynamo_marked_constant"] = True
 
 
 def per_axis(value: Any, axes: int) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitdnn.torch import private
 from jitdnn.torch.gradient import Gradient, Gradients
 from jitdnn.torch.replay import replayed
 from jitdnn.torch.tensors import check_storages
@@ -45,9 +46,9 @@ class TorchOperator:
         self._recorded: Callable[..., Any] = self._registered
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+        if torch.compiler.is_dynamo_compiling() or private.dispatch_modes():
             return self._registered(*arguments)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        if torch.is_grad_enabled() and private.any_requires_grad(*arguments):
             return self._recorded(*arguments)
         return self._kernel(*arguments)
 

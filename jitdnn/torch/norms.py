@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.instancenorm import _InstanceNorm
 
 from jitdnn.operators.normalization import Normalization
+from jitdnn.torch import private
 from jitdnn.torch.gradient import Gradients
 from jitdnn.torch.layer import SLOWER, UNSUITED, Layer
 from jitdnn.torch.library import Fill, torch_operator
@@ -57,33 +57,49 @@ class GroupNorm(Layer, nn.GroupNorm):
         return _group_norm(input, weight, bias, groups, self.eps)[0]
 
 
-class _Instance(Layer, _InstanceNorm):
+class _Instance(Layer, private.InstanceNorm):
+    _axes: ClassVar[int]
+
     @staticmethod
     def obstacle(module: Any) -> str | None:
         tracks = module.track_running_stats or module.running_mean is not None
         return "an instance norm with running statistics is not converted" if tracks else None
 
-    def _apply_instance_norm(self, input: Tensor) -> Any:
-        if self._is_small(input, "instance_norm") or self._declines(self.obstacle(self)):
-            return super()._apply_instance_norm(input)  # type: ignore[no-untyped-call]
-        (weight, bias), groups = self._weight_and_bias(), input.shape[1]
-        if self._declines(
-            objection(input, weight, bias) or _misfit_in_groups(input, groups, weight, bias)
+    def forward(self, input: Tensor) -> Any:
+        if self._is_small(input, "instance_norm") or self._declines(
+            self.obstacle(self) or objection(input) or self._misfit(input)
         ):
-            return functional.instance_norm(input, weight=weight, bias=bias, eps=self.eps)
-        return _group_norm(input.contiguous(), weight, bias, groups, self.eps)[0]
+            return super().forward(input)
+        is_batched = input.dim() == self._axes + 2
+        x = input if is_batched else input.unsqueeze(0)
+        (weight, bias), groups = self._weight_and_bias(), self.num_features
+        if self._declines(objection(x, weight, bias) or _misfit_in_groups(x, groups, weight, bias)):
+            y = functional.instance_norm(x, weight=weight, bias=bias, eps=self.eps)
+        else:
+            y = _group_norm(x.contiguous(), weight, bias, groups, self.eps)[0]
+        return y if is_batched else y.squeeze(0)
+
+    def _misfit(self, x: Tensor) -> str | None:
+        fits = x.dim() - self._axes in (1, 2) and x.shape[-self._axes - 1] == self.num_features
+        return None if fits else UNSUITED
 
 
 class InstanceNorm1d(_Instance, nn.InstanceNorm1d):
     """`nn.InstanceNorm1d` on jitdnn."""
 
+    _axes = 1
+
 
 class InstanceNorm2d(_Instance, nn.InstanceNorm2d):
     """`nn.InstanceNorm2d` on jitdnn."""
 
+    _axes = 2
+
 
 class InstanceNorm3d(_Instance, nn.InstanceNorm3d):
     """`nn.InstanceNorm3d` on jitdnn."""
+
+    _axes = 3
 
 
 def _misfit_in_layout(x: Tensor) -> str | None:

@@ -12,6 +12,7 @@ from jitdnn.core.buffers import Slabs
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.graph.quantized_weight import parts_of
 from jitdnn.operators.eager import Array
+from jitdnn.torch import private
 from jitdnn.torch.conversion import Filter, Model, chosen_layers
 from jitdnn.torch.linear import Linear
 from jitdnn.torch.quantized_linear import QuantizedLinear, Settings
@@ -33,6 +34,7 @@ def quantize(
     `filter(name, layer)` is true are touched. Layers that are quantized already stay as they are,
     so a second call can give the rest other settings. After an error the model is unchanged.
     """
+    private.check_state_methods()
     options = {"zero_points": zero_points, "quantize_activations": quantize_activations}
     rounded, slabs = partial(ops.quantize, bits=bits, group_size=group_size, **options), Slabs()
     layers = chosen_layers(model, filter, "quantize", _is_plain_linear)
@@ -46,7 +48,7 @@ def quantize(
 def _is_plain_linear(layer: nn.Module) -> bool:
     """A subclass may compute something else, and a weight that is no parameter is computed."""
     is_linear = type(layer) in (nn.Linear, Linear) or _is_transposed(layer)
-    weight = layer._parameters.get("weight")
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")
     return is_linear and weight is not None and weight.numel() > 0 and "forward" not in vars(layer)
 
 

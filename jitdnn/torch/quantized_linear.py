@@ -1,7 +1,7 @@
 """`QuantizedLinear`, the class that `quantize` gives to a linear layer, and its operators."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch.nn import functional
 from jitdnn.graph.quantized_weight import FORMAT_VERSION, check_format_version, checked_quantization
 from jitdnn.operators import eager
 from jitdnn.operators.quantized_product import QuantizedProduct, dequantized
+from jitdnn.torch import private
 from jitdnn.torch.autocast import autocast
 from jitdnn.torch.gradient import Gradients
 from jitdnn.torch.layer import LATEST_CALL, UNSUITED, Layer
@@ -25,7 +26,7 @@ _BUFFERS = "words", "scales", "zero_points"
 _FORMAT = "format"
 
 
-class QuantizedLinear(Layer):
+class QuantizedLinear(Layer, private.WithOwnState):
     """A linear layer whose weights are integers, in the buffers that `QuantizedProduct` reads.
 
     It is no `nn.Linear`, since code that finds one may write to its weight.
@@ -52,7 +53,8 @@ class QuantizedLinear(Layer):
         buffers: Sequence[Any],
     ) -> None:
         """The layer stays the same object, with the same bias and hooks."""
-        weight = layer._parameters.pop("weight")
+        weight = layer.weight
+        del layer.weight
         vars(layer).pop(LATEST_CALL, None)
         layer.__class__, layer._stock, layer._is_transposed = cls, stock, is_transposed
         layer._settings, layer._dtype, layer._learned = settings, weight.dtype, weight.requires_grad
@@ -64,13 +66,17 @@ class QuantizedLinear(Layer):
         for name in *_BUFFERS, "_settings", "_stock", "_dtype", "_is_transposed", "_learned":
             delattr(self, name)
         vars(self).pop(LATEST_CALL, None)
-        self._parameters = {"weight": weight, **self._parameters}
         self.__class__ = stock  # type: ignore[assignment]
+        others = dict(self.named_parameters(recurse=False))
+        self.register_parameter("weight", weight)
+        for name, parameter in others.items():  # The weight came first, and optimizers count on it.
+            delattr(self, name)
+            self.register_parameter(name, parameter)
 
     def forward(self, input: Tensor) -> Tensor:
         # Going round `Module.__getattr__` saves time, and Dynamo some guards.
-        own: Any = self._buffers
-        stored = own["words"], own["scales"], own["zero_points"]
+        own = private.buffers(self)
+        stored = own["words"], own["scales"], own.get("zero_points")
         input, bias = autocast(input, self.bias)
         reason = objection(input, bias)
         if reason is None and (input.shape[-1:] != self._settings[1:2] or not stored[0].is_cpu):
@@ -99,45 +105,40 @@ class QuantizedLinear(Layer):
             f"quantize_activations={bool(quantizes_activations)}"
         )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _conversion(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """`half()` and the like change the type that the weights stand for, and no buffer's."""
 
         def keeping_types(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            is_buffer = any(tensor is self._buffers[name] for name in _BUFFERS)
+            changed = convert(tensor)
+            is_buffer = any(tensor is getattr(self, name) for name in _BUFFERS)
             is_spoiled = is_buffer and changed.dtype != tensor.dtype
             return tensor.to(changed.device) if is_spoiled else changed
 
-        self._dtype = fn(self.scales.new_empty(0, dtype=self._dtype)).dtype
-        super()._apply(keeping_types, recurse)  # type: ignore[no-untyped-call]
-        return self
+        self._dtype = convert(self.scales.new_empty(0, dtype=self._dtype)).dtype
+        return keeping_types
 
     def _format(self) -> list[int]:
         return [FORMAT_VERSION, *self._settings[:4], int(self.zero_points is not None)]
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + _FORMAT] = torch.tensor(self._format(), device="cpu")
+    def _further_entries(self, prefix: str) -> dict[str, Tensor]:
+        return {prefix + _FORMAT: torch.tensor(self._format(), device="cpu")}
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *others: Any) -> None:
+    def _take_entries(self, state: dict[str, Any], prefix: str, missing: list[str]) -> str | None:
         """Buffers of equal shapes may hold other layouts, so the format is checked first."""
-        *_, missing, _, errors = others
-        state, key = dict(state), prefix + _FORMAT
+        key = prefix + _FORMAT
         if key in state:
             stored = state.pop(key).tolist()
             check_format_version(stored[0])
             if stored != self._format():
-                errors.append(
+                return (
                     f"{key} is {stored}, but this layer's is {self._format()}. The numbers are the "
                     "version, outputs, inputs, bits, group size, and 1 for zero points."
                 )
-                return
         elif any(prefix + name in state for name in _BUFFERS):
-            errors.append(f"{key} is missing, so the quantized weights cannot be read.")
-            return
+            return f"{key} is missing, so the quantized weights cannot be read."
         else:
             missing.append(key)
-        super()._load_from_state_dict(state, prefix, *others)
+        return None
 
     def __getstate__(self) -> Any:
         return super().__getstate__() | {"_format_version": FORMAT_VERSION}

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _get_tracing_state
-from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.nn.utils.rnn import PackedSequence
 
 from jitdnn.operators.recurrent import CELLS, PARAMETERS, PROJECTIONS, in_layer
+from jitdnn.torch import private
 from jitdnn.torch.layer import LEAST_WORK, TOO_SMALL, UNSUITED, Layer, product_objection
 from jitdnn.torch.recurrent_operators import projected_lstm_layer, recurrent_layer
 
@@ -23,11 +22,11 @@ class _Recurrent(Layer, nn.RNNBase):
         if torch.compiler.is_dynamo_compiling():
             return self._forward(input, hx)
         # Dynamo refuses a recurrent layer, but would still compile each function that it calls.
-        callback = set_eval_frame(None)
+        callback = private.set_frame_callback(None)
         try:
             return self._forward(input, hx)
         finally:
-            set_eval_frame(callback)
+            private.set_frame_callback(callback)
 
     def _forward(self, input: Any, hx: Any) -> tuple[Any, Any]:
         is_lstm, is_packed = self.mode == "LSTM", isinstance(input, PackedSequence)
@@ -52,7 +51,7 @@ class _Recurrent(Layer, nn.RNNBase):
 
     def _is_short(self, input: Any) -> bool:
         """PyTorch pays for each gate in each step, and we pay once for the call and for packing."""
-        if type(input) is not Tensor or _get_tracing_state():
+        if type(input) is not Tensor or private.is_jit_tracing():
             return False
         rank = input.dim()
         steps = input.size(1 if rank == 3 and self.batch_first else 0) if rank else 0

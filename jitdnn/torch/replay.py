@@ -13,6 +13,7 @@ from jitdnn.operators.operator import Names, Operator, first_equal
 from jitdnn.runtime import cache, settings, tuning_records
 from jitdnn.runtime.launch import Executable
 from jitdnn.runtime.openmp import borrowed
+from jitdnn.torch import private
 from jitdnn.torch.tensors import as_array
 
 
@@ -37,7 +38,7 @@ def replayed(function: Callable[..., Any], *arguments: Any) -> Any:
     threads, addresses = torch.get_num_threads(), []
     # PyTorch's choice of a kernel, whose memory format we follow, depends on the last two.
     key: list[Hashable] = [function, tuning_records.revision, settings.convolution_algorithm()]
-    key += threads, torch._C._get_mkldnn_enabled()
+    key += threads, private.uses_onednn()
     for each in arguments:
         if isinstance(each, Tensor):
             key.append((each.shape, each.stride(), each.dtype, each.is_neg()))
@@ -72,11 +73,11 @@ class _Recording:
         operator = first_equal(work)
         results = tuple([name for name in operator.results + operator.saved if name in arrays])
         if operator.results[0] in results:
-            self._apply(operator, arrays, results)
+            self._launch(operator, arrays, results)
         else:
-            operator.gradient(self._apply, arrays, arrays)
+            operator.gradient(self._launch, arrays, arrays)
 
-    def _apply(self, operator: Operator, tensors: Any, results: Names = ("dst",)) -> Any:
+    def _launch(self, operator: Operator, tensors: Any, results: Names = ("dst",)) -> Any:
         call = eager.prepare(operator, tensors, results)
         found = call.run(tensors)
         self._calls.append((call.executable, [*call.in_order({**tensors, **found})]))

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from jitdnn.core.buffers import fits_storage
 from jitdnn.core.data_types import data_type
+from jitdnn.torch import private
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -58,16 +58,16 @@ def objection(first: Tensor, *others: Tensor | None) -> str | None:
 
 def is_intercepted() -> bool:
     """Forward-mode AD, `torch.func`, a dispatch mode or the TorchScript tracer."""
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if private.is_forward_mode() or private.is_transformed():
         return True
     return not torch.compiler.is_dynamo_compiling() and bool(
-        torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
+        private.dispatch_modes() or private.is_jit_tracing()
     )
 
 
 def is_in_memory(tensor: Tensor) -> bool:
     """Batched gradients and lazy zeros look like plain tensors. A freed storage is an error."""
-    if not torch._C._has_storage(tensor) or tensor._is_zerotensor() or not tensor.is_cpu:
+    if not private.has_storage(tensor) or private.is_lazy_zeros(tensor) or not tensor.is_cpu:
         return False
     if type(tensor).__torch_dispatch__ is not _NO_DISPATCH:  # It may be fake, or wrap others.
         return False

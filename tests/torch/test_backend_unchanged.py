@@ -4,6 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from jitdnn.torch import private  # noqa: E402
 from jitdnn.torch.backend import unchanged  # noqa: E402
 
 
@@ -46,5 +47,5 @@ def test_an_alias_is_another_tensor(weights):
 
 @pytest.mark.parametrize("name", ["_IMPL", "_STORAGE", "_COUNTER"])
 def test_fields_that_lie_elsewhere_are_not_followed(monkeypatch, name):
-    monkeypatch.setattr(unchanged, name, getattr(unchanged, name) + 8)
+    monkeypatch.setattr(private, name, getattr(private, name) + 8)
     assert unchanged._same.__wrapped__() is None

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
 
 from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.torch import private
 from jitdnn.torch.backend import aten as _aten  # noqa: F401 (it fills the table)
-from jitdnn.torch.backend.bypass import Bypass, boxed, drop_profiler_label
+from jitdnn.torch.backend.bypass import Bypass
 from jitdnn.torch.backend.decompositions import decompositions
-from jitdnn.torch.backend.freezing import inputs_to_freeze, unversioned_state
+from jitdnn.torch.backend.freezing import unversioned_state
 from jitdnn.torch.backend.gaps import leave_gaps_to_pytorch
 from jitdnn.torch.backend.optimizers import count_fused_steps
 from jitdnn.torch.backend.options import Options
@@ -46,35 +46,35 @@ def compile_with(
         options = options._replace(math_mode="autocast")
     compiler = partial(_compiled, options, cut, unversioned_state(inputs))
     inference = Bypass(partial(compiler, role="inference"), module, inputs)
-    backend = aot_autograd(
-        fw_compiler=lambda module, inputs: boxed(compiler(module, inputs, "forward")),
-        bw_compiler=lambda module, inputs: boxed(compiler(module, inputs, "backward")),
+    substitute(module)
+    wrapped = private.aot_autograd(
+        module,
+        inputs,
+        fw_compiler=lambda module, inputs: private.boxed(compiler(module, inputs, "forward")),
+        bw_compiler=lambda module, inputs: private.boxed(compiler(module, inputs, "backward")),
         inference_compiler=inference,
         partition_fn=_forward_and_backward,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
-    substitute(module)
-    wrapped = backend(module, inputs)
-    drop_profiler_label()
+    private.drop_profiler_label()
     return inference.function or wrapped
 
 
 def _compiled(
     options: Options,
     cut: Cut,
-    unversioned: Collection[Any],
+    unversioned: Collection[int],
     module: fx.GraphModule,
     inputs: Sequence[Any],
     role: Role,
 ) -> fx.GraphModule:
     freezes = role == "inference" and options.freeze
-    weights = inputs_to_freeze(module.graph, unversioned) if freezes else []
+    weights = private.held_inputs(module.graph, unversioned) if freezes else []
     if weights:
         count_fused_steps()
     if role == "forward":
-        facts: Any = torch._guards.TracingContext.get().fw_metadata
-        facts.bw_donated_idxs = []  # Nothing saved is overwritten, so a graph can be retained.
+        private.donate_no_buffers()
     draw_keys_first(module.graph)
     leave_gaps_to_pytorch(module.graph)
     return cut(module, options, weights, role)
@@ -83,6 +83,7 @@ def _compiled(
 def _forward_and_backward(
     joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
+    private.check_sides(joint.graph)
     draw_keys_first(joint.graph)
     forward, backward = forward_and_backward(joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
     free_saved_layouts(forward.graph, backward.graph, num_fwd_outputs)

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import _disable_current_modes
+
+from jitdnn.torch import private
 
 aten = torch.ops.aten
 # How many arguments come before the dropout rate and `is_causal`.
 _TENSORS = {
-    aten._scaled_dot_product_flash_attention_for_cpu.default: 3,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: 6,
+    private.aten("scaled_dot_product_flash_attention_for_cpu"): 3,
+    private.aten("scaled_dot_product_flash_attention_for_cpu_backward"): 6,
 }
 
 
@@ -34,7 +35,9 @@ def drop_causal_masks(module: fx.GraphModule) -> None:
 
 
 def _is_causal(module: fx.GraphModule, node: fx.Node) -> bool:
-    with _disable_current_modes(), torch.autocast("cpu", enabled=False):
+    if (plain_tensors := private.without_dispatch_modes()) is None:
+        return False
+    with plain_tensors, torch.autocast("cpu", enabled=False):
         mask = _constant(module, node)
         # A mask that is broadcast along the queries or the keys has no diagonal.
         if mask is None or mask.ndim < 2 or 1 in mask.shape[-2:]:

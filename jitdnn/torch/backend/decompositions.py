@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import core_aten_decompositions
-from torch._prims_common import suggest_memory_format
 
+from jitdnn.torch import private
 from jitdnn.torch.backend import randomness, strides
 from jitdnn.torch.backend.translation import TABLE
 
@@ -19,7 +18,7 @@ aten = torch.ops.aten
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's usual ones, but for the operators that the table takes whole."""
-    usual: Any = core_aten_decompositions()
+    usual = private.core_decompositions()
     table = {op: rule for op, rule in usual.items() if op not in TABLE}
     table[aten.max_pool2d_with_indices_backward.default] = _without_indices
     table[aten.max_pool3d_with_indices_backward.default] = _without_indices
@@ -40,7 +39,7 @@ def _unpooled(x: Tensor, indices: Tensor, sizes: list[int], *settings: Any) -> T
     axes = len(sizes)
     zeros = x.new_zeros(*x.shape[:-axes], prod(sizes))
     y = zeros.scatter(-1, indices.flatten(-axes), x.flatten(-axes)).view(*x.shape[:-axes], *sizes)
-    return y.contiguous(memory_format=suggest_memory_format(x)) if axes == 2 else y
+    return y.contiguous(memory_format=private.suggest_memory_format(x)) if axes == 2 else y
 
 
 def _without_indices(gradient: Tensor, x: Tensor, *settings: Any) -> Any:

@@ -1,36 +1,26 @@
 """Says which tensors to freeze, and keeps what was made from them while they stay unchanged."""
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import torch
-from torch import Tensor, fx, nn
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch import Tensor, nn
 
+from jitdnn.torch import private
 from jitdnn.torch.backend.unchanged import Check, check_for
 from jitdnn.torch.tensors import check_storages
 
 Made = TypeVar("Made")
-_version = attrgetter("_version")
 
 
-def unversioned_state(inputs: Sequence[Any]) -> set[PlainAOTInput]:
-    """Those of Dynamo's inputs, such as caches, to which a write would leave no trace."""
+def unversioned_state(inputs: Sequence[Any]) -> set[int]:
+    """The numbers of Dynamo's inputs, such as caches, to which a write would leave no trace."""
     return {
-        PlainAOTInput(number)
+        number
         for number, x in enumerate(inputs)
         if isinstance(x, Tensor) and x.is_inference() and not isinstance(x, nn.Parameter)
     }
-
-
-def inputs_to_freeze(graph: fx.Graph, excluded: Collection[PlainAOTInput]) -> list[int]:
-    """The numbers of those that the model holds, in the graph that is being compiled."""
-    facts: Any = torch._guards.TracingContext.get().fw_metadata
-    inputs = graph.find_nodes(op="placeholder")
-    return [n for n in facts.static_input_indices if inputs[n].meta["desc"] not in excluded]
 
 
 class _Entry(NamedTuple, Generic[Made]):
@@ -71,6 +61,6 @@ def _stamp(weights: Sequence[Tensor]) -> list[int]:
     """It changes when PyTorch writes to any of them, or gives one other memory."""
     addresses = [*map(Tensor.data_ptr, weights)]
     try:
-        return [*addresses, *map(_version, weights)]
+        return [*addresses, *map(private.version, weights)]
     except RuntimeError:  # Tensors that were made in inference mode have no version.
-        return [*addresses, *(each._version for each in weights if not each.is_inference())]
+        return [*addresses, *(private.version(x) for x in weights if not x.is_inference())]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, fx
 
+from jitdnn.torch import private
 from jitdnn.torch.backend.translation import hint
 
 aten = torch.ops.aten
@@ -14,7 +15,7 @@ def leave_gaps_to_pytorch(graph: fx.Graph) -> None:
     if not any(getattr(n.target, "overloadpacket", None) in _READ_STORAGE for n in graph.nodes):
         return
     for node in graph.nodes:
-        is_new = isinstance(node.target, torch._ops.OpOverload) and not node.target.is_view
+        is_new = private.is_overload(node.target) and not node.target.is_view
         if is_new and _has_gaps(node.meta.get("val")):
             node.meta["jitdnn_obstacle"] = "as_strided may read between its elements"
 

@@ -5,9 +5,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from jitdnn.core.buffers import span_of
+from jitdnn.torch import private
 
 _shape_and_type = attrgetter("shape", "dtype")
 
@@ -42,7 +42,6 @@ class Layouts:
         if layouts != self._latest:
             self._latest, self._usual = layouts, None
         elif self._usual is None:
-            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             spans = [(n, span_of(each), each.itemsize) for n, each in enumerate(tensors)]
-            self._usual = _Usual(layouts, guards.check, spans)
+            self._usual = _Usual(layouts, private.tensor_guard(tensors), spans)
         return layouts

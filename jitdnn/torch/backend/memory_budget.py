@@ -2,9 +2,8 @@
 
 import torch
 from torch import fx
-from torch._functorch import config
-from torch.fx.traceback import MEMORY_BUDGET_ANNOTATION_KEY
 
+from jitdnn.torch import private
 from jitdnn.torch.backend.pins import pin
 
 # With a budget of 0 the partitioner saves the inputs alone, and ignores what must be saved.
@@ -13,13 +12,10 @@ _LEAST = 1e-9
 
 def safe_budget(joint: fx.Graph) -> float:
     """The budget to use in place of the configured one. Those of regions are raised likewise."""
+    budget = private.raise_memory_budgets(joint, _LEAST)
     for node in [*joint.nodes]:
-        region = node.meta.get("custom", {})
-        for notes, key in (node.meta, "memory_budget"), (region, MEMORY_BUDGET_ANNOTATION_KEY):
-            if notes.get(key) == 0:
-                notes[key] = _LEAST
         # In a checkpoint PyTorch restores the generator, and elsewhere it would not.
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if is_random and "recompute" not in node.meta:
+        if is_random and not private.is_in_checkpoint(node):
             pin(node)
-    return config.activation_memory_budget or _LEAST
+    return budget

@@ -8,14 +8,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
-from torch.autograd import forward_ad
 
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.program import Program
 from jitdnn.graph.stages import Held, Stages
 from jitdnn.runtime import cache, tuning_records
 from jitdnn.runtime.openmp import borrowed
+from jitdnn.torch import private
 from jitdnn.torch.backend.freezing import ByWeights
 from jitdnn.torch.backend.late_fallback import LateFallback
 from jitdnn.torch.backend.layouts import Layouts
@@ -66,7 +65,7 @@ class Part:
             if any(map(Tensor.is_neg, tensors)):
                 return self.run([x.resolve_neg() if isinstance(x, Tensor) else x for x in inputs])
             layouts = self._layouts.read(tensors)
-        if forward_ad._current_level >= 0:  # Our kernels would drop the tangents.
+        if private.is_forward_mode():  # Our kernels would drop the tangents.
             return self.fallback("forward-mode AD is active", inputs)
         model = self._models.find(self._frozen_in(inputs))
         key = tuning_records.revision, layouts, tuple(self._numbers_in(inputs))
@@ -87,7 +86,7 @@ class Part:
         for each in tensors:
             addresses.append(each.data_ptr())
         for shape, strides, dtype in call.results:
-            results.append(each := _empty_strided_cpu(shape, strides, dtype))
+            results.append(each := private.empty_strided(shape, strides, dtype))
             addresses.append(each.data_ptr())
         if call.program.is_serial:
             call.program.run_at(addresses)
@@ -102,7 +101,7 @@ class Part:
         if self._role == "backward" or self._is_unseen[number]:
             block = program.share.take(program.result_bytes[number], self._role == "backward")
         if block is None:
-            result = _empty_strided_cpu(shape, strides, dtype)
+            result = private.empty_strided(shape, strides, dtype)
         else:
             result = torch.frombuffer(block, dtype=dtype, count=prod(shape))
             result.as_strided_(shape, strides)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from jitdnn.core.errors import UnimplementedError
+from jitdnn.torch import private
 from jitdnn.torch.backend.marks import Mark
 from jitdnn.torch.backend.options import Options
 from jitdnn.torch.backend.part import Part, Role
@@ -22,9 +23,9 @@ from jitdnn.torch.backend.translation import is_arithmetic_on_sizes, obstacle
 
 aten = torch.ops.aten
 # These compute nothing, so leaving them to PyTorch is no fallback.
-_BOOKKEEPING = aten.copy_.default, aten._assert_scalar.default, aten._assert_async.msg, draw_keys
+_BOOKKEEPING = aten.copy_.default, *map(private.aten, ("assert_scalar", "assert_async")), draw_keys
 _RESHAPES = aten.t.default, aten.permute.default, aten.view.default
-_VIEWS_IN_ALL_BUT_NAME = aten._unsafe_view.default, aten.sym_size.int, aten.sym_numel.default
+_VIEWS_IN_ALL_BUT_NAME = private.aten("unsafe_view"), aten.sym_size.int, aten.sym_numel.default
 
 
 def with_parts(
@@ -88,7 +89,7 @@ def _is_ours(node: fx.Node) -> bool:
 
 
 def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return private.is_overload(node.target) and private.writes_to_argument(node.target)
 
 
 def _may_have_effect(node: fx.Node) -> bool:

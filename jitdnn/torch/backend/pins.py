@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.checkpoint import CheckpointPolicy
+
+from jitdnn.torch import private
 
 
 @fx.node.has_side_effect
@@ -16,7 +17,7 @@ def _needed(value: Tensor) -> Tensor:
 
 def pin(node: fx.Node) -> None:
     """The partitioner cannot save a tuple, and ignores marks on its items. So those get copies."""
-    if node.meta.get("partitioner_tag") == "is_backward":
+    if private.is_from_backward(node):
         return
     example = node.meta.get("val")
     if isinstance(example, Tensor):
@@ -35,8 +36,8 @@ def unpin(forward: fx.GraphModule) -> None:
 
 
 def _pin_tensor(node: fx.Node) -> None:
-    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    _reader(node, _needed, node.meta["val"]).meta["partitioner_tag"] = "must_be_in_forward"
+    private.never_recompute(node)
+    private.keep_in_forward(_reader(node, _needed, node.meta["val"]))
 
 
 def _copy_of(node: fx.Node) -> fx.Node:
@@ -49,6 +50,6 @@ def _copy_of(node: fx.Node) -> fx.Node:
 def _reader(node: fx.Node, target: Any, example: Tensor) -> fx.Node:
     with node.graph.inserting_after(node):
         reader = node.graph.call_function(target, (node,))
-    reader.meta = {key: node.meta[key] for key in ("custom", "partitioner_tag") if key in node.meta}
+    private.copy_notes(node, reader, with_side=True)
     reader.meta["val"] = example
     return reader

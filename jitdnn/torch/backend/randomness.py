@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from jitdnn import ops
 from jitdnn.graph.arrays import random
+from jitdnn.torch import private
 from jitdnn.torch.library import LIBRARY
 
 aten = torch.ops.aten
@@ -49,16 +49,15 @@ def draw_keys_first(graph: fx.Graph) -> None:
         if node.args[:2] == _RANGE and node.meta["val"].dtype == torch.int32
         if node.meta["val"].is_cpu
     ]
-    if any(node.meta.get("partitioner_tag") == "is_forward" for node in graph.nodes):
-        draws = [node for node in draws if node.meta.get("partitioner_tag") != "is_backward"]
+    if any(map(private.is_from_forward, graph.nodes)):
+        draws = [node for node in draws if not private.is_from_backward(node)]
     if not draws:
         return
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         keys = graph.call_function(draw_keys, (len(draws),))
     keys.meta["val"] = draws[0].meta["val"].new_empty((len(draws), 2))
-    keys.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    if "custom" in draws[0].meta:  # A region's memory budget must be noted on all its nodes.
-        keys.meta["custom"] = draws[0].meta["custom"]
+    private.never_recompute(keys)
+    private.copy_notes(draws[0], keys, with_side=False)
     for number, node in enumerate(draws):
         node.target, node.args, node.kwargs = random_bits, (keys, number, node.args[2]), {}
 
@@ -107,7 +106,8 @@ def _bernoulli(x: Tensor, p: float = 0.5) -> Any:
 
 @_decomposes(aten.bernoulli.default)
 def _bernoulli_of_each(p: Tensor) -> Tensor:
-    aten._assert_async.msg(((p >= 0) & (p <= 1)).all(), "bernoulli needs probabilities from 0 to 1")
+    are_valid = ((p >= 0) & (p <= 1)).all()
+    private.aten("assert_async")(are_valid, "bernoulli needs probabilities from 0 to 1")
     noise = _rand(p.shape, torch.promote_types(p.dtype, torch.float32))
     return torch.lt(noise, p).to(p.dtype).contiguous()
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch import config
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from jitdnn.torch import private
 from jitdnn.torch.backend.causal_masks import drop_causal_masks
 from jitdnn.torch.backend.memory_budget import safe_budget
 from jitdnn.torch.backend.mutations import save_what_reads_mutated_inputs
@@ -27,13 +26,12 @@ def forward_and_backward(
     for node in [*joint.graph.nodes]:
         if node.target is aten.native_layer_norm.default:
             _spell_out(node, node.args[2], node.args[3], is_by_channel=False)
-        elif node.target is aten._native_batch_norm_legit_functional.default and node.args[5]:
+        elif node.target is private.aten("native_batch_norm_legit_functional") and node.args[5]:
             _spell_out(node, node.args[1], node.args[2], is_by_channel=True)
     save_what_reads_mutated_inputs(joint.graph)
     budget = safe_budget(joint.graph)
     joint.recompile()
-    with config.patch(ban_recompute_materialized_backward=False, activation_memory_budget=budget):
-        forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
+    forward, backward = private.min_cut(joint, inputs, budget, **settings)
     unpin(forward)
     return forward, backward
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from jitdnn.torch import private
 from jitdnn.torch.backend.translation import layout_of
 
 aten = torch.ops.aten
 
 
 def _batch_norm(operator: Any, x: Tensor, *others: Any) -> Any:
-    memory_format = suggest_memory_format(x)
+    memory_format = private.suggest_memory_format(x)
     if free_unbacked_symbols(x) or x.is_contiguous(memory_format=memory_format):
         return NotImplemented
     return operator(x.clone(memory_format=memory_format), *others)
@@ -36,9 +36,9 @@ def _division(operator: Any, a: Any, b: Any, **settings: Any) -> Any:
 
 
 _BATCH_NORMS = (
-    aten._native_batch_norm_legit_no_training.default,
-    aten._native_batch_norm_legit_functional.default,
-    aten._native_batch_norm_legit.no_stats,
+    private.aten("native_batch_norm_legit_no_training"),
+    private.aten("native_batch_norm_legit_functional"),
+    private.aten("native_batch_norm_legit"),
 )
 _DIVISIONS = aten.floor_divide.default, aten.div.Tensor_mode
 

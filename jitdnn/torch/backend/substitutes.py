@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from jitdnn.torch import private
+
 _MODES = "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic"
 
 
@@ -33,7 +35,7 @@ def _average_pool(axes: int) -> Callable[..., Tensor]:
         counts = output_size if isinstance(output_size, Sequence) else [output_size]
         is_whole = all(type(count) is int and count == 1 for count in counts)
         image = input.unsqueeze(-2) if axes == 1 else input
-        is_plain = torch._prims_common.suggest_memory_format(image) == torch.contiguous_format
+        is_plain = private.suggest_memory_format(image) == torch.contiguous_format
         if is_plain or not is_whole or input.dim() != axes + 2:
             return usual(input, output_size)  # type: ignore[no-any-return]
         return input.movedim(1, -1).mean([*range(1, axes + 1)], keepdim=True).movedim(-1, 1)
@@ -59,8 +61,8 @@ def interpolate(
         and input.is_floating_point()
         and not antialias
         and all(isinstance(each, kinds) for each in numbers)
-        and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
+        and not private.is_transformed()
+        and not private.is_forward_mode()
     )
     if not is_ours:
         settings = mode, align_corners, recompute_scale_factor, antialias
@@ -104,14 +106,16 @@ def resample_backward(
 ) -> Tensor:
     """`sizes` are those of the input."""
     axes, dx = len(sizes), _resized(dy, sizes)
-    names = {"nearest": "upsample_nearest", "nearest-exact": "_upsample_nearest_exact"}
-    operator = getattr(torch.ops.aten, f"{names.get(mode, f'upsample_{mode}')}{axes}d_backward")
-    corners = [] if mode in names else [bool(align_corners)]
+    if mode == "nearest-exact":
+        operator = private.aten(f"upsample_nearest_exact{axes}d_backward")
+    else:
+        operator = getattr(torch.ops.aten, f"upsample_{mode}{axes}d_backward")
+    corners = [] if mode.startswith("nearest") else [bool(align_corners)]
     return dx.copy_(operator(dy, dy.shape[2:], dx.shape, *corners, *factors or ()))
 
 
 def _resized(x: Tensor, sizes: Sequence[int], *settings: object) -> Tensor:
-    memory_format = torch._prims_common.suggest_memory_format(x)
+    memory_format = private.suggest_memory_format(x)
     shape = *x.shape[:2], *sizes
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format)
 

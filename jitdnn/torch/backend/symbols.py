@@ -9,10 +9,10 @@ from math import prod
 from typing import Any
 
 import torch
-from torch.utils._sympy.functions import FloorDiv
 
 from jitdnn.core.layout import Ints
 from jitdnn.graph.sizes import is_size
+from jitdnn.torch import private
 
 
 def varying(examples: Sequence[Sequence[Any]]) -> list[tuple[int, int]]:
@@ -30,13 +30,13 @@ def related(shapes: Sequence[Ints], examples: Sequence[Sequence[Any]]) -> list[I
     pairs = [[*zip(*each, strict=True)] for each in zip(shapes, examples, strict=True)]
     symbols: dict[Any, int] = {}
     for size, example in (pair for each in pairs for pair in each):
-        if isinstance(example, torch.SymInt) and example.node.expr.is_Symbol:
-            symbols.setdefault(example.node.expr, size)
+        if isinstance(example, torch.SymInt) and private.expression(example).is_Symbol:
+            symbols.setdefault(private.expression(example), size)
 
     def respelled(size: int, example: Any) -> int:
         if not is_size(size) or not isinstance(example, torch.SymInt):
             return size
-        own = _value(example.node.expr, symbols)
+        own = _value(private.expression(example), symbols)
         # The comparison leaves a guard, so nothing rests on PyTorch's word.
         return own if own is not None and own == size else size
 
@@ -58,4 +58,4 @@ def _value(expression: Any, symbols: Mapping[Any, int]) -> int | None:
         return prod(operands)
     if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
         return prod([operands[0]] * operands[1])
-    return operands[0] // operands[1] if isinstance(expression, FloorDiv) else None
+    return operands[0] // operands[1] if private.is_floor_division(expression) else None

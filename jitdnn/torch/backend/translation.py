@@ -16,13 +16,14 @@ from jitdnn.core.errors import UnimplementedError, error
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.graph.tracer import Trace, Tracer, active
 from jitdnn.operators.views import Strided
+from jitdnn.torch import private
 from jitdnn.torch.tensors import KNOWN_TYPES, numpy_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The fake result of a node says all that these keywords do.
 _IGNORED = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype"}
-_USUAL_OVERLOADS = "", "default", "Tensor", "Scalar", "Tensor_Scalar", "Tensor_Tensor"
+_USUAL_OVERLOADS = "default", "Tensor", "Scalar", "Tensor_Scalar", "Tensor_Tensor"
 # What NumPy's functions and ours raise for arguments that they cannot take.
 _REFUSALS = error, ArithmeticError, LookupError, TypeError, ValueError
 _NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool, int, float
@@ -57,8 +58,8 @@ def translates(*operators: Any) -> Callable[[Function], Function]:
 def overloads(*names: str) -> list[Any]:
     """Those of ATen's operators by these names that write to no argument."""
     packets = [getattr(torch.ops.aten, name) for name in names]
-    found = [getattr(packet, each) for packet in packets for each in packet.overloads()]
-    return [each for each in found if each._overloadname in _USUAL_OVERLOADS]
+    usual = [(p, each) for p in packets for each in p.overloads() if each in _USUAL_OVERLOADS]
+    return [getattr(packet, each) for packet, each in usual]
 
 
 def lifted(thing: Any) -> Any:
@@ -78,7 +79,7 @@ def translated(graph: fx.Graph, inputs: Sequence[Any]) -> Any:
 
 
 def is_arithmetic_on_sizes(node: fx.Node) -> bool:
-    is_python = not isinstance(node.target, torch._ops.OperatorBase)
+    is_python = not private.is_operator(node.target)
     sources = [node, *node.all_input_nodes]
     return is_python and all(isinstance(each.meta.get("val"), _NUMBERS) for each in sources)
 
@@ -94,8 +95,10 @@ def obstacle(node: fx.Node) -> str | None:
 def _obstacle(node: fx.Node) -> str | None:
     if node.target not in TABLE:
         return "jitdnn lacks this operator"
-    examples = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
-    for example in torch.utils._pytree.tree_leaves(examples):
+    examples: list[Any] = []
+    for each in node, *node.all_input_nodes:
+        fx.node.map_aggregate(each.meta.get("val"), examples.append)
+    for example in examples:
         if reason := _objection(example):
             return reason
     verdicts, key = _verdicts.setdefault(node.graph, {}), _trial_key(node)
@@ -187,7 +190,7 @@ def _as_expected(found: Any, example: object) -> Any:
 
 def hint(number: Any) -> Any:
     """Its value in the example, with no guard on it."""
-    return number.node.hint if isinstance(number, _NUMBERS[:3]) else number
+    return private.hint(number) if isinstance(number, _NUMBERS[:3]) else number
 
 
 def shape_of(example: Tensor) -> tuple[int, ...]:

@@ -3,13 +3,12 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from jitdnn import ops
 from jitdnn.operators.attention import Attention
+from jitdnn.torch import private
 from jitdnn.torch.backend.translation import translates, wide
 
-aten = torch.ops.aten
 # ATen's number for a mask of shape (batch, keys). The others broadcast to the scores.
 _PADDING_MASK = 1
 
@@ -24,7 +23,7 @@ def _attention(
     return Attention(factor, "top_left" if is_causal else None), tensors
 
 
-@translates(aten._scaled_dot_product_flash_attention_for_cpu.default)
+@translates(private.aten("scaled_dot_product_flash_attention_for_cpu"))
 def attention(
     q: Any,
     k: Any,
@@ -40,7 +39,7 @@ def attention(
     return y, np.where(total == 0, 0, maximum + np.log(total))
 
 
-@translates(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+@translates(private.aten("scaled_dot_product_flash_attention_for_cpu_backward"))
 def attention_backward(
     dy: Any,
     q: Any,
@@ -59,7 +58,7 @@ def attention_backward(
     return [*operator.gradient(q.trace.apply, tensors, ["diff_query"]).values()]
 
 
-@translates(aten._native_multi_head_attention.default)
+@translates(private.aten("native_multi_head_attention"))
 def multi_head_attention(
     query: Any,
     key: Any,
@@ -93,7 +92,7 @@ def multi_head_attention(
     return ops.linear(y, output_weight, output_bias), weights if needs_weights else np.zeros(0)
 
 
-@translates(aten._transformer_encoder_layer_fwd.default)
+@translates(private.aten("transformer_encoder_layer_fwd"))
 def encoder_layer(
     x: Any,
     width: int,

@@ -13,8 +13,9 @@ from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.arrays import lookups
 from jitdnn.graph.arrays.indexing import updated
 from jitdnn.graph.arrays.shaping import with_size
+from jitdnn.torch import private
 from jitdnn.torch.backend.aten.views import along
-from jitdnn.torch.backend.translation import lifted, overloads, translates
+from jitdnn.torch.backend.translation import lifted, translates
 
 aten = torch.ops.aten
 
@@ -171,12 +172,12 @@ def _is_mask(indices: Any) -> bool:
     return indices is not None and indices.dtype in (np.bool_, np.uint8)
 
 
-@translates(*overloads("index", "_unsafe_index"))
+@translates(aten.index.Tensor, private.aten("unsafe_index"))
 def index(x: Any, indices: Sequence[Any]) -> Any:
     return x[_key(indices)]
 
 
-@translates(*overloads("index_put", "_unsafe_index_put"))
+@translates(aten.index_put.default, private.aten("unsafe_index_put"))
 def index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
     values = values.astype(x.dtype, copy=False)
     *before, mask = indices

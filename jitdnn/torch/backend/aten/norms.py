@@ -12,29 +12,30 @@ from jitdnn import ops
 from jitdnn.operators.normalization import Normalization
 from jitdnn.operators.operator import Backward
 from jitdnn.operators.softmax import MaskedSoftmax, Softmax
+from jitdnn.torch import private
 from jitdnn.torch.backend.translation import translates, wide
 
 aten = torch.ops.aten
 _GRADIENTS = "diff_src", "diff_weights", "diff_bias"
 
 
-@translates(aten._softmax.default)
+@translates(private.aten("softmax"))
 def softmax(x: Any, dim: int, half_to_float: bool) -> Any:
     return ops.softmax(x, dim)
 
 
-@translates(aten._log_softmax.default)
+@translates(private.aten("log_softmax"))
 def log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
     return ops.log_softmax(x, dim)
 
 
-@translates(aten._safe_softmax.default)
+@translates(private.aten("safe_softmax"))
 def masked_softmax(x: Any, dim: int, _: object = None, *, dtype: Any) -> Any:
     rows = x.astype(dtype, copy=False).reshape(x.shape or 1)
     return x.trace.apply(MaskedSoftmax(dim % rows.ndim), {"src": rows})["dst"].reshape(x.shape)
 
 
-@translates(aten._softmax_backward_data.default)
+@translates(private.aten("softmax_backward_data"))
 def softmax_backward(dy: Any, y: Any, dim: int, _: object) -> Any:
     rows = y.reshape(y.shape or 1)
     # The source only gives its shape to the result.
@@ -44,7 +45,7 @@ def softmax_backward(dy: Any, y: Any, dim: int, _: object) -> Any:
     return y.trace.apply(backward, tensors, ("diff_src",))["diff_src"].reshape(y.shape)
 
 
-@translates(aten._log_softmax_backward_data.default)
+@translates(private.aten("log_softmax_backward_data"))
 def log_softmax_backward(dy: Any, y: Any, dim: int, _: object) -> Any:
     """Spelled out, it fuses with the gradient of a loss."""
     return wide(dy) - np.exp(wide(y)) * wide(dy).sum(dim, keepdims=True)
@@ -112,7 +113,7 @@ def group_norm_backward(dy: Any, x: Any, mean: Any, scale: Any, weight: Any, *se
     return _gradients(_group_norm(groups), dy, x, mean, _variance(scale), weight, wanted)
 
 
-@translates(aten._weight_norm_interface_backward.default)
+@translates(private.aten("weight_norm_interface_backward"))
 def weight_norm_backward(dy: Any, direction: Any, length: Any, _: Any, dim: int) -> Any:
     others = tuple(axis for axis in range(dy.ndim) if axis != dim)
 
@@ -125,7 +126,7 @@ def weight_norm_backward(dy: Any, direction: Any, length: Any, _: Any, dim: int)
 _BATCH_NORM = Normalization((1,), (1,), 0, kind="batch_norm")
 
 
-@translates(aten._native_batch_norm_legit_no_training.default)
+@translates(private.aten("native_batch_norm_legit_no_training"))
 def frozen_batch_norm(
     x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float
 ) -> Any:
@@ -133,7 +134,7 @@ def frozen_batch_norm(
     return ops.batch_norm(x, mean, variance, weight, bias, eps=eps), nothing, nothing
 
 
-@translates(aten._native_batch_norm_legit_functional.default)
+@translates(private.aten("native_batch_norm_legit_functional"))
 def batch_norm(x: Any, weight: Any, bias: Any, *others: Any) -> Any:
     running_mean, running_variance, is_training, momentum, eps = others
     running = running_mean, running_variance
@@ -146,7 +147,7 @@ def batch_norm(x: Any, weight: Any, bias: Any, *others: Any) -> Any:
     return y, mean, 1 / np.sqrt(variance + eps), *moved
 
 
-@translates(aten._native_batch_norm_legit.no_stats)
+@translates(private.aten("native_batch_norm_legit"))
 def untracked_batch_norm(x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
     *_, eps = settings
     y, mean, variance = _normalized(replace(_BATCH_NORM, epsilon=eps), x, weight, bias)

@@ -15,9 +15,9 @@ from jitdnn.graph.arrays.maxima import adaptive_windows, flat_images, maxima, sl
 from jitdnn.graph.sizes import is_symbolic
 from jitdnn.operators.pooling import Windows
 from jitdnn.operators.resampling import Resampling
-from jitdnn.torch.backend import substitutes
+from jitdnn.torch import private
+from jitdnn.torch.backend import decompositions, substitutes  # noqa: F401 (they define operators)
 from jitdnn.torch.backend.aten.layers import per_axis
-from jitdnn.torch.backend.decompositions import max_pool_backward
 from jitdnn.torch.backend.translation import gradient_of, overloads, translates, wide
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ def adaptive_max_pool_backward(axes: int, dy: Any, x: Any, positions: Any) -> An
     return scatter(zeros, {zeros.ndim - 1: positions}, dy, "add").reshape(x.shape)
 
 
-@translates(max_pool_backward._opoverload)
+@translates(torch.ops.jitdnn.max_pool_backward_from_input.default)
 def _max_pool_backward(dy: Any, x: Any, kernel: Any, *settings: Any) -> Any:
     return gradient_of(lambda x: max_pool(len(kernel), x, kernel, *settings)[0], dy, x)
 
@@ -88,11 +88,12 @@ def _enter_pooling(axes: int) -> None:
         f"adaptive_max_pool{axes}d_backward": partial(adaptive_max_pool_backward, axes),
         f"avg_pool{axes}d": partial(avg_pool, axes),
         f"avg_pool{axes}d_backward": partial(gradient_of, partial(avg_pool, axes)),
-        f"_adaptive_avg_pool{axes}d": ops.adaptive_avg_pool,
-        f"_adaptive_avg_pool{axes}d_backward": partial(adaptive_avg_pool_backward, axes),
     }
     for name, function in functions.items():
         translates(*overloads(name))(function)
+    adaptive = f"adaptive_avg_pool{axes}d"
+    translates(private.aten(adaptive))(ops.adaptive_avg_pool)
+    translates(private.aten(f"{adaptive}_backward"))(partial(adaptive_avg_pool_backward, axes))
 
 
 # Pooling along one axis arrives as pooling along two.
@@ -100,7 +101,7 @@ _enter_pooling(2)
 _enter_pooling(3)
 
 
-@translates(substitutes.resample._opoverload)
+@translates(torch.ops.jitdnn.resample.default)
 def resample(x: Any, sizes: Sequence[int], factors: Any, mode: str, aligns_corners: Any) -> Any:
     if is_symbolic((x.shape[2:], tuple(sizes))) and _takes_exact_ratios(x, sizes, factors, mode):
         # Steps that are floats would tie the graph to one size.
@@ -126,7 +127,7 @@ def _takes_exact_ratios(x: Any, sizes: Sequence[int], factors: Any, mode: str) -
     return mode.endswith("linear") or all(scaled)
 
 
-@translates(substitutes.resample_backward._opoverload)
+@translates(torch.ops.jitdnn.resample_backward.default)
 def resample_backward(dy: Any, sizes: Sequence[int], *settings: Any) -> Any:
     x = np.zeros_like(dy, shape=(*dy.shape[:2], *sizes))
     return gradient_of(resample, dy, x, dy.shape[2:], *settings)

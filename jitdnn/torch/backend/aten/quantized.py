@@ -1,17 +1,15 @@
 """The operators that PyTorch's export-based quantization leaves in a graph."""
 
-from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 
 from jitdnn import ops
+from jitdnn.torch import private
 from jitdnn.torch.backend.translation import lifted, translates, wide
 
-with suppress(ImportError):
-    import_module("torch.ao.quantization.fx._decomposed")  # It registers them.
+private.register_quantized_operators()
 
 
 def _overloads(name: str) -> list[Any]:

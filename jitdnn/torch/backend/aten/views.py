@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from jitdnn.torch import private
 from jitdnn.torch.backend.translation import translates
 
 aten = torch.ops.aten
 
 
-@translates(aten.alias.default, aten.detach.default, aten.clone.default, aten._to_copy.default)
+@translates(aten.alias.default, aten.detach.default, aten.clone.default, private.aten("to_copy"))
 @translates(aten.lift_fresh_copy.default, torch.ops.prims.convert_element_type.default)
 def same(x: Any, _: object = None) -> Any:
     return x
@@ -28,7 +29,7 @@ def numel(x: Any) -> Any:
     return x.size
 
 
-@translates(aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+@translates(aten.view.default, private.aten("unsafe_view"), aten.reshape.default)
 def view(x: Any, shape: Sequence[int]) -> Any:
     return x.reshape(shape)
 
