@@ -11,6 +11,7 @@ import jitdnn
 from jitdnn.cli.errors import BadInputError, PeerError, PlanError, blaming
 from jitdnn.cli.flags import comma_list, takes_json, takes_plot, takes_time
 from jitdnn.cli.measure import plot, tables
+from jitdnn.cli.measure.json_form import report_json
 from jitdnn.cli.measure.results import Report, Result
 from jitdnn.cli.measure.run import Benchmark, side_name
 from jitdnn.cli.measure.yardsticks import OwnF32
@@ -22,6 +23,7 @@ from jitdnn.cli.problems.options import one_of
 from jitdnn.cli.problems.plans import TUNED_PLAN, PlanRequest, takes_plans
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.selection.arguments import Selection, selects_problems
+from jitdnn.cli.terminal import console
 
 
 def _load_torch() -> Peer:
@@ -101,7 +103,7 @@ def bench(
     other_plans = dict.fromkeys(map(side_name, plans[1:]), jitdnn.__version__)
     report = Report(other_plans | {peer.name: peer.version for peer in peers}, results, skipped)
     if as_json:
-        print(report.to_json())
+        print(report_json(report))
     else:
         tables.show(report)
     if plot_file and results:
@@ -124,7 +126,7 @@ def _measure_all(
     benchmark: Benchmark, problems: list[Problem], is_batch: bool
 ) -> tuple[list[Result], list[tuple[Problem, str]]]:
     """The results, and each problem that was skipped, with the reason."""
-    stderr = tables.console(stderr=True)
+    stderr = console(stderr=True)
     progress = Progress(
         BarColumn(bar_width=20),
         MofNCompleteColumn(),

@@ -10,10 +10,11 @@ import jitdnn
 from jitdnn.cli.errors import BadInputError, blaming
 from jitdnn.cli.flags import takes_json
 from jitdnn.cli.measure.interference import BUSY_NOTE, MOST_INTERFERENCE, Interference
-from jitdnn.cli.measure.results import Report, json_header, problem_json
-from jitdnn.cli.measure.tables import console, duration, table_of
+from jitdnn.cli.measure.json_form import json_header, problem_json
+from jitdnn.cli.measure.results import Report
 from jitdnn.cli.problems.problem import Problem
 from jitdnn.cli.selection.arguments import Selection, selects_problems
+from jitdnn.cli.terminal import console, duration, table_of
 from jitdnn.core.choices import spelled
 from jitdnn.runtime.settings import cache_directory
 from jitdnn.tuning.tuner import DEFAULT_SECONDS, TuningResult

@@ -1,11 +1,8 @@
-"""What a benchmark found, and its JSON form."""
+"""What a benchmark found."""
 
-import json
-import math
 import re
 import statistics
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 import jitdnn
 from jitdnn.cli.measure.interference import MOST_INTERFERENCE
@@ -14,9 +11,6 @@ from jitdnn.core.choices import Fields
 from jitdnn.core.system import cpu_model
 from jitdnn.runtime.host import host_target
 from jitdnn.tuning.timing import Ratio
-
-JSON_VERSION = 1
-"""Fields may be added under one version, but never removed or changed."""
 
 FASTEST = "fastest"
 """Stands for whichever peer is the fastest on each problem."""
@@ -174,70 +168,3 @@ class Report:
         for problem, reason in self.skipped:
             groups.setdefault(re.sub("got .*?, but ", "", reason), []).append(problem)
         return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
-
-    def to_json(self) -> str:
-        document = json_header() | {
-            "libraries": self.versions,
-            "results": [_result_json(result) for result in self.results],
-            "suites": [_suite_json(suite) for suite in self.suites()],
-            "skipped": [
-                {"reason": reason, "count": len(problems), "problems": list(map(str, problems))}
-                for reason, problems in self.skipped_by_reason().items()
-            ],
-        }
-        return json.dumps(document, indent=2, allow_nan=False)
-
-
-def json_header() -> dict[str, Any]:
-    """How the documents of `bench` and `tune` begin."""
-    return {"version": JSON_VERSION, "cpu": cpu_model(), "isa": host_target().isa}
-
-
-def problem_json(problem: Problem) -> dict[str, Any]:
-    stated = problem.settings.with_values()
-    return {
-        "driver": problem.driver,
-        "problem": problem.text,
-        "name": problem.name,
-        "arguments": str(problem),
-        "options": {name: value for name, value in stated.items() if name in problem.options},
-    }
-
-
-def _result_json(result: Result) -> dict[str, Any]:
-    problem = result.problem
-    outcomes = {name: asdict(outcome) for name, outcome in result.outcomes.items()}
-    for outcome in outcomes.values():
-        if outcome["error"] == math.inf:  # JSON has no infinity; `passed` tells the story.
-            outcome["error"] = None
-    return problem_json(problem) | {
-        "threads": result.threads,
-        "flops": problem.flops,
-        "bytes": problem.nbytes,
-        "creation": asdict(result.creation),
-        "peak_share": result.peak_share,
-        "copy_seconds": result.copy_seconds,
-        "fusion": result.fusion and asdict(result.fusion),
-        "interference": result.interference,
-        "libraries": outcomes,
-        "skipped": result.skipped,
-    }
-
-
-def _suite_json(suite: Suite) -> dict[str, Any]:
-    ratios = {
-        name: {
-            "geometric_mean": figure.geometric_mean,
-            "count": figure.count,
-            "worst": figure.worst.ratios[name],
-            "worst_problem": str(figure.worst.problem),
-        }
-        for name, figure in suite.figures().items()
-    }
-    return {
-        "driver": suite.results[0].problem.driver,
-        "threads": suite.threads,
-        "layout": suite.layout,
-        "dtype": suite.dtype,
-        "ratios": ratios,
-    }

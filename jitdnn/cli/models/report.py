@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import jitdnn
-from jitdnn.cli.measure import tables
 from jitdnn.cli.models.comparison import Row
 from jitdnn.cli.models.inputs import Subject
+from jitdnn.cli.terminal import console, table_of
 from jitdnn.core.system import cpu_model
 from jitdnn.graph.profile import Profile
 from jitdnn.runtime.host import host_target
@@ -31,9 +31,9 @@ def show(subject: Subject, rows: Sequence[Row], tolerance: float) -> None:
             verdict = "FAILED" if row.fails(tolerance) else "ok"
             own["check"] = "" if row.difference is None else f"{verdict} {row.difference:.0e}"
         cells.append(own)
-    out = tables.console()
+    out = console()
     out.print(subject.title)
-    out.print(tables.table_of(cells))
+    out.print(table_of(cells))
 
 
 def as_json(
