@@ -150,11 +150,15 @@ TO_VERSION = _IMPL, _COUNTER, _VERSION
 @_serves("checking frozen weights quickly", otherwise=_nothing)
 def field_samples() -> tuple[Tensor, ...] | None:
     """Tensors on which to try those ways, or None if a pointer on them lies elsewhere."""
-    with torch.inference_mode(False):
-        sample = torch.empty(12, device="cpu")[5:].zero_().zero_().zero_()
-        view, other = sample[1:], sample.clone()
-    with torch.inference_mode():
-        unversioned = torch.empty(1, device="cpu")
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    # Neither may make the samples, and AOT autograd runs a graph's first call under a mode.
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
+        with torch.inference_mode(False):
+            sample = torch.empty(12, device="cpu")[5:].zero_().zero_().zero_()
+            view, other = sample[1:], sample.clone()
+        with torch.inference_mode():
+            unversioned = torch.empty(1, device="cpu")
     samples = sample, view, other, unversioned
 
     def word(address: int) -> int:
@@ -270,6 +274,7 @@ OPERATORS = (
     "_adaptive_avg_pool3d_backward",
     "_assert_async.msg",
     "_assert_scalar",
+    "_assert_tensor_metadata",
     "_log_softmax",
     "_log_softmax_backward_data",
     "_native_batch_norm_legit.no_stats",
@@ -334,6 +339,8 @@ def compiles_for_jitdnn() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     backend: Any = InstructionTranslator.current_tx().output.compiler_fn
+    # Under DistributedDataParallel it is a method of what cuts the graph into buckets.
+    backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
     return getattr(backend, "_compiler_name", None) == "jitdnn"
 
 
@@ -375,9 +382,21 @@ def drop_profiler_label() -> None:
 # AOT autograd.
 
 
+@_serves("setting up AOT autograd", otherwise=lambda **settings: nullcontext())
+def _configured(**settings: Any) -> AbstractContextManager[object]:
+    from torch._functorch import config
+
+    for name in settings:
+        getattr(config, name)  # `patch` would fail only when it is entered.
+    patch: AbstractContextManager[object] = config.patch(settings)
+    return patch
+
+
 def aot_autograd(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Function:
     backend = _function("torch._dynamo.backends.common:aot_autograd", _BACKEND)(**settings)
-    compiled: Function = backend(module, inputs)
+    # That cache's keys do not name the backend, and it can store only Inductor's code.
+    with _configured(force_autograd_cache=False):
+        compiled: Function = backend(module, inputs)
     return compiled
 
 
@@ -439,7 +458,10 @@ def held_inputs(graph: fx.Graph, excluded: Collection[int]) -> list[int]:
 @_serves("retain_graph", otherwise=_nothing)
 def donate_no_buffers() -> None:
     """Says that the backward pass overwrites nothing that was saved, so that it may run again."""
-    _facts().bw_donated_idxs = []
+    facts = _facts()
+    if facts.bw_donated_idxs:
+        facts.bw_donated_idxs.clear()  # With tensor subclasses, other facts share the list.
+    facts.bw_donated_idxs = []
 
 
 # The partitioner, which cuts a joint graph into a forward and a backward pass.
@@ -459,16 +481,6 @@ def min_cut(
     ):
         forward, backward = cut(joint, inputs, **settings)
     return forward, backward
-
-
-@_serves("saving memory in training", otherwise=lambda **settings: nullcontext())
-def _configured(**settings: Any) -> AbstractContextManager[object]:
-    from torch._functorch import config
-
-    for name in settings:
-        getattr(config, name)  # `patch` would fail only when it is entered.
-    patch: AbstractContextManager[object] = config.patch(settings)
-    return patch
 
 
 @_serves(_TRAINING)
@@ -538,6 +550,14 @@ def copy_notes(source: fx.Node, new: fx.Node, *, with_side: bool) -> None:
 def hint(number: Any) -> Any:
     """Its value in the example, with no guard on it."""
     return number.node.hint
+
+
+@_serves("sizes that vary")
+def scaled_hint(number: Any, factor: int) -> int:
+    """Its value if each symbol were so many times that in the example, or the factor for 0."""
+    node = number.node
+    values = node.shape_env.backed_var_to_val
+    return int(node.expr.subs({s: max(values[s], 1) * factor for s in node.expr.free_symbols}))
 
 
 @_serves("sizes that vary")

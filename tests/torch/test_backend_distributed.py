@@ -1,4 +1,4 @@
-"""A compiled model under DistributedDataParallel, in two processes on this machine."""
+"""A compiled model under DistributedDataParallel, with its processes on this machine."""
 
 import copy
 import os
@@ -9,10 +9,11 @@ from datetime import timedelta
 import pytest
 
 from tests.sweeps import slow
-from tests.torch.backend import compiled
+from tests.torch.backend import compiled, fresh_compiler  # noqa: F401
 
 torch = pytest.importorskip("torch")
 nn, distributed = torch.nn, torch.distributed
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def train(rank, rendezvous):
@@ -47,13 +48,27 @@ def train(rank, rendezvous):
 @slow
 @pytest.mark.skipif(not distributed.is_available(), reason="PyTorch was built without gloo")
 def test_two_processes_train_as_eager_ones_do(tmp_path, pytestconfig):
-    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK}
     command = [sys.executable, "-m", "tests.torch.test_backend_distributed"]
     rendezvous, root = (tmp_path / "rendezvous").as_uri(), pytestconfig.rootpath
     processes = [
         subprocess.Popen([*command, rank, rendezvous], cwd=root, env=loopback) for rank in "01"
     ]
     assert [each.wait() for each in processes] == [0, 0]
+
+
+@pytest.mark.skipif(not distributed.is_available(), reason="PyTorch was built without gloo")
+def test_converted_layers_are_compiled_as_stock_ones(tmp_path, monkeypatch):
+    stock, x = nn.Linear(2, 2), torch.ones(1, 2)
+    model = pytest.importorskip("jitdnn.torch").convert(copy.deepcopy(stock))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    distributed.init_process_group("gloo", (tmp_path / "rendezvous").as_uri(), world_size=1, rank=0)
+    try:
+        torch.testing.assert_close(
+            compiled(nn.parallel.DistributedDataParallel(model))(x), stock(x)
+        )
+    finally:
+        distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 
 import jitdnn
@@ -10,6 +11,9 @@ from jitdnn.graph import constants
 from tests.sweeps import slow
 from tests.torch.backend import compiled, fresh_compiler  # noqa: F401
 from tests.torch.test_backend_semantics import assert_close, nn, small, torch
+
+freezing = pytest.importorskip("jitdnn.torch.backend.freezing")
+unchanged = pytest.importorskip("jitdnn.torch.backend.unchanged")
 
 
 @torch.no_grad()
@@ -27,6 +31,28 @@ def test_freezing_sees_replaced_and_updated_parameters():
         fast(x)
         change()
         assert_close(fast(x), model(x))
+
+
+@torch.no_grad()
+def test_freezing_sees_new_data_at_an_old_address():
+    """An allocator brings that about when a model goes to another type and back."""
+    model, x, memory = nn.Linear(2, 2), torch.ones(1, 2), np.ones((2, 2), np.float32)
+    fast = compiled(model, freeze=True)
+    for _ in range(2):
+        model.weight.data = torch.from_numpy(memory)
+        assert_close(fast(x), model(x))
+        model.weight.data = model.weight.double()
+        memory += 1
+
+
+@torch.no_grad()
+def test_weights_are_checked_natively_though_the_first_call_ran_under_a_mode(monkeypatch):
+    model, x = nn.Linear(2, 2), torch.ones(3, 2)
+    fast = compiled(model, freeze=True, dynamic=True)
+    unchanged._same.cache_clear()
+    fast(x)
+    monkeypatch.delattr(freezing, "_stamp")
+    assert_close(fast(x), model(x))
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -23,6 +23,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table[aten.max_pool2d_with_indices_backward.default] = _without_indices
     table[aten.max_pool3d_with_indices_backward.default] = _without_indices
     table[aten.max_unpool2d.default] = table[aten.max_unpool3d.default] = _unpooled
+    # An exported model has one for each cast. Dynamo has checked it, and its guards keep it true.
+    table[private.aten("assert_tensor_metadata")] = lambda *arguments, **settings: None
     for operator in aten.linspace.default, aten.logspace.default:
         table[operator] = partial(_for_floats, table[operator])
     return table | randomness.DECOMPOSITIONS | strides.DECOMPOSITIONS

@@ -47,7 +47,9 @@ class ByWeights(Generic[Made]):
         if entry is None or entry.stamp != stamp:
             check_storages(*weights)
             forget = partial(self._forget, identity)
-            watchers: list[object] = [weakref.ref(each, forget) for each in weights]
+            # Once `data` is replaced, a later storage may get the address of the one that died.
+            watched = [*weights, *(each.untyped_storage() for each in weights)]
+            watchers: list[object] = [weakref.ref(each, forget) for each in watched]
             entry = _Entry(self._new(), stamp, watchers, check_for(weights))
         self._latest = self._entries[identity] = entry
         return entry.made

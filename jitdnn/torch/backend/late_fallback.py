@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from jitdnn.core.errors import UnimplementedError
-from jitdnn.torch.backend.translation import layout_of
+from jitdnn.torch.backend.translation import order_of
 
 
 class LateFallback:
@@ -33,5 +33,5 @@ def _laid_out_as(given: Any, example: Any) -> Any:
     """Our parts lay their results out freely, but PyTorch's operators need the traced strides."""
     if not isinstance(given, Tensor):
         return given
-    order = layout_of(example).order
+    order = order_of(example)
     return given.permute(order).contiguous().permute([*map(order.index, range(len(order)))])

@@ -15,7 +15,7 @@ from jitdnn.graph.tracer import Trace
 from jitdnn.graph.traces import Traces
 from jitdnn.operators.views import Strided
 from jitdnn.torch.backend.symbols import related, varying
-from jitdnn.torch.backend.translation import layout_of, translated
+from jitdnn.torch.backend.translation import layout_of, order_of, translated
 from jitdnn.torch.tensors import as_array, numpy_type
 
 # All that has been traced with one set of frozen tensors.
@@ -33,15 +33,9 @@ class PartTracer:
         self._examples = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
         results = [node.meta["val"] for node in graph.output_node().all_input_nodes]
         self._types = [each.dtype for each in results]
-        self._layouts = [
-            layout_of(each) if exact else None
-            for each, exact in zip(results, is_exact, strict=True)
-        ]
-        # PyTorch's strides at the example's shape. Ours may differ along axes of 1.
-        self._strides = [
-            {each.shape: each.strides} if each is not None and _is_dense(each) else {}
-            for each in self._layouts
-        ]
+        exact = [each if matters else None for each, matters in zip(results, is_exact, strict=True)]
+        self._orders = tuple(None if each is None else order_of(each) for each in exact)
+        self._strides = [{} if each is None else _strides_by_shape(each) for each in exact]
         # The positions of each kind of input.
         self.frozen = [number for number, frozen in enumerate(is_frozen) if frozen]
         others = [pair for pair in enumerate(self._examples) if not is_frozen[pair[0]]]
@@ -81,8 +75,7 @@ class PartTracer:
                     order = Strided(tuple(given.shape), given.stride()).order
                     values[number] = trace.input(shape, numpy_type(given.dtype), order)
             graph = trace.graph([each.value for each in translated(self.graph, values)])
-            orders = tuple(None if each is None else each.order for each in self._layouts)
-            return Programs(optimized(replace(graph, output_orders=orders), self._math_mode))
+            return Programs(optimized(replace(graph, output_orders=self._orders), self._math_mode))
 
     def _example_shapes(self, sizes: Sequence[int]) -> list[Sequence[Any]]:
         shapes = [self._examples[number].shape for number in self.tensors]
@@ -95,6 +88,9 @@ def _order(layout: Strided) -> Ints:
     return layout.order
 
 
-def _is_dense(layout: Strided) -> bool:
+def _strides_by_shape(example: Tensor) -> dict[Ints, Ints]:
+    """PyTorch's at the example's shape, unless they leave gaps. Ours may differ along axes of 1."""
+    layout = layout_of(example)
     axes = zip(*layout[:2], Strided.dense(layout.shape, layout.order).strides, strict=True)
-    return all(size == 1 or own == usual for size, own, usual in axes)
+    is_dense = all(size == 1 or own == usual for size, own, usual in axes)
+    return {layout.shape: layout.strides} if is_dense else {}

@@ -74,7 +74,13 @@ def interpolate(
     return resample(input, sizes, factors, mode, align_corners)  # type: ignore[no-any-return]
 
 
-_SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
+def _inlined(region: fx.GraphModule, name: str | None, *operands: Any) -> Any:
+    """A `nested_compile_region` would stay one operator, which PyTorch would run."""
+    return fx.Interpreter(region).run(*operands)
+
+
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    torch.ops.higher_order.invoke_subgraph: _inlined,
     functional.interpolate: interpolate,
     functional.adaptive_avg_pool1d: _average_pool(1),
     functional.adaptive_avg_pool2d: _average_pool(2),

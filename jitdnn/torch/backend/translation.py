@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from jitdnn import ops
 from jitdnn.core.data_types import wide_type
 from jitdnn.core.errors import UnimplementedError, error
+from jitdnn.core.layout import Ints
 from jitdnn.core.tags import MAX_RANK
 from jitdnn.graph.tracer import Trace, Tracer, active
 from jitdnn.operators.views import Strided
@@ -204,6 +205,23 @@ def gradient_of(function: Callable[..., Any], dy: Any, x: Any, *args: Any, **kwa
 
 def layout_of(example: Tensor) -> Strided:
     return Strided(shape_of(example), tuple(map(hint, example.stride())))
+
+
+def order_of(example: Tensor) -> Ints:
+    """Its axes from the outermost in memory, at any size.
+
+    A size that varies but is 1 in the example would hide its axis's place, so it is enlarged.
+    """
+    layout = layout_of(example)
+    if any(isinstance(size, torch.SymInt) and hint(size) < 2 for size in example.shape):
+        shape, strides = (tuple(map(_enlarged, each)) for each in (example.shape, example.stride()))
+        if all(new >= old for new, old in zip(shape, layout.shape, strict=True)):
+            layout = Strided(shape, strides)
+    return layout.order
+
+
+def _enlarged(number: int | torch.SymInt) -> int:
+    return number if isinstance(number, int) else private.scaled_hint(number, 16)
 
 
 def wide(x: Any) -> Any:

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from jitdnn.codegen.fields import Field, same_ir
 from jitdnn.runtime import code
 from jitdnn.torch import private
-from jitdnn.torch.tensors import is_intercepted
 
 Check = Callable[[tuple[Tensor, ...]], object]
 _Same = Callable[[bytes, tuple[Tensor, ...]], int]
@@ -33,7 +32,7 @@ def check_for(tensors: Sequence[Tensor]) -> Check:
     """It takes as many. True means these very tensors, unchanged; false may only mean unsure."""
     if not tensors:
         return operator.not_  # True of no tensors, and quicker than a function of ours.
-    same = None if is_intercepted() else _same()  # A mode would get to make the samples.
+    same = _same()
     if same is None or any(type(each) not in (Tensor, nn.Parameter) for each in tensors):
         return lambda later: False
     return partial(same, b"".join(map(_record, tensors)))
