@@ -8,7 +8,8 @@ if find_spec("torch") is None:
         name="torch",
     )
 
-from jitdnn.torch.conversion import Report, convert, report, revert
+from jitdnn.torch.conversion import convert, report, revert
+from jitdnn.torch.conversion_report import Report
 from jitdnn.torch.explaining import explain
 from jitdnn.torch.explanation import Explanation
 from jitdnn.torch.quantization import quantize

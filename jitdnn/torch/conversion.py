@@ -1,8 +1,7 @@
 """Gives a model's layers their jitdnn classes, and says which it left."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable
+from typing import Literal, TypeVar
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -10,6 +9,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.torch import batch_norm, convolution, linear, norms, pooling, recurrent
+from jitdnn.torch.conversion_report import Report  # Older pickles look for it here.
 from jitdnn.torch.layer import LATEST_CALL, Layer
 from jitdnn.torch.quantized_linear import QuantizedLinear
 
@@ -28,42 +28,6 @@ LAYERS: tuple[type[Layer], ...] = (
     *(pooling.AvgPool1d, pooling.AvgPool2d, pooling.AvgPool3d),
 )
 CONVERTERS: dict[type, type[Layer]] = {layer.__bases__[-1]: layer for layer in LAYERS}
-
-
-@dataclass(frozen=True)
-class Report:
-    """Which of a model's layers run on jitdnn, by their names in `named_modules()`."""
-
-    converted: tuple[str, ...]
-    left: Mapping[str, str]
-    """The reason for each of the others."""
-
-    ran: tuple[str, ...] = field(default=(), compare=False)
-    """The converted layers whose latest eager call ran on jitdnn."""
-
-    declined: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """The converted layers whose latest eager call went to PyTorch, each with the reason."""
-
-    kinds: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """The name of each layer's class."""
-
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        vars(self).update({"declined": {}, "kinds": {}, **state})  # Older pickles lack these.
-
-    def __str__(self) -> str:
-        ran, reasons = set(self.ran), {**self.declined, **self.left}
-        groups: dict[tuple[str, str, str], list[str]] = {}
-        for name in dict.fromkeys([*self.converted, *self.left]):
-            place = "PyTorch" if name in reasons else "jitdnn"
-            note = reasons.get(name, "" if name in ran else "no eager call yet")
-            groups.setdefault((place, self.kinds.get(name, ""), note), []).append(name)
-        rows = [("Runs on", "Kind", "Count", "First", "Note")]
-        for (place, kind, note), names in sorted(groups.items(), key=lambda g: g[0][0] != "jitdnn"):
-            rows.append((place, kind, str(len(names)), names[0] or "the model", note))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        ours = len(self.converted) - len(self.declined)
-        return "\n".join([f"Layers on jitdnn: {ours}. Left to PyTorch: {len(reasons)}.", *lines])
 
 
 def convert(

@@ -14,7 +14,7 @@ from jitdnn.torch import private
 from jitdnn.torch.gradient import Gradients
 from jitdnn.torch.layer import SLOWER, UNSUITED, Layer
 from jitdnn.torch.library import Fill, torch_operator
-from jitdnn.torch.tensors import objection, wide_type
+from jitdnn.torch.tensors import is_dense_channels_last, objection, wide_type
 
 
 class LayerNorm(Layer, nn.LayerNorm):
@@ -110,7 +110,7 @@ def _misfit_in_layout(x: Tensor) -> str | None:
 
 def _has_channels_last(x: Tensor) -> bool:
     """PyTorch knows that layout only for 4 and 5 dims, and gives it to the result too."""
-    return x.dim() >= 4 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
+    return not x.is_contiguous() and is_dense_channels_last(x)
 
 
 def _misfit_in_rows(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> str | None:

@@ -5,19 +5,10 @@ import copy
 import pytest
 
 import jitdnn
+from tests.torch.backend import compiled, fresh_compiler  # noqa: F401
 
 torch = pytest.importorskip("torch")
 nn, assert_close = torch.nn, torch.testing.assert_close
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-
-
-def compiled(model, **options):
-    return torch.compile(model, backend="jitdnn", options={"fallback": False, **options})
 
 
 def convolutional():

@@ -1,4 +1,4 @@
-"""How PyTorch calls a compiled graph: without those of its wrappers that would only cost time."""
+"""Runs a graph for inference without AOT autograd's wrappers, where those would only cost time."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

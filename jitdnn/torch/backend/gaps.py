@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, fx
 
 from jitdnn.torch import private
-from jitdnn.torch.backend.translation import hint
+from jitdnn.torch.backend.fakes import hint
+from jitdnn.torch.backend.obstacles import rule_out
 
 aten = torch.ops.aten
 _READ_STORAGE = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
@@ -17,7 +18,7 @@ def leave_gaps_to_pytorch(graph: fx.Graph) -> None:
     for node in graph.nodes:
         is_new = private.is_overload(node.target) and not node.target.is_view
         if is_new and _has_gaps(node.meta.get("val")):
-            node.meta["jitdnn_obstacle"] = "as_strided may read between its elements"
+            rule_out(node, "as_strided may read between its elements")
 
 
 def _has_gaps(example: object) -> bool:

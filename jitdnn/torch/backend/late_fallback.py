@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from jitdnn.core.errors import UnimplementedError
-from jitdnn.torch.backend.translation import order_of
+from jitdnn.torch.backend.fakes import order_of
 
 
 class LateFallback:

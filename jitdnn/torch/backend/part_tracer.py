@@ -14,8 +14,9 @@ from jitdnn.graph.program import Program, Programs
 from jitdnn.graph.tracer import Trace
 from jitdnn.graph.traces import Traces
 from jitdnn.operators.views import Strided
+from jitdnn.torch.backend.fakes import layout_of, order_of
 from jitdnn.torch.backend.symbols import related, varying
-from jitdnn.torch.backend.translation import layout_of, order_of, translated
+from jitdnn.torch.backend.translation import translated
 from jitdnn.torch.tensors import as_array, numpy_type
 
 # All that has been traced with one set of frozen tensors.

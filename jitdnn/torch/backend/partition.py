@@ -15,11 +15,12 @@ from torch import Tensor, fx
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.torch import private
 from jitdnn.torch.backend.marks import Mark
+from jitdnn.torch.backend.obstacles import obstacle
 from jitdnn.torch.backend.options import Options
 from jitdnn.torch.backend.part import Part, Role
 from jitdnn.torch.backend.part_tracer import PartTracer
 from jitdnn.torch.backend.randomness import draw_keys
-from jitdnn.torch.backend.translation import is_arithmetic_on_sizes, obstacle
+from jitdnn.torch.backend.translation import is_arithmetic_on_sizes
 
 aten = torch.ops.aten
 # These compute nothing, so leaving them to PyTorch is no fallback.

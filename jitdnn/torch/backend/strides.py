@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from jitdnn.torch import private
-from jitdnn.torch.backend.translation import layout_of
+from jitdnn.torch.backend.fakes import layout_of
 
 aten = torch.ops.aten
 

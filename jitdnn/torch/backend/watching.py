@@ -12,10 +12,10 @@ from torch import Tensor, fx
 from jitdnn.graph.graph import Equation
 from jitdnn.graph.program import Program, stopwatch
 from jitdnn.torch.backend import compile_with
+from jitdnn.torch.backend.obstacles import obstacle
 from jitdnn.torch.backend.options import Options
 from jitdnn.torch.backend.part import Part, Role
 from jitdnn.torch.backend.partition import fallbacks, with_parts
-from jitdnn.torch.backend.translation import obstacle
 from jitdnn.torch.explanation import Work
 
 _MOST_TENSORS = 3

@@ -1,6 +1,5 @@
 """Products and convolutions."""
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -12,6 +11,7 @@ from jitdnn.core.data_types import is_float
 from jitdnn.operators.matmul import MatMul
 from jitdnn.operators.quantized_product import dequantized
 from jitdnn.torch.backend.translation import translates, wide
+from jitdnn.torch.layer import per_axis
 from jitdnn.torch.quantized_linear import operator_for
 
 aten = torch.ops.aten
@@ -46,10 +46,6 @@ def quantized_linear(x: Any, words: Any, scales: Any, zeros: Any, bias: Any, set
 def dequantize(words: Any, scales: Any, zeros: Any, settings: Any, _: Any, *, dtype: Any) -> Any:
     tensors = {"weights": words, "scales": scales, "zero_points": zeros}
     return dequantized(words.trace.apply, operator_for(settings).quantization, tensors, dtype)
-
-
-def per_axis(values: Sequence[int], axes: int) -> tuple[int, ...]:
-    return tuple(values) * (axes if len(values) == 1 else 1)
 
 
 @translates(aten.convolution.default)

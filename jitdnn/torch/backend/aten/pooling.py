@@ -16,9 +16,9 @@ from jitdnn.graph.sizes import is_symbolic
 from jitdnn.operators.pooling import Windows
 from jitdnn.operators.resampling import Resampling
 from jitdnn.torch import private
-from jitdnn.torch.backend import decompositions, substitutes  # noqa: F401 (they define operators)
-from jitdnn.torch.backend.aten.layers import per_axis
+from jitdnn.torch.backend import decompositions, resampling  # noqa: F401 (they define operators)
 from jitdnn.torch.backend.translation import gradient_of, overloads, translates, wide
+from jitdnn.torch.layer import per_axis
 
 aten = torch.ops.aten
 
