@@ -2,6 +2,7 @@
 
 import argparse
 
+import extras  # noqa: F401
 import torch
 from comparing import timed
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer

@@ -12,6 +12,7 @@ import tempfile
 from datetime import timedelta
 from pathlib import Path
 
+import extras  # noqa: F401
 import torch
 from torch import distributed, nn
 from torch.nn.functional import cross_entropy

@@ -3,6 +3,7 @@
 import argparse
 import copy
 
+import extras  # noqa: F401
 import torch
 from comparing import check, print_times, timed
 from transformers import AutoModelForSequenceClassification, AutoTokenizer

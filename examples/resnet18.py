@@ -6,6 +6,7 @@ import statistics
 import sys
 from collections.abc import Callable
 
+import extras  # noqa: F401
 import torch
 from huggingface_hub import hf_hub_download
 from resnet import ResNet18

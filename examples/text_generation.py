@@ -3,6 +3,7 @@
 import argparse
 import copy
 
+import extras  # noqa: F401
 from comparing import check, race
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

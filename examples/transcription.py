@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 
+import extras  # noqa: F401
 import numpy as np
 from comparing import check, race
 from scipy import signal
