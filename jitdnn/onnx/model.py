@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper
 
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
+from jitdnn.core.tags import MAX_RANK
 from jitdnn.onnx import table as _table  # noqa: F401 (it fills the table)
 from jitdnn.onnx.reading import Source, constant_of, read
-from jitdnn.onnx.translation import Branch, Name, Node, constant_node, domain_of, entry_for
+from jitdnn.onnx.specification import OPSETS, domain_of, formals_of
+from jitdnn.onnx.translation import Branch, Name, Node, constant_node, entry_for
 from jitdnn.onnx.types import KNOWN_TYPES, numpy_type, type_name
 from jitdnn.operators.eager import DType
 
-# The table was written against these versions of ONNX's own operators.
-_OLDEST_OPSET, _NEWEST_OPSET = 7, 29
 _TYPE_ATTRIBUTES = "to", "dtype", "output_dtype", "precision"
 
 
@@ -48,14 +48,9 @@ class Port(NamedTuple):
 
 class Model:
     def __init__(self, source: Source) -> None:
-        proto, weights = read(source)
-        self._versions = {domain_of(each.domain): each.version for each in proto.opset_import}
+        proto, weights, self._opsets = read(source)
         self._lacking: dict[str, None] = {}
         self._scopes = itertools.count()
-        if not _OLDEST_OPSET <= (opset := self._versions.get("", _NEWEST_OPSET)) <= _NEWEST_OPSET:
-            raise UnimplementedError(
-                f"it has opset {opset}, but jitdnn knows {_OLDEST_OPSET} to {_NEWEST_OPSET}"
-            )
         graph = proto.graph
         constants = {*weights, *(each.name for each in graph.initializer)}
         self.inputs = [self._port(each) for each in graph.input if each.name not in constants]
@@ -80,6 +75,8 @@ class Model:
         kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
         if kind == "tensor_type":
             self._has_type(tensor.elem_type)
+            if len(tensor.shape.dim) > MAX_RANK:
+                self._lack(f"tensors of more than {MAX_RANK} axes, such as {info.name!r}")
         else:
             self._lack(f"values of the {(kind or 'no_type').replace('_', ' ')}")
         sizes = tuple(
@@ -101,10 +98,13 @@ class Model:
     def _nodes_of(self, proto: NodeProto, names: Mapping[str, Name]) -> list[Node]:
         domain = domain_of(proto.domain)
         kind = f"{domain}.{proto.op_type}" if domain else proto.op_type
-        entry = entry_for(domain, proto.op_type, self._versions.get(domain, 0))
+        opset = self._opsets.get(domain, 0)
+        entry = entry_for(domain, proto.op_type, opset)
         if entry is None:
             self._lack(f"the operator {kind}")
             return []
+        if opset not in OPSETS[domain]:
+            self._lack(f"opset {opset} of {domain}")
         if len(proto.input) > entry.most_inputs:
             self._lack(f"{kind} with {len(proto.input)} inputs")
         attributes = {}
@@ -118,12 +118,13 @@ class Model:
             return tuple(names.get(name, name) or None for name in given)
 
         label = f"{kind} node {proto.name or next(filter(None, proto.output), '')!r}"
-        node = Node(label, entry, own(proto.input), own(proto.output), attributes)
+        formals = formals_of(domain, proto.op_type, opset)
+        node = Node(label, entry, own(proto.input), own(proto.output), attributes, formals)
         if entry.counter is None:
             return [node]
         count = next(self._scopes), "count"
-        counting = Node(label, entry.counter, node.inputs, (count,), {})
-        return [counting, node._replace(inputs=(*node.inputs, count))]
+        counting = Node(label, entry.counter, node.inputs, (count,), {}, formals)
+        return [counting, node._replace(inputs=(*node.inputs, count), formals=())]
 
     def _attribute(self, attribute: AttributeProto, names: Mapping[str, Name]) -> Any:
         if attribute.ref_attr_name:

@@ -1,4 +1,4 @@
-"""Reads a file with the `onnx` package, checks it, and inlines the functions that we lack."""
+"""Reads a file with the `onnx` package, checks it, and takes out its weights."""
 
 import math
 import os
@@ -10,26 +10,17 @@ from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import (
-    FunctionProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    helper,
-    inliner,
-    numpy_helper,
-)
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.graph.constants import Constant
 from jitdnn.graph.graph import Value
-from jitdnn.onnx.translation import TABLE, domain_of
+from jitdnn.onnx.inlining import TOO_DEEP, all_nodes, check_extent, inlined, subgraphs
+from jitdnn.onnx.specification import opsets_of
 from jitdnn.onnx.types import KNOWN_TYPES, WIDENED
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
-MOST_NODES = 200_000
 _LFS_POINTER = b"version https://git-lfs"
 _FAILURES = onnx.checker.ValidationError, onnx.shape_inference.InferenceError, DecodeError
 
@@ -38,6 +29,7 @@ class File(NamedTuple):
     # The weights are among its inputs, so that checking and inlining never copy them.
     model: ModelProto
     weights: dict[str, Value]
+    opsets: dict[str, int]
 
 
 def read(source: Source) -> File:
@@ -49,6 +41,8 @@ def read(source: Source) -> File:
         whole = _parsed(bytes(source))
     else:
         raise InvalidArgumentsError(f"expected a path or bytes, but got {type(source).__name__}")
+    opsets = opsets_of(whole)
+    check_extent(whole)
     weights = _take_weights(whole.graph, folder)
     model = ModelProto.FromString(whole.SerializeToString())  # Only this frees their bytes.
     del whole
@@ -58,7 +52,7 @@ def read(source: Source) -> File:
     _sort(model.graph)
     with _refusing("it is not a valid model"):
         _check(model)
-        return File(_inlined(model), weights)
+        return File(inlined(model), weights, opsets)
 
 
 def constant_of(tensor: TensorProto, folder: str | None = None) -> Value:
@@ -76,7 +70,7 @@ def constant_of(tensor: TensorProto, folder: str | None = None) -> Value:
 def names_read(node: NodeProto) -> Iterator[str]:
     """Its inputs, and those of the enclosing graph's values that its subgraphs use."""
     yield from filter(None, node.input)
-    for graph in (each.g for each in node.attribute if each.HasField("g")):
+    for graph in subgraphs(node):
         own = {each.name for each in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
         yield from (name for inner in graph.node for name in names_read(inner) if name not in own)
@@ -99,7 +93,9 @@ def _parsed(content: bytes) -> ModelProto:
         raise InvalidArgumentsError("it is a Git LFS pointer; fetch the model with `git lfs pull`")
     try:
         model: ModelProto = ModelProto.FromString(content)
-    except DecodeError:
+    except DecodeError as failure:
+        if "MaxDepth" in str(failure):
+            raise InvalidArgumentsError(TOO_DEEP) from None
         raise InvalidArgumentsError("it is truncated, or is not an ONNX model") from None
     if not model.HasField("graph"):
         raise InvalidArgumentsError("it has no graph, so it is truncated or is not an ONNX model")
@@ -132,7 +128,7 @@ def _take_weights(graph: GraphProto, folder: str | None) -> dict[str, Value]:
 
 def _not_only_dequantized(graph: GraphProto) -> set[str]:
     """The names for which a wider type of integers could change a result."""
-    nodes = (node for node in _all_nodes(graph) if node.op_type != "DequantizeLinear")
+    nodes = (node for node in all_nodes(graph) if node.op_type != "DequantizeLinear")
     return {name for node in nodes for name in names_read(node)} | {v.name for v in graph.output}
 
 
@@ -161,38 +157,3 @@ def _check(model: ModelProto) -> None:
         if each.type.HasField("tensor_type"):
             each.type.tensor_type.shape.SetInParent()
     onnx.checker.check_model(copy)
-
-
-def _inlined(model: ModelProto) -> ModelProto:
-    if (count := _count_nodes(model)) > MOST_NODES:
-        raise InvalidArgumentsError(f"it has {count:,} nodes, past the limit of {MOST_NODES:,}")
-    if model.functions:
-        model = inliner.inline_local_functions(model, convert_version=True)
-    if all((domain_of(node.domain), node.op_type) in TABLE for node in _all_nodes(model.graph)):
-        return model
-    # The body of a function may depend on the types of its inputs.
-    typed = onnx.shape_inference.infer_shapes(model)
-    return inliner.inline_selected_functions(
-        typed, list(TABLE), exclude=True, inline_schema_functions=True
-    )
-
-
-def _count_nodes(model: ModelProto) -> int:
-    """As many as inlining would give. A few nested functions can stand for billions."""
-    bodies = {(f.domain, f.name, f.overload): f for f in model.functions}
-
-    def calls(owner: GraphProto | FunctionProto) -> list[tuple[str, str, str]]:
-        return [(node.domain, node.op_type, node.overload) for node in _all_nodes(owner)]
-
-    counts: dict[tuple[str, str, str], int] = {}
-    for key in TopologicalSorter({key: calls(f) for key, f in bodies.items()}).static_order():
-        counts[key] = sum(counts[each] for each in calls(bodies[key])) if key in bodies else 1
-    return sum(counts.get(each, 1) for each in calls(model.graph))
-
-
-def _all_nodes(graph: GraphProto | FunctionProto) -> Iterator[NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _all_nodes(attribute.g)

@@ -13,7 +13,8 @@ import numpy as np
 
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.graph.program import NamedProgram
-from jitdnn.onnx.translation import Name, Node, Role, identity_node, lifted, sizes_array, translate
+from jitdnn.onnx.translation import Name, Node, Role, identity_node, translate
+from jitdnn.onnx.values import lifted, sizes_array
 from jitdnn.operators.eager import Array, DType
 from jitdnn.ops import jit
 
@@ -137,8 +138,8 @@ class Segment:
         node, holds = self._branching, None
         if node:
             condition = values[next(node.reads())]
-            if condition.size != 1:
-                raise InvalidArgumentsError(f"{node.label}: its condition is not one value")
+            if condition.size != 1 or condition.dtype != np.bool_:
+                raise InvalidArgumentsError(f"{node.label}: its condition is not one boolean")
             holds = bool(condition)
         if holds not in self._onward:
             nodes = [

@@ -1,8 +1,4 @@
-"""Translates nodes to equations, through the table that `table/` fills.
-
-A value is a traced array or, if it decides a shape, a NumPy array that is known while tracing.
-Such an array has the type `object` if it holds symbolic sizes.
-"""
+"""Translates nodes to equations, through the table that `table/` fills."""
 
 from __future__ import annotations
 
@@ -13,20 +9,15 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, error
-from jitdnn.core.tags import MAX_RANK
 from jitdnn.graph.graph import Value
-from jitdnn.graph.sizes import examples_of, is_size
-from jitdnn.graph.tracer import Trace, Tracer, active
+from jitdnn.onnx.specification import Formal, check_types
+from jitdnn.onnx.values import as_known, check_size, lifted, type_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # That of a subgraph's value has the subgraph's number too.
 Name = str | tuple[int, str]
 
-# In any one tensor, and in one that NumPy makes while tracing, such as a range.
-MOST_ELEMENTS, MOST_KNOWN = 2**32, 2**24
 # What NumPy's functions raise for arguments that they cannot take.
 _REFUSALS = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
@@ -69,6 +60,7 @@ class Node(NamedTuple):
     inputs: tuple[Name | None, ...]
     outputs: tuple[Name | None, ...]
     attributes: Mapping[str, Any]
+    formals: Sequence[Formal] = ()
 
     @property
     def branches(self) -> list[Branch]:
@@ -101,6 +93,7 @@ def translates(
     *operators: str,
     since: int = 1,
     known: str = "",
+    attributes: str = "",
     role: Role = Role.COMPUTES,
     folding: Callable[..., Any] | None = None,
     counter: Callable[..., Any] | None = None,
@@ -109,7 +102,8 @@ def translates(
 
     So one parameter serves an attribute that a later opset made an input. The parameters named in
     `known` get NumPy arrays, and one named `outputs` the number of results. One of several results
-    may be a function, which is called only if the node has that output.
+    may be a function, which is called only if the node has that output. `attributes` names those
+    that the function takes through `**`.
     """
 
     def enter(function: Function) -> Function:
@@ -118,7 +112,8 @@ def translates(
         most = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
         places = [list(parameters).index(name) for name in known.split()]
         inputs = math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else most
-        entry = Entry(function, role, folding or function, places, parameters.keys(), inputs)
+        names = {*parameters, *attributes.split()}
+        entry = Entry(function, role, folding or function, places, names, inputs)
         if counter:
             entry = replace(entry, counter=Entry(counter, Role.COMPUTES, counter, (), (), inputs))
         for operator in operators:
@@ -127,10 +122,6 @@ def translates(
         return function
 
     return enter
-
-
-def domain_of(name: str) -> str:
-    return "" if name == "ai.onnx" else name
 
 
 def entry_for(domain: str, operator: str, opset: int) -> Entry | None:
@@ -159,6 +150,7 @@ def translate(node: Node, values: dict[Name, Any], is_folded: bool) -> None:
         if value is not None and not is_folded and place not in entry.known:
             inputs[place] = lifted(value)
     try:
+        check_types(node.formals, [None if each is None else type_of(each) for each in inputs])
         found = (entry.folding if is_folded else entry.function)(*inputs, **keywords)
         results = found if type(found) in (tuple, list) else [found]
         for place, name in enumerate(node.outputs):
@@ -172,58 +164,6 @@ def translate(node: Node, values: dict[Name, Any], is_folded: bool) -> None:
         kind = UnimplementedError if isinstance(refusal, UnimplementedError) else None
         cause = str(refusal).partition("\n")[0]
         raise (kind or InvalidArgumentsError)(f"{node.label}: {cause}") from refusal
-
-
-def check_size(shape: Sequence[int], is_known: bool = False) -> None:
-    """A damaged model must not take all the memory, or hours."""
-    sizes, most = examples_of(tuple(shape)), MOST_KNOWN if is_known else MOST_ELEMENTS
-    if len(sizes) > MAX_RANK:
-        raise UnimplementedError(f"a tensor has {len(sizes)} axes, and the limit is {MAX_RANK}")
-    if math.prod(filter(None, sizes)) > most:
-        kind = "a tensor that is worked out while tracing" if is_known else "a tensor"
-        raise InvalidArgumentsError(
-            f"{kind} has shape {list(sizes)}, past the limit of {most:,} elements"
-        )
-
-
-def trace() -> Trace:
-    found = active.get()
-    assert found is not None
-    return found
-
-
-def lifted(thing: Any) -> Any:
-    """A known array, as a traced one."""
-    if type(thing) is Tracer:
-        return thing
-    if is_size(thing):
-        return Tracer(trace(), trace().lifted(thing).value)
-    if type(thing) is np.ndarray and thing.dtype == object:
-        sizes = [lifted(each if is_size(each) else np.int64(each)) for each in thing.flat]
-        return (np.stack(sizes) if thing.ndim else sizes[0]).reshape(thing.shape)
-    return trace().lifted(np.asarray(thing))
-
-
-def as_known(thing: Any) -> Any:
-    """What NumPy gives, as an array. `np.asarray` would tie a symbolic size to its value."""
-    if is_size(thing):
-        return sizes_array([thing]).reshape(())
-    array = np.asarray(thing)
-    return sizes_array([*array.flat]).reshape(array.shape) if array.dtype == object else array
-
-
-def sizes_array(sizes: Sequence[Any]) -> Any:
-    return np.fromiter(sizes, object if any(map(is_size, sizes)) else np.int64)
-
-
-def listed(values: Any) -> list[Any]:
-    """The numbers of a known input, or of the attribute that older opsets have in its place."""
-    return values.ravel().tolist() if type(values) is np.ndarray else list(values)
-
-
-def number(value: Any) -> Any:
-    """The same for a single number."""
-    return value.item() if type(value) is np.ndarray else value
 
 
 def choice(attribute: str, value: object, options: Mapping[Any, Any]) -> Any:

@@ -19,7 +19,9 @@ def model_of(text, opset=17, **weights):
 def from_onnxruntime(model, feed):
     import onnxruntime
 
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
 
 
 def mlp():

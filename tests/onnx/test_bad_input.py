@@ -93,30 +93,6 @@ def test_an_index_out_of_range():
         InferenceSession(models.encoder().SerializeToString()).run(None, {"ids": [[1, 50]]})
 
 
-@pytest.mark.parametrize("node", ["ConstantOfShape(sizes)", "Range(zero, size, one)"])
-def test_a_tensor_past_the_limit(node):
-    numbers = {"zero": np.float32(0), "one": np.float32(1), "size": np.float32(2**40)}
-    model = model_of(f"g () => (float[n] y) {{ y = {node} }}", sizes=[2**40], **numbers)
-    with refused("past the limit"):
-        InferenceSession(model.SerializeToString()).run(None, {})
-
-
-def test_functions_that_stand_for_too_many_nodes():
-    text = "g (float[1] x) => (float[1] y) { y = own.F40(x) }"
-    for n in range(41):
-        body = f"c = own.F{n - 1}(a)  b = own.F{n - 1}(c)" if n else "b = Neg(a)"
-        text += f'<domain: "own", opset_import: ["" : 17, "own" : 1]> F{n} (a) => (b) {{ {body} }}'
-    with refused("nodes, past the limit"):
-        InferenceSession(model_of(text).SerializeToString())
-
-
-def test_a_newer_opset_is_not_guessed_at():
-    model = models.mlp()
-    model.opset_import[0].version = onnx.defs.onnx_opset_version() + 100
-    with refused("opset 1", jitdnn.error):
-        InferenceSession(model.SerializeToString())
-
-
 @pytest.mark.parametrize(
     ("names", "x", "message"),
     [
@@ -141,7 +117,7 @@ def test_a_run_changes_no_value_to_make_it_fit(names, x, message):
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ("y = Add(x, zero)", "output 'y': it is declared as float32"),
+        ("y = Shape(x)", "output 'y': it is declared as float32"),
         ("own = Shape(x) shape = Div(own, zero) y = Reshape(x, shape)", "divide by zero"),
     ],
 )

@@ -1,44 +1,34 @@
 """Operators that make a tensor from numbers."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jitdnn.core.errors import UnimplementedError
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.graph.arrays import creation
 from jitdnn.graph.arrays.random import random_bits
 from jitdnn.graph.sizes import examples_of
 from jitdnn.graph.tracer import Tracer
-from jitdnn.onnx.translation import Role, check_size, lifted, listed, number, trace, translates
+from jitdnn.onnx.translation import Role, translates
+from jitdnn.onnx.values import check_size, lifted, listed, number, trace, type_of
+
+_LITERALS = "value value_float value_floats value_int value_ints"
 
 
-def _literal(
-    value: Any = None,
-    value_float: Any = None,
-    value_floats: Any = None,
-    value_int: Any = None,
-    value_ints: Any = None,
-) -> Any:
-    if value is not None:
+def _literal(**given: Any) -> Any:
+    if len(given) != 1:
+        raise InvalidArgumentsError(f"it has {len(given)} values, but must have one")
+    [(kind, value)] = given.items()
+    if kind == "value":
         return value.constant.array
-    if value_float is not None or value_floats is not None:
-        return np.array(value_floats if value_float is None else value_float, np.float32)
-    return np.array(value_ints if value_int is None else value_int, np.int64)
+    return np.array(value, np.float32 if "float" in kind else np.int64)
 
 
-@translates("Constant", role=Role.MEASURES, folding=_literal)
-def constant(
-    *,
-    value: Any = None,
-    value_float: Any = None,
-    value_floats: Any = None,
-    value_int: Any = None,
-    value_ints: Any = None,
-) -> Any:
-    if value is not None:
-        return Tracer(trace(), value)
-    return _literal(None, value_float, value_floats, value_int, value_ints)
+@translates("Constant", role=Role.MEASURES, folding=_literal, attributes=_LITERALS)
+def constant(**given: Any) -> Any:
+    return Tracer(trace(), given["value"]) if [*given] == ["value"] else _literal(**given)
 
 
 def _fill(value: Any) -> Any:
@@ -65,12 +55,8 @@ def _length(*bounds: Any) -> int:
 def _range(start: Any, limit: Any, delta: Any, stash_type: int = 1) -> Any:
     count = _length(start, limit, delta)
     if start.dtype.kind in "iO":
-        return np.arange(*map(int, map(number, (start, limit, delta))), dtype=_type_of(start))
+        return np.arange(*map(int, map(number, (start, limit, delta))), dtype=type_of(start))
     return (float(start) + np.arange(count) * float(delta)).astype(start.dtype)
-
-
-def _type_of(known: Any) -> Any:
-    return np.int64 if known.dtype == object else known.dtype
 
 
 @translates("Range", known="start limit delta", role=Role.FOLDS, folding=_range)
@@ -78,7 +64,7 @@ def arange(start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
     if start.dtype.kind not in "iO":
         return _range(start, limit, delta)
     _length(start, limit, delta)
-    return creation.arange(number(start), number(limit), number(delta), _type_of(start))
+    return creation.arange(number(start), number(limit), number(delta), type_of(start))
 
 
 @translates("EyeLike")
@@ -87,14 +73,22 @@ def eye_like(x: Any, *, dtype: Any = None, k: int = 0) -> Any:
     return (rows[:, None] + k == columns).astype(dtype or x.dtype)
 
 
-@translates("OneHot", known="depth")
-def one_hot(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
+def _one_hot(wraps: bool, indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
+    """With `wraps`, a negative index counts from the end."""
+    if values.shape != (2,):
+        raise InvalidArgumentsError(f"its values have shape {values.shape}, but must be a pair")
     count = int(number(depth))
     check_size([count], is_known=True)
     positions = np.expand_dims(indices.astype(np.int64), -1)
     classes = creation.arange(count)
-    is_hot = (positions == classes) | (positions == classes - count)
+    is_hot = positions == classes
+    if wraps:
+        is_hot = is_hot | (positions == classes - count)
     return np.moveaxis(np.where(is_hot, values[1], values[0]), -1, axis)
+
+
+translates("OneHot", known="depth")(partial(_one_hot, False))
+translates("OneHot", since=11, known="depth")(partial(_one_hot, True))
 
 
 def _uniform(shape: Any, generator: np.random.Generator) -> Any:
@@ -125,7 +119,12 @@ def random_normal_like(
     return random_normal(shape=x.shape, dtype=dtype or x.dtype, mean=mean, scale=scale, seed=seed)
 
 
-@translates("Dropout", known="ratio training_mode")
+@translates("Dropout")
+def dropout_with_mask_of_numbers(x: Any, *, ratio: float = 0.5) -> Any:
+    return x, lambda: np.ones_like(x)
+
+
+@translates("Dropout", since=10, known="ratio training_mode")
 def dropout(x: Any, ratio: Any = 0.5, training_mode: Any = None, *, seed: int = 0) -> Any:
     if number(training_mode) and number(ratio) != 0:
         raise UnimplementedError("jitdnn lacks dropout in training mode")

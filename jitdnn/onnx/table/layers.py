@@ -7,8 +7,9 @@ import numpy as np
 from jitdnn import ops
 from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.onnx.table.windows import Sliding
+from jitdnn.onnx.table.windows import WINDOW, Sliding, padding_of
 from jitdnn.onnx.translation import translates
+from jitdnn.onnx.values import check_broadcast
 from jitdnn.operators.convolution import Convolution
 from jitdnn.runtime.settings import convolution_algorithm
 
@@ -33,7 +34,10 @@ def gemm(
     if is_float(a.dtype) and alpha == beta == 1 and c is not None and c.shape == b.shape[1:]:
         return ops.linear(a, b.T, c)
     product = matmul(a, b) if alpha == 1 else alpha * matmul(a, b)
-    return (product if c is None or beta == 0 else product + beta * c).astype(a.dtype, copy=False)
+    if c is not None and beta != 0:
+        check_broadcast("input C", c, product.shape)
+        product = product + (c if beta == 1 else beta * c)
+    return product.astype(a.dtype, copy=False)
 
 
 @translates("Einsum")
@@ -58,39 +62,24 @@ def _convolved(
     return x.trace.apply(operator, tensors, name="conv_transpose" if transposed else "conv")["dst"]
 
 
-@translates("Conv")
-def conv(
-    x: Any,
-    weights: Any,
-    bias: Any = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Any = None,
-    group: int = 1,
-    kernel_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Any:
-    window = Sliding.of(weights.shape[2:], strides, dilations, pads).padded(auto_pad, x.shape[2:])
-    return _convolved(x, weights, bias, window, group, transposed=False)
+@translates("Conv", attributes=WINDOW)
+def conv(x: Any, weights: Any, bias: Any = None, *, group: int = 1, **sliding: Any) -> Any:
+    return _convolved(x, weights, bias, Sliding.of(x, weights, **sliding), group, transposed=False)
 
 
-@translates("ConvTranspose")
+@translates("ConvTranspose", attributes=WINDOW)
 def conv_transpose(
     x: Any,
     weights: Any,
     bias: Any = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Any = None,
     group: int = 1,
-    kernel_shape: Any = None,
     output_padding: Any = None,
     output_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
+    **sliding: Any,
 ) -> Any:
-    window, sizes = Sliding.of(weights.shape[2:], strides, dilations, pads), x.shape[2:]
+    window, sizes, auto_pad = Sliding.of(x, weights, **sliding), x.shape[2:], padding_of(auto_pad)
     extra = output_padding or [0] * len(sizes)
     if output_shape or auto_pad.startswith("SAME"):
         scaled = [size * stride for size, stride in zip(sizes, window.stride, strict=True)]

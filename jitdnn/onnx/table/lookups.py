@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from jitdnn.core.errors import UnimplementedError
+from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.graph.arrays import creation
 from jitdnn.graph.arrays.indexing import updated
-from jitdnn.onnx.translation import Role, choice, number, translates
+from jitdnn.onnx.translation import Role, choice, translates
+from jitdnn.onnx.values import number
 
 _UPDATES = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -31,8 +32,21 @@ def _coordinates(shape: Any, rank: int) -> list[Any]:
     return [creation.arange(size).reshape(size, *[1] * (rank - axis - 1)) for axis, size in axes]
 
 
+def _check_shape(name: str, x: Any, shape: Any) -> None:
+    """NumPy would broadcast where ONNX does not."""
+    if x.shape != shape:
+        raise InvalidArgumentsError(f"its {name} have shape {x.shape}, but must have {shape}")
+
+
+def _check_indices(x: Any, indices: Any, axis: int) -> None:
+    others = set(range(x.ndim)) - {normalize_axis_index(axis, x.ndim)}
+    if indices.ndim != x.ndim or any(indices.shape[n] > x.shape[n] for n in others):
+        raise InvalidArgumentsError(f"indices of shape {indices.shape} do not fit {x.shape}")
+
+
 @translates("GatherElements")
 def gather_elements(x: Any, indices: Any, *, axis: int = 0) -> Any:
+    _check_indices(x, indices, axis)
     corner = [*map(slice, indices.shape)]
     corner[axis] = slice(None)
     return np.take_along_axis(x[tuple(corner)], indices, axis)
@@ -54,13 +68,16 @@ def _scattered(x: Any, key: Any, updates: Any, reduction: str) -> Any:
 def scatter_elements(
     x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none"
 ) -> Any:
-    key = _coordinates(indices.shape, indices.ndim)
+    _check_shape("updates", updates, indices.shape)
+    _check_indices(x, indices, axis)
+    key = _coordinates(indices.shape, x.ndim)
     key[axis] = indices
     return _scattered(x, tuple(key), updates, reduction)
 
 
 @translates("ScatterND")
 def scatter_nd(x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
+    _check_shape("updates", updates, (*indices.shape[:-1], *x.shape[indices.shape[-1] :]))
     return _scattered(x, tuple(np.unstack(indices, axis=-1)), updates, reduction)
 
 
@@ -92,15 +109,17 @@ def compress(x: Any, condition: Any, count: Any, *, axis: int | None = None) -> 
 
 
 @translates("Trilu")
-def triangle(x: Any, k: Any = 0, *, upper: int = 1) -> Any:
+def triangle(x: Any, k: Any = None, *, upper: int = 1) -> Any:
+    diagonal = 0 if k is None else k.reshape(())
     rows, columns = _coordinates(x.shape[-2:], 2)
-    is_kept = columns - rows >= k if upper else columns - rows <= k
+    is_kept = columns - rows >= diagonal if upper else columns - rows <= diagonal
     return np.where(is_kept, x, np.zeros((), x.dtype))
 
 
 @translates("ReverseSequence")
 def reverse_sequence(x: Any, lengths: Any, *, batch_axis: int = 1, time_axis: int = 0) -> Any:
     by_time = np.moveaxis(x, (time_axis, batch_axis), (0, 1))
+    _check_shape("lengths", lengths, by_time.shape[1:2])
     steps, samples = _coordinates(by_time.shape[:2], 2)
     flipped = by_time[np.where(steps < lengths, lengths - 1 - steps, steps), samples]
     return np.moveaxis(flipped, (0, 1), (time_axis, batch_axis))

@@ -14,6 +14,7 @@ from jitdnn.graph.arrays import creation
 from jitdnn.onnx.table.shapes import flatten
 from jitdnn.onnx.translation import choice, translates
 from jitdnn.onnx.types import numpy_type
+from jitdnn.onnx.values import check_broadcast
 
 
 def _along_axis(function: Callable[..., Any], x: Any, *, axis: int = -1) -> Any:
@@ -63,10 +64,11 @@ def batch_norm(
 ) -> Any:
     if training_mode or not spatial:
         raise UnimplementedError("jitdnn lacks training_mode=1 and spatial=0")
-    wide = x.astype(wide_type(x.dtype), copy=False)
+    # A vector is a batch of samples with one channel.
+    wide = (x[:, None] if x.ndim == 1 else x).astype(wide_type(x.dtype), copy=False)
     mean, variance, scale, bias = _like(wide, mean, variance, scale, bias)
     y = ops.batch_norm(wide, mean, variance, scale, bias, eps=epsilon)
-    return y.astype(x.dtype, copy=False)
+    return (y[:, 0] if x.ndim == 1 else y).astype(x.dtype, copy=False)
 
 
 @translates("InstanceNormalization")
@@ -96,8 +98,11 @@ def layer_norm(
     if all(each is None or each.shape == shape for each in (scale, bias)):
         y = ops.layer_norm(x, shape, scale, bias, epsilon)
     else:
+        check_broadcast("scale", scale, x.shape)
         y = ops.layer_norm(x, shape, eps=epsilon) * scale
-        y = y if bias is None else y + bias
+        if bias is not None:
+            check_broadcast("bias", bias, x.shape)
+            y = y + bias
 
     def statistic(function: Callable[..., Any]) -> Any:
         return function(x.astype(numpy_type(stash_type)), axes, keepdims=True)
@@ -110,6 +115,7 @@ def rms_norm(
     x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
     shape = x.shape[normalize_axis_index(axis, x.ndim) :]
+    check_broadcast("scale", scale, x.shape)
     return ops.rms_norm(x, shape, eps=epsilon).astype(scale.dtype, copy=False) * scale
 
 

@@ -9,8 +9,10 @@ import numpy as np
 from jitdnn import ops
 from jitdnn.core import traced_math
 from jitdnn.core.data_types import is_float, wide_type
+from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.arrays.computing import compute
 from jitdnn.onnx.translation import Role, choice, translates
+from jitdnn.onnx.values import check_broadcast, type_of
 
 _AS_IN_NUMPY = """
     Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Expm1 IsNaN Log Log1p Reciprocal Sign Sin Sinh Tan
@@ -24,7 +26,6 @@ _UNARY: dict[str, Callable[[Any], Any]] = {
     "HardSwish": ops.hardswish,
     "Softplus": lambda x: ops.softplus(x, threshold=40),
     "Relu": lambda x: ops.relu(x) if is_float(x.dtype) else np.maximum(x, 0),
-    "Erf": lambda x: compute("erf", traced_math.erf, x, dtype=x.dtype),
 }
 # These also serve arithmetic on sizes.
 _UNARY_ON_SIZES: dict[str, Callable[[Any], Any]] = {
@@ -73,6 +74,13 @@ for _name, _two in _BINARY.items():
     translates(_name, role=Role.FOLDS)(partial(_binary, _two))
 for _name, _two in ("Max", np.maximum), ("Min", np.minimum), ("Sum", np.add):
     translates(_name, role=Role.FOLDS)(partial(_variadic, _two))
+
+
+@translates("Erf")
+def erf(x: Any) -> Any:
+    if not is_float(x.dtype):  # Opset 9 allowed them, and did not say how to round.
+        raise UnimplementedError("jitdnn lacks Erf of integers")
+    return compute("erf", traced_math.erf, x, dtype=x.dtype)
 
 
 @translates("Mean")
@@ -128,7 +136,7 @@ def cast(x: Any, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Any:
 
 @translates("CastLike", role=Role.FOLDS)
 def cast_like(x: Any, other: Any, *, saturate: int = 1, round_mode: str = "up") -> Any:
-    return cast(x, to=np.int64 if other.dtype == object else other.dtype)
+    return cast(x, to=type_of(other))
 
 
 @translates("IsInf")
@@ -138,13 +146,14 @@ def is_infinite(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -
 
 @translates("Clip", since=11, role=Role.FOLDS)
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
-    x = x if min is None else np.maximum(x, min)
-    return x if max is None else np.minimum(x, max)
+    x = x if min is None else np.maximum(x, min.reshape(()))
+    return x if max is None else np.minimum(x, max.reshape(()))
 
 
 @translates("Clip")
 def clip_to_attributes(x: Any, *, min: float = -_LARGEST, max: float = _LARGEST) -> Any:
-    return clip(x.astype(wide_type(x.dtype), copy=False), min, max).astype(x.dtype, copy=False)
+    wide = x.astype(wide_type(x.dtype), copy=False)
+    return np.minimum(np.maximum(wide, min), max).astype(x.dtype, copy=False)
 
 
 @translates("LeakyRelu")
@@ -154,6 +163,7 @@ def leaky_relu(x: Any, *, alpha: float = 0.01) -> Any:
 
 @translates("PRelu")
 def prelu(x: Any, slope: Any) -> Any:
+    check_broadcast("slope", slope, x.shape)
     return np.where(x < 0, x * slope, x)
 
 
@@ -167,6 +177,12 @@ def selu(
     x: Any, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
 ) -> Any:
     return gamma * ops.elu(x, alpha)
+
+
+@translates("ThresholdedRelu")
+def thresholded_relu(x: Any, *, alpha: float = 1) -> Any:
+    """ONNX defines it as a function only from opset 18 on."""
+    return np.where(x > alpha, x, np.zeros((), x.dtype))
 
 
 @translates("Shrink")

@@ -9,7 +9,7 @@ from jitdnn import ops
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.arrays import creation
 from jitdnn.graph.arrays.maxima import maxima, sliding_windows
-from jitdnn.onnx.table.windows import Sliding
+from jitdnn.onnx.table.windows import WINDOW, Sliding
 from jitdnn.onnx.translation import translates
 from jitdnn.operators.pooling import AveragePooling, MaxPooling, Windows
 
@@ -18,20 +18,9 @@ def _windows(own: Sliding) -> Windows:
     return Windows(own.kernel, own.stride, own.before, own.dilation)
 
 
-@translates("MaxPool")
-def max_pool(
-    x: Any,
-    *,
-    kernel_shape: Any,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Any = None,
-    pads: Any = None,
-    storage_order: int = 0,
-    strides: Any = None,
-) -> Any:
-    sizes = x.shape[2:]
-    window = Sliding.of(kernel_shape, strides, dilations, pads).padded(auto_pad, sizes)
+@translates("MaxPool", attributes=WINDOW)
+def max_pool(x: Any, *, ceil_mode: int = 0, storage_order: int = 0, **sliding: Any) -> Any:
+    window, sizes = Sliding.of(x, **sliding), x.shape[2:]
     counts = window.counts(sizes, ceil_mode)
 
     def positions() -> Any:
@@ -51,22 +40,12 @@ def _pooled(x: Any, window: Sliding, counts: Any, *settings: Any) -> Any:
     return x.trace.apply(operator, {"src": x}, name="avg_pool")["dst"]
 
 
-@translates("AveragePool")
-def average_pool(
-    x: Any,
-    *,
-    kernel_shape: Any,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Any:
-    window = Sliding.of(kernel_shape, strides, dilations, pads).padded(auto_pad, x.shape[2:])
+@translates("AveragePool", attributes=WINDOW)
+def average_pool(x: Any, *, ceil_mode: int = 0, count_include_pad: int = 0, **sliding: Any) -> Any:
+    window = Sliding.of(x, **sliding)
     counts = window.counts(x.shape[2:], ceil_mode)
-    overhangs = counts != window.counts(x.shape[2:], ceil_mode=0)
-    if count_include_pad and overhangs and max(window.dilation) > 1:
+    is_dilated = max(window.dilation) > 1
+    if count_include_pad and is_dilated and counts != window.counts(x.shape[2:], ceil_mode=0):
         # ONNX's reference then counts what a window overhangs, and ONNX Runtime does not.
         raise UnimplementedError("jitdnn lacks count_include_pad with ceil_mode and dilations")
     if count_include_pad and window.before != window.after:
@@ -76,19 +55,9 @@ def average_pool(
     return _pooled(x, window, counts, bool(count_include_pad))
 
 
-@translates("LpPool")
-def norm_pool(
-    x: Any,
-    *,
-    kernel_shape: Any,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Any = None,
-    p: int = 2,
-    pads: Any = None,
-    strides: Any = None,
-) -> Any:
-    window = Sliding.of(kernel_shape, strides, dilations, pads).padded(auto_pad, x.shape[2:])
+@translates("LpPool", attributes=WINDOW)
+def norm_pool(x: Any, *, ceil_mode: int = 0, p: int = 2, **sliding: Any) -> Any:
+    window = Sliding.of(x, **sliding)
     return _pooled(abs(x) ** p, window, window.counts(x.shape[2:], ceil_mode), False, 1) ** (1 / p)
 
 

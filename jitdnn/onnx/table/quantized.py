@@ -13,7 +13,7 @@ from jitdnn.graph.graph import Value
 from jitdnn.graph.tracer import Tracer
 from jitdnn.onnx.table.layers import conv, convolution_of, gemm, matmul
 from jitdnn.onnx.table.pooling import global_average_pool
-from jitdnn.onnx.table.windows import Sliding
+from jitdnn.onnx.table.windows import WINDOW, Sliding
 from jitdnn.onnx.translation import choice, translates
 from jitdnn.operators.inner_product import InnerProduct
 from jitdnn.operators.quantized_product import Quantization, QuantizedProduct, in_panels
@@ -25,6 +25,10 @@ def _spread(numbers: Any, x: Any, axis: int, block_size: int = 0) -> Any:
     if numbers is None:
         return None
     if block_size:
+        blocks = [*x.shape]
+        blocks[axis] = -(-blocks[axis] // block_size)
+        if [*numbers.shape] != blocks:
+            raise InvalidArgumentsError(f"{numbers.shape} numbers do not suit {blocks} blocks")
         whole = np.repeat(numbers, block_size, axis)
         return whole[*map(slice, x.shape)]
     if numbers.size == 1:
@@ -90,23 +94,19 @@ def integer_matmul(a: Any, b: Any, a_zero: Any = None, b_zero: Any = None) -> An
     return matmul(*(x.astype(np.int32) - (0 if zero is None else zero) for x, zero in pairs))
 
 
-@translates("ConvInteger")
+@translates("ConvInteger", attributes=WINDOW)
 def integer_conv(
     x: Any,
     weights: Any,
     x_zero: Any = None,
     weights_zero: Any = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Any = None,
     group: int = 1,
-    kernel_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
+    **sliding: Any,
 ) -> Any:
     if prod(weights.shape[1:]) > MOST_TERMS:
         raise UnimplementedError(f"jitdnn lacks sums of more than {MOST_TERMS:,} integers")
-    window = Sliding.of(weights.shape[2:], strides, dilations, pads).padded(auto_pad, x.shape[2:])
+    window = Sliding.of(x, weights, **sliding)
     operator, zeros = convolution_of(window, transposed=False), _spread(weights_zero, weights, 0)
     if zeros is not None and zeros.ndim:
         zeros = operator.from_pytorch(zeros, group)
@@ -122,23 +122,12 @@ def _real_bias(bias: Any, scale: Any, other: Any) -> Any:
     return None if bias is None else bias.astype(np.float32) * (scale * other).reshape(-1)
 
 
-@translates("QLinearConv")
-def quantized_conv(
-    *inputs: Any,
-    auto_pad: str = "NOTSET",
-    dilations: Any = None,
-    group: int = 1,
-    kernel_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Any:
+@translates("QLinearConv", attributes=f"group {WINDOW}")
+def quantized_conv(*inputs: Any, **attributes: Any) -> Any:
     """A pass makes an integer layer of this, as it does of a model in the form that it spells."""
     bias = _real_bias(inputs[8], inputs[1], inputs[4]) if inputs[8:] else None
     tensors = _real(*inputs[:3]), _real(*inputs[3:6]), bias
-    y = conv(
-        *tensors, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides
-    )
-    return quantize(y, *inputs[6:8])
+    return quantize(conv(*tensors, **attributes), *inputs[6:8])
 
 
 @translates("QLinearMatMul")

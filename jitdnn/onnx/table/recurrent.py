@@ -11,6 +11,9 @@ from jitdnn.onnx.table.lookups import reverse_sequence
 from jitdnn.onnx.translation import choice, translates
 from jitdnn.operators.recurrent import RESULTS, SOURCES, RecurrentLayer
 
+# The attributes that `_layer` takes.
+_SHARED = "direction hidden_size layout"
+
 
 def _reordered(stacked: Any, gates: Sequence[int]) -> Any:
     """With the gates in PyTorch's order. `gates` has ONNX's place for each."""
@@ -22,19 +25,28 @@ def _layer(
     cell: str,
     gates: Sequence[int],
     x: Any,
-    parameters: Sequence[Any],
-    lengths: Any,
-    states: Sequence[Any],
-    direction: str,
-    layout: int,
+    inputs: Any,
+    recurrent: Any,
+    bias: Any = None,
+    lengths: Any = None,
+    hidden_state: Any = None,
+    cell_state: Any = None,
     peepholes: Any = None,
+    *,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    layout: int = 0,
 ) -> list[Any]:
+    """From x on, these are ONNX's inputs and attributes."""
     suffixes = choice(
         "direction",
         direction,
         {"forward": [""], "reverse": [""], "bidirectional": ["", "_reverse"]},
     )
-    inputs, recurrent, bias = parameters
+    units = hidden_size or recurrent.shape[-1]
+    if recurrent.shape != (shape := (len(suffixes), len(gates) * units, units)):
+        raise InvalidArgumentsError(f"its input R has shape {recurrent.shape}, but must be {shape}")
+    states = [hidden_state, cell_state] if cell.startswith("lstm") else [hidden_state]
     weights: dict[str, Any] = {}
     for number, suffix in enumerate(suffixes):
         own = {"weight_ih": inputs[number], "weight_hh": recurrent[number]}
@@ -71,67 +83,23 @@ def _check_activations(given: Sequence[str] | None, usual: list[str]) -> None:
         raise UnimplementedError(f"jitdnn lacks activations={list(given)}")
 
 
-@translates("LSTM")
-def lstm(
-    x: Any,
-    w: Any,
-    r: Any,
-    bias: Any = None,
-    lengths: Any = None,
-    hidden: Any = None,
-    cell: Any = None,
-    peepholes: Any = None,
-    *,
-    activations: Any = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    input_forget: int = 0,
-    layout: int = 0,
-) -> Any:
+@translates("LSTM", attributes=_SHARED)
+def lstm(*inputs: Any, activations: Any = None, input_forget: int = 0, **shared: Any) -> Any:
     _check_activations(activations, ["sigmoid", "tanh", "tanh"])
     choice("input_forget", input_forget, {0: 0})
-    kind, states = "lstm" if peepholes is None else "lstm_peephole", (hidden, cell)
-    return _layer(
-        kind, (0, 2, 3, 1), x, (w, r, bias), lengths, states, direction, layout, peepholes
-    )
+    has_peepholes = len(inputs) > 7 and inputs[7] is not None
+    return _layer("lstm_peephole" if has_peepholes else "lstm", (0, 2, 3, 1), *inputs, **shared)
 
 
-@translates("GRU")
-def gru(
-    x: Any,
-    w: Any,
-    r: Any,
-    bias: Any = None,
-    lengths: Any = None,
-    hidden: Any = None,
-    *,
-    activations: Any = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    layout: int = 0,
-    linear_before_reset: int = 0,
-) -> Any:
+@translates("GRU", attributes=_SHARED)
+def gru(*inputs: Any, activations: Any = None, linear_before_reset: int = 0, **shared: Any) -> Any:
     _check_activations(activations, ["sigmoid", "tanh"])
     cell, gates = ("gru", (1, 0, 2)) if linear_before_reset else ("gru_plain", (0, 1, 2))
-    return _layer(cell, gates, x, (w, r, bias), lengths, [hidden], direction, layout)
+    return _layer(cell, gates, *inputs, **shared)
 
 
-@translates("RNN")
-def rnn(
-    x: Any,
-    w: Any,
-    r: Any,
-    bias: Any = None,
-    lengths: Any = None,
-    hidden: Any = None,
-    *,
-    activations: Any = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    layout: int = 0,
-) -> Any:
+@translates("RNN", attributes=_SHARED)
+def rnn(*inputs: Any, activations: Any = None, **shared: Any) -> Any:
     nonlinearity = "relu" if activations and activations[0].lower() == "relu" else "tanh"
     _check_activations(activations, [nonlinearity])
-    return _layer(
-        f"rnn_{nonlinearity}", (0,), x, (w, r, bias), lengths, [hidden], direction, layout
-    )
+    return _layer(f"rnn_{nonlinearity}", (0,), *inputs, **shared)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from jitdnn.core.data_types import is_float, wide_type
-from jitdnn.onnx.translation import Role, listed, number, translates
+from jitdnn.onnx.translation import Role, translates
+from jitdnn.onnx.values import listed, number
 
 
 def _wide(x: Any) -> Any:

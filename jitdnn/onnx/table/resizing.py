@@ -10,7 +10,8 @@ from jitdnn.core.data_types import is_float, wide_type
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.graph.arrays.lookups import gather
 from jitdnn.graph.arrays.shaping import expand_dims
-from jitdnn.onnx.translation import check_size, choice, lifted, listed, translates
+from jitdnn.onnx.translation import choice, translates
+from jitdnn.onnx.values import check_size, lifted, listed
 from jitdnn.operators.resampling import Resampling
 
 _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
@@ -80,11 +81,9 @@ def resize(
     if kernel:
         return x.trace.apply(kernel, {"src": x})["dst"]
 
-    y = (
-        x
-        if mode == "nearest"
-        else x.astype(wide_type(x.dtype) if is_float(x.dtype) else np.float32)
-    )
+    y = x
+    if mode != "nearest":
+        y = x.astype(wide_type(x.dtype) if is_float(x.dtype) else np.float64)
     # Exporters mean a scale of 1.2 to take output 6 to input 5, and only in f32 does it.
     precision = np.float32 if mode == "nearest" else np.float64
     is_outside: Any = np.False_
@@ -105,6 +104,9 @@ def resize(
         y = _weighted(y, number, taps, weights / weights.sum(0))
     if is_outside.any():
         y = np.where(is_outside, np.array(extrapolation_value, y.dtype), y)
+    if mode != "nearest" and x.dtype.kind in "iu":
+        # As in ONNX's reference. ONNX Runtime truncates, which can darken even a flat image.
+        y = np.clip(np.rint(y), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
     return y.astype(x.dtype, copy=False)
 
 
@@ -122,6 +124,8 @@ def _axes(shape: Sequence[int], scales: Any, sizes: Any, policy: str) -> list[_A
         if scales is None or not (scales > 0).all():
             raise InvalidArgumentsError("it needs sizes, or scales above 0")
         return [_scaled(size, factor) for size, factor in zip(shape, listed(scales), strict=True)]
+    if scales is not None and scales.size:
+        raise InvalidArgumentsError("it has both sizes and scales")
     axes = [_Axis(size, count, None) for size, count in zip(shape, listed(sizes), strict=True)]
     if policy == "stretch":
         return axes

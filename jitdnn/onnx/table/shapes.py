@@ -5,19 +5,12 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.graph.arrays.rearranging import padded_or_cropped
-from jitdnn.onnx.translation import (
-    Role,
-    check_size,
-    choice,
-    listed,
-    number,
-    sizes_array,
-    translates,
-)
+from jitdnn.onnx.translation import Role, choice, translates
+from jitdnn.onnx.values import check_size, listed, number, sizes_array
 
 
 @translates("If")
@@ -44,12 +37,16 @@ def identity(x: Any, *, declared: Any = None) -> Any:
 
 @translates("Reshape", known="shape", role=Role.REARRANGES)
 def reshape(x: Any, shape: Any, *, allowzero: int = 0) -> Any:
+    if any(n < -1 for n in listed(shape)):
+        raise InvalidArgumentsError(f"{listed(shape)} is not a shape")
     sizes = enumerate(listed(shape))
     return x.reshape([x.shape[axis] if n == 0 and not allowzero else n for axis, n in sizes])
 
 
 @translates("Flatten", role=Role.REARRANGES)
 def flatten(x: Any, *, axis: int = 1) -> Any:
+    if abs(axis) > x.ndim:
+        raise InvalidArgumentsError(f"axis {axis} is out of bounds for a tensor of {x.ndim} axes")
     return x.reshape(prod(x.shape[:axis]), prod(x.shape[axis:]))
 
 
@@ -83,13 +80,15 @@ def expand(x: Any, shape: Any) -> Any:
 
 @translates("Tile", known="repeats")
 def tile(x: Any, repeats: Any) -> Any:
+    if repeats.size != x.ndim:
+        raise InvalidArgumentsError(f"it has {repeats.size} repeats for {x.ndim} axes")
     return np.tile(x, listed(repeats))
 
 
 @translates("Slice", known="starts ends axes steps", role=Role.SELECTS)
 def sliced(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
     starts, key = listed(starts), [slice(None)] * x.ndim
-    axes = range(len(starts)) if axes is None else listed(axes)
+    axes = normalize_axis_tuple([*range(len(starts))] if axes is None else listed(axes), x.ndim)
     steps = [1] * len(starts) if steps is None else listed(steps)
     for axis, start, end, step in zip(axes, starts, listed(ends), steps, strict=True):
         # Going backwards from before the first element, ONNX takes that one and Python none.
@@ -106,6 +105,8 @@ def split(x: Any, split: Any = None, *, axis: int = 0, num_outputs: int = 0, out
         sizes = [even] * (outputs - 1) + [whole - even * (outputs - 1)]
     else:
         sizes = listed(split)
+    if len(sizes) != outputs or num_outputs not in (0, outputs):
+        raise InvalidArgumentsError(f"it has {outputs} outputs, but another number of parts")
     if sum(sizes) != whole or min(sizes) < 0:
         raise InvalidArgumentsError(f"an axis of {whole} cannot be split into {sizes}")
     ends, before = accumulate(sizes), [slice(None)] * axis

@@ -11,7 +11,8 @@ from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.graph.arrays import creation
 from jitdnn.onnx.table.lookups import scatter_elements
-from jitdnn.onnx.translation import number, translates
+from jitdnn.onnx.translation import translates
+from jitdnn.onnx.values import number
 
 # Each round is a few kernels. Ranking takes time with the square of a row's length.
 _MOST_ROUNDS, _SHORT_ROW, _LONGEST_RANKED = 128, 256, 2**15

@@ -5,7 +5,20 @@ from typing import Any, NamedTuple
 
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
-from jitdnn.onnx.translation import check_size, choice
+from jitdnn.onnx.translation import choice
+from jitdnn.onnx.values import check_size
+
+# Those that `Sliding.of` takes.
+WINDOW = "auto_pad dilations kernel_shape pads strides"
+# Some exporters write an empty string for NOTSET.
+_PADDINGS = {
+    "": "NOTSET",
+    **{name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")},
+}
+
+
+def padding_of(auto_pad: str) -> str:
+    return str(choice("auto_pad", auto_pad, _PADDINGS))
 
 
 class Sliding(NamedTuple):
@@ -18,7 +31,24 @@ class Sliding(NamedTuple):
     after: Ints
 
     @staticmethod
-    def of(kernel: Sequence[int], strides: Any, dilations: Any, pads: Any) -> "Sliding":
+    def of(
+        x: Any,
+        weights: Any = None,
+        *,
+        auto_pad: str = "NOTSET",
+        dilations: Any = None,
+        kernel_shape: Any = None,
+        pads: Any = None,
+        strides: Any = None,
+    ) -> "Sliding":
+        """The window that slides over x. Any weights give its shape."""
+        kernel = kernel_shape if weights is None else weights.shape[2:]
+        if kernel_shape and tuple(kernel_shape) != tuple(kernel):
+            raise InvalidArgumentsError(
+                f"kernel_shape is {kernel_shape}, but weights have {kernel}"
+            )
+        if len(kernel) != x.ndim - 2:
+            raise InvalidArgumentsError(f"a window of {kernel} does not suit an input {x.shape}")
         axes = len(kernel)
         pads = pads or [0] * 2 * axes
         given = kernel, strides or [1] * axes, dilations or [1] * axes, pads[:axes], pads[axes:]
@@ -31,7 +61,7 @@ class Sliding(NamedTuple):
             raise InvalidArgumentsError(f"its window is impossible: {own}")
         for numbers in own:
             check_size(numbers, is_known=True)
-        return own
+        return own.padded(padding_of(auto_pad), x.shape[2:])
 
     @property
     def spans(self) -> list[int]:
@@ -50,7 +80,7 @@ class Sliding(NamedTuple):
 
     def sharing(self, totals: Sequence[int], auto_pad: str) -> "Sliding":
         """With so much padding in all, of which one end gets any odd pixel."""
-        odd = choice("auto_pad", auto_pad, {"SAME_UPPER": 0, "SAME_LOWER": 1, "NOTSET": 1})
+        odd = int(auto_pad != "SAME_UPPER")
         before = tuple((total + odd) // 2 for total in totals)
         after = tuple(total - own for total, own in zip(totals, before, strict=True))
         return self._replace(before=before, after=after)
