@@ -1,12 +1,16 @@
 """Runs ONNX models, with the interface of ONNX Runtime."""
 
+from importlib import import_module
 from importlib.util import find_spec
 
 if find_spec("onnx") is None:
     raise ModuleNotFoundError(
-        "jitdnn.onnx needs the onnx package, which is not installed: pip install 'jitdnn[onnx]'",
+        "jitdnn.onnx needs the onnx package, which is not installed: pip install 'onnx>=1.24'",
         name="onnx",
     )
+# Earlier versions inline a function without the defaults of its attributes, so results are wrong.
+if [*map(int, import_module("onnx").__version__.split(".")[:2])] < [1, 24]:
+    raise ImportError("jitdnn.onnx needs a later onnx: pip install 'onnx>=1.24'", name="onnx")
 
 from jitdnn.onnx.model import NodeArg
 from jitdnn.onnx.options import (

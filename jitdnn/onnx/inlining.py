@@ -13,7 +13,7 @@ from jitdnn.onnx.translation import TABLE
 MOST_NODES = 200_000
 # Of subgraphs and functions in one another. Protocol Buffers cannot read many more levels.
 MOST_DEPTH = 30
-TOO_DEEP = f"its subgraphs and functions are nested past the limit of {MOST_DEPTH} levels"
+TOO_DEEP = f"past the limit of {MOST_DEPTH} levels"
 
 # A function's domain, name and overload.
 _Key = tuple[str, str, str]
@@ -82,5 +82,5 @@ def _extent(nodes: Iterable[NodeProto], functions: Mapping[_Key, _Extent]) -> _E
         count += sum(part.nodes for part in parts)
         depth = max([depth, *(part.depth + 1 for part in parts)])
     if depth > MOST_DEPTH:
-        raise InvalidArgumentsError(TOO_DEEP)
+        raise InvalidArgumentsError(f"its subgraphs and functions are nested {TOO_DEEP}")
     return _Extent(count, depth)

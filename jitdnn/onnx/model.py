@@ -75,8 +75,10 @@ class Model:
         kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
         if kind == "tensor_type":
             self._has_type(tensor.elem_type)
-            if len(tensor.shape.dim) > MAX_RANK:
-                self._lack(f"tensors of more than {MAX_RANK} axes, such as {info.name!r}")
+            if (rank := len(tensor.shape.dim)) > MAX_RANK:
+                raise InvalidArgumentsError(
+                    f"a tensor may have at most {MAX_RANK} axes, but {info.name!r} has {rank}"
+                )
         else:
             self._lack(f"values of the {(kind or 'no_type').replace('_', ' ')}")
         sizes = tuple(

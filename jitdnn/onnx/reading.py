@@ -93,10 +93,10 @@ def _parsed(content: bytes) -> ModelProto:
         raise InvalidArgumentsError("it is a Git LFS pointer; fetch the model with `git lfs pull`")
     try:
         model: ModelProto = ModelProto.FromString(content)
-    except DecodeError as failure:
-        if "MaxDepth" in str(failure):
-            raise InvalidArgumentsError(TOO_DEEP) from None
-        raise InvalidArgumentsError("it is truncated, or is not an ONNX model") from None
+    except DecodeError:  # Protocol Buffers has one error for all three.
+        raise InvalidArgumentsError(
+            f"it is truncated, is not an ONNX model, or is nested {TOO_DEEP}"
+        ) from None
     if not model.HasField("graph"):
         raise InvalidArgumentsError("it has no graph, so it is truncated or is not an ONNX model")
     # Protocol Buffers gives a name as bytes if it cannot decode it.

@@ -5,19 +5,14 @@ from functools import cache
 from itertools import chain, cycle
 from typing import NamedTuple
 
-import onnx
 from onnx import ModelProto, defs
 
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.onnx.types import KNOWN_TYPES, numpy_type, type_name
 from jitdnn.operators.eager import DType
 
-# The table was written against these versions. The `onnx` package must know the version too, since
-# it checks the nodes and has the bodies of functions.
-OPSETS = {
-    "": range(7, min(29, defs.onnx_opset_version()) + 1),
-    "com.microsoft": range(1, 2),
-}
+# The table was written against these versions of each domain.
+OPSETS = {"": range(7, 30), "com.microsoft": range(1, 2)}
 
 
 class Formal(NamedTuple):
@@ -45,8 +40,7 @@ def opsets_of(model: ModelProto) -> dict[str, int]:
     # Exporters list domains that no node uses, so only ONNX's own is refused at once.
     if "" in versions and versions[""] not in (known := OPSETS[""]):
         raise UnimplementedError(
-            f"it has opset {versions['']}, but jitdnn knows {known[0]} to {known[-1]} "
-            f"with onnx {onnx.__version__}"
+            f"it has opset {versions['']}, but jitdnn knows {known[0]} to {known[-1]}"
         )
     return versions
 

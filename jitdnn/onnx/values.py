@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
-from jitdnn.core.tags import MAX_RANK
+from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.graph.sizes import examples_of, is_size
 from jitdnn.graph.tracer import Trace, Tracer, active
 from jitdnn.operators.eager import DType
@@ -23,8 +22,6 @@ MOST_ELEMENTS, MOST_KNOWN = 2**32, 2**24
 def check_size(shape: Sequence[int], is_known: bool = False) -> None:
     """A damaged model must not take all the memory, or hours."""
     sizes, most = examples_of(tuple(shape)), MOST_KNOWN if is_known else MOST_ELEMENTS
-    if len(sizes) > MAX_RANK:
-        raise UnimplementedError(f"a tensor has {len(sizes)} axes, and the limit is {MAX_RANK}")
     if math.prod(filter(None, sizes)) > most:
         kind = "a tensor that is worked out while tracing" if is_known else "a tensor"
         raise InvalidArgumentsError(

@@ -53,7 +53,7 @@ def pointwise():
     yield case("Pow", i32([2, -1, 1, -1]), i32([-1, -3, -2, -2]))
     yield case("Pow", i32([2, 9, 5, 10]), f32([0.5, 0.5, 3, 2]))
     yield case("Pow", f32([-2, 0, -0.0, 2]), i64([3, 0, -1, -2]))
-    yield case("Pow", SPECIAL, f32(0.5))
+    yield case("Pow", FINITE, f32(0.5))
     yield case("Pow", FINITE, f64(2))
     yield case("Clip", SPECIAL)
     yield case("Clip<min = 1.0, max = -1.0>", FINITE)

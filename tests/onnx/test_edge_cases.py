@@ -43,8 +43,8 @@ def with_outputs(model):
     return model
 
 
-def valid_models(node, inputs, opsets, constants):
-    for opset in opsets:
+def valid_models(node, inputs, constants):
+    for opset in opsets_to_try(node):
         model, feed = model_for(node, inputs, opset, constants)
         with suppress(*INVALID):
             yield opset, with_outputs(model), feed
@@ -87,7 +87,7 @@ def opsets_to_try(node):
     """Those in which the operator changed, and one long after that."""
     name = node.partition("= ")[2].partition("<")[0]
     schemas = (each for each in SCHEMAS if each.name == name)
-    return sorted({max(each.since_version, 7) for each in schemas} | {24})
+    return sorted({max(each.since_version, 7) for each in schemas} & {*OPSETS[""]} | {24})
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -96,8 +96,7 @@ def test_against_other_runtimes(kind, constants, stress):
     pytest.importorskip("onnxruntime")
     cases, wrong, count = list(kind()), [], 0
     for node, inputs in cases if stress else random.Random(constants).sample(cases, 8):
-        opsets = [opset for opset in opsets_to_try(node) if opset in OPSETS[""]]
-        for turn, (opset, model, feed) in enumerate(valid_models(node, inputs, opsets, constants)):
+        for turn, (opset, model, feed) in enumerate(valid_models(node, inputs, constants)):
             session, count = InferenceSession(model.SerializeToString()), count + 1
             varies = stress and constants and turn == 0
             found = after_other_sizes(session, feed) if varies else session.run(None, feed)

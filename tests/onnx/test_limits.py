@@ -1,4 +1,7 @@
-"""Models that are too large, too deep or too new are refused, with the limit."""
+"""The limits on size, nesting and versions, and the functions that count towards them."""
+
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -70,6 +73,12 @@ def test_nesting(nested):
             run(nested(depth))
 
 
+def test_a_function_has_the_defaults_of_its_attributes():
+    body = "negative = Neg(a) b = LeakyRelu<alpha: float = @slope>(negative)"
+    text = HEAD + "{ y = own.F(x) }" + function("F <slope: float = 0.5> (a)", body)
+    assert run(model_of(text)) == [-1]
+
+
 def test_a_function_that_calls_itself():
     with refused("its function F calls itself"):
         run(model_of(HEAD + "{ y = own.F(x) }" + function("F (a)", "b = own.F(a)")))
@@ -83,9 +92,9 @@ def test_a_function_that_takes_a_subgraph():
 
 
 def test_too_many_axes():
-    with refused("more than 12 axes, such as 'x'", jitdnn.UnimplementedError):
+    with refused("at most 12 axes, but 'x' has 70"):
         run(model_of(f"g (float{[1] * 70} x) => (float[] y) {{ y = Neg(x) }}"))
-    with refused("has 70 axes, and the limit is 12", jitdnn.UnimplementedError):
+    with refused("Reshape node .* at most 12 axes, but one has 70"):
         run(model_of(HEAD + "{ y = Reshape(x, shape) }", shape=[1] * 70))
 
 
@@ -104,6 +113,12 @@ def test_an_unknown_version_of_another_domain_matters_only_if_it_is_used():
     assert run(unused) == [-2]
     with refused("lacks opset 2 of com.microsoft", jitdnn.UnimplementedError):
         run(used)
+
+
+def test_an_onnx_package_that_is_too_old():
+    program = "import onnx; onnx.__version__ = '1.23.2'; import jitdnn.onnx"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "ImportError: jitdnn.onnx needs a later onnx: pip install 'onnx>=1.24'" in done.stderr
 
 
 def test_two_opsets_at_once():
