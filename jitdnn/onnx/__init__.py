@@ -8,7 +8,7 @@ if find_spec("onnx") is None:
         "jitdnn.onnx needs the onnx package, which is not installed: pip install 'onnx>=1.24'",
         name="onnx",
     )
-# Earlier versions inline a function without the defaults of its attributes, so results are wrong.
+# Earlier versions inline ONNX's functions without their defaults, which gives wrong results.
 if [*map(int, import_module("onnx").__version__.split(".")[:2])] < [1, 24]:
     raise ImportError("jitdnn.onnx needs a later onnx: pip install 'onnx>=1.24'", name="onnx")
 

@@ -26,15 +26,9 @@ class _Extent(NamedTuple):
 
 def check_extent(model: ModelProto) -> None:
     """A few nested functions can stand for billions of nodes, so this counts without inlining."""
-    bodies = {(f.domain, f.name, f.overload): f for f in model.functions}
-    calls = {key: [*map(_key_of, all_nodes(body))] for key, body in bodies.items()}
-    try:
-        order = list(TopologicalSorter(calls).static_order())
-    except CycleError as cycle:
-        raise InvalidArgumentsError(f"its function {cycle.args[1][0][1]} calls itself") from None
     extents: dict[_Key, _Extent] = {}
-    for key in filter(bodies.__contains__, order):
-        extents[key] = _extent(bodies[key].node, extents)
+    for key, function in _callees_first(model).items():
+        extents[key] = _extent(function.node, extents)
     count = _extent(model.graph.node, extents).nodes
     if count > MOST_NODES:
         raise InvalidArgumentsError(f"it has {count:,} nodes, past the limit of {MOST_NODES:,}")
@@ -43,6 +37,7 @@ def check_extent(model: ModelProto) -> None:
 def inlined(model: ModelProto) -> ModelProto:
     """Without its own functions, or those of ONNX that the table lacks."""
     if model.functions:
+        _pass_defaults(model)
         model = inliner.inline_local_functions(model, convert_version=True)
     if all((domain_of(node.domain), node.op_type) in TABLE for node in all_nodes(model.graph)):
         return model
@@ -66,6 +61,39 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 def _key_of(node: NodeProto) -> _Key:
     return node.domain, node.op_type, node.overload
+
+
+def _callees_first(model: ModelProto) -> dict[_Key, FunctionProto]:
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    calls = {key: [*map(_key_of, all_nodes(function))] for key, function in functions.items()}
+    try:
+        order = list(TopologicalSorter(calls).static_order())
+    except CycleError as cycle:
+        raise InvalidArgumentsError(f"its function {cycle.args[1][0][1]} calls itself") from None
+    return {key: functions[key] for key in order if key in functions}
+
+
+def _pass_defaults(model: ModelProto) -> None:
+    """Adds them to each call, since ONNX's inliner ignores the defaults of a model's functions."""
+    functions = _callees_first(model)
+    # For each function, the attributes that some call leaves without a value.
+    unset: dict[_Key, set[str]] = {key: set() for key in functions}
+    callers: list[tuple[GraphProto | FunctionProto, set[str]]] = [(model.graph, set())]
+    callers += [(functions[key], unset[key]) for key in reversed(functions)]
+    for caller, own_unset in callers:
+        for call in all_nodes(caller):
+            if (function := functions.get(_key_of(call))) is None:
+                continue
+            named = {each.name for each in call.attribute}
+            given = {each.name for each in call.attribute if each.ref_attr_name not in own_unset}
+            unset[_key_of(call)].update(set(function.attribute) - given)
+            for default in function.attribute_proto:
+                if default.name not in named:
+                    call.attribute.append(default)
+                elif default.name not in given:
+                    raise UnimplementedError(
+                        f"jitdnn lacks calls that pass on an unset attribute, as to {function.name}"
+                    )
 
 
 def _extent(nodes: Iterable[NodeProto], functions: Mapping[_Key, _Extent]) -> _Extent:

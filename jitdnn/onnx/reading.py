@@ -12,7 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.errors import InvalidArgumentsError, error
 from jitdnn.graph.constants import Constant
 from jitdnn.graph.graph import Value
 from jitdnn.onnx.inlining import TOO_DEEP, all_nodes, check_extent, inlined, subgraphs
@@ -81,7 +81,7 @@ def names_read(node: NodeProto) -> Iterator[str]:
 def _refusing(complaint: str) -> Iterator[None]:
     try:
         yield
-    except InvalidArgumentsError:
+    except error:
         raise
     except (*_FAILURES, OSError, RuntimeError, TypeError, ValueError) as failure:
         cause = str(failure).strip().partition("\n")[0]

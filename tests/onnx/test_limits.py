@@ -73,10 +73,34 @@ def test_nesting(nested):
             run(nested(depth))
 
 
-def test_a_function_has_the_defaults_of_its_attributes():
+def with_defaults(call):
     body = "negative = Neg(a) b = LeakyRelu<alpha: float = @slope>(negative)"
-    text = HEAD + "{ y = own.F(x) }" + function("F <slope: float = 0.5> (a)", body)
-    assert run(model_of(text)) == [-1]
+    functions = [
+        function("Leaky <slope: float = 0.5> (a)", body),
+        function("Plain (a)", "b = own.Leaky(a)"),
+        function("Steep <own: float = 3.0> (a)", "b = own.Leaky<slope: float = @own>(a)"),
+        function("Open <own> (a)", "b = own.Leaky<slope: float = @own>(a)"),
+    ]
+    return model_of(f"{HEAD} {{ y = own.{call}(x) }} {''.join(functions)}")
+
+
+@pytest.mark.parametrize(
+    ("call", "y"),
+    [
+        ("Leaky", -1),
+        ("Leaky<slope = 2.0>", -4),
+        ("Plain", -1),
+        ("Steep", -6),
+        ("Open<own = 4.0>", -8),
+    ],
+)
+def test_a_function_has_the_defaults_of_its_attributes(call, y):
+    assert run(with_defaults(call)) == [y]
+
+
+def test_a_default_behind_an_unset_attribute_is_not_dropped():
+    with refused("pass on an unset attribute, as to Leaky", jitdnn.UnimplementedError):
+        run(with_defaults("Open"))
 
 
 def test_a_function_that_calls_itself():
