@@ -13,6 +13,7 @@ import numpy as np
 
 from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError
 from jitdnn.graph.program import NamedProgram
+from jitdnn.onnx.ranges import with_uncast_bounds
 from jitdnn.onnx.translation import Name, Node, Role, identity_node, translate
 from jitdnn.onnx.values import lifted, sizes_array
 from jitdnn.operators.eager import Array, DType
@@ -60,7 +61,7 @@ class Segment:
 
         `order` names inputs that its function takes first, even if it does not read them.
         """
-        nodes = _needed_for(outputs, nodes)
+        nodes = _needed_for(outputs, with_uncast_bounds(nodes))
         self._outputs, self.inputs = outputs, _inputs_of(nodes, [*outputs, *order])
         analysis = _Analysis(nodes, set(self.inputs).difference(sizes))
         head, self._rest = nodes[: analysis.stop], nodes[analysis.stop :]
