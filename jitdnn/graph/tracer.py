@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 from types import SimpleNamespace
@@ -120,6 +121,11 @@ class Trace:
         if type(thing) is Tracer:
             if thing.trace is not self or self.is_over:
                 raise escape_error()
+            if thing.version != thing.memory.version:
+                raise unsupported(
+                    "reading an array after an update in place to another that shares its memory",
+                    "take the view after the update, or make it a .copy()",
+                )
             return thing
         if is_size(thing):
             return Tracer(self, Value((), np.dtype(np.int64), (), size=thing), is_weak=True)
@@ -216,10 +222,19 @@ def all_lifted(*things: Any) -> list[Tracer]:
     return [*map(trace_of(*things).lifted, things)]
 
 
+@dataclass(slots=True)
+class Memory:
+    """What an array and its views would share in NumPy. An update reaches only one of them."""
+
+    owner: Value
+    # The number of updates so far.
+    version: int = 0
+
+
 class Tracer(NDArrayOperatorsMixin):
     """An array inside a traced function. It has a shape and a type, but no values yet."""
 
-    __slots__ = ("aliased", "is_weak", "origin", "trace", "value")
+    __slots__ = ("aliased", "is_weak", "memory", "origin", "trace", "value", "version")
     # A symbolic size leaves arithmetic with it to the methods here.
     takes_sizes = True
 
@@ -229,6 +244,12 @@ class Tracer(NDArrayOperatorsMixin):
         self.is_weak = is_weak
         # The tracer that `grad` made this one from, which an update must reach too.
         self.aliased: Tracer | None = None
+        # It is out of date once its memory has a later version.
+        self.memory, self.version = Memory(value), 0
+
+    def as_view_of(self, base: Tracer) -> Tracer:
+        self.memory, self.version = base.memory, base.version
+        return self
 
     @property
     def shape(self) -> Ints:
@@ -316,8 +337,8 @@ class Tracer(NDArrayOperatorsMixin):
                 self.trace.assignments.append((self.value, result.value, users_line()))
         return result
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise unsupported("assigning to elements", "use np.where, np.concatenate or np.add.at")
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _IMPLEMENTATIONS["__setitem__"](self, key, value)
 
     def __bool__(self) -> NoReturn:
         self._refuse_value("branching (if, while, and, or, not, min, max)")
@@ -340,8 +361,9 @@ class Tracer(NDArrayOperatorsMixin):
         if self.trace.is_over:
             raise escape_error()
         self._refuse_value(
-            "making it a NumPy array, or indexing one with it,",
-            "join with np.stack, and look up with np.asarray(table, like=indices)[indices]",
+            "making it a NumPy array, storing it in one, or indexing one with it,",
+            "join with np.stack, store in np.zeros(shape, dtype, like=a_traced_array), and look up "
+            "with np.asarray(table, like=indices)[indices]",
         )
 
     def __repr__(self) -> str:

@@ -74,7 +74,7 @@ class Compiled:
         """`arrays` has all the inputs, and `leaves` those that the caller passed, as they came."""
         targets = [(leaves if n < len(leaves) else arrays)[n] for n in self.updated]
         if not all(isinstance(each, np.ndarray) and each.flags.writeable for each in targets):
-            raise refusal("jit", "running statistics are updated in place, so must be writable")
+            raise refusal("jit", "an array that is updated in place must be a writable NumPy array")
         outputs = program(arrays)
         for target, new in zip(reversed(targets), reversed(outputs), strict=False):
             target[...] = new

@@ -14,8 +14,8 @@ from jitdnn.core.tags import MAX_RANK
 from jitdnn.core.traced_math import sqrt
 from jitdnn.core.tracing import Traced
 from jitdnn.graph.arrays.computing import compute
-from jitdnn.graph.arrays.lookups import check_updatable
 from jitdnn.graph.arrays.reductions import Axes
+from jitdnn.graph.arrays.updates import check_updatable, update
 from jitdnn.graph.tracer import Tracer, active
 from jitdnn.operators import eager
 from jitdnn.operators.local_response import LocalResponse
@@ -239,7 +239,7 @@ def _channel_norm(
         for target, new in zip(
             old, _moved(trace.apply, old, measured, momentum, count), strict=True
         ):
-            trace.update(target, stop_gradient(new))
+            update(target, stop_gradient(new))
     elif x.size:
         moved = _moved(eager.apply, (mean, variance), measured, momentum, count)
         running_mean[...], running_var[...] = moved

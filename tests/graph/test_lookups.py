@@ -151,7 +151,7 @@ def test_updates_that_could_not_reach_every_view_are_refused():
         return row
 
     for f in of_a_view, with_a_view:
-        with pytest.raises(NotImplementedError, match=r"update its \.copy"):
+        with pytest.raises(NotImplementedError, match=r"\.copy\(\)"):
             jitdnn.jit(f)(random(4, 5))
     with pytest.raises(NotImplementedError, match=r"on a NumPy array.*like="):
         jitdnn.jit(lambda x: np.add.at(np.zeros(5), ROW, x))(random(3))

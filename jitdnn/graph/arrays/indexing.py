@@ -11,10 +11,20 @@ from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
 from jitdnn.graph.arrays.computing import refuse
 from jitdnn.graph.arrays.creation import counting
-from jitdnn.graph.arrays.lookups import as_indices, check_updatable, gather, gathered_shape, scatter
-from jitdnn.graph.arrays.shaping import broadcast_to, moveaxis, ravel, reshape, with_rank, with_size
+from jitdnn.graph.arrays.lookups import as_indices, gather, gathered_shape, scatter
+from jitdnn.graph.arrays.shaping import (
+    broadcast_to,
+    copy,
+    moveaxis,
+    ravel,
+    reshape,
+    with_rank,
+    with_size,
+)
 from jitdnn.graph.arrays.slicing import Positions, as_integer, sliced
+from jitdnn.graph.arrays.updates import check_updatable, update
 from jitdnn.graph.refusals import unsupported
+from jitdnn.graph.sizes import is_size
 from jitdnn.graph.tracer import Tracer, implements
 from jitdnn.operators.compute import broadcast_shape
 
@@ -85,6 +95,8 @@ def getitem(x: Tracer, key: Any) -> Tracer:
     x = sliced(own.x, own.slices())
     shape, axes = own.result_shape(x.shape)
     result = reshape(gather(own.widened(x), own.indices()) if own.arrays else x, shape)
+    if not shape and not any(part is ... for part in (key if isinstance(key, tuple) else [key])):
+        return copy(result)  # NumPy gives a scalar, which later updates leave alone.
     return moveaxis(result, axes, range(len(axes))) if own.is_apart else result
 
 
@@ -106,10 +118,35 @@ def take(
     return getitem(table, (*[slice(None)] * axis, indices))
 
 
+@implements("__setitem__")
+def setitem(a: Tracer, key: Any, value: Any) -> None:
+    check_updatable("assigning to elements", a)
+    if type(value) is not Tracer and not is_size(value):
+        value = np.asarray(value, a.dtype)
+    terms = a.trace.lifted(value).astype(a.dtype, copy=False)
+    while terms.shape[:1] == (1,):  # NumPy takes more of these than the target has axes.
+        terms = reshape(terms, terms.shape[1:])
+    if type(key) is Tracer and key.dtype == bool:
+        update(a, _where_masked(a, key, terms))
+    else:
+        update(a, updated(a.copy(), key, terms, "set").copy())
+
+
+def _where_masked(a: Tracer, mask: Tracer, terms: Tracer) -> Any:
+    if mask.shape != (sizes := a.shape[: mask.ndim]):
+        raise IndexError(f"a mask of shape {mask.shape} does not suit axes of sizes {sizes}")
+    rest = a.shape[mask.ndim :]
+    if terms.ndim > len(rest):
+        raise unsupported(
+            "assigning a value for each element that a traced mask picks", "use np.where to choose"
+        )
+    return np.where(reshape(mask, sizes + (1,) * len(rest)), broadcast_to(terms, rest), a)
+
+
 @implements(np.add.at)
 def add_at(a: Any, key: Any, b: Any) -> None:
     check_updatable("numpy.add.at", a)
-    a.trace.update(a, updated(a.copy(), key, b, "add").copy())
+    update(a, updated(a.copy(), key, b, "add").copy())
 
 
 def updated(a: Tracer, key: Any, b: Any, method: str) -> Tracer:

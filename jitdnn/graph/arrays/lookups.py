@@ -9,11 +9,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
 from jitdnn.graph.arrays.shaping import broadcast_to, ravel
+from jitdnn.graph.arrays.updates import check_updatable, update
 from jitdnn.graph.graph import Check
-from jitdnn.graph.refusals import unsupported
 from jitdnn.graph.tracer import Trace, Tracer, implements, trace_of
 from jitdnn.operators.lookups import Gather, Scatter
-from jitdnn.operators.views import Alias, Viewing
 
 
 def check_range(
@@ -77,7 +76,7 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> Non
     check_updatable("numpy.put_along_axis", arr)
     table, positions = _along_axis(arr.copy(), indices, axis)
     new = scatter(table, positions, arr.trace.lifted(values), "set")
-    arr.trace.update(arr, new.reshape(arr.shape).copy())
+    update(arr, new.reshape(arr.shape).copy())
 
 
 def _along_axis(arr: Any, indices: Any, axis: int | None) -> tuple[Tracer, dict[int, Tracer]]:
@@ -90,16 +89,3 @@ def _along_axis(arr: Any, indices: Any, axis: int | None) -> tuple[Tracer, dict[
             f"indices has shape {positions.shape}, but needs as many axes as {table.shape}"
         )
     return table, {axis: positions}
-
-
-def check_updatable(name: str, target: Any) -> None:
-    """An update gives one traced array a new value, so none may share its memory in NumPy."""
-    if type(target) is not Tracer:
-        raise unsupported(
-            f"{name} on a NumPy array", "make that with np.zeros_like, or with like=a_traced_array"
-        )
-    trace, value = target.trace, target.trace.lifted(target).value
-    near = [each for each in trace.equations if each.inputs.get("src") is value]
-    near += [trace.producers[value]] if value in trace.producers else []
-    if any(isinstance(e.operator, Viewing) and not isinstance(e.operator, Alias) for e in near):
-        raise unsupported(f"{name} on a view, or an array that has one,", "update its .copy()")

@@ -171,7 +171,9 @@ def einsum(
         kept = [*wanted, *(label for each in rest for label in each.labels)]
         result = _contracted(result, factor, kept, dtype)
     ordered = result.summed_but_for(wanted).ordered([label for label in wanted if label in sizes])
-    return reshape(ordered, [sizes.get(label, 1) for label in wanted])
+    whole = reshape(ordered, [sizes.get(label, 1) for label in wanted])
+    is_view = len(arrays) == 1 and set(inputs[0]) == set(wanted)
+    return whole.as_view_of(arrays[0]) if is_view else whole
 
 
 def _parsed(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[Hashable]], list[Hashable]]:

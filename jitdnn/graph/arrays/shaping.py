@@ -17,7 +17,8 @@ from jitdnn.operators.views import Alias, Broadcast, Reshape, Transpose, Viewing
 
 
 def viewed(x: Tracer, operator: Viewing) -> Tracer:
-    return x.trace.apply(operator, {"src": x})["dst"]
+    view = x.trace.apply(operator, {"src": x})["dst"]
+    return view if isinstance(operator, Alias) else view.as_view_of(x)
 
 
 def as_shape(shape: Any) -> Ints:
