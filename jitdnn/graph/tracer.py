@@ -207,6 +207,10 @@ class Trace:
             self.is_over = True
             self._seen.clear()
 
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        """Whoever calls `x.trace()` means NumPy's method, which a tracer's attribute hides."""
+        raise unsupported("the array method trace", "use np.trace")
+
     def graph(self, outputs: Sequence[Value]) -> Graph:
         orders = tuple(value.order for value in outputs)
         return Graph((*self.inputs,), (*self.equations,), (*outputs,), orders, (*self.checks,))

@@ -3,6 +3,7 @@
 from jitdnn.graph.arrays import (  # noqa: F401
     arithmetic,
     creation,
+    diagonals,
     indexing,
     joining,
     lookups,
@@ -11,5 +12,6 @@ from jitdnn.graph.arrays import (  # noqa: F401
     reductions,
     scans,
     shaping,
+    shorthands,
     slicing,
 )
