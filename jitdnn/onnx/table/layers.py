@@ -57,7 +57,7 @@ def _convolved(
     shapes = operator.shapes(
         {name: each.shape for name, each in tensors.items() if each is not None}
     )
-    if shapes["src"] != x.shape or min(shapes["dst"][1:]) < 1:
+    if shapes["src"] != x.shape or any(size < 1 for size in shapes["dst"][1:]):
         raise InvalidArgumentsError(f"an input {x.shape} does not suit weights {weights.shape}")
     return x.trace.apply(operator, tensors, name="conv_transpose" if transposed else "conv")["dst"]
 

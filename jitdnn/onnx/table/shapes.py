@@ -107,7 +107,7 @@ def split(x: Any, split: Any = None, *, axis: int = 0, num_outputs: int = 0, out
         sizes = listed(split)
     if len(sizes) != outputs or num_outputs not in (0, outputs):
         raise InvalidArgumentsError(f"it has {outputs} outputs, but another number of parts")
-    if sum(sizes) != whole or min(sizes) < 0:
+    if sum(sizes) != whole or any(size < 0 for size in sizes):
         raise InvalidArgumentsError(f"an axis of {whole} cannot be split into {sizes}")
     ends, before = accumulate(sizes), [slice(None)] * axis
     return [x[*before, end - size : end] for size, end in zip(sizes, ends, strict=True)]
