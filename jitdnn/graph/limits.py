@@ -4,7 +4,7 @@ Its arrays have the limit of every tensor, `MAX_RANK`. An expression may be of a
 """
 
 # Equations in one trace, with its views and those of its gradients. It ends a loop without end.
-MOST_OPERATIONS = 500_000
+MOST_OPERATIONS = 250_000
 # Arrays and numbers in one nest of arguments or results.
 MOST_LEAVES = 100_000
 # Dicts, lists and tuples round a leaf, and calls of `jit`, `grad` and `vjp` inside each other.

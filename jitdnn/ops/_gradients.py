@@ -140,7 +140,8 @@ def _check_keeps_inputs(op: str, arguments: Mapping[str, Any]) -> None:
 
 
 def _arrays_in(value: object) -> list[Array]:
-    flatten(value, leaves := [])
+    leaves: list[Any] = []
+    flatten(value, leaves)
     return [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
 
 

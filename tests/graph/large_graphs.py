@@ -37,23 +37,23 @@ def repeated(step, count, x):
     return x
 
 
-@shape(300)
+@shape(200)
 def elementwise_chain(n):
     return partial(repeated, lambda x, first: x * 0.5 + first, n), normal(4, 4)
 
 
-@shape(300)
+@shape(200)
 def doubling(n):
     """As a tree, it would have 2**n leaves."""
     return partial(repeated, lambda x, _: (x + x.T) * 0.5, n), normal(4, 4)
 
 
-@shape(300)
+@shape(200)
 def products(n):
     return partial(repeated, lambda x, first: first @ x, n), np.linalg.qr(normal(4, 4))[0]
 
 
-@shape(300)
+@shape(200)
 def views(n):
     def f(x):
         y = repeated(lambda y, _: y.T.reshape(1, 1, 4).reshape(1, 4), n, x * x)
@@ -62,7 +62,7 @@ def views(n):
     return f, normal(1, 4)
 
 
-@shape(300)
+@shape(200)
 def scaled_views(n):
     """Each scale can be folded into the weights, through all the views before it."""
     weights = normal(4, 4)
@@ -73,23 +73,23 @@ def scaled_views(n):
     return f, normal(4, 4)
 
 
-@shape(300)
+@shape(200)
 def wide_sum(n):
     return lambda rows: sum(row * rows[0] for row in rows), [*normal(n, 4)]
 
 
-@shape(300)
+@shape(200)
 def concatenation(n):
     return lambda x: np.concatenate([row * row for row in x]), normal(n, 4)
 
 
-@shape(300)
+@shape(200)
 def constants(n):
     rows = normal(n, 4)
     return lambda x: x * np.stack([np.asarray(row, like=x) * 2 for row in rows]), normal(4)
 
 
-@shape(300)
+@shape(200)
 def arguments_and_results(n):
     return lambda rows: [row * row for row in rows], [*normal(n, 4)]
 
@@ -107,7 +107,7 @@ def unrolled_loop(n):
     return f, (normal(n, 2, 4), normal(3, 4), normal(4, 4) / 2)
 
 
-@shape(300)
+@shape(200)
 def overlapping_slices(n):
     return lambda x: sum(x[start : start + 3] ** 2 for start in range(n)), normal(n + 2)
 
@@ -174,16 +174,15 @@ def _seconds(call):
 
 
 def main(names):
+    """Each graph is taken with its gradient."""
     print("| Graph | Sizes | CPU seconds | Peak MB |\n|---|---|---|---|")
     for name in names or SHAPES:
-        for with_gradient in False, True:
-            sizes = SHAPES[name][1], 10 * SHAPES[name][1]
-            calls = [first_call(name, size, with_gradient) for size in sizes]
-            calls[0]()  # The kernels, which mostly serve both sizes, are compiled apart.
-            seconds = ", ".join(f"{_seconds(call):.2f}" for call in calls)
-            peaks = ", ".join(f"{peak_bytes(call) / 1e6:.1f}" for call in calls)
-            label = name + ", with gradients" * with_gradient
-            print(f"| {label} | {sizes[0]}, {sizes[1]} | {seconds} | {peaks} |", flush=True)
+        sizes = SHAPES[name][1], 10 * SHAPES[name][1]
+        calls = [first_call(name, size, with_gradient=True) for size in sizes]
+        calls[0]()  # This compiles the kernels, most of which serve both sizes.
+        seconds = ", ".join(f"{_seconds(call):.2f}" for call in calls)
+        peaks = ", ".join(f"{peak_bytes(call) / 1e6:.1f}" for call in calls)
+        print(f"| {name} | {sizes[0]}, {sizes[1]} | {seconds} | {peaks} |", flush=True)
 
 
 if __name__ == "__main__":

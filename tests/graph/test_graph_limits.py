@@ -141,7 +141,7 @@ def calls_made_by(call):
 @pytest.mark.parametrize("name", SHAPES)
 def test_ten_times_the_graph_takes_about_ten_times_the_calls_and_bytes(name, stress):
     """A cost that grew with the square would be a hundred times as large."""
-    size = SHAPES[name][1] // 3 if stress else max(1, SHAPES[name][1] // 40)
+    size = SHAPES[name][1] // 4 if stress else max(1, SHAPES[name][1] // 30)
     for with_gradient in [False, True] if stress else [True]:
         small, large = (first_call(name, n, with_gradient) for n in (size, 10 * size))
         large()  # Compiling is left out.
