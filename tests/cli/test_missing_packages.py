@@ -25,3 +25,11 @@ def test_a_model_is_measured_without_a_missing_peer(cli, model, monkeypatch, pee
 def test_a_plot_needs_matplotlib(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "`pip install matplotlib`" in cli("bench ip ic3oc4 --plot speeds.png").complaint
+
+
+def test_a_model_needs_onnx(cli, model, monkeypatch):
+    monkeypatch.delitem(sys.modules, "jitdnn.onnx", raising=False)
+    monkeypatch.setattr("onnx.__version__", "1.17.0")
+    assert "pip install 'onnx>=" in cli(f"bench {model}").complaint
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert "pip install 'onnx>=" in cli(f"bench {model}").complaint

@@ -75,7 +75,7 @@ def takes_model(command: Callable[..., Any]) -> Callable[..., Any]:
 def _opened(path: Path) -> "InferenceSession":
     try:
         from jitdnn.onnx import InferenceSession
-    except ModuleNotFoundError as missing:
+    except ImportError as missing:
         raise BadInputError(str(missing)) from None
     return InferenceSession(path)
 
