@@ -1,4 +1,4 @@
-"""DNNL's deep-learning primitives, compiled just in time for this CPU."""
+"""Neural networks and DNNL's primitives, compiled just in time for this CPU."""
 
 from jitdnn import math, ops
 from jitdnn.core import keys as _keys
