@@ -16,10 +16,12 @@ from jitdnn.kernels.schedule import Schedule
 _EXACT_IN_F32 = 1 << 24
 
 
-def terms_per_word(target: Target, a: Element, b: Element, run: int, terms: int) -> int:
+def terms_per_word(
+    target: Target, a: Element, b: Element, run: int, terms: int, shortest_run: int = 2
+) -> int:
     """The elements in a word, or 1 for none, if K is `terms` long and one axis has `run` of it."""
     is_exact = a not in INTEGERS or INTEGERS[a] * INTEGERS[b] * terms <= _EXACT_IN_F32
-    if run < 2 and is_exact:
+    if run < shortest_run and is_exact:
         return 1
     for dot in target.dots:
         words = [word_of(element, dot.left.count) for element in (a, b)]

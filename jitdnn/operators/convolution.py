@@ -37,6 +37,7 @@ from jitdnn.operators.weighted import (
     BACKWARD_WEIGHTS,
     FORWARD,
     Weighted,
+    WordLayouts,
     roles_of,
     zero_point_of,
 )
@@ -119,7 +120,7 @@ class Convolution(Weighted):
             return [*groups, first, *taps, second]
         return [*groups, *own]
 
-    def layouts(self, tensors: Descs, target: Target) -> Descs:
+    def layouts_for(self, tensors: Descs, target: Target, words: WordLayouts) -> Descs:
         """Channels last and weights in panels if channels fill the vectors; else channels first."""
         roles, lanes = roles_of(tensors), target.lanes(check_product_types(tensors))
         weights, rank = tensors[roles.weights], tensors[roles.src].ndims
@@ -138,9 +139,11 @@ class Convolution(Weighted):
         word, run = 1, weights.dims[inputs]
         if roles is not BACKWARD_WEIGHTS:
             terms = run * math.prod(weights.dims[2 - rank :])
-            word = terms_per_word(target, tensors[read].data_type, weights.data_type, run, terms)
+            types = tensors[read].data_type, weights.data_type
+            word = terms_per_word(target, *types, run, terms, words.shortest_run)
         if weights.dims[along] <= _POOR_FILL * vectors * lanes:
-            if word > 1:  # A word's channels must be neighbours, here and in the next layer.
+            # A word's channels must be neighbours, here and in the next layer.
+            if word > 1 and words.puts_few_channels_last:
                 for name in [read, written] if group else [read]:
                     chosen[name] = laid_out(tensors[name], channels_last(rank))
             return chosen | {roles.weights: laid_out(weights, order)}

@@ -26,6 +26,7 @@ from jitdnn.operators.weighted import (
     BACKWARD_WEIGHTS,
     FORWARD,
     Weighted,
+    WordLayouts,
     roles_of,
     zero_point_of,
 )
@@ -41,7 +42,7 @@ class InnerProduct(Weighted):
         (batch, *features), outputs = given["src"], given["weights"][0]
         return {"weights": (outputs, *features), "bias": (outputs,), "dst": (batch, outputs)}
 
-    def layouts(self, tensors: Descs, target: Target) -> Descs:
+    def layouts_for(self, tensors: Descs, target: Target, words: WordLayouts) -> Descs:
         """Source and weights agree on the order of features, so that those merge into one axis."""
         roles, width = roles_of(tensors), panel_width(target, check_product_types(tensors))
         src, weights = tensors[roles.src], tensors[roles.weights]
@@ -55,7 +56,7 @@ class InnerProduct(Weighted):
         if roles is not BACKWARD_WEIGHTS:
             data = tensors["src" if roles is FORWARD else "diff_dst"].data_type
             terms = math.prod(weights.dims[1:]) if summed else weights.dims[0]
-            word = terms_per_word(target, data, weights.data_type, terms, terms)
+            word = terms_per_word(target, data, weights.data_type, terms, terms, words.shortest_run)
             if word > 1 and weights.dims[summed] % word == 0:
                 blocks += ((summed, word),)
         if along == 0 and size > width // 2:

@@ -4,10 +4,11 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from jitdnn.codegen.target import Target
 from jitdnn.codegen.view import View
 from jitdnn.kernels.schedule import Schedule
 from jitdnn.kernels.zero_points import ZeroPoint
-from jitdnn.operators.operator import Names, Operator, Pass
+from jitdnn.operators.operator import Descs, Names, Operator, Pass
 from jitdnn.operators.tensors import Tensors
 
 
@@ -23,6 +24,17 @@ class Roles(NamedTuple):
 FORWARD = Roles("src", "weights", "bias", "dst")
 BACKWARD_DATA = Roles("diff_src", "weights", "bias", "diff_dst")
 BACKWARD_WEIGHTS = Roles("src", "diff_weights", "diff_bias", "diff_dst")
+
+
+class WordLayouts(NamedTuple):
+    """How `any` makes way for words. Stored tensors depend on it, so each version keeps its own."""
+
+    shortest_run: int
+    puts_few_channels_last: bool
+
+
+WORD_LAYOUTS = WordLayouts(2, puts_few_channels_last=True)
+VERSION_1_WORD_LAYOUTS = WordLayouts(8, puts_few_channels_last=False)
 
 
 def roles_of(tensors: Container[str]) -> Roles:
@@ -51,6 +63,12 @@ class Weighted(Operator):
         Pass(("diff_dst", "weights"), ("diff_src",)),
         Pass(("src", "diff_dst"), ("diff_weights",), ("diff_bias",), "backward_weights"),
     )
+
+    def layouts(self, tensors: Descs, target: Target) -> Descs:
+        return self.layouts_for(tensors, target, WORD_LAYOUTS)
+
+    def layouts_for(self, tensors: Descs, target: Target, words: WordLayouts) -> Descs:
+        raise NotImplementedError
 
     def plan_backward(self, schedule: Schedule, tensors: Tensors) -> None:
         self.plan(schedule, tensors)

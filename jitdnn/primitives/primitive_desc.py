@@ -23,8 +23,9 @@ from jitdnn.core.errors import InvalidArgumentsError, UnimplementedError, error,
 from jitdnn.operators.attributes import check_quantization
 from jitdnn.operators.cache_keys import descriptor_key
 from jitdnn.operators.layouts import like
-from jitdnn.operators.operator import Descs, Operator, first_equal
+from jitdnn.operators.operator import Backward, Descs, Operator, first_equal
 from jitdnn.operators.per_call import quantities
+from jitdnn.operators.weighted import VERSION_1_WORD_LAYOUTS, Weighted
 from jitdnn.primitives.operation import ABSENT, DescribedProblem, OperationDesc, operation_name
 from jitdnn.primitives.unsized import Unsized
 from jitdnn.runtime import cache, host, tuning_records
@@ -76,8 +77,8 @@ class PrimitiveDesc:
     _takes_nibbles: ClassVar[tuple[str, ...]] = ()
     _takes_post_ops: ClassVar[bool] = False
 
-    # What came from a pickle of version 1 keeps that release's default instruction set, and so
-    # the layouts that `any` gave the weights which were stored with it.
+    # What came from a pickle of version 1 keeps that release's default instruction set and its
+    # layouts for `any`, so that the tensors which were stored with it still fit.
     _pickle_version = 2
     _result: Lowered | None = None
     # It stands in for the result if only a call gives the sizes.
@@ -132,7 +133,9 @@ class PrimitiveDesc:
         self._result = self._unsized = self._failure = None
         try:
             desc, revision = self._desc._settled(forced), tuning_records.revision
-            planned, self._keys = self._lower(desc, attributes, target, forced, revision)
+            planned, self._keys = self._lower(
+                desc, attributes, target, forced, revision, self._pickle_version
+            )
         except UnimplementedError:
             if allow_empty:
                 return
@@ -155,6 +158,7 @@ class PrimitiveDesc:
         target: Target,
         forced: Forced | None,
         records_revision: int,
+        pickle_version: int,
     ) -> tuple[Lowered | Unsized, tuple[int, ...]]:
         """The kernel and the key of each parameter, remembered until a tuning record changes."""
         operator = first_equal(desc._operator())
@@ -171,6 +175,10 @@ class PrimitiveDesc:
                         f"{name} is {tensor.data_type.name}, but 4 bits are only for reorder and "
                         "for the weights of matmul and inner_product_forward"
                     )
+            forward = operator.forward if isinstance(operator, Backward) else operator
+            if pickle_version == 1 and isinstance(forward, Weighted):
+                chosen = forward.layouts_for(tensors, target, VERSION_1_WORD_LAYOUTS)
+                tensors = {name: chosen[name] for name in tensors}
             operator = cls._adapted(operator, tensors, attributes)
         own, descs = list(map(keys.key_of, tensors)), list(tensors.values())
         for position, entry in enumerate(attributes.post_ops):
