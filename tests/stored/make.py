@@ -98,6 +98,12 @@ def outputs(primitive):
     return {key: args[key].numpy().copy() for key in pd.outputs if key != jitdnn.WORKSPACE}
 
 
+def functions():
+    """A pickled model may hold any of them, and names the module that defined it."""
+    modules = {"ops": ops, "math": jitdnn.math}
+    return {(key, name): getattr(own, name) for key, own in modules.items() for name in own.__all__}
+
+
 def record_keys():
     """The keys under which ops look for tuned plans."""
     x, w, b = numbers(2, 4, 6), numbers(4, 2, 3), numbers(4)
@@ -141,6 +147,7 @@ if __name__ == "__main__":
     stored = [(each, each.get_primitive_desc().cache_key, outputs(each)) for each in primitives()]
     (folder / "primitives.pickle").write_bytes(pickle.dumps(stored))
     (folder / "ops.pickle").write_bytes(pickle.dumps((ops.pack(numbers(3, 6)), ops.elu)))
+    (folder / "functions.pickle").write_bytes(pickle.dumps(functions()))
     (folder / "record_keys.json").write_text(json.dumps(record_keys(), indent=0) + "\n")
     converted = model()
     torch.save((converted, converted(x)[0].detach()), folder / "model.pt")

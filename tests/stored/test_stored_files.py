@@ -50,6 +50,12 @@ def test_packed_weights_and_a_function():
     assert function is ops.elu
 
 
+@pytest.mark.parametrize("folder", [FOLDER, VERSION_2])
+def test_every_function_is_found_where_it_was(folder):
+    stored = pickle.loads((folder / "functions.pickle").read_bytes())
+    assert stored.items() <= make.functions().items()
+
+
 def test_ops_look_for_the_same_tuning_records():
     assert set(make.record_keys()) >= set(json.loads((FOLDER / "record_keys.json").read_text()))
 
