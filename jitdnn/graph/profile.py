@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.core.data_types import data_type, data_type_of
+from jitdnn.core.text_tables import as_text
 from jitdnn.graph.graph import Equation, spelled
 from jitdnn.graph.program import Program
 from jitdnn.operators.eager import Array
@@ -42,7 +43,6 @@ class Profile:
 
     def __repr__(self) -> str:
         # It is slow to load.
-        from rich.console import Console
         from rich.table import Column, Table
         from rich.text import Text
 
@@ -53,10 +53,7 @@ class Profile:
             table.add_row(f"{1e6 * seconds:,.1f}", f"{share:.1%}", speed, Text(equation))
         summary = f"in all: {len(self.kernels)} kernels, and an arena of {self.arena_bytes:,} bytes"
         table.add_row(f"{1e6 * self.seconds:,.1f}", "", "", summary)
-        console = Console(width=160, color_system=None)
-        with console.capture() as captured:
-            console.print(table)
-        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+        return as_text(table, 160)
 
 
 def profile(program: Program, arrays: Sequence[Array]) -> Profile:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jitdnn.core.text_tables import as_text
+
 _WIDTH, _MOST_ROWS = 120, 20
 
 
@@ -59,7 +61,6 @@ def _summary(rows: tuple[Work, ...], total: float, noun: str, place: str) -> str
 
 def _table(rows: tuple[Work, ...], total: float, what: str, detail: str, most: int) -> str:
     # It is slow to load.
-    from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
@@ -73,7 +74,4 @@ def _table(rows: tuple[Work, ...], total: float, what: str, detail: str, most: i
     for role, operations, text, calls, seconds in shown:
         figures = f"{1e6 * seconds:,.1f}", f"{seconds / total:.1%}", str(calls)
         table.add_row(*figures, role, Text(" | ".join(operations)), Text(text))
-    console = Console(width=_WIDTH, color_system=None, force_jupyter=False)
-    with console.capture() as captured:
-        console.print(table)
-    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+    return as_text(table, _WIDTH)

@@ -25,14 +25,6 @@ def _extreme(is_largest: bool, x: Any, axis: Any, keepdims: bool) -> Any:
     return np.full_like(x.sum(axis, keepdims=keepdims), ends[not is_largest], x.dtype)
 
 
-def _log_sum_exp(x: Any, axis: Any, keepdims: bool) -> Any:
-    x = _wide(x)
-    largest = _extreme(True, x, axis, keepdims=True)
-    shift = np.where(np.isfinite(largest), largest, 0)
-    total = np.log(np.exp(x - shift).sum(axis, keepdims=True)) + shift
-    return total if keepdims else total.squeeze(axis)
-
-
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "Sum": np.sum,
     "Prod": np.prod,
@@ -43,7 +35,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "L2": lambda x, **how: np.sqrt(np.sum(np.square(_wide(x)), **how)),
     "SumSquare": lambda x, **how: np.sum(np.square(_wide(x)), **how),
     "LogSum": lambda x, **how: np.log(np.sum(_wide(x), **how)),
-    "LogSumExp": _log_sum_exp,
+    "LogSumExp": lambda x, **how: np.logaddexp.reduce(_wide(x), **how),
 }
 
 
