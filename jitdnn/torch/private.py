@@ -25,7 +25,7 @@ Function = Callable[..., Any]
 # The releases that have every name in this file.
 TESTED = "torch>=2.13,<2.15"
 
-_ALL = "running on its tensors"
+_ALL = "all calls"
 _BACKEND = "the backend for torch.compile"
 _GONE = AttributeError, ImportError, KeyError, TypeError
 
@@ -209,9 +209,12 @@ def padding_widths(layer: Any) -> Any:
 
 def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
     """Going round `Module.__getattr__` saves the time that a converted layer takes to decide."""
-    own = getattr(layer, "_parameters", ())
+    try:
+        own = layer._parameters
+    except AttributeError:
+        own = {}
     if "weight" in own and "bias" in own:
-        return own["weight"], own["bias"]  # type: ignore[call-overload]
+        return own["weight"], own["bias"]
     return layer.weight, layer.bias
 
 
@@ -497,13 +500,13 @@ def inputs_written_later(joint: fx.Graph) -> list[fx.Node]:
 def raise_memory_budgets(joint: fx.Graph, least: float) -> float:
     """Raises any region's budget of 0 to `least`, and returns the configured one likewise."""
     from torch._functorch import config
-    from torch.fx.traceback import MEMORY_BUDGET_ANNOTATION_KEY
 
     for node in joint.nodes:
-        region = node.meta.get("custom", {})
-        for notes, key in (node.meta, "memory_budget"), (region, MEMORY_BUDGET_ANNOTATION_KEY):
-            if notes.get(key) == 0:
-                notes[key] = least
+        if node.meta.get("memory_budget") == 0:
+            node.meta["memory_budget"] = least
+        region = node.meta.get("custom")
+        if region and region.get(key := fx.traceback.MEMORY_BUDGET_ANNOTATION_KEY) == 0:
+            region[key] = least
     return config.activation_memory_budget or least
 
 

@@ -90,3 +90,14 @@ def test_the_operators_have_second_derivatives(name, size):
 def test_running_statistics_of_instances_are_left():
     layer = convert(nn.InstanceNorm2d(3, track_running_stats=True))
     assert "running statistics" in report(layer).left[""]
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3, 3, 3, 3), (2, 4, 3, 3)])
+@pytest.mark.parametrize("kind", [nn.InstanceNorm2d, nn.BatchNorm2d])
+def test_a_wrong_rank_or_count_of_channels_gets_pytorchs_error(kind, shape):
+    stock, messages = kind(3, affine=True).eval(), []
+    for layer in stock, convert(copy.deepcopy(stock)):
+        with pytest.raises((ValueError, RuntimeError)) as raised:
+            layer(torch.ones(shape))
+        messages.append(str(raised.value))
+    assert messages[0] == messages[1]

@@ -36,6 +36,7 @@ def test_it_computes_and_differentiates_with_the_weights_of_ops_quantize(setting
     assert report(model).ran == ("0", "2")
     torch.testing.assert_close(revert(model).state_dict(), stock.state_dict(), rtol=0, atol=0)
     assert vars(model[0]).keys() == vars(stock[0]).keys()
+    assert [*model.state_dict()] == [*stock.state_dict()]
     assert type(model[0]) is nn.Linear
 
 
