@@ -119,7 +119,8 @@ class _Heap:
         for start, stop in self._gaps:
             self._discard(start, stop)
         self._peak = self._used
-        self._top = max((loan.stop for loan in self._loans.values()), default=0)
+        # A finalizer may run this inside a function of `torch.compile`, which refuses a generator.
+        self._top = max([loan.stop for loan in self._loans.values()], default=0)
 
     def _recount(self) -> None:
         starts = sorted(self._loans)

@@ -1,5 +1,5 @@
 import gc
-import itertools
+import inspect
 import sys
 from ctypes import addressof
 
@@ -8,6 +8,7 @@ import pytest
 
 import jitdnn
 from jitdnn.core import heap, system
+from tests.interrupts import after_each_interrupt
 
 UNIT = heap.SMALLEST
 pytestmark = pytest.mark.skipif(system.reserved_pages() is None, reason="there is no heap here")
@@ -87,25 +88,6 @@ def test_a_view_keeps_a_result_alive_beyond_its_function(own_heap):
     assert (kept == 2).all()
 
 
-def is_interrupted(work, turn):
-    """Raises at one of the places in the heap's code where Python would run a signal handler."""
-    places = itertools.count()
-
-    def profiler(frame, event, _):
-        is_place = event in ("call", "c_return") and frame.f_code.co_filename == heap.__file__
-        if is_place and next(places) == turn:
-            raise KeyboardInterrupt
-
-    sys.setprofile(profiler)
-    try:
-        work()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
-
-
 def test_an_interrupt_anywhere_loses_no_block_and_frees_none(own_heap):
     share = heap.Share(5 * UNIT)
     dead, kept = share.take(UNIT), share.take(UNIT)
@@ -117,11 +99,18 @@ def test_an_interrupt_anywhere_loses_no_block_and_frees_none(own_heap):
         share.take(UNIT), share.take(2 * UNIT)
         heap.trim()
 
-    for turn in itertools.count():
-        if not is_interrupted(work, turn):
-            break
+    for _ in after_each_interrupt(work, heap.__file__):
         rest = share.take(UNIT), share.take(8 * UNIT)
         assert [addressof(each) - start for each in rest] == [0, 2 * UNIT]
         del rest
-    assert turn > 20
     assert np.frombuffer(kept, np.uint8).all()
+
+
+def test_a_shares_finalizer_runs_no_generator_for_dynamo_to_refuse(own_heap):
+    shares, codes = [heap.Share(UNIT)], []
+    _block = shares[0].take(UNIT)
+    sys.setprofile(lambda frame, *_: codes.append(frame.f_code))
+    shares.clear()
+    sys.setprofile(None)
+    assert heap._Heap._trim.__code__ in codes
+    assert not any(code.co_flags & inspect.CO_GENERATOR for code in codes)
