@@ -280,11 +280,6 @@ def ignoring_os_errors() -> Iterator[None]:
             raise
 
 
-def open_without_waiting(path: str, flags: int) -> int:
-    """An `opener` for `open`, which would otherwise wait for the other end of a FIFO."""
-    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
-
-
 def others_can_write(status: os.stat_result) -> bool:
     """Whether anyone but this user and the administrator can change a file or folder."""
     if sys.platform == "win32":

@@ -1,5 +1,6 @@
 """Files that only this user can have written, and that are never seen half written."""
 
+import functools
 import os
 import re
 import stat
@@ -7,30 +8,33 @@ import tempfile
 from pathlib import Path
 
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.core.system import ignoring_os_errors, open_without_waiting, others_can_write
+from jitdnn.core.system import ignoring_os_errors, others_can_write
+
+# An opener that is written in Python would lose its descriptor to an interrupt.
+_open_for_this_user = functools.partial(os.open, mode=0o600)
 
 
 def read_private(path: Path, most_bytes: int) -> bytes | None:
     """A plain file's bytes, unless it is too long or another user could have written it."""
     with ignoring_os_errors():
-        if not others_can_write(path.parent.stat()):
-            with open(path, "rb", opener=open_without_waiting) as file:
+        # Opening a FIFO would wait for its other end.
+        if not others_can_write(path.parent.stat()) and stat.S_ISREG(path.stat().st_mode):
+            with open(path, "rb") as file:
                 status = os.fstat(file.fileno())
-                fits = stat.S_ISREG(status.st_mode) and status.st_size <= most_bytes
-                if fits and not others_can_write(status):
+                if status.st_size <= most_bytes and not others_can_write(status):
                     return file.read(status.st_size)
     return None
 
 
 def write_whole(path: Path, content: bytes) -> None:
     """Write a file for this user alone, so that a reader sees all of it or none."""
-    handle, partial = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
+    partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
     try:
-        with open(handle, "wb") as file:
+        with open(partial, "xb", opener=_open_for_this_user) as file:
             file.write(content)
         os.replace(partial, path)
     finally:
-        Path(partial).unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
 def make_writable_folder(folder: Path, refusal: str) -> None:
