@@ -1,10 +1,13 @@
 """For the tests of a long-running process: a child to run in, and work with known results."""
 
+import gc
+import mmap
 import multiprocessing
 import os
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,19 +27,27 @@ _context.set_forkserver_preload(["jitdnn", "pytest"])
 class Child:
     """Calls a test module's function in another process, where a crash or a limit harms none."""
 
+    _context = _context
+
     def __init__(self, function, *arguments, **variables):
-        self._results = _context.SimpleQueue()
+        self._results = self._context.SimpleQueue()
         job = function, arguments, os.environ | variables, self._results
-        self._process = _context.Process(target=_serve, args=job)
+        self._process = self._context.Process(target=_serve, args=job)
         self._process.start()
 
-    def finish(self, status=0):
+    def finish(self, status=0, seconds=900):
         """What the function returned, once the process has ended with this status."""
-        self._process.join(900)
+        self._process.join(seconds)
         ended_with = self._process.exitcode
         self._process.kill()
         assert ended_with == status
         return None if status else self._results.get()
+
+
+class FreshChild(Child):
+    """It is no fork, so its kernels may run on PyTorch's threads."""
+
+    _context = multiprocessing.get_context("spawn")
 
 
 def _serve(function, arguments, environment, results):
@@ -52,6 +63,11 @@ def _abort(failure):
 
 def run(function, *arguments, **variables):
     return Child(function, *arguments, **variables).finish()
+
+
+def resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 class Product:

@@ -1,9 +1,7 @@
 import functools
 import gc
 import itertools
-import mmap
 import sys
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -13,12 +11,7 @@ import jitdnn
 from jitdnn import DST, ops
 from jitdnn.core import buffers
 from jitdnn.runtime import launch
-from tests.stress.service import Product, check_copy, needs_linux, run
-
-
-def resident_bytes():
-    gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+from tests.stress.service import Product, check_copy, needs_linux, resident_bytes, run
 
 
 def meet_new_kernels(warm_up, count):
