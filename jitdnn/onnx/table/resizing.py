@@ -147,7 +147,7 @@ def _kernel_for(
     counts = tuple(axis.outputs for axis in axes[2:])
     if not is_float(x.dtype) or not 1 <= len(counts) <= 3 or any(axis.factor for axis in axes):
         return None
-    if any(axis.size != axis.outputs for axis in axes[:2]) or min(counts) <= 1:
+    if any(axis.size != axis.outputs for axis in axes[:2]) or any(n <= 1 for n in counts):
         return None
     if mode == "linear" and transformation in ("half_pixel", "pytorch_half_pixel", "align_corners"):
         return Resampling(counts, "linear", None, transformation == "align_corners")

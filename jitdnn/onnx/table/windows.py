@@ -95,6 +95,6 @@ class Sliding(NamedTuple):
             counts.append(
                 count - 1 if ceil_mode and (count - 1) * stride >= size + before else count
             )
-        if min(counts) < 1:
+        if any(count < 1 for count in counts):
             raise InvalidArgumentsError(f"its window is larger than an image of {tuple(sizes)}")
         return tuple(counts)
