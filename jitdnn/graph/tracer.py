@@ -199,11 +199,12 @@ class Trace:
     @contextmanager
     def running(self) -> Iterator[None]:
         """For the time in which the user's function runs. Its tracers are of no use after that."""
-        token = active.set(self)
+        outer = active.get()
         try:
+            active.set(self)  # An interrupt may come as this returns.
             yield
         finally:
-            active.reset(token)
+            active.set(outer)
             self.is_over = True
             self._seen.clear()
 

@@ -11,6 +11,16 @@ T = TypeVar("T")
 
 _MOST_TRACES = 64
 _LETTERS = "nmpqrstu"
+# Not every exception: a signal handler's, such as a timeout, would not come again.
+_ERRORS_OF_A_SYMBOL = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 # A size may be a symbol's name.
 _Shapes = list[list[int | str]]
@@ -50,7 +60,7 @@ class Traces(Generic[T]):
         known: _Shapes = [list(shape) for shape in shapes]
         if (named := self._named(shapes)) != known:
             # Whatever fails on a symbolic size either works on a number, or fails again.
-            with suppress(Exception):
+            with suppress(*_ERRORS_OF_A_SYMBOL):
                 return self._add(named, shapes, trace)
         return self._add(known, shapes, trace)
 

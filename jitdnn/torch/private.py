@@ -23,7 +23,7 @@ R = TypeVar("R")
 Function = Callable[..., Any]
 
 # The releases that have every name in this file.
-TESTED = "torch>=2.13,<2.15"
+TESTED = "torch>=2.13,<2.17"
 
 _ALL = "all calls"
 _BACKEND = "the backend for torch.compile"

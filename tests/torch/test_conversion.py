@@ -258,8 +258,9 @@ OTHER_USES = {
     "empty": lambda model, x: model.eval()(x[:0]),
     "export": lambda model, x: torch.export.export(model.eval(), (x,)).module()(x),
     "fx": lambda model, x: torch.fx.symbolic_trace(model[0])(x),
-    "trace": lambda model, x: torch.jit.trace(model.eval(), x, check_trace=False)(-x),
 }
+if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has dropped it.
+    OTHER_USES["trace"] = lambda model, x: torch.jit.trace(model.eval(), x, check_trace=False)(-x)
 
 
 @pytest.mark.filterwarnings("ignore")
