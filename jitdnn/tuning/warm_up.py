@@ -41,8 +41,9 @@ def warm_up(
 ) -> WarmUpResult:
     """Call a function on some inputs, and put all the code that it needs in the disk cache.
 
-    A process that starts on that folder then compiles nothing for such inputs, in any order. The
-    calls are ordinary ones with right results, so a training step does train.
+    A process that starts on that folder then compiles nothing for such inputs. It should begin
+    with the same first input, because `jit` traces its first call with exact sizes. The calls are
+    ordinary ones with right results, so a training step does train.
 
     Args:
         function: Anything that uses jitdnn: `ops`, primitives or a converted PyTorch model.
