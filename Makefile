@@ -15,12 +15,16 @@ test-emulated: .venv/extra-dev
 	tests/emulated/install.sh
 	tests/emulated/run.sh
 
+# Hours in all. PyTorch's newest release is a download of several GB.
 stress: .venv/extra-dev .venv/extra-pretrained
 	$(BIN)/python -m tests.stress.differential
 	$(BIN)/pytest tests/stress tests/kernels tests/primitives/test_size_classes.py --stress
-	$(BIN)/pytest tests/graph tests/ops/test_attention.py tests/torch/test_backend_*.py tests/torch/test_explain.py --stress
-	$(BIN)/pytest tests/onnx --stress
+	$(BIN)/pytest tests/graph tests/ops/test_attention.py tests/torch tests/onnx --stress
 	$(BIN)/pytest --stress -m 'sweep or hypothesis'
+	$(BIN)/pytest tests/test_docs.py tests/installs/check_*.py --stress
+	$(PYTHON) -m venv .venv/newest
+	.venv/newest/bin/python -m pip install --quiet --upgrade torch --editable '.[dev,pretrained]'
+	.venv/newest/bin/pytest tests/torch -W 'error:PyTorch 2:RuntimeWarning'
 
 demo: .venv/extra-examples
 	$(BIN)/python examples/mnist_mlp.py

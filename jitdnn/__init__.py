@@ -82,7 +82,7 @@ from jitdnn.runtime.settings import get_num_threads, set_num_threads, set_verbos
 from jitdnn.tuning.tuner import TuningResult, tune
 from jitdnn.tuning.warm_up import WarmUpResult, warm_up
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 DNNL_RUNTIME_DIM_VAL = RUNTIME_DIM_VAL
 

@@ -47,9 +47,12 @@ class Tape:
                 found[number] = gradients[place]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Tracked:
     """An array whose gradient is wanted. It has the attributes and the views that ops use."""
+
+    # From Python 3.14 on, `slots=True` fails on a property that is not a Python function.
+    __slots__ = "number", "tape", "value"
 
     value: Any
     tape: Tape
