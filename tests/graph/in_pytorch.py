@@ -18,6 +18,13 @@ def _same_names(module, names):
     return {name: getattr(module, name) for name in names.split()}
 
 
+def _batch_norm(*args, **kwargs):
+    """For a batch of 1, PyTorch 2.13 misreads a gradient with channels last and odd strides."""
+    result = functional.batch_norm(*args, **kwargs)
+    result.register_hook(lambda gradient: gradient.clone(memory_format=torch.contiguous_format))
+    return result
+
+
 PYTORCH = SimpleNamespace(
     np=SimpleNamespace(
         **_same_names(torch, "broadcast_to clip concatenate cumsum einsum exp flip log maximum"),
@@ -30,7 +37,7 @@ PYTORCH = SimpleNamespace(
         take_along_axis=torch.take_along_dim,
     ),
     ops=SimpleNamespace(
-        **vars(functional),
+        **vars(functional) | {"batch_norm": _batch_norm},
         **{name: _by_rank(name) for name in ("conv", "conv_transpose")},
         **{name: _by_rank(name) for name in ("max_pool", "avg_pool", "adaptive_avg_pool")},
         stop_gradient=torch.detach,
