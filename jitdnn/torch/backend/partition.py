@@ -6,7 +6,7 @@ tensors cross, and an output that views another tensor does so as it would in ea
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -110,14 +110,23 @@ def _bases(arguments: Any) -> list[fx.Node]:
     return [node for node, is_repeated in found.items() if not is_repeated]
 
 
-def _stages(graph: fx.Graph) -> dict[fx.Node, int]:
+def _bases_read(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
+    """The `_bases` of every node's inputs, without a walk along the views for each."""
+    read: dict[fx.Node, set[fx.Node]] = {}
+    for node in graph.nodes:
+        parts = (read[each] if _is_repeated(each) else {each} for each in node.all_input_nodes)
+        read[node] = set().union(*parts)
+    return read
+
+
+def _stages(graph: fx.Graph, bases: Mapping[fx.Node, set[fx.Node]]) -> dict[fx.Node, int]:
     """PyTorch runs the even stages and we the odd. Each node takes the first that it can."""
     stages: dict[fx.Node, int] = {}
     latest = last_effect = last_mutation = 0
     for node in graph.nodes:
         if _is_repeated(node):
             continue
-        stage = max([last_mutation, *map(stages.__getitem__, _bases(node.all_input_nodes))])
+        stage = max([last_mutation, *map(stages.__getitem__, bases[node])])
         is_ours = _is_ours(node)
         has_effect = not is_ours and node.op == "call_function" and _may_have_effect(node)
         if _mutates(node) or node.op == "output":
@@ -143,8 +152,17 @@ class _Copy:
         return self.nodes[node]
 
     def find(self, node: fx.Node) -> fx.Node:
-        if node not in self.nodes:
-            self.nodes[node] = self.add(node) if _is_repeated(node) else self._missing(node)
+        pending = [node]  # A long chain of views must not overflow Python's stack.
+        while pending:
+            last = pending[-1]
+            if last in self.nodes:
+                pending.pop()
+            elif not _is_repeated(last):
+                self.nodes[last] = self._missing(last)
+            elif absent := [each for each in last.all_input_nodes if each not in self.nodes]:
+                pending += reversed(absent)
+            else:
+                self.add(last)
         return self.nodes[node]
 
 
@@ -156,17 +174,19 @@ class _Outer(_Copy):
     ) -> None:
         super().__init__(self.add)
         self._frozen, self._options, self._role = frozen, options, role
-        stages, by_stage = _stages(graph), defaultdict(list)
+        bases = _bases_read(graph)
+        stages, by_stage = _stages(graph, bases), defaultdict(list)
         # The values that leave a part, and those of them that need PyTorch's own strides.
         self._crossing, self._exact = set[fx.Node](), set[fx.Node]()
         for node, stage in stages.items():
             by_stage[stage].append(node)
-            read = node.all_input_nodes
-            self._crossing.update(base for base in _bases(read) if stages[base] != stage)
+            self._crossing.update(base for base in bases[node] if stages[base] != stage)
             if node.op == "output":
+                read = node.all_input_nodes
                 read = [n for n in read if _is_repeated(n) or not Mark.ANY_LAYOUT.is_on(n)]
-            if stage % 2 == 0:
                 self._exact.update(_bases(read))
+            elif stage % 2 == 0:
+                self._exact.update(bases[node])
         for stage in sorted(by_stage):
             if stage % 2:
                 self._add_part(by_stage[stage])
