@@ -18,7 +18,7 @@ from jitdnn.core.memory import has_array_form
 from jitdnn.operators import lowering
 from jitdnn.reference import convolution, deconvolution, inner_product, matmul
 from jitdnn.reference.compare import TOLERANCE, relative_error
-from jitdnn.runtime import host, launch, lowered, tuning_records
+from jitdnn.runtime import host, launch, lowered, plan_revision
 
 # "wide" plans for AVX-512's registers but compiles for this CPU, so those tiles run anywhere.
 _BASE_ISAS = [isa for isa in host.runnable_isas() if "_" not in isa]
@@ -61,12 +61,12 @@ def threads(count):
 @contextmanager
 def general_kernels():
     """Gives every problem the general kernel of its size class, as if its sizes had varied."""
-    tuning_records.forget_lookups()
+    plan_revision.advance()
     with mock.patch.object(lowering.Problem, "_may_specialise", return_value=False):
         try:
             yield
         finally:
-            tuning_records.forget_lookups()
+            plan_revision.advance()
 
 
 def guarded_bytes(size, at_end=True):

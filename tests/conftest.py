@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jitdnn.codegen.kernel import generate
-from jitdnn.runtime import cache, code, lowered, tuning_records
+from jitdnn.runtime import cache, code, lowered, plan_revision
 from tests.sweeps import spare_cases
 from tests.targets import CPUS, planning_for
 
@@ -70,7 +70,7 @@ def temporary_disk_cache(tmp_path_factory):
 def see_each_layer_anew():
     """Which kernel a size gets depends on the sizes before it, which must not be another test's."""
     cache.first_sizes.clear()
-    tuning_records.forget_lookups()
+    plan_revision.advance()
 
 
 @pytest.fixture(autouse=True)

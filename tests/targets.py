@@ -9,7 +9,7 @@ import pytest
 import jitdnn
 from jitdnn.codegen.kernel import Kernel
 from jitdnn.codegen.target import TARGETS
-from jitdnn.runtime import code, host, tuning_records
+from jitdnn.runtime import code, host, plan_revision
 
 # Plans follow the caches too, so the smallest and the largest of today's CPUs join the table.
 CPUS = TARGETS | {
@@ -55,5 +55,5 @@ def typical(kind, desc, isa):
 
 
 def _forget_plans():
-    tuning_records.forget_lookups()
+    plan_revision.advance()
     jitdnn.cache_clear()

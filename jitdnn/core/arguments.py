@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitdnn.core.buffers import address_of, as_array
+from jitdnn.core.buffers import address_of
 from jitdnn.core.data_types import NIBBLES
 from jitdnn.core.descriptor import MemoryDesc, outline_of, reach_of
 from jitdnn.core.errors import InvalidArgumentsError
+from jitdnn.core.foreign_arrays import as_array
 from jitdnn.core.layout import Ints, flat_factors
 from jitdnn.core.memory import has_array_form, memory
 from jitdnn.core.overlap import may_overlap, may_overlap_itself

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from jitdnn.core import buffers, data_types, tags
+from jitdnn.core import buffers, data_types, foreign_arrays, tags
 from jitdnn.core.data_types import NIBBLES
 from jitdnn.core.descriptor import MemoryDesc, reach_of
 from jitdnn.core.engine import Engine, checked_engine
@@ -64,7 +64,7 @@ class memory:
     @staticmethod
     def from_numpy(array: NDArray[Any]) -> memory:
         """Wrap an array with whatever strides it has, without copying."""
-        array = buffers.as_array(array, "memory.from_numpy: the array")
+        array = foreign_arrays.as_array(array, "memory.from_numpy: the array")
         dtype = data_types.as_data_type(array.dtype)
         if array.ndim == 0:
             raise InvalidArgumentsError("memory.from_numpy: the array has no dims; reshape it to 1")
@@ -94,7 +94,7 @@ class memory:
 
     def set_data_handle(self, buffer: object) -> None:
         """Use another contiguous buffer from now on, and write zeros into its padding."""
-        storage = _storage(self._desc, buffers.as_bytes(buffer, "memory: the buffer"))
+        storage = _storage(self._desc, foreign_arrays.as_bytes(buffer, "memory: the buffer"))
         _zero_padding(self._desc, storage)
         self._storage = storage
 
@@ -145,7 +145,7 @@ class memory:
             raise _NotExportableError(
                 f"memory: {self._desc} has two elements to a byte; copy it with numpy()"
             )
-        return buffers.to_dlpack(self.numpy(), **options)
+        return foreign_arrays.to_dlpack(self.numpy(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._storage.raw.__dlpack_device__()
@@ -268,7 +268,10 @@ def _zero_padding_of(view: NDArray[Any], md: MemoryDesc, is_writable: bool) -> N
 
 
 def _checked_values(md: MemoryDesc, array: ArrayLike) -> NDArray[Any]:
-    values, dtype = buffers.as_values(array, "memory.write: the array"), md.data_type.numpy_dtype
+    values, dtype = (
+        foreign_arrays.as_values(array, "memory.write: the array"),
+        md.data_type.numpy_dtype,
+    )
     if values.shape != md.dims:
         raise InvalidArgumentsError(
             f"memory.write: the array has shape {values.shape}, but the dims are {md.dims}"

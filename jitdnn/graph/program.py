@@ -17,7 +17,7 @@ from jitdnn.graph.passes.arena import Arena, plan_arena
 from jitdnn.operators import eager
 from jitdnn.operators.eager import Array
 from jitdnn.operators.views import Strided
-from jitdnn.runtime import code, settings, tuning_records, verbose
+from jitdnn.runtime import code, plan_revision, settings, verbose
 from jitdnn.runtime.launch import Executable
 from jitdnn.runtime.lowered import Lowered
 from jitdnn.runtime.sequence import Address, KernelSequence, Launch, Launchable
@@ -57,11 +57,11 @@ class Programs:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         # The revision of the tuning records, and the latest program of each blueprint under it.
-        self._latest: tuple[int, list[Program]] = tuning_records.revision, []
+        self._latest: tuple[int, list[Program]] = plan_revision.current, []
 
     def at(self, sizes: Mapping[str, int], inputs: Sequence[Strided]) -> "Program":
         """`sizes` has the value of each symbol, and `inputs` the layouts that arguments have."""
-        revision = tuning_records.revision
+        revision = plan_revision.current
         latest = self._latest[1] if self._latest[0] == revision else []
         for earlier in latest:
             if found := earlier.blueprint.numbers_for(sizes, inputs):

@@ -7,9 +7,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from jitdnn.core.buffers import as_values
 from jitdnn.core.data_types import is_float
 from jitdnn.core.errors import InvalidArgumentsError, speaking_of
+from jitdnn.core.foreign_arrays import as_values
 from jitdnn.graph.graph import Graph
 from jitdnn.graph.profile import Profile
 from jitdnn.graph.program import NamedProgram

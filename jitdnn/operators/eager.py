@@ -25,7 +25,7 @@ from jitdnn.operators.elementwise import Elementwise
 from jitdnn.operators.lowering import Problem
 from jitdnn.operators.operator import Descs, Names, Operator
 from jitdnn.operators.weighted import Weighted
-from jitdnn.runtime import cache, host, tuning_records
+from jitdnn.runtime import cache, host, plan_revision
 from jitdnn.runtime.compiled import Compiled, compiled
 from jitdnn.runtime.lowered import Lowered
 
@@ -81,7 +81,7 @@ def prepare(
         results,
         dtype,
         then.key if then else None,
-        tuning_records.revision,
+        plan_revision.current,
     ]
     for name, array in tensors.items():
         if array is not None:

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from jitdnn.core import buffers
+from jitdnn.core import foreign_arrays
 from jitdnn.core.data_types import is_float, wide_type
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.layout import Ints
@@ -89,10 +89,10 @@ def as_array(op: str, name: str, value: object) -> Array:
     """An aligned array of real numbers in native byte order. It is a copy only if it has to be."""
     if type(value) is Constant or type(value) is Tracer:
         return cast(Array, value)
-    if hasattr(value, "__dlpack__") and not buffers.is_torch_tensor(value):
-        array = buffers.as_array(value, f"{op}: {name}")
+    if hasattr(value, "__dlpack__") and not foreign_arrays.is_torch_tensor(value):
+        array = foreign_arrays.as_array(value, f"{op}: {name}")
     else:
-        array = buffers.as_values(value, f"{op}: {name}")
+        array = foreign_arrays.as_values(value, f"{op}: {name}")
     if array.dtype.kind not in "biuf" and not is_float(array.dtype):
         found = f"has type {array.dtype}" if array.ndim else f"is {_brief(value)}"
         raise refusal(op, f"{name} {found}, but must be an array of real numbers")

@@ -18,7 +18,7 @@ from jitdnn.operators.eager import Array
 from jitdnn.operators.views import Strided
 from jitdnn.ops._arguments import as_array, refusal
 from jitdnn.ops._trees import NUMBERS, Structure, flatten, paths, unflatten
-from jitdnn.runtime import cache, tuning_records
+from jitdnn.runtime import cache, plan_revision
 
 # Each holds a few kilobytes for every kernel, and no tensor.
 _MOST_PROGRAMS = 256
@@ -63,7 +63,7 @@ class Compiled:
         self._maker, self._programs = Programs(self.graph), cache.LruCache(_MOST_PROGRAMS)
 
     def program(self, sizes: Mapping[str, int], arrays: Sequence[Array]) -> Program:
-        key = layouts_of(arrays), tuning_records.revision
+        key = layouts_of(arrays), plan_revision.current
         create = partial(self._new_program, sizes, arrays)
         return self._programs.find(key) or self._programs.get_or_create(key, create)
 

@@ -22,7 +22,7 @@ from jitdnn.ops._arguments import refusal
 from jitdnn.ops._compiling import Compiled, as_arrays, layouts_of, traced_inputs
 from jitdnn.ops._results import checked_result
 from jitdnn.ops._trees import ARRAY, Static, Structure, flatten, paths, unflatten
-from jitdnn.runtime import cache, tuning_records
+from jitdnn.runtime import cache, plan_revision
 from jitdnn.runtime.lowered import Lowered
 
 # Kinds of argument differ in nesting, static values, types or layouts, and calls in sizes too.
@@ -73,7 +73,7 @@ class Jitted:
         recent = self._recent
         if recent is not None and watcher.get() is None:
             known, revision, attempt, result = recent
-            if known == structure and revision == tuning_records.revision:
+            if known == structure and revision == plan_revision.current:
                 outputs = attempt(leaves)
                 if outputs is not None:
                     return outputs[0] if result is ARRAY else unflatten(result, iter(outputs))
@@ -82,13 +82,13 @@ class Jitted:
             attempt = program.attempt
             if not all(type(leaf) is np.ndarray for leaf in leaves):
                 attempt = functools.partial(_attempt_with_numbers, program)
-            self._recent = _Recent(structure, tuning_records.revision, attempt, compiled.structure)
+            self._recent = _Recent(structure, plan_revision.current, attempt, compiled.structure)
         return compiled.run(program, arrays, leaves)
 
     def __again__(self, leaves: Sequence[Any]) -> list[Array] | None:
         """The outputs in a flat list, if the leaves are like those of the latest call."""
         recent = self._recent
-        if recent is None or recent.revision != tuning_records.revision:
+        if recent is None or recent.revision != plan_revision.current:
             return None
         return recent.attempt(leaves) if watcher.get() is None else None
 

@@ -28,7 +28,7 @@ from jitdnn.operators.per_call import quantities
 from jitdnn.operators.weighted import VERSION_1_WORD_LAYOUTS, Weighted
 from jitdnn.primitives.operation import ABSENT, DescribedProblem, OperationDesc, operation_name
 from jitdnn.primitives.unsized import Unsized
-from jitdnn.runtime import cache, host, tuning_records
+from jitdnn.runtime import cache, host, plan_revision
 from jitdnn.runtime.lowered import Lowered
 
 # The argument that each query means at index 0, 1...
@@ -132,7 +132,7 @@ class PrimitiveDesc:
             target = host.version_1_target()
         self._result = self._unsized = self._failure = None
         try:
-            desc, revision = self._desc._settled(forced), tuning_records.revision
+            desc, revision = self._desc._settled(forced), plan_revision.current
             planned, self._keys = self._lower(
                 desc, attributes, target, forced, revision, self._pickle_version
             )

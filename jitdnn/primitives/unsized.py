@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from jitdnn.codegen.target import Target
 from jitdnn.core.arguments import Parameter
 from jitdnn.core.attributes import Attributes
-from jitdnn.core.buffers import as_array
 from jitdnn.core.choices import Fields
 from jitdnn.core.descriptor import MemoryDesc, describe
 from jitdnn.core.errors import InvalidArgumentsError, speaking_of
+from jitdnn.core.foreign_arrays import as_array
 from jitdnn.core.layout import RUNTIME_DIM_VAL
 from jitdnn.core.memory import memory
 from jitdnn.operators.attributes import check_masks, masked_dims, post_op_operands
 from jitdnn.operators.operator import Descs, Operator
 from jitdnn.operators.per_call import quantities
 from jitdnn.primitives.operation import DescribedProblem, OperationDesc, operation_name
-from jitdnn.runtime import cache, tuning_records
+from jitdnn.runtime import cache, plan_revision
 from jitdnn.runtime.compiled import Compiled
 
 _Tensor = memory | NDArray[Any]
@@ -61,7 +61,7 @@ class Unsized:
 
     def __call__(self, values: tuple[object, ...]) -> None:
         """Runs on an array, a memory or a DLPack tensor for each parameter."""
-        parts: list[object] = [self, tuning_records.revision]
+        parts: list[object] = [self, plan_revision.current]
         tensors: list[Any] = list(values)
         for i in self._open:
             value = tensors[i]

@@ -16,15 +16,12 @@ from typing import Any
 from jitdnn.codegen.target import TARGETS, Target
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.system import cpu_model, ignoring_os_errors
-from jitdnn.runtime import private_files
+from jitdnn.runtime import plan_revision, private_files
 from jitdnn.runtime.settings import cache_directory
 
 VERSION = 1
 _LARGEST_RECORD = 1 << 20
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.v\d+\.(json|unreadable)(\.\w+\.partial)?")
-
-revision = 0
-"""Changes when this process changes a record. Whoever remembers a lookup keys it by this."""
 
 
 def load(cache_key: str, target: Target) -> dict[str, int | str] | None:
@@ -56,7 +53,7 @@ def store(cache_key: str, target: Target, plan: Mapping[str, int | str], **notes
     if path.exists() and _plan_in(path, subject) is None:
         path.replace(path.with_suffix(".unreadable"))
     private_files.write_whole(path, f"{json.dumps(record, indent=2)}\n".encode())
-    forget_lookups()
+    plan_revision.advance()
     return path
 
 
@@ -80,12 +77,7 @@ def clear() -> None:
     for path in private_files.files_in(_folder(), _OUR_FILE):
         with ignoring_os_errors():
             path.unlink()
-    forget_lookups()
-
-
-def forget_lookups() -> None:
-    global revision
-    revision += 1
+    plan_revision.advance()
 
 
 def _folder() -> Path | None:
@@ -95,11 +87,11 @@ def _folder() -> Path | None:
 
 def _listing() -> Mapping[str, Path]:
     """The folder's files by name. Every new size asks, so they are listed only after a change."""
-    folder = _folder_as_text(os.environ.get("JITDNN_CACHE_DIR"), revision)
+    folder = _folder_as_text(os.environ.get("JITDNN_CACHE_DIR"), plan_revision.current)
     if not os.access(folder, os.F_OK):
         return {}
     try:
-        return _listed(folder, os.stat(folder).st_mtime_ns, revision)
+        return _listed(folder, os.stat(folder).st_mtime_ns, plan_revision.current)
     except OSError:
         return {}
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from jitdnn.codegen.kernel import Kernel
 from jitdnn.core.errors import InvalidArgumentsError
 from jitdnn.core.system import after_fork
-from jitdnn.runtime import code, disk_cache, host, tuning_records
+from jitdnn.runtime import code, disk_cache, host, plan_revision
 from jitdnn.runtime.lowered import Lowered
 
 
@@ -36,7 +36,7 @@ class Recording:
 
     def begin_call(self) -> None:
         self.classes = Counter()
-        tuning_records.forget_lookups()  # Every problem is then lowered again, and so is seen.
+        plan_revision.advance()  # Every problem is then lowered again, and so is seen.
 
     def specialised_kernels(self) -> Iterator[Kernel]:
         """Those of the layers whose sizes never changed, which lose no speed that way."""
@@ -66,7 +66,7 @@ def recording() -> Iterator[Recording]:
     finally:
         if _active.get(None) is own:
             _active.clear()
-            tuning_records.forget_lookups()
+            plan_revision.advance()
 
 
 def is_recording() -> bool:

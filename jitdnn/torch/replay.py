@@ -10,7 +10,7 @@ from jitdnn.core.buffers import address_of
 from jitdnn.core.layout import Ints
 from jitdnn.operators import eager
 from jitdnn.operators.operator import Names, Operator, first_equal
-from jitdnn.runtime import cache, settings, tuning_records
+from jitdnn.runtime import cache, plan_revision, settings
 from jitdnn.runtime.launch import Executable
 from jitdnn.runtime.openmp import borrowed
 from jitdnn.torch import private
@@ -37,7 +37,7 @@ def replayed(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(fill, *arguments)`, which may read no tensor's values but through `fill`."""
     threads, addresses = torch.get_num_threads(), []
     # PyTorch's choice of a kernel, whose memory format we follow, depends on the last two.
-    key: list[Hashable] = [function, tuning_records.revision, settings.convolution_algorithm()]
+    key: list[Hashable] = [function, plan_revision.current, settings.convolution_algorithm()]
     key += threads, private.uses_onednn()
     for each in arguments:
         if isinstance(each, Tensor):

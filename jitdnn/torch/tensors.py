@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from jitdnn.core.buffers import fits_storage
 from jitdnn.core.data_types import data_type
+from jitdnn.core.foreign_arrays import fits_storage
 from jitdnn.torch import private
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)

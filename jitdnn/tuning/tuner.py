@@ -8,7 +8,7 @@ from numbers import Real
 from pathlib import Path
 
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.runtime import host, settings, tuning_records
+from jitdnn.runtime import host, plan_revision, settings, tuning_records
 from jitdnn.runtime.lowered import lowered_of
 from jitdnn.tuning.search import Candidate, Search
 
@@ -70,7 +70,7 @@ def tune(
         tuning_records.writable_folder()  # To complain before the search, not after it.
 
     search = Search(lowered, progress or (lambda line: None))
-    tuning_records.forget_lookups()  # Another process may have tuned it meanwhile.
+    plan_revision.advance()  # Another process may have tuned it meanwhile.
     for known in lowered.replan(None), lowered.replan(lowered.plan):
         search.consider(Candidate(known, known.plan))
     for candidate in search.neighbours():

@@ -10,7 +10,7 @@ from jitdnn import algorithm
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.peers.onednn_problems import onednn_arguments
 from jitdnn.cli.problems.options import Settings
-from jitdnn.runtime import tuning_records
+from jitdnn.runtime import plan_revision, tuning_records
 from jitdnn.tuning.search import Search
 
 PROBLEM = "ip mb5ic70oc9"
@@ -19,9 +19,9 @@ PROBLEM = "ip mb5ic70oc9"
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JITDNN_CACHE_DIR", str(tmp_path / "cache"))
-    tuning_records.forget_lookups()
+    plan_revision.advance()
     yield
-    tuning_records.forget_lookups()
+    plan_revision.advance()
 
 
 @pytest.fixture

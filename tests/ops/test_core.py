@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import jitdnn
 from jitdnn import InvalidArgumentsError, ops
-from jitdnn.runtime import tuning_records
+from jitdnn.runtime import plan_revision
 
 # Small integers, so that every product is exact.
 X, W, B = (
@@ -126,7 +126,7 @@ def test_a_shape_is_planned_once_until_a_tuning_record_changes():
 
     first = plan()
     assert plan() is first
-    tuning_records.forget_lookups()
+    plan_revision.advance()
     assert plan() is not first
 
 
@@ -143,7 +143,7 @@ def test_clearing_the_cache_frees_an_ops_primitive():
 @pytest.mark.parametrize("capacity", [0, 2])
 def test_the_capacity_bounds_what_ops_remember(capacity):
     before = jitdnn.cache_info().capacity
-    tuning_records.forget_lookups()
+    plan_revision.advance()
     jitdnn.set_primitive_cache_capacity(capacity)
     try:
         for rows in range(4):
@@ -154,7 +154,7 @@ def test_the_capacity_bounds_what_ops_remember(capacity):
 
 
 def test_no_argument_is_kept_alive():
-    tuning_records.forget_lookups()
+    plan_revision.advance()
     x = X.copy()
     alive = weakref.ref(x)
     ops.linear(x, W, B)

@@ -8,7 +8,7 @@ import pytest
 import jitdnn
 from jitdnn import algorithm, memory, ops
 from jitdnn.core.errors import InvalidArgumentsError
-from jitdnn.runtime import tuning_records
+from jitdnn.runtime import plan_revision, tuning_records
 
 VARIABLE = "JITDNN_CONV_ALGORITHM"
 
@@ -39,7 +39,7 @@ def test_a_tuned_winograd_plan_is_passed_over(monkeypatch):
     monkeypatch.setattr(tuning_records, "load", lambda key, *_: records.get(key))
     monkeypatch.setattr(tuning_records, "exist", lambda: True)
     monkeypatch.setenv(VARIABLE, "direct")
-    tuning_records.forget_lookups()
+    plan_revision.advance()
     assert planned(algorithm.convolution_auto).plan["method"] == "direct"
 
 

@@ -12,7 +12,7 @@ from jitdnn import WEIGHTS
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.problems.options import Settings
 from jitdnn.codegen.target import TARGETS
-from jitdnn.runtime import host, llvm, tuning_records
+from jitdnn.runtime import host, llvm, plan_revision, tuning_records
 from tests.check import desc_of, describe, inner_product_desc
 from tests.targets import every_target
 
@@ -40,7 +40,7 @@ def pretend(monkeypatch, tmp_path):
 
     monkeypatch.setenv("JITDNN_CACHE_DIR", str(tmp_path))
     yield become
-    tuning_records.forget_lookups()
+    plan_revision.advance()
 
 
 @pytest.mark.parametrize(

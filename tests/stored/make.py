@@ -13,7 +13,7 @@ import numpy as np
 
 import jitdnn
 from jitdnn import algorithm, memory, normalization_flags, ops, prop_kind, rnn_direction
-from jitdnn.runtime import tuning_records
+from jitdnn.runtime import plan_revision, tuning_records
 
 CPU, FORWARD = jitdnn.engine(), prop_kind.forward_training
 ACTIVATIONS = (
@@ -115,7 +115,7 @@ def record_keys():
         (ops.linear, [x, numbers(4, 6), b], {}),
         (ops.matmul, [x, numbers(6, 3)], {}),
     ]
-    tuning_records.forget_lookups()
+    plan_revision.advance()
     with (
         mock.patch.object(tuning_records, "exist", return_value=True),
         mock.patch.object(tuning_records, "load", return_value=None) as load,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jitdnn.runtime import tuning_records
+from jitdnn.runtime import plan_revision
 from tests.stored import make_interfaces
 
 LISTS = [json.loads(path.read_text()) for path in Path(__file__).parent.glob("*/interfaces.json")]
@@ -15,7 +15,7 @@ LISTS = [json.loads(path.read_text()) for path in Path(__file__).parent.glob("*/
 def _in_a_folder_with_its_own_records(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("JITDNN_CACHE_DIR", str(tmp_path / "cache"))
-    tuning_records.forget_lookups()
+    plan_revision.advance()
 
 
 def promises(name):

@@ -4,7 +4,7 @@ import pytest
 
 import jitdnn
 from jitdnn.operators.copies import Reorder
-from jitdnn.runtime import tuning_records
+from jitdnn.runtime import plan_revision
 from jitdnn.tuning import timing, tuner
 from jitdnn.tuning.trial import Trial
 
@@ -13,9 +13,9 @@ from jitdnn.tuning.trial import Trial
 def folder(tmp_path, monkeypatch):
     """A cache folder for this test alone."""
     monkeypatch.setenv("JITDNN_CACHE_DIR", str(tmp_path))
-    tuning_records.forget_lookups()
+    plan_revision.advance()
     yield tmp_path / "tuned"
-    tuning_records.forget_lookups()
+    plan_revision.advance()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import jitdnn
 from jitdnn.cli.drivers import DRIVERS
 from jitdnn.cli.problems.options import Settings
 from jitdnn.codegen.target import TARGETS
-from jitdnn.runtime import disk_cache, host, private_files, tuning_records
+from jitdnn.runtime import disk_cache, host, plan_revision, private_files, tuning_records
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs mode bits")
 
@@ -37,7 +37,7 @@ def test_a_record_serves_any_thread_count_but_one_cpu(toy, record, monkeypatch):
     monkeypatch.setattr("jitdnn.runtime.settings._num_threads", threads + 1)
     assert toy().plan["block"] == 4
     monkeypatch.setattr(tuning_records, "cpu_model", lambda: "another")
-    tuning_records.forget_lookups()
+    plan_revision.advance()
     assert toy().plan["block"] == 8
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from jitdnn.codegen.conversion import compute_type
 from jitdnn.core import keys
-from jitdnn.core.buffers import as_array
 from jitdnn.core.descriptor import MemoryDesc
 from jitdnn.core.enums import algorithm as Algorithm
 from jitdnn.core.enums import prop_kind as PropKind
 from jitdnn.core.enums import query, rnn_direction, rnn_flags
+from jitdnn.core.foreign_arrays import as_array
 from jitdnn.core.memory import memory
 from jitdnn.kernels.recurrence.cells import Cell
 from jitdnn.kernels.recurrence.network import Network

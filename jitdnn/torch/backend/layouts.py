@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from jitdnn.core.buffers import span_of
+from jitdnn.core.foreign_arrays import span_of
 from jitdnn.torch import private
 
 _shape_and_type = attrgetter("shape", "dtype")

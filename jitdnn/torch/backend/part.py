@@ -12,7 +12,7 @@ from torch import Tensor
 from jitdnn.core.errors import UnimplementedError
 from jitdnn.graph.program import Program
 from jitdnn.graph.stages import Held, Stages
-from jitdnn.runtime import cache, tuning_records
+from jitdnn.runtime import cache, plan_revision
 from jitdnn.runtime.openmp import borrowed
 from jitdnn.torch import private
 from jitdnn.torch.backend.freezing import ByWeights
@@ -68,7 +68,7 @@ class Part:
         if private.is_forward_mode():  # Our kernels would drop the tangents.
             return self.fallback("forward-mode AD is active", inputs)
         model = self._models.find(self._frozen_in(inputs))
-        key = tuning_records.revision, layouts, tuple(self._numbers_in(inputs))
+        key = plan_revision.current, layouts, tuple(self._numbers_in(inputs))
         latest_key, call = model.latest
         if key != latest_key:
             call = model.calls.get_or_create(key, partial(self._new_call, model, inputs))
