@@ -145,6 +145,8 @@ def test_the_settings_for_an_image_are_accepted(page, tmp_path):
 @for_pages(lambda page: commands(page, "python"))
 def test_the_scripts_exist_and_have_those_options(page):
     for script, *arguments in commands(page, "python"):
+        if script == "-m":
+            script = arguments.pop(0).replace(".", "/") + ".py"
         assert (ROOT / script).is_file()
         if options := [word for word in arguments if word.startswith("--")]:
             pytest.importorskip("transformers")
@@ -152,14 +154,16 @@ def test_the_scripts_exist_and_have_those_options(page):
             assert set(options) <= set(re.findall(r"--[\w-]+", usage))
 
 
-@for_pages(lambda page: commands(page, "pip") or commands(page, "make"))
-def test_the_extras_and_targets_exist(page):
+@for_pages(shell_lines)
+def test_the_extras_targets_and_tests_exist(page):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for arguments in commands(page, "pip"):
         for extras in re.findall(r"\[(.+?)\]", " ".join(arguments)):
             assert set(extras.split(",")) <= set(project["optional-dependencies"])
     for arguments in commands(page, "make"):
         subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
+    for arguments in commands(page, "pytest"):
+        assert all((ROOT / word).exists() for word in arguments if not word.startswith("-"))
 
 
 @for_pages()
@@ -167,7 +171,8 @@ def test_no_code_block_escapes_these_tests(page):
     """`text` is for output, formulas and diagrams."""
     kinds = {token.info for token in tokens(page) if token.type in ("fence", "code_block")}
     assert kinds <= {"python", "c", "sh", "benchdnn", "dockerfile", "text"}
-    assert {words[0] for words in shell_lines(page)} <= {"jitdnn", "python", "pip", "make"}
+    programs = {words[0] for words in shell_lines(page)}
+    assert programs <= {"jitdnn", "python", "pip", "make", "pytest"}
 
 
 @for_pages()

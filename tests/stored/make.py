@@ -1,7 +1,4 @@
-"""Makes the files of one release: `PYTHONPATH=CHECKOUT python make.py FOLDER`.
-
-It uses only public names and the tuning records' `load`, so that any release can run it.
-"""
+"""Makes the files of one release, once: `python make.py FOLDER`."""
 
 import json
 import pickle
