@@ -62,8 +62,9 @@ class Trace:
         self.hidden: dict[Value, Callable[[], Array]] = {}
         # For each input whose array a call updates in place, its new value.
         self.updates: dict[Value, Value] = {}
-        # For each `x += y` and the like: the old x, the new one, and the user's line.
-        self.assignments: list[tuple[Value, Value, str]] = []
+        # For each `x += y` and the like: the old x, whether that is a view, the new x, and the
+        # user's line. The new x is a tracer, whose value follows any later update in place.
+        self.assignments: list[tuple[Value, bool, Tracer, str]] = []
         self.is_over = False
         self._copies_arrays, self._depth = copies_arrays, 0
         # Each array is held, so that no other can take its address.
@@ -124,7 +125,8 @@ class Trace:
             if thing.version != thing.memory.version:
                 raise unsupported(
                     "reading an array after an update in place to another that shares its memory",
-                    "take the view after the update, or make it a .copy()",
+                    "write x[i, j] = y for x[i][j] = y, take the view after the update, or make "
+                    "it a .copy()",
                 )
             return thing
         if is_size(thing):
@@ -339,7 +341,8 @@ class Tracer(NDArrayOperatorsMixin):
         if not self.is_weak:
             result = result.astype(self.dtype, casting="same_kind", copy=False)
             if self.shape:  # NumPy's sums are scalars, which never change in place either.
-                self.trace.assignments.append((self.value, result.value, users_line()))
+                is_view = self.memory.owner is not self.origin
+                self.trace.assignments.append((self.value, is_view, result, users_line()))
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:

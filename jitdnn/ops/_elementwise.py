@@ -109,7 +109,7 @@ def stop_gradient(input: Any) -> Any:
 def _stopped(leaf: Any) -> Any:
     if type(leaf) is not Tracer:
         return leaf
-    stopped = viewed(leaf, Alias(passes_gradient=False))
+    stopped = viewed(leaf, Alias(passes_gradient=False)).as_view_of(leaf)
     stopped.is_weak = leaf.is_weak
     return stopped
 

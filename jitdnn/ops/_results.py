@@ -30,16 +30,19 @@ def checked_result(result: Any) -> Any:
 
 
 def _check_assignments(trace: Trace, returned: set[Value]) -> None:
-    """An unused `x += y` was meant to change an array in place, if the caller can see x."""
+    """An unused `x += y` was meant to change an array in place, if x can be seen elsewhere."""
     if not trace.assignments:
         return
     used = returned.union(*(equation.inputs.values() for equation in trace.equations))
-    shared = returned.union(trace.inputs)
+    shared = returned.union(trace.inputs, trace.updates.values())
     for equation in trace.equations:
         if isinstance(equation.operator, Viewing) and equation.inputs["src"] in shared:
             shared.add(equation.result)
-    for old, new, line in trace.assignments:
-        if old in shared and new not in used:
+    for old, is_view, new, line in trace.assignments:
+        if not is_view and old not in shared:
+            continue
+        shared.add(new.value)  # In NumPy it is still the same array.
+        if new.value not in used:
             raise UnimplementedError(
                 "on a traced array `x += y` and the like make a new array, and this one is never "
                 f"used; return it, or store it in its list or dict\n{line}"

@@ -94,3 +94,45 @@ def test_one_graph_serves_all_lengths():
 def test_what_would_differ_from_numpy_is_refused(statement, error, message):
     with pytest.raises(error, match=message):
         jitdnn.jit(lambda x: run(statement, x))(normal(4, 5))
+
+
+def decayed_and_stepped(x):
+    x *= 0.9
+    x -= 1
+
+
+def stepped_and_cleared(x):
+    x -= 1
+    x[0] = 0
+
+
+def cleared_and_stepped(x):
+    x[0] = 0
+    x -= 1
+
+
+def with_scaled_rows(x):
+    y = x * 2
+    for row in y:
+        row /= row.sum()
+    return y + 1
+
+
+@pytest.mark.parametrize(
+    "f", [decayed_and_stepped, stepped_and_cleared, cleared_and_stepped, with_scaled_rows]
+)
+def test_an_augmented_assignment_that_would_be_lost_is_refused(f):
+    with pytest.raises(jitdnn.UnimplementedError, match="never used"):
+        jitdnn.jit(f)(np.ones((2, 3)))
+
+
+def test_asarray_and_stop_gradient_make_no_copy():
+    def cleared(x, alias):
+        y = x * 2
+        alias(y)[0] = 0
+        return y
+
+    compiled = jitdnn.jit(cleared, static_argnums=1)
+    assert compiled(np.ones(2), lambda y: np.asarray(y, like=y)).tolist() == [0, 2]
+    with pytest.raises(jitdnn.UnimplementedError, match="shares its memory"):
+        compiled(np.ones(2), jitdnn.ops.stop_gradient)

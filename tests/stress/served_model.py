@@ -129,7 +129,9 @@ class CompiledModule:
         # Dynamo would reorder its graphs as other threads search them, and those would recompile.
         torch._C._dynamo.eval_frame._set_lru_cache(False)
         self._torch, self._network = torch, Network()
-        self._compiled = torch.compile(self._network, backend="jitdnn", fullgraph=True)
+        self._compiled = torch.compile(
+            self._network, backend="jitdnn", fullgraph=True, options={"freeze": True}
+        )
 
     def reload(self):
         """A write to a frozen weight has the model traced and packed anew."""

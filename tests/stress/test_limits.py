@@ -57,7 +57,7 @@ def expand_to(count):
 LIMITS = {
     "Rank": (MAX_RANK, lambda rank: memory.desc([1] * rank, "f32")),
     "Post-ops in a chain": (MOST_POST_OPS, chain_of),
-    "Operations in a traced function": (MOST_OPERATIONS, formula_of),
+    "Operations in an elementwise function": (MOST_OPERATIONS, formula_of),
     "Threads": (MAX_THREADS, use_threads),
     "Bytes of batch files": (batch.MAX_BYTES, lambda size: read("#" * size)),
     "Characters in a word": (batch.MAX_WORD, lambda size: read("a\\\n" * size)),

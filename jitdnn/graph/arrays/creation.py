@@ -15,7 +15,15 @@ from jitdnn.graph.tracer import Trace, Tracer, active, implements
 from jitdnn.operators.scans import CumulativeSum
 
 
-@implements(np.asarray, np.array)
+@implements(np.asarray)
+def _itself_or_new(a: Any, dtype: Any = None, **more: Any) -> Tracer:
+    """NumPy makes no copy that it can avoid, so an update to the result reaches `a`."""
+    if type(a) is Tracer and not a.is_weak and not more and (dtype is None or a.dtype == dtype):
+        return _trace().lifted(a)
+    return asarray(a, dtype, **more)
+
+
+@implements(np.array)
 def asarray(a: Any, dtype: Any = None, **more: Any) -> Tracer:
     refuse("making an array", more)
     array = _trace().lifted(a if type(a) is Tracer or is_size(a) else np.asarray(a, dtype))
