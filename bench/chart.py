@@ -5,6 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
+CAPTION = "jitdnn's speed over the best peer's, on two cores of an AMD EPYC (Zen 5)"
 # Each panel's title, by the first heading of its table.
 PANELS = {
     "Inference, ms": "torch.compile, inference\nPeers: eager, Inductor, ONNX Runtime, OpenVINO",
@@ -35,7 +36,7 @@ def main() -> None:
         axes.set(xlim=(0, 1.15 * most), ylim=(rows - 0.4, -0.6))
         axes.set_title(title, fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("jitdnn's speed over that of the best peer for each network", size="medium")
+    figure.supxlabel(CAPTION, size="medium")
     figure.savefig(DOCS / "networks.png", dpi=100)
 
 

@@ -44,3 +44,8 @@ def test_one_graph_serves_all_lengths():
 def test_its_bounds_must_still_have_one_type():
     with pytest.raises(jitdnn.InvalidArgumentsError, match="must agree"):
         positions(0, 1, cast="double").run(None, feed(5))
+
+
+def test_a_delta_of_zero_is_named():
+    with pytest.raises(jitdnn.InvalidArgumentsError, match="its delta is 0"):
+        positions(0, 0).run(None, feed(5))

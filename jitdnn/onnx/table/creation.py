@@ -47,6 +47,8 @@ def constant_of_shape(shape: Any, *, value: Any = None) -> Any:
 def _length(*bounds: Any) -> int:
     """That of a range, in the example at hand."""
     start, limit, delta = examples_of(tuple(map(number, bounds)))
+    if delta == 0:
+        raise InvalidArgumentsError("its delta is 0")
     count = max(math.ceil((limit - start) / delta), 0)
     check_size([count], is_known=True)
     return count
