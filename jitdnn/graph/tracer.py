@@ -102,9 +102,12 @@ class Trace:
         """Later uses of `target` see `new`, and so does the caller's array, if it is an input."""
         if target.aliased is not None:
             self.update(target.aliased, new)
-        elif target.origin in self._own_inputs:
+        elif self.has_input(target.origin):
             self.updates[target.origin] = new.value
         target.value = new.value
+
+    def has_input(self, value: Value) -> bool:
+        return value in self._own_inputs
 
     def updated_inputs(self) -> list[int]:
         """The number of each input in `updates`."""
@@ -259,6 +262,10 @@ class Tracer(NDArrayOperatorsMixin):
         return self
 
     @property
+    def is_view(self) -> bool:
+        return self.memory.owner is not self.origin
+
+    @property
     def shape(self) -> Ints:
         return self.value.shape
 
@@ -341,8 +348,7 @@ class Tracer(NDArrayOperatorsMixin):
         if not self.is_weak:
             result = result.astype(self.dtype, casting="same_kind", copy=False)
             if self.shape:  # NumPy's sums are scalars, which never change in place either.
-                is_view = self.memory.owner is not self.origin
-                self.trace.assignments.append((self.value, is_view, result, users_line()))
+                self.trace.assignments.append((self.value, self.is_view, result, users_line()))
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:

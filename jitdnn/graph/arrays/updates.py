@@ -16,7 +16,7 @@ def check_updatable(name: str, target: Any) -> None:
         raise TypeError(f"{name} needs an array, but got a Python number")
     for each in _reached(target.trace.lifted(target)):
         # The caller would never see the update, and could not be told so by a later read.
-        if each.memory.owner is not each.origin and each.memory.owner in each.trace.inputs:
+        if each.is_view and each.trace.has_input(each.memory.owner):
             raise unsupported(
                 f"{name} on a view of an argument", "update its .copy(), or the argument itself"
             )
